@@ -1,0 +1,51 @@
+"""The torch executor. A library op needs no translation: the trace calls it. This runs a kernel's primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from jitcore.executors.kernel import Kernel
+from jitcore.executors.protocol import Executor, Program
+from jitcore.ir.checks import conform
+from jitcore.ir.trace import Node, Trace
+from jitcore.ir.values import Value
+
+
+def evaluate(
+    region: Trace, inputs: Any, adjust: Callable[[Node, list[Any], Any], Any] | None = None
+) -> tuple[Any, ...]:
+    """Run primitives one by one. `adjust` may change each result."""
+    values = dict(zip(region.inputs, inputs))
+    last_use = {value: node for node in region.nodes for value in node.inputs if value not in region.outputs}
+    for node in region.nodes:
+        args = [values[arg] if isinstance(arg, Value) else arg for arg in node.args]
+        result = node.op.fn(*args)
+        for out in node.outputs:
+            values[out] = conform(adjust(node, args, result) if adjust else result, out.dtype, *out.layout)
+        for value in node.inputs:
+            if last_use.get(value) is node:
+                del values[value]
+    return tuple(values[out] for out in region.outputs)
+
+
+class _Primitives(Program):
+    verified = True
+
+    def __init__(self, region: Trace) -> None:
+        self.region = region
+
+    def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return evaluate(self.region, inputs)
+
+
+class TorchExecutor(Executor):
+    name = "torch"
+
+    def is_default(self, device: torch.device) -> bool:
+        return True
+
+    def translate(self, kernel: Kernel) -> Program:
+        return _Primitives(kernel.region)

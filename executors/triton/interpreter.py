@@ -1,0 +1,49 @@
+"""What Triton's interpreter lacks to run the source that a GPU gets: libdevice, and rounding to bfloat16."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+_LOCK = threading.RLock()  # the interpreter patches Triton's modules while it runs
+
+
+class Libdevice:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        function = getattr(torch, "round" if name == "rint" else name)
+
+        def call(*args: Any) -> Any:
+            widest = max(args, key=lambda arg: len(arg.shape))
+            data = function(*(torch.from_numpy(np.array(arg.handle.data)) for arg in args)).numpy()
+            kind = tl.block_type(widest.dtype, list(data.shape)) if widest.shape else widest.dtype
+            return tl.tensor(interpreter.TensorHandle(data, widest.dtype), kind)
+
+        return call
+
+
+def _cast(source: Any, target: Any) -> Any:
+    if source.dtype.scalar == tl.float32 and target.scalar == tl.bfloat16:
+        bits = torch.from_numpy(np.array(source.data)).bfloat16().view(torch.uint16).numpy()
+        return interpreter.TensorHandle(bits, tl.bfloat16)
+    if source.dtype.scalar == tl.bfloat16 and target.scalar == tl.float32:
+        return interpreter.TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    return interpreter.InterpreterBuilder.cast_impl(interpreter.interpreter_builder, source, target)
+
+
+@contextmanager
+def like_a_gpu() -> Iterator[None]:
+    with _LOCK, np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # NumPy's, about masked lanes
+        interpreter.interpreter_builder.cast_impl = _cast
+        try:
+            yield
+        finally:
+            del interpreter.interpreter_builder.cast_impl

@@ -1,0 +1,86 @@
+"""Each scalar primitive in Triton. Values of half types live in float32, rounded after every op as in eager."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from jitcore.executors.scalars import Scalar
+from jitcore.ir import prims
+
+TYPES = {dtype: f"tl.{str(dtype).removeprefix('torch.')}" for dtype in prims.DTYPES} | {torch.bool: "tl.int1"}
+
+_INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^",
+    "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
+}  # fmt: skip
+_ANY = {
+    **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _INFIX.items()},
+    "abs": "tl.abs({0})",
+    "where": "tl.where({0}, {1}, {2})",
+}
+# Triton's `//` and `%` truncate, as C's do.
+_INTEGER = {
+    **_ANY,
+    "neg": "-{0}",
+    "bitwise_not": "~{0}",
+    "quotient": "{0} // {1}",
+    "fmod": "{0} % {1}",
+    "maximum": "tl.maximum({0}, {1})",
+    "minimum": "tl.minimum({0}, {1})",
+}
+# libdevice is what eager calls; Triton's own `exp` and `log` are approximations.
+_FLOAT64 = {
+    **_ANY,
+    **{
+        name: f"libdevice.{name}({{all}})"
+        for name in (*prims.TRANSCENDENTAL, "floor", "ceil", "trunc", "fmod", "copysign")
+    },
+    "round": "libdevice.rint({0})",
+    "neg": "{0} * -1.0",  # Triton negates by subtracting from zero, which loses the sign of a zero
+    "div": "{0} / {1}",
+    "sqrt": "tl.sqrt({0})",
+    "signbit": "{0}.to(tl.int64, bitcast=True) < 0",
+    "maximum": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
+    "minimum": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
+}
+# In float32, `/` and `tl.sqrt` are approximations too.
+_FLOAT32 = {
+    **_FLOAT64,
+    "div": "tl.div_rn({0}, {1})",
+    "sqrt": "tl.sqrt_rn({0})",
+    "signbit": "{0}.to(tl.int32, bitcast=True) < 0",
+}
+_TABLES = {torch.float32: _FLOAT32, torch.float64: _FLOAT64}
+
+
+def constant(value: float, dtype: torch.dtype, shape: str = "[]") -> str:
+    """Typed, since Triton would take a bare float for a float32."""
+    wide = prims.compute_dtype(dtype)
+    if wide.is_floating_point and value == 0 and math.copysign(1, value) < 0:  # `tl.full` drops the sign
+        return f"tl.full({shape}, 0.0, {TYPES[wide]}) * -1.0"
+    text = (
+        repr(int(value)) if not wide.is_floating_point else repr(value) if math.isfinite(value) else f'float("{value}")'
+    )
+    return f"tl.full({shape}, {text}, {TYPES[wide]})"
+
+
+def _cast(operand: str, source: torch.dtype, target: torch.dtype) -> str:
+    if target is torch.bool:
+        return f"{operand} != 0"
+    steps = [prims.compute_dtype(target)] if prims.compute_dtype(source) is not prims.compute_dtype(target) else []
+    if source.is_floating_point and target in prims.INTEGERS and target.itemsize < 4:
+        steps.insert(0, torch.int64)  # so that it wraps as in eager, and does not saturate
+    return operand + "".join(f".to({TYPES[step]})" for step in steps)
+
+
+def apply(scalar: Scalar, operands: list[str]) -> str:
+    source = scalar.operands[-1].dtype
+    if scalar.op == "cast":
+        text = _cast(operands[0], source, scalar.dtype)
+    else:
+        text = _TABLES.get(prims.compute_dtype(source), _INTEGER)[scalar.op].format(*operands, all=", ".join(operands))
+    if scalar.dtype in prims.HALVES:
+        return f"{text if text.isidentifier() else f'({text})'}.to({TYPES[scalar.dtype]}).to(tl.float32)"
+    return text

@@ -1,0 +1,175 @@
+"""Every private PyTorch API that jitcore relies on, so that a new release is checked in one place."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import torch
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["CustomOpDef", "FakeTensor", "FakeTensorMode", "OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
+
+C: Any = torch._C
+_Key = C.DispatchKey
+
+TensorBase: type = C.TensorBase
+FunctionBase: type = C._FunctionBase
+InferenceGuard: type = C._InferenceMode
+OPERATOR_NAMESPACES = (C._VariableFunctions, C._nn, C._fft, C._linalg, C._special)
+
+set_grad_enabled = C._set_grad_enabled
+keeps_graph = C._autograd._get_current_graph_task_keep_graph
+current_autograd_node = C._current_autograd_node
+next_sequence_number = C._autograd._get_sequence_nr
+bump_versions = C._increment_version
+set_versions = C._autograd._unsafe_set_version_counter
+without_modes = _disable_current_modes
+any_autocast = C._is_any_autocast_enabled
+
+_ABOVE_KERNELS = C.DispatchKeySet(_Key.ADInplaceOrView)
+for _name in ("AutogradFunctionality", "AutogradOther", "AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS"):
+    _ABOVE_KERNELS = _ABOVE_KERNELS | C.DispatchKeySet(getattr(_Key, _name))
+
+
+def raw() -> AbstractContextManager[None]:
+    """Run ops as eager's kernels do: below autograd, view tracking and autocast."""
+    return C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def version(tensor: torch.Tensor) -> int:
+    """The count of writes to a tensor; inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_lazy_bits(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are not simply what its memory holds."""
+    return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+
+
+def fingerprint(t: torch.Tensor) -> tuple[Any, ...]:
+    """What a trace assumes of an input. The dispatch keys stand for layout, lazy bits and inference."""
+    return t.dtype, t.device, t.shape, t.stride(), t.requires_grad, C._dispatch_keys(t).raw_repr()
+
+
+def untied_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias that passes gradients on to `tensor`'s history without keeping `tensor` itself alive."""
+    return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    return C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def hook_table(tensor: Any) -> dict[int, Any]:
+    """The dict that `tensor.register_hook` will fill. It outlives the tensor, as the hooks do."""
+    tensor._backward_hooks = hooks = OrderedDict()
+    tensor.grad_fn._register_hook_dict(tensor)
+    return hooks
+
+
+def requested_gradients() -> list[Any] | None:
+    """The `inputs` of the backward passes under way, or None if none can be found.
+
+    The engine does not say which gradients it captures. On CUDA the caller waits in another thread.
+    """
+    entry = torch.autograd.graph._engine_run_backward.__code__
+    found: list[Any] | None = None
+    frame: Any
+    for frame in sys._current_frames().values():
+        while frame is not None:
+            if frame.f_code is entry:
+                args = frame.f_locals["args"]
+                found = [*(found or ()), *(args[3] if len(args) > 3 else frame.f_locals["kwargs"].get("inputs", ()))]
+            frame = frame.f_back
+    return found
+
+
+def interposed() -> Any:
+    """Whatever stands between a program and eager's kernels: None, the default device, or a description."""
+    if C._len_torch_dispatch_stack():
+        return "a TorchDispatchMode"
+    if C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "forward-mode AD"
+    if C._is_tracing():
+        return "torch.jit.trace"
+    if C._len_torch_function_stack():
+        modes = torch.overrides._get_current_function_mode_stack()
+        return modes[-1].device if all(type(mode) is DeviceContext for mode in modes) else "a TorchFunctionMode"
+    return None
+
+
+def dispatch_settings() -> tuple[Any, ...]:
+    """Global switches that decide which kernels a composite op picks, and so its strides."""
+    return (
+        C._get_flash_sdp_enabled(),
+        C._get_mem_efficient_sdp_enabled(),
+        C._get_math_sdp_enabled(),
+        C._get_cudnn_sdp_enabled(),
+        C._get_cudnn_enabled(),
+        C._get_mkldnn_enabled(),
+        C._get_deterministic_algorithms(),
+    )
+
+
+# These write their running statistics without saying so in their schemas.
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
+
+
+@cache
+def _written_parameters(op: OpOverload) -> tuple[tuple[int, str], ...]:
+    silent = ("running_mean", "running_var") if op._opname in _BATCH_NORMS else ()
+    parameters = enumerate(op._schema.arguments)
+    return tuple((i, p.name) for i, p in parameters if p.name in silent or (p.alias_info and p.alias_info.is_write))
+
+
+def written_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
+    """The arguments whose memory a call of `op` writes."""
+    if op._opname in _BATCH_NORMS and args[5:6] == (False,):
+        return
+    for position, name in _written_parameters(op):
+        value = args[position] if position < len(args) else kwargs.get(name)
+        yield from (v for v in (value if isinstance(value, (list, tuple)) else [value]) if v is not None)
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def only_disables_dynamo(fn: Any) -> bool:
+    """Whether a function is the wrapper that `torch.compiler.disable` or its internal twin puts around another."""
+    files = (os.path.join("torch", "_compile.py"), os.path.join("torch", "_dynamo", "eval_frame.py"))
+    return fn.__code__.co_filename.endswith(files) and "__wrapped__" in vars(fn)
+
+
+def graph_task() -> int:
+    """Which backward pass is running."""
+    return C._current_graph_task_id()
+
+
+def fake_like(mode: FakeTensorMode, proxy: Any) -> torch.Tensor:
+    """A fake tensor with a proxy's layout, in a storage of its own."""
+    size = proxy.offset + 1 + sum((n - 1) * stride for n, stride in zip(proxy.shape, proxy.strides) if n)
+    with _disable_current_modes(), raw():
+        meta = torch.empty(size, dtype=proxy.dtype, device="meta").as_strided(proxy.shape, proxy.strides, proxy.offset)
+    return FakeTensor(mode, meta, proxy.device)
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is a batch of vmap's, or another wrapper of torch.func."""
+    return C._functorch.is_legacy_batchedtensor(tensor) or C._functorch.is_functorch_wrapped_tensor(tensor)

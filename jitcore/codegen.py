@@ -1,0 +1,71 @@
+"""Turns generated source into functions that show in tracebacks and debuggers."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import math
+import operator
+import weakref
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from jitcore import _torch, modes
+from jitcore.ir import checks, prims
+from jitcore.ir.printer import Printer
+from jitcore.ir.trace import Trace
+
+_serial = itertools.count()
+_PRIMS = (*prims.OPS.values(), *checks.CHECKS, checks.CONFORM, checks.REBIND)
+NAMESPACE = {
+    "torch": torch,
+    "F": torch.nn.functional,
+    "aten": torch.ops.aten,
+    "prims": SimpleNamespace(**{prims.short_name(op): op.fn for op in _PRIMS}),
+    "operator": operator,
+    "math": math,
+    "mode": modes.mode,
+    "raw": _torch.raw,
+}
+
+
+def define(name: str, source: str, namespace: dict[str, Any]) -> Any:
+    """Run `source` and return what it binds to `name`."""
+    file = f"<jitcore {name} {next(_serial)}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    scope = {"__name__": "jitcore.generated", **NAMESPACE, **namespace}
+    exec(compile(source, file, "exec", dont_inherit=True), scope)
+    result = scope.pop(name)
+    weakref.finalize(result, linecache.cache.pop, file, None).atexit = False
+    return result
+
+
+def to_function(trace: Trace, printer: Printer | None = None) -> Any:
+    printer = printer or Printer()
+    source = printer.function(trace)
+    return define(trace.name, source, printer.namespace)
+
+
+_HOMES = {
+    "torch.Tensor": torch.Tensor,
+    "torch": torch,
+    "F": torch.nn.functional,
+    "operator": operator,
+    "math": math,
+    **{f"torch.{name}": getattr(torch, name) for name in ("linalg", "fft", "special", "autograd", "Generator")},
+}
+
+
+def path_to(fn: Any) -> str | None:
+    """A dotted name by which generated code reaches `fn`."""
+    if isinstance(fn, (_torch.OpOverload, _torch.OpOverloadPacket)):
+        return str(fn) if str(fn).startswith("aten.") else f"torch.ops.{fn}"
+    name = getattr(fn, "__name__", "")
+    for prefix, home in _HOMES.items():
+        attribute = name.removeprefix(f"{prefix.rpartition('.')[2]}_")
+        found = getattr(home, attribute, None) if isinstance(home, type) else vars(home).get(attribute)
+        if found is fn:
+            return f"{prefix}.{attribute}"
+    return None

@@ -1,0 +1,18 @@
+"""Records a call while it runs: makes the source trace, its prologue of guards and its epilogue of effects."""
+
+# Importing a module registers its lookasides.
+from jitcore.frontend import (  # noqa: F401
+    attributes,
+    autograd_function,
+    classes,
+    containers,
+    iteration,
+    library,
+    operators,
+    output,
+    tensors,
+    torch_state,
+)
+from jitcore.frontend.recorder import Recorder, Recording, Refusal, Stopped
+
+__all__ = ["Recorder", "Recording", "Refusal", "Stopped"]

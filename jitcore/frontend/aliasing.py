@@ -1,0 +1,65 @@
+"""The guard on which inputs overlap in memory. It matters only to a trace that writes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from jitcore._torch import FakeTensor
+from jitcore.ir.printer import tuple_source
+from jitcore.ir.trace import Node
+from jitcore.ir.values import Proxy, Storage
+
+if TYPE_CHECKING:
+    from jitcore.frontend.recorder import Recorder
+
+Extent = tuple[int, int, int]  # where a tensor's storage starts and ends, and where the tensor starts
+
+
+def extent(tensor: torch.Tensor) -> Extent:
+    storage = tensor.untyped_storage()
+    start = 0 if tensor.is_meta or type(tensor) is FakeTensor else storage.data_ptr()
+    return (
+        (start, start + storage.nbytes(), start + int(tensor.storage_offset()) * tensor.itemsize)
+        if start
+        else (0, 0, 0)
+    )
+
+
+def overlaps(extents: Sequence[Extent], written: Sequence[int]) -> list[tuple[int, int, int]]:
+    """For each tensor that shares memory with a written one: the first of its group, itself, and their distance."""
+    groups: list[list[int]] = []
+    reach = 0
+    for index in sorted(range(len(extents)), key=lambda i: extents[i][0]):
+        start, end, _ = extents[index]
+        if start >= reach:
+            groups.append([])
+        groups[-1].append(index)
+        reach = max(reach, end)
+    shared = (sorted(group) for group in groups if len(group) > 1 and not set(group).isdisjoint(written))
+    return sorted((first, i, extents[i][2] - extents[first][2]) for first, *rest in shared for i in rest)
+
+
+def sharing(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[tuple[int, int, int]]:
+    return overlaps([extent(tensor) for tensor in tensors], written)
+
+
+def _written(nodes: list[Node]) -> set[Storage]:
+    return {proxy.storage for node in nodes for proxy in node.writes}
+
+
+def guard(recorder: Recorder) -> None:
+    builder, shadows = recorder.builder, recorder.shadows
+    proxies = [value for value in builder.inputs if isinstance(value, Proxy)]
+    storages = _written(builder.nodes)
+    written = tuple(i for i, proxy in enumerate(proxies) if proxy.storage in storages)
+    if not written or len(proxies) < 2:
+        return
+    pattern = overlaps([builder.extents[proxy] for proxy in proxies], written)
+    if any(proxies[first].storage is not proxies[other].storage for first, other, _ in pattern):
+        recorder.stop("it writes to memory that two separate storages share")
+    tensors = tuple_source([shadows.expression(builder.inputs[proxy]) for proxy in proxies])
+    failure = f"{shadows.script.constant(sharing)}({tensors}, {written}) != {pattern}"
+    shadows.guard(failure, "the tensors that it writes overlap the others as before")

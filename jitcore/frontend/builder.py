@@ -1,0 +1,242 @@
+"""Builds the source trace: which value each live object stands for, and a node for each torch call."""
+
+from __future__ import annotations
+
+import marshal
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from jitcore import _torch, codegen, modes
+from jitcore.frontend import aliasing, kinds
+from jitcore.ir import checks
+from jitcore.ir.trace import Kind, Node, Observed, Op
+from jitcore.ir.values import Names, Proxy, Storage, Value, leaves, map_leaves, values_in
+
+if TYPE_CHECKING:
+    from jitcore.frontend.recorder import Recorder
+
+MAX_NODES = 200_000
+_MAX_RESULTS = 4096
+
+
+def distinct_copy(value: Any) -> Any:
+    """An equal object with an identity of its own, or None where CPython shares them all."""
+    if type(value) is int:
+        digits = [abs(value) >> shift & 0x7FFF for shift in range(0, value.bit_length(), 15)]
+        size = (-len(digits) if value < 0 else len(digits)).to_bytes(4, "little", signed=True)
+        encoded = b"l" + size + b"".join(digit.to_bytes(2, "little") for digit in digits)  # skips the small-int cache
+        copy, again = marshal.loads(encoded), marshal.loads(encoded)
+    elif type(value) is str:
+        copy, again = "".join([*value]), "".join([*value])
+    else:
+        copy, again = (marshal.loads(marshal.dumps(value)) for _ in range(2))
+    return None if copy is again else copy
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), _torch.storage_id(tensor)
+
+
+def unsupported_tensor(tensor: torch.Tensor) -> str | None:
+    if type(tensor) not in kinds.PLAIN_TENSORS:
+        return f"the tensor subclass {type(tensor).__name__}"
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "a sparse, nested or quantized tensor"
+    return None
+
+
+class Builder:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.names = Names()
+        self.nodes: list[Node] = []
+        self.inputs: dict[Value, Any] = {}  # with the objects that they stand for in this call
+        self.table: dict[int, tuple[Callable[[], Any], Value]] = {}
+        self.extents: dict[Proxy, aliasing.Extent] = {}  # where the inputs lay when first used
+        self.checkpointed = False
+        self.has_hooks = False
+        self.around: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # gets each call's arguments
+        self.read_autocast = False
+        self.cast_lifetime = 0
+        self._count = 0
+        self._unnamed: set[Value] = set()
+        self._storages: weakref.WeakKeyDictionary[Any, Storage] = weakref.WeakKeyDictionary()
+        self._ops: dict[tuple[int, Kind], Op] = {}
+
+    # Values
+
+    def known(self, obj: Any) -> Any:
+        """The value that an object stands for, or None."""
+        entry = self.table.get(id(obj))
+        return entry[1] if entry and entry[0]() is obj else None
+
+    def define(self, obj: Any, hint: str = "") -> Any:
+        value = Value(name := self.names.fresh(hint))
+        # Tensors are held weakly, so that recording frees activations when eager would.
+        reference: Callable[[], Any] = weakref.ref(obj) if kinds.is_tensor(obj) else lambda: obj
+        if kinds.is_tensor(obj):
+            storage = self._storages.setdefault(obj.untyped_storage(), Storage())
+            layout = tuple(obj.shape), obj.stride(), int(obj.storage_offset())
+            value = Proxy(name, obj.dtype, obj.device, *layout, storage, _torch.has_lazy_bits(obj))
+        if not hint:
+            self._unnamed.add(value)
+        self.table[id(obj)] = reference, value
+        return value
+
+    def suggest_name(self, obj: Any, name: str) -> None:
+        if (value := self.known(obj)) in self._unnamed and name.strip("_"):
+            self._unnamed.remove(value)
+            value.name = self.names.fresh(name)
+
+    def value_of(self, obj: Any) -> Any:
+        """The value for a tensor or another run-time object. An older object becomes an input of the trace."""
+        if value := self.known(obj):
+            return value
+        recorder = self.recorder
+        shadow = recorder.shadows.get(obj)
+        if kinds.is_tensor(obj) and (problem := unsupported_tensor(obj)):
+            return recorder.stop(f"it uses {problem}")
+        if shadow is None and not recorder.pure:
+            return recorder.stop(f"it uses {kinds.describe(obj)} that was made out of the interpreter's sight")
+        value = self.define(obj, shadow.path.removeprefix("self.") if shadow else "")
+        self.inputs[value] = obj
+        if shadow and isinstance(value, Proxy):
+            self.extents[value] = aliasing.extent(obj)
+            script, facts = recorder.shadows.script, _torch.fingerprint(obj)
+            expected = script.constant([facts], f"{value.name}_facts")
+            claim = f"{shadow.path}{value.describe().removeprefix(value.name).replace(':', ' is', 1)}"
+            failure = f"{script.constant(_torch.fingerprint)}({shadow.variable}) not in {expected}"
+            recorder.shadows.guard(failure, claim + (", requiring grad" if obj.requires_grad else ""))
+        return value
+
+    def is_input_storage(self, storage: Storage) -> bool:
+        return any(isinstance(value, Proxy) and value.storage is storage for value in self.inputs)
+
+    def settle(self, obj: Any) -> None:
+        """Turn a run-time number into a constant, by a check."""
+        if type(obj) in kinds.SCALARS and (value := self.known(obj)):
+            del self.table[id(obj)]
+            self.append(Node(checks.CHECK, (value, obj)))
+
+    # Nodes
+
+    def op(self, fn: Any, kind: Kind, name: str | None = None) -> Op:
+        if (id(fn), kind) not in self._ops:
+            name = name or codegen.path_to(fn) or self.names.fresh(getattr(fn, "__name__", "op"))
+            self._ops[id(fn), kind] = Op(name, fn, kind)
+        return self._ops[id(fn), kind]
+
+    def append(self, node: Node) -> None:
+        node.location, node.checkpointed = self.recorder.location(), self.checkpointed
+        self.nodes.append(node)
+        self._count += 1
+        if self._count > MAX_NODES:
+            self.recorder.stop(f"its trace has more than {MAX_NODES} ops")
+
+    def symbolic(self, tree: Any) -> Any:
+        """Arguments with values in place of tensors and run-time objects."""
+        return map_leaves(lambda x: self.known(x) or (self.value_of(x) if needs_value(x) else x), tree)
+
+    def record(
+        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any], writes: Any = ()
+    ) -> Any:
+        """Run a call and append its node. `args` and `kwargs` are trees of tensors, atoms and run-time objects.
+
+        `writes` names the tensors that it writes without counting a new version.
+        """
+        recorder = self.recorder
+        symbols = self.symbolic((args, kwargs))
+        if recorder.refusal:
+            return run()
+        watch = Watch(self, [leaf for leaf in leaves((args, kwargs)) if kinds.is_tensor(leaf)])
+        try:
+            with self.around((args, kwargs)):
+                result = run()
+        except Exception as error:
+            if watch.writes() or watch.reshaped():
+                recorder.stop("an op raised after it had changed its arguments")
+            expected = (type(error), str(error), op, *symbols[0])
+            self.append(Node(checks.CHECK_RAISES, expected, symbols[1], mode=watch.mode))
+            raise
+        return self.finish(Node(op, *symbols, writes=values_in(self.symbolic(writes))), watch, result)
+
+    def finish(self, node: Node, watch: Watch, result: Any) -> Any:
+        """Name the results of a call that has run, and append its node. Returns what the program gets."""
+        after: list[Node] = []
+        tracked: set[Proxy] = set()
+
+        def capture(item: Any) -> tuple[Any, Any]:
+            if kinds.is_tensor(item):
+                if self.known(item):
+                    return None, item
+                if problem := unsupported_tensor(item):
+                    return self.recorder.stop(f"{node.op} returns {problem}"), item
+                proxy = self.define(item)
+                tracked.update([proxy] if item.requires_grad else [])
+                return proxy, item
+            if kinds.is_a(item, (tuple, list)) and type(item) is not torch.Size:
+                if len(item) > _MAX_RESULTS:
+                    return self.recorder.stop(f"{node.op} returns more than {_MAX_RESULTS} values"), item
+                pairs = [capture(part) for part in item]
+                changed = any(new is not old for (_, new), old in zip(pairs, item))
+                return tuple(pattern for pattern, _ in pairs), type(item)(new for _, new in pairs) if changed else item
+            if item is None or (not kinds.is_atom(item) and (self.known(item) or self.recorder.shadows.get(item))):
+                return None, item
+            if type(item) in kinds.SCALARS and (copy := distinct_copy(item)) is not None:
+                return self.define(copy), copy
+            if kinds.is_atom(item):
+                value = Value(self.names.fresh())
+                after.append(Node(checks.CHECK, (value, item)))
+                return value, item
+            return self.define(item), item
+
+        node.result, result = capture(result)
+        node.mode, node.writes = watch.mode, values_in((node.writes, watch.writes()))
+        reshaped = watch.reshaped()
+        old = [p for p in node.writes if watch.mode.grad and watch.after_requires_grad(p)]
+        old += [self.known(tensor) for tensor in reshaped]
+        irreversible = any(self.is_input_storage(proxy.storage) for proxy in old)
+        node.observed = Observed(watch.tracked, frozenset(tracked), self.recorder.may_catch(), irreversible)
+        if reshaped or not all(isinstance(value, Proxy) for value in (*node.inputs, *node.outputs)):
+            node.op = node.op if node.op.kind is Kind.OPAQUE else opaque(node.op)
+        for tensor in reshaped:
+            before = self.known(tensor)
+            after.append(Node(checks.REBIND, (before,), result=self.define(tensor, before.name)))
+        for item in (node, *after):
+            self.append(item)
+        if self.checkpointed and any(self.is_input_storage(proxy.storage) for proxy in node.writes):
+            self.recorder.stop("a checkpointed function writes to an older tensor, which eager would do twice")
+        return result
+
+
+def opaque(op: Op) -> Op:
+    return Op(op.name, op.fn, Kind.OPAQUE, bodies=op.bodies)
+
+
+def needs_value(obj: Any) -> bool:
+    return kinds.is_a(obj, (torch.Tensor, torch.Generator))
+
+
+class Watch:
+    """The tensor arguments of a call as they were before it."""
+
+    def __init__(self, builder: Builder, tensors: list[torch.Tensor]) -> None:
+        self.mode = modes.current(builder.cast_lifetime)
+        self._before = {builder.known(t): (t, _torch.version(t), _geometry(t)) for t in tensors}
+        self.tracked = {proxy: t.is_leaf for proxy, (t, _, _) in self._before.items() if t.requires_grad}
+        if self.mode.casts is not None:  # autocast caches the casts of leaves alone
+            for proxy in self.tracked.keys() & builder.inputs.keys():
+                builder.recorder.shadows.attribute(self._before[proxy][0], "is_leaf")
+
+    def writes(self) -> tuple[Proxy, ...]:
+        return tuple(proxy for proxy, (t, version, _) in self._before.items() if _torch.version(t) != version)
+
+    def reshaped(self) -> list[torch.Tensor]:
+        return [t for t, _, geometry in self._before.values() if _geometry(t) != geometry]
+
+    def after_requires_grad(self, proxy: Proxy) -> bool:
+        return proxy in self._before and self._before[proxy][0].requires_grad

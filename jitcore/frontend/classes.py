@@ -1,0 +1,148 @@
+"""Making instances and classes, and asking about types."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import types
+from collections import OrderedDict, defaultdict, deque
+from typing import TYPE_CHECKING, Any
+
+from jitcore.frontend import data, kinds
+from jitcore.frontend.attributes import instance_dict
+from jitcore.frontend.registry import family, lookaside, methods
+from jitcore.interpreter import MISSING
+
+if TYPE_CHECKING:
+    from jitcore.frontend.recorder import Recorder
+
+# Classes whose C constructors keep their arguments without looking into them.
+_HOLDERS = (
+    object, dict, OrderedDict, defaultdict, list, set, deque, types.SimpleNamespace, types.MethodType, types.CellType,
+    property, staticmethod, classmethod, super,
+)  # fmt: skip
+
+
+@lookaside(vars(type)["__call__"])
+def _instantiate(rec: Recorder, fn: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    if type(rec.class_attribute(cls, "__del__")) is types.FunctionType:
+        return rec.give_up(f"it makes a {cls.__name__}, which has a finalizer", cls, *args, **kwargs)
+    new = rec.bind_descriptor(rec.class_attribute(cls, "__new__"), None, cls)
+    obj = rec.call(new, cls, *args, **kwargs)
+    if cls in type(obj).__mro__:
+        rec.call(rec.special(obj, "__init__"), *args, **kwargs)
+    return obj
+
+
+def _holds_only(fn: Any) -> bool:
+    if type(fn) is types.BuiltinFunctionType and fn.__name__ == "__new__":
+        cls = fn.__self__
+    elif type(fn) is types.WrapperDescriptorType and fn.__name__ == "__init__":
+        cls = fn.__objclass__
+    else:
+        return False
+    return cls in _HOLDERS or (isinstance(cls, type) and issubclass(cls, BaseException))
+
+
+@family(_holds_only)
+@lookaside(type.__init__, callable, *methods(property, "getter setter deleter"))
+@lookaside(*methods(BaseException, "with_traceback add_note"))
+def _harmless(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if fn is not callable and args and not kinds.is_a(args[0], type) and rec.effects.outlives(args[0]):
+        rec.stop(f"it calls {kinds.describe(fn)} on an older object")
+    return fn(*args, **kwargs)
+
+
+@lookaside(functools.partial.__new__)
+def _new_partial(rec: Recorder, fn: Any, cls: type, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if type(target) is functools.partial:  # the constructor flattens it
+        _partial_parts(rec, target)
+    return fn(cls, target, *args, **kwargs)
+
+
+def _partial_parts(rec: Recorder, bound: Any) -> list[Any]:
+    parts = [rec.shadows.attribute(bound, name) for name in ("func", "args", "keywords")]
+    rec.shadows.expand(parts[1])
+    rec.shadows.expand(parts[2])
+    return parts
+
+
+@lookaside(functools.partial.__call__)
+def _call_partial(rec: Recorder, fn: Any, bound: Any, /, *args: Any, **kwargs: Any) -> Any:
+    target, first, named = _partial_parts(rec, bound)
+    rest, hole = iter(args), getattr(functools, "Placeholder", MISSING)
+    return rec.call(target, *[next(rest) if arg is hole else arg for arg in first], *rest, **{**named, **kwargs})
+
+
+@lookaside(staticmethod.__call__)
+def _call_static(rec: Recorder, fn: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return rec.call(rec.shadows.attribute(wrapper, "__func__"), *args, **kwargs)
+
+
+@lookaside(*(cls.__new__ for cls in kinds.SCALARS))
+def _new_scalar(rec: Recorder, fn: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    rec.builder.settle(value := rec.call(fn.__self__, *args, **kwargs))
+    return fn(cls, value)
+
+
+@lookaside(type)
+def _type(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 3:
+        return type(*args, **kwargs)
+    return _instantiate(rec, fn, type, *args, **kwargs)
+
+
+@lookaside(type.__new__)
+def _new_class(rec: Recorder, fn: Any, meta: type, name: str, bases: Any, names: Any, /, **kwargs: Any) -> Any:
+    bases, names = rec.call(tuple, bases), rec.call(dict, names)
+    hooks = [rec.class_attribute(base, "__init_subclass__") for base in bases]
+    hooks += [rec.class_attribute(type(value), "__set_name__") for value in names.values()]
+    if any(type(hook) in (classmethod, types.FunctionType) for hook in hooks):
+        rec.stop(f"it defines the class {name}, which runs `__init_subclass__` or `__set_name__`")
+    cls = fn(meta, name, bases, {"__module__": rec.frames[-1].globals.get("__name__"), **names}, **kwargs)
+    rec.shadows.fresh_classes[id(cls)] = cls
+    return cls
+
+
+@lookaside(isinstance, issubclass)
+def _is_instance(rec: Recorder, fn: Any, subject: Any, classes: Any, /) -> bool:
+    if kinds.is_a(classes, (tuple, types.UnionType)):
+        data.settled(rec, classes)
+        return any(rec.call(fn, subject, cls) for cls in getattr(classes, "__args__", classes))
+    if fn is isinstance and type(subject) is classes:
+        return True
+    test = rec.special(classes, "__instancecheck__" if fn is isinstance else "__subclasscheck__")
+    return fn(subject, classes) if test is MISSING else rec.truth(rec.call(test, subject))
+
+
+@family(lambda fn: type(fn) is types.BuiltinFunctionType and fn.__name__ in ("__instancecheck__", "__subclasscheck__"))
+def _bound_check(rec: Recorder, fn: Any, subject: Any, /) -> bool:
+    if fn.__name__ == "__subclasscheck__":
+        return fn(subject)
+    claimed = rec.call(getattr, subject, "__class__", None)
+    return any(kinds.is_a(cls, type) and fn.__self__ in cls.__mro__ for cls in (type(subject), claimed))
+
+
+@lookaside(*methods(abc.ABCMeta, "__instancecheck__ __subclasscheck__"))
+def _abstract_check(rec: Recorder, fn: Any, cls: type, subject: Any, /) -> bool:
+    subject = type(subject) if fn.__name__ == "__instancecheck__" else subject
+    if rec.shadows.reachable((cls, subject)):  # a class can be registered later
+        return rec.shadows.read_call(abc.ABCMeta.__subclasscheck__, cls, subject)
+    return abc.ABCMeta.__subclasscheck__(cls, subject)
+
+
+@lookaside(object.__reduce_ex__, object.__getstate__)
+def _reduce(rec: Recorder, fn: Any, obj: Any, /, *args: Any) -> Any:
+    """What `copy` asks of an ordinary instance."""
+    cls = type(obj)
+    custom = any(
+        rec.class_attribute(cls, n) is not vars(object).get(n, MISSING)
+        for n in _PICKLING[fn is not object.__reduce_ex__ :]
+    )
+    if custom or kinds.builtin_base(cls) is not object or getattr(cls, "__slots__", ()):
+        return rec.give_up(f"it copies {kinds.describe(obj)}", fn, obj, *args)
+    rec.shadows.expand(instance_dict(rec, obj))
+    return fn(obj, *args)
+
+
+_PICKLING = ("__getstate__", "__reduce__", "__getnewargs__", "__getnewargs_ex__")

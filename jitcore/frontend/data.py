@@ -1,0 +1,120 @@
+"""Which objects C code may be handed: those that it can inspect without running Python or tensor ops unseen."""
+
+from __future__ import annotations
+
+import enum
+import types
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Any
+
+from jitcore.frontend import kinds
+from jitcore.frontend.builder import Watch
+from jitcore.interpreter import MISSING
+from jitcore.ir.trace import Kind, Node
+from jitcore.ir.values import leaves, values_in
+
+if TYPE_CHECKING:
+    from jitcore.frontend.recorder import Recorder
+
+VIEWS = tuple(type(view) for d in ({}, OrderedDict()) for view in (d.keys(), d.values(), d.items()))
+_OBJECTS = (type, types.ModuleType, types.CodeType, enum.Enum, *kinds.TYPE_FORMS)
+_COMPARING = ("__eq__", "__hash__")
+
+
+def _overrides(rec: Recorder, cls: type, names: tuple[str, ...]) -> bool:
+    return any(type(rec.class_attribute(cls, name)) is types.FunctionType for name in names)
+
+
+def is_data(rec: Recorder, value: Any, numbers: list[Any], *, by_identity: bool = False, depth: int = 0) -> bool:
+    """Guard all of `value` that C code could look at, and collect the run-time numbers in it.
+
+    With `by_identity`, objects that hash and compare by identity count as data, as in a dict key.
+    """
+    cls = type(value)
+    if cls in kinds.ATOMS or kinds.is_numpy_scalar(value):
+        numbers += [value] if rec.builder.known(value) else []
+        return True
+    if depth > 50:
+        return False
+    if kinds.is_a(value, _OBJECTS):
+        if cls in kinds.TYPE_FORMS and rec.shadows.get(value):
+            rec.shadows.pin(value)
+        return True
+    if cls is slice:
+        parts: Any = [rec.shadows.attribute(value, name) for name in ("start", "stop", "step")]
+    elif cls in VIEWS:
+        if rec.shadows.get(value):
+            return False
+        parts = value
+    elif kinds.container_base(value) and not _overrides(rec, cls, (*_COMPARING, "__iter__", "__getitem__", "__len__")):
+        rec.shadows.expand(value)
+        held = kinds.contents(value)
+        parts = [*held, *held.values()] if type(held) is dict else held
+    elif (base := kinds.builtin_base(cls)) in kinds.SCALARS:
+        rec.shadows.read_call(base.__getnewargs__, value) if rec.shadows.get(value) else None
+        return not _overrides(rec, cls, _COMPARING)
+    elif by_identity and getattr(vars(cls).get("__dataclass_params__"), "frozen", False) and cls.__dictoffset__:
+        parts = [rec.call(vars, value)]
+    else:
+        return by_identity and (kinds.is_tensor(value) or rec.class_attribute(cls, "__eq__") is object.__eq__)
+    return all(is_data(rec, part, numbers, by_identity=by_identity, depth=depth + 1) for part in parts)
+
+
+def settled(rec: Recorder, value: Any, *, by_identity: bool = False) -> bool:
+    """Like `is_data`, and makes constants of the run-time numbers."""
+    numbers: list[Any] = []
+    if not is_data(rec, value, numbers, by_identity=by_identity):
+        return False
+    for number in numbers:
+        rec.builder.settle(number)
+    return True
+
+
+def key(rec: Recorder, value: Any) -> Any:
+    """A value that C code is about to hash."""
+    if not settled(rec, value, by_identity=True) and rec.class_attribute(type(value), "__hash__") is not None:
+        rec.stop(f"it hashes {kinds.describe(value)}, whose equality is its own code")
+    return value
+
+
+def index(rec: Recorder, value: Any) -> Any:
+    """A subscript or a count for a builtin sequence, with its `__index__` methods already run."""
+    if type(value) is slice:
+        return slice(*(index(rec, rec.shadows.attribute(value, name)) for name in ("start", "stop", "step")))
+    if not kinds.is_atom(value) and (convert := rec.special(value, "__index__")) is not MISSING:
+        value = rec.call(convert)
+    rec.builder.settle(value)
+    return value
+
+
+def pure(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a C function that only computes with its arguments. On run-time numbers it becomes a node."""
+    numbers: list[Any] = []
+    if not is_data(rec, (args, kwargs), numbers):
+        odd = next(arg for arg in (*args, *kwargs.values()) if not is_data(rec, arg, []))
+        return rec.give_up(f"it passes {kinds.describe(odd)} to {kinds.describe(fn)}", fn, *args, **kwargs)
+    result = MISSING
+    try:
+        result = fn(*args, **kwargs)
+        if numbers and type(result) in (*kinds.SCALARS, bool) and all(map(kinds.is_atom, leaves((args, kwargs)))):
+            builder = rec.builder
+            symbols = builder.symbolic((args, kwargs))
+            if set(values_in(symbols)) == set(map(builder.known, numbers)):
+                numbers = []
+                return builder.finish(Node(builder.op(fn, Kind.OPAQUE), *symbols), Watch(builder, []), result)
+        return result
+    finally:
+        for number in numbers:
+            rec.builder.settle(number)
+
+
+def unpacked(rec: Recorder, tree: Any) -> Any:
+    """Nested sequences and dicts as new exact tuples, lists and dicts, with all of them guarded."""
+    cls = type(tree)
+    if cls is slice:
+        return slice(*(rec.shadows.attribute(tree, name) for name in ("start", "stop", "step")))
+    if cls in kinds.ATOMS or (base := kinds.container_base(tree)) not in (tuple, list, dict):
+        return tree
+    rec.shadows.expand(tree)
+    held = kinds.contents(tree)
+    return {k: unpacked(rec, v) for k, v in held.items()} if base is dict else base(unpacked(rec, v) for v in held)

@@ -1,0 +1,131 @@
+"""The sorts of object that the recorder tells apart."""
+
+from __future__ import annotations
+
+import enum
+import re
+import types
+import typing
+from collections import OrderedDict, defaultdict, deque
+from typing import Any
+
+import torch
+
+from jitcore._torch import FakeTensor, OpOverload, OpOverloadPacket
+from jitcore.interpreter import MISSING
+
+SCALARS = (int, float, complex, str)
+ATOMS = frozenset(
+    (*SCALARS, bool, bytes, range, re.Pattern, *map(type, (None, Ellipsis, NotImplemented, MISSING)))
+    + (
+        torch.dtype,
+        torch.device,
+        torch.layout,
+        torch.memory_format,
+        torch.qscheme,
+        torch.Size,
+        torch.finfo,
+        torch.iinfo,
+    )
+)
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+MAPPINGS = (OrderedDict, defaultdict, dict, types.MappingProxyType)
+CONTAINERS = (*MAPPINGS, list, tuple, deque, set, frozenset)
+C_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+C_SLOTS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+C_BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
+TYPE_FORMS = (types.UnionType, types.GenericAlias, typing.TypeVar)
+_SINGLETONS = (
+    type,
+    types.ModuleType,
+    types.CodeType,
+    enum.Enum,
+    OpOverload,
+    OpOverloadPacket,
+    *C_DESCRIPTORS,
+    *C_SLOTS,
+)
+_IMMUTABLE_TYPE = 1 << 8
+
+
+def is_a(value: Any, classes: Any) -> bool:
+    """`isinstance` by the real type, which runs none of the object's code."""
+    return issubclass(type(value), classes)
+
+
+def is_tensor(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor)
+
+
+def is_numpy_scalar(value: Any) -> bool:
+    return type(value).__module__ == "numpy" and any(
+        c.__name__ in ("number", "bool", "bool_") for c in type(value).__mro__
+    )
+
+
+def is_atom(value: Any) -> bool:
+    """Immutable all the way down, so that a guard can compare it and a trace can hold it."""
+    kind = type(value)
+    if kind is tuple or kind is frozenset:
+        return all(map(is_atom, value))
+    if kind is slice:
+        return is_atom((value.start, value.stop, value.step))
+    return kind in ATOMS or is_numpy_scalar(value)
+
+
+def is_bound_builtin(value: Any) -> bool:
+    """A C method together with an instance, as opposed to a C function."""
+    if type(value) not in C_BOUND:
+        return False
+    owner = value.__self__
+    if type(value) is types.MethodWrapperType:
+        return True
+    return not (owner is None or is_a(owner, (type, types.ModuleType)) or _is_capsule(owner))
+
+
+def _is_capsule(owner: Any) -> bool:
+    return type(owner).__name__ == "PyCapsule" or type(owner).__name__.startswith("pybind11_detail")
+
+
+def is_singleton(value: Any) -> bool:
+    """Lives as long as the program's code does, so that a guard can hold it and test its identity."""
+    if type(value) in C_BOUND:
+        return not is_bound_builtin(value)
+    return is_a(value, _SINGLETONS) or type(value).__name__ == "ufunc"
+
+
+def is_builtin_type(cls: type) -> bool:
+    return bool(cls.__flags__ & _IMMUTABLE_TYPE)
+
+
+def builtin_base(cls: type) -> Any:
+    """The C class that lays out the instances of `cls`."""
+    while not is_builtin_type(cls) and cls.__base__ is not None:
+        cls = cls.__base__
+    return cls
+
+
+def container_base(value: Any) -> Any:
+    """The builtin container whose methods reach the contents of `value`, or None."""
+    return next((base for base in CONTAINERS if issubclass(type(value), base)), None)
+
+
+def contents(container: Any) -> Any:
+    """A dict or tuple of what a container holds, read without running overridden methods."""
+    base = container_base(container)
+    return dict(base.items(container)) if base in MAPPINGS else tuple(base.__iter__(container))
+
+
+def slot_value(descriptor: Any, obj: Any) -> Any:
+    try:
+        return descriptor.__get__(obj, type(obj))
+    except (AttributeError, ValueError):
+        return MISSING
+
+
+def describe(value: Any) -> str:
+    """A callable or an object, as the user would name it."""
+    if type(value) in (*C_BOUND, *C_DESCRIPTORS, types.FunctionType) or is_a(value, type):
+        module = getattr(value, "__module__", None)
+        return value.__qualname__ if module in (None, "builtins") else f"{module}.{value.__qualname__}"
+    return f"an object of type {type(value).__name__}"

@@ -1,0 +1,212 @@
+"""Operators and conversions, dispatched to special methods as CPython does it."""
+
+from __future__ import annotations
+
+import math
+import operator
+import types
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from jitcore.frontend import data, kinds, tensors
+from jitcore.frontend.registry import lookaside, methods
+from jitcore.interpreter import MISSING
+from jitcore.ir.checks import same
+
+if TYPE_CHECKING:
+    from jitcore.frontend.recorder import Recorder
+
+_SYMBOLS = {
+    "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "** or pow()",
+    "matmul": "@", "lshift": "<<", "rshift": ">>", "and": "&", "or": "|", "xor": "^",
+}  # fmt: skip
+_MIRRORED = {
+    "lt": ("gt", "<"),
+    "le": ("ge", "<="),
+    "gt": ("lt", ">"),
+    "ge": ("le", ">="),
+    "eq": ("eq", ""),
+    "ne": ("ne", ""),
+}
+_SEQUENCES = (list, tuple, deque, str, bytes)
+
+
+def _name(fn: Any) -> str:
+    return fn.__name__.rstrip("_")
+
+
+def _operands_of_tensor_op(*operands: Any) -> bool:
+    numbers = (x for x in operands if not kinds.is_tensor(x))
+    return any(map(kinds.is_tensor, operands)) and all(
+        type(x) in (bool, int, float, complex) or kinds.is_numpy_scalar(x) for x in numbers
+    )
+
+
+def _attempt(rec: Recorder, obj: Any, name: str, other: Any) -> Any:
+    method = rec.class_attribute(type(obj), f"__{name}__")
+    if method is MISSING:
+        return NotImplemented
+    if (
+        type(method) is types.WrapperDescriptorType
+        and kinds.is_atom(obj)
+        and not kinds.is_a(obj, (*_SEQUENCES, frozenset))
+    ):
+        return data.pure(rec, method, obj, other) if data.is_data(rec, other, []) else NotImplemented
+    if kinds.is_tensor(obj) and not tensors.is_argument(rec, other):
+        return NotImplemented
+    return rec.call(rec.bind_descriptor(method, obj, type(obj)), other)
+
+
+def _either(rec: Recorder, a: Any, b: Any, name: str, mirrored: str) -> Any:
+    """Try `a`'s method and `b`'s mirrored one, in CPython's order."""
+    order = [(a, name, b), (b, mirrored, a)]
+    theirs = rec.class_attribute(type(b), f"__{mirrored}__")
+    overriding = name in _MIRRORED or theirs is not rec.class_attribute(type(a), f"__{mirrored}__")
+    # Builtin sequences concatenate and repeat only once the other operand has declined.
+    yields = name in ("add", "mul") and type(a) in _SEQUENCES and type(theirs) is types.FunctionType
+    if type(a) is type(b) and name not in _MIRRORED:
+        order.pop()
+    elif yields or (type(a) is not type(b) and type(a) in type(b).__mro__ and overriding):
+        order.reverse()
+    for obj, method, other in order:
+        if (result := _attempt(rec, obj, method, other)) is not NotImplemented:
+            return result
+    return NotImplemented
+
+
+@lookaside(*(getattr(operator, f"__{prefix}{name}__") for name in _SYMBOLS for prefix in ("", "i")))
+def _arithmetic(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
+    if _operands_of_tensor_op(a, b):
+        return tensors.call(rec, fn, a, b)
+    if kinds.is_atom(a) and kinds.is_atom(b) and tuple not in (type(a), type(b)):
+        return data.pure(rec, fn, a, b)
+    name = _name(fn)
+    if name not in _SYMBOLS:
+        if (result := _attempt(rec, a, name, b)) is not NotImplemented:
+            return result
+        name = name[1:]
+    if (result := _either(rec, a, b, name, f"r{name}")) is NotImplemented:
+        symbol = _SYMBOLS[name] if name == _name(fn) else f"{_SYMBOLS[name].split()[0]}="
+        raise TypeError(f"unsupported operand type(s) for {symbol}: {type(a).__name__!r} and {type(b).__name__!r}")
+    return result
+
+
+@lookaside(*(getattr(operator, name) for name in _MIRRORED))
+def _compare(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
+    if _operands_of_tensor_op(a, b):
+        return tensors.call(rec, fn, a, b)
+    if kinds.is_atom(a) and kinds.is_atom(b):
+        return data.pure(rec, fn, a, b)
+    mirrored, symbol = _MIRRORED[fn.__name__]
+    if (result := _either(rec, a, b, fn.__name__, mirrored)) is not NotImplemented:
+        return result
+    if symbol:
+        raise TypeError(f"{symbol!r} not supported between instances of {type(a).__name__!r} and {type(b).__name__!r}")
+    return (a is b) == (fn is operator.eq)
+
+
+@lookaside(*methods(object, "__eq__ __lt__ __le__ __gt__ __ge__"), *methods(type, "__or__ __ror__"))
+def _by_identity(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
+    return fn(a, b)
+
+
+@lookaside(object.__ne__)
+def _default_unequal(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
+    result = _attempt(rec, a, "eq", b)
+    return result if result is NotImplemented else not rec.truth(result)
+
+
+@lookaside(*methods(types.MethodType, "__eq__ __ne__"))
+def _compare_methods(rec: Recorder, fn: Any, /, *operands: Any) -> Any:
+    for method in (m for m in operands if type(m) is types.MethodType):
+        for field in ("__func__", "__self__"):
+            rec.shadows.attribute(method, field)
+    return fn(*operands)
+
+
+@lookaside(operator.is_, operator.is_not)
+def _identical(rec: Recorder, fn: Any, a: Any, b: Any, /) -> bool:
+    if type(a) is int is type(b) and a is not b:  # a run-time int is never CPython's shared one
+        data.settled(rec, (a, b))
+        a = b if same(a, b) and -5 <= a <= 256 else a
+    return fn(a, b)
+
+
+def equal(rec: Recorder, a: Any, b: Any) -> bool:
+    """Equality as containers test it."""
+    return a is b or rec.truth(rec.call(operator.eq, a, b))
+
+
+# Each function, and the special methods that it tries in turn.
+_UNARY: dict[Any, tuple[str, ...]] = {
+    operator.neg: ("neg",), operator.pos: ("pos",), operator.invert: ("invert",), operator.abs: ("abs",),
+    abs: ("abs",), round: ("round",), operator.index: ("index",),
+    int: ("int", "index"), float: ("float", "index"), complex: ("complex", "float"),
+    math.floor: ("floor",), math.ceil: ("ceil",), math.trunc: ("trunc",),
+}  # fmt: skip
+
+
+@lookaside(*_UNARY)
+def _unary(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if args and not kinds.is_atom(args[0]):
+        if kinds.is_tensor(args[0]):
+            return tensors.call(rec, fn, *args, **kwargs)
+        for name in _UNARY[fn]:
+            if (method := rec.special(args[0], f"__{name}__")) is not MISSING:
+                return rec.call(method, *args[1:], **kwargs)
+    return data.pure(rec, fn, *args, **kwargs)
+
+
+@lookaside(pow)
+def _power(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return rec.call(operator.pow, *args) if len(args) == 2 and not kwargs else data.pure(rec, fn, *args, **kwargs)
+
+
+@lookaside(bool, operator.truth, operator.not_)
+def _truth(rec: Recorder, fn: Any, value: Any = False, /) -> bool:
+    if kinds.is_tensor(value):
+        result = tensors.call(rec, operator.truth, value)
+    elif type(value) in kinds.ATOMS or kinds.is_numpy_scalar(value):
+        result = data.pure(rec, operator.truth, value)
+    elif (method := rec.special(value, "__bool__")) is not MISSING:
+        if type(result := rec.call(method)) is not bool:
+            raise TypeError(f"__bool__ should return bool, returned {type(result).__name__}")
+    else:
+        result = rec.class_attribute(type(value), "__len__") is MISSING or rec.truth(rec.call(len, value))
+    return result != (fn is operator.not_)
+
+
+_PROTOCOLS: dict[Any, str] = {
+    len: "__len__",
+    hash: "__hash__",
+    operator.getitem: "__getitem__",
+    operator.setitem: "__setitem__",
+    operator.delitem: "__delitem__",
+}
+
+
+@lookaside(*_PROTOCOLS)
+def _protocol(rec: Recorder, fn: Any, obj: Any, /, *args: Any) -> Any:
+    if kinds.is_tensor(obj) and fn in (operator.getitem, operator.setitem):
+        return tensors.call(rec, fn, obj, *args)
+    if (method := rec.special(obj, _PROTOCOLS[fn])) is not MISSING and method is not None:
+        return rec.call(method, *args)
+    if fn is operator.getitem and kinds.is_a(obj, type):  # a generic alias, such as list[int]
+        return data.pure(rec, fn, obj, *args)
+    return fn(obj, *args)  # raises
+
+
+@lookaside(operator.contains)
+def _contains(rec: Recorder, fn: Any, container: Any, item: Any, /) -> bool:
+    if (method := rec.special(container, "__contains__")) is not MISSING:
+        return rec.truth(rec.call(method, item))
+    iterator = rec.call(iter, container)
+    while (candidate := rec.call(next, iterator, MISSING)) is not MISSING:
+        if equal(rec, candidate, item):
+            return True
+    return False
+
+
+@lookaside(id, object.__hash__)
+def _address(rec: Recorder, fn: Any, obj: Any, /) -> int:
+    return rec.shadows.read_call(fn, obj) if rec.shadows.get(obj) else fn(obj)

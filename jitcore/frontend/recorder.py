@@ -1,0 +1,253 @@
+"""The interpreter that records."""
+
+from __future__ import annotations
+
+import os
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from jitcore import _torch, modes
+from jitcore.frontend import aliasing, kinds, registry
+from jitcore.frontend.builder import Builder
+from jitcore.frontend.effects import Effects
+from jitcore.frontend.epilogue import Rebuilder
+from jitcore.frontend.shadows import Guard, Shadows
+from jitcore.interpreter import MISSING, Frame, Interpreter, introspection, unsupported
+from jitcore.ir.printer import tuple_source
+from jitcore.ir.trace import Kind, Location, Node, Op, Trace
+
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, _torch.__file__))
+_CELL = vars(types.CellType)["cell_contents"]
+
+
+class Refusal(NamedTuple):
+    """Why a call cannot be compiled."""
+
+    reason: str
+    location: Location | None
+
+    def __str__(self) -> str:
+        return f"{self.reason} (at {self.location})" if self.location else self.reason
+
+
+class Stopped(BaseException):
+    """Unwinds a recording that may not go on in eager. Not an Exception, so that the program does not catch it."""
+
+
+@dataclass
+class Recording:
+    """`prologue(fn, args, kwargs)` gives the number of a failed guard, or the inputs of the trace and the epilogue."""
+
+    prologue: Callable[..., Any]
+    guards: list[Guard]
+    refusal: Refusal | None = None
+    trace: Trace | None = None
+    epilogue: Any = None
+    has_effects: bool = False
+
+
+def _is_library(frame: Frame) -> bool:
+    return frame.function.__code__.co_filename.startswith(_LIBRARIES)
+
+
+class Recorder(Interpreter):
+    """Runs one call for real. Once it has to stop, the call goes on in eager, or unwinds if `strict`."""
+
+    def __init__(self, *, strict: bool = False, dry: bool = False, pure: bool = False) -> None:
+        super().__init__()
+        self.strict = strict or dry or pure
+        self.dry = dry  # its effects will be undone, so output is held back
+        self.pure = pure  # it may have no effects, and its tensors come from the caller
+        self.shadows = Shadows(self.location)
+        self.builder = Builder(self)
+        self.effects = Effects(self)
+        self.refusal: Refusal | None = None
+        self.finished = False
+        self.start: Location | None = None
+        self.name = "computation"
+        self._parameters = [self.shadows.script.names.fresh(name) for name in ("fn", "args", "kwargs")]
+        self._stopped_at = 0
+
+    # One call
+
+    def run(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        shadows, state = self.shadows, modes.global_state()
+        script, self.ambient = shadows.script, state[1]
+        failure = f"{script.constant(modes.global_state)}() not in {script.constant([state], 'state')}"
+        shadows.guard(failure, "grad mode, autocast, the default dtype and device and backend switches are unchanged")
+        shadows.track(fn, "fn", None, "self" if kinds.is_a(fn, torch.nn.Module) else "")
+        shadows.guard(f"len(args) != {len(args)}", f"there are {len(args)} positional arguments")
+        shadows.guard(f"tuple(kwargs) != {tuple(kwargs)}" if kwargs else "kwargs", f"the keywords are {list(kwargs)}")
+        if isinstance(state[0], str) and not self.dry:
+            self.stop(f"it runs under {state[0]}")
+            return fn(*args, **kwargs)
+        for position, arg in enumerate(args):
+            shadows.track(arg, f"args[{position}]", None, f"arg{position}")
+            if (shadow := shadows.by_id.get(id(arg))) and shadow.step == f"arg{position}":
+                shadow.provisional = True
+        for key, arg in kwargs.items():
+            shadows.track(arg, f"kwargs[{key!r}]", None, key)
+        return self.call(fn, *args, **kwargs)
+
+    def finish(self, result: Any) -> Recording:
+        """Write the trace, prologue and epilogue of a call that has returned."""
+        builder, shadows = self.builder, self.shadows
+        if not self.refusal:
+            self.effects.close()
+            rebuilder = Rebuilder(self, "epilogue")
+            for effect in self.effects.log:
+                rebuilder.replay(effect)
+            returned = rebuilder.expression(result)
+            aliasing.guard(self)
+        if self.refusal:
+            return self.refused()
+        shadows.guard_distinct()
+        old = {name: shadow.variable for name, obj in rebuilder.parameters.items() if (shadow := shadows.get(obj))}
+        new = {name: builder.known(obj) for name, obj in rebuilder.parameters.items() if name not in old}
+        inputs = [shadows.expression(obj) for obj in builder.inputs.values()]
+        handover = f"{tuple_source(inputs)}, {tuple_source([*old.values()])}"
+        prologue, prologue_source = shadows.script.finish(self._parameters, handover)
+        epilogue, epilogue_source = rebuilder.script.finish([*old, *new], returned)
+        names = builder.names
+        trace = Trace(names.fresh(self.name), tuple(builder.inputs), builder.nodes, tuple(new.values()), names)
+        trace.ambient, trace.prologue, trace.epilogue = self.ambient, prologue_source, epilogue_source
+        return Recording(prologue, shadows.guards, None, trace, epilogue, bool(self.effects.log))
+
+    def refused(self) -> Recording:
+        """Guards under which a call would be refused again."""
+        del self.shadows.script.lines[self._stopped_at :]
+        return Recording(self.shadows.script.finish(self._parameters, "(), ()")[0], self.shadows.guards, self.refusal)
+
+    def release(self) -> None:
+        """Let go of the program's objects. Generators and callbacks that outlive the call go on in eager."""
+        self.finished, self.strict = True, False
+        for table in (self.shadows.by_id, self.builder.table, self.builder.inputs):
+            table.clear()
+        self.effects = Effects(self)
+
+    def stop(self, reason: str) -> Any:
+        if not self.refusal:
+            self.refusal = Refusal(reason, self.location())
+            self._stopped_at = len(self.shadows.script.lines)
+            if self.strict:
+                raise Stopped(self.refusal)
+
+    def give_up(self, reason: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Stop, and make the call in eager."""
+        self.stop(reason)
+        return self.native(fn, *args, **kwargs)
+
+    def location(self) -> Location | None:
+        frame = next((f for f in reversed(self.frames) if not _is_library(f)), self.frames[-1] if self.frames else None)
+        if frame is None:
+            return self.start
+        return Location(frame.function.__code__.co_filename, frame.line, frame.function.__code__.co_name)
+
+    def may_catch(self) -> bool:
+        return any(frame.may_catch() for frame in self.frames if not _is_library(frame))
+
+    def publish(self, obj: Any) -> None:
+        """Make a new object exist while the trace runs, so that an op can be given it."""
+        builder = self.builder
+        if kinds.is_atom(obj) or builder.known(obj):
+            return
+        if self.shadows.get(obj):
+            builder.value_of(obj)
+            return
+        rebuilder = Rebuilder(self, "build")
+        rebuilder.expression(obj)
+        made = {name: item for name, item in rebuilder.made.values() if name not in rebuilder.parameters}
+        made = made if type(obj) is not tuple else {**made, rebuilder.expression(obj): obj}
+        args = tuple(builder.value_of(item) for item in rebuilder.parameters.values())
+        fn, _ = rebuilder.script.finish([*rebuilder.parameters], tuple_source([*made]))
+        op = Op(builder.names.fresh(f"build_{type(obj).__name__}"), fn, Kind.OPAQUE)
+        builder.append(Node(op, args, result=tuple(builder.define(item) for item in made.values())))
+
+    # The interpreter's hooks
+
+    def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A dry run keeps watching while it unwinds, since what `finally` clauses write must be undone too.
+        if self.finished or (self.refusal and not self.dry):
+            return self.native(fn, *args, **kwargs)
+        shadows = self.shadows
+        if type(fn) is types.MethodType:
+            return self.call(shadows.attribute(fn, "__func__"), shadows.attribute(fn, "__self__"), *args, **kwargs)
+        if self.frames and (emulate := introspection.emulation(fn, args)) and fn is not eval and fn is not exec:
+            return emulate(self, self.frames[-1], *args, **kwargs)
+        if handler := registry.find(fn):
+            if type(fn) is types.FunctionType and shadows.get(fn):
+                shadows.pin(fn)
+            return handler(self, fn, *args, **kwargs)
+        if type(fn) is types.FunctionType:
+            return self.enter(fn, *args, **kwargs)
+        if kinds.is_bound_builtin(fn) and (method := _unbound(fn)):
+            shadows.attribute(fn, "__qualname__")
+            return self.call(method, shadows.attribute(fn, "__self__"), *args, **kwargs)
+        method = self.class_attribute(type(fn), "__call__")
+        if method is MISSING:
+            return self.native(fn, *args, **kwargs)
+        if type(method) is types.WrapperDescriptorType and not registry.find(method):
+            reason = f"it calls {kinds.describe(fn)}, which may have effects that a trace cannot replay"
+            return self.give_up(reason, fn, *args, **kwargs)
+        return self.call(self.bind_descriptor(method, fn, type(fn)), *args, **kwargs)
+
+    def enter(self, fn: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+        """Interpret a Python function."""
+        shadows, code = self.shadows, fn.__code__
+        if self.start is None and not code.co_filename.startswith(_LIBRARIES):
+            self.start, self.name = Location(code.co_filename, code.co_firstlineno, code.co_name), code.co_name
+        if (shadow := shadows.get(fn)) and "opened" not in shadow.settled:
+            # By its code and not its identity, so that a closure made anew for each call still hits.
+            shadow.settled.add("opened")
+            scope = shadows.pin(fn.__globals__, "module_globals").variable
+            expected = shadows.script.constant(code, f"{code.co_name}_code")
+            failure = f"{shadow.variable}.__code__ is not {expected} or {shadow.variable}.__globals__ is not {scope}"
+            shadows.guard(failure, f"{shadow.path or 'the callee'} is the function {code.co_qualname}")
+            shadows.pin(fn.__builtins__, "builtin_names")
+            for position, (name, cell) in enumerate(zip(code.co_freevars, fn.__closure__ or ())):
+                shadows.track(cell, f"{shadow.variable}.__closure__[{position}]", None, name)
+        if problem := unsupported(fn):
+            return self.give_up(f"{fn.__qualname__} uses {problem}", fn, *args, **kwargs)
+        if len(args) < code.co_argcount:
+            shadows.expand(shadows.attribute(fn, "__defaults__"))
+        if code.co_kwonlyargcount:
+            shadows.expand(shadows.attribute(fn, "__kwdefaults__"))
+        if not code.co_filename.startswith(_LIBRARIES):
+            for name, arg in zip(code.co_varnames[: code.co_argcount], args):
+                if (shadow := shadows.by_id.get(id(arg))) and shadow.provisional:
+                    shadow.step, shadow.provisional = name, False
+        return self.interpret(fn, args, kwargs)
+
+    def class_attribute(self, cls: type, name: str) -> Any:
+        return self.shadows.class_attribute(cls, name)
+
+    def truth(self, value: Any) -> bool:
+        return value if type(value) is bool else super().truth(value)
+
+    def read_variable(self, namespace: dict[str, Any], name: str) -> Any:
+        if id(namespace) not in self.shadows.by_id and not self.finished:
+            self.shadows.pin(namespace, "namespace")
+        return self.shadows.entry(namespace, name)
+
+    def read_cell(self, cell: types.CellType) -> Any:
+        return self.shadows.slot(cell, _CELL)
+
+    def write_cell(self, cell: types.CellType, value: Any) -> None:
+        self.effects.write_slot(cell, _CELL, value)
+
+    def assigned(self, frame: Frame, name: str, value: Any) -> None:
+        if id(value) in self.builder.table and not _is_library(frame):
+            self.builder.suggest_name(value, name)
+
+
+def _unbound(method: Any) -> Any:
+    """The descriptor that a bound C method came from."""
+    owner = method.__self__
+    found = (vars(cls).get(method.__name__) for cls in type(owner).__mro__)
+    return next(
+        (d for d in found if type(d) in kinds.C_DESCRIPTORS[:2] and d.__get__(owner, type(owner)) == method), None
+    )

@@ -1,0 +1,47 @@
+"""The Python source of a prologue or an epilogue, written line by line."""
+
+from __future__ import annotations
+
+import builtins
+from typing import Any
+
+from jitcore import codegen
+from jitcore.frontend import kinds
+from jitcore.interpreter import MISSING
+from jitcore.ir.printer import literal, tuple_source
+from jitcore.ir.values import RESERVED, Names
+
+
+class Script:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.names = Names((*RESERVED, *vars(builtins), name, "MISSING"))
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {"MISSING": MISSING}
+        self._constants: dict[int, str] = {id(MISSING): "MISSING"}
+
+    def constant(self, value: Any, hint: str = "") -> str:
+        """An expression for an object that the generated function may keep alive."""
+        if (text := literal(value)) is not None:
+            return text
+        if type(value) is tuple and len(value) <= 16:
+            return tuple_source([self.constant(item) for item in value])
+        if id(value) not in self._constants:
+            named = callable(value) and (kinds.is_singleton(value) or type(value) is type(literal))
+            label = str(getattr(value, "__qualname__", "")) if named else ""
+            if vars(builtins).get(label) is value:
+                return label
+            name = self._constants[id(value)] = self.names.fresh(hint or label or type(value).__name__)
+            self.namespace[name] = value
+        return self._constants[id(value)]
+
+    def bind(self, hint: str, expression: str) -> str:
+        name = self.names.fresh(hint or "v")
+        self.lines.append(f"{name} = {expression}")
+        return name
+
+    def finish(self, parameters: list[str], result: str) -> tuple[Any, str]:
+        """The function and its source."""
+        body = "".join(f"    {line}\n" for line in (*self.lines, f"return {result}"))
+        source = f"def {self.name}({', '.join(parameters)}):\n{body}"
+        return codegen.define(self.name, source, self.namespace), source

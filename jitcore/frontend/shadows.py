@@ -1,0 +1,264 @@
+"""What the recording read from objects older than the call. Each read becomes a guard in the prologue.
+
+The invariant: an object that the program can reach has a shadow here, or is immutable, or was made during the call.
+The prologue runs before any of the call's writes, so a guard always describes an object as it was at the start.
+"""
+
+from __future__ import annotations
+
+import types
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jitcore.frontend import kinds
+from jitcore.frontend.script import Script
+from jitcore.interpreter import MISSING
+from jitcore.ir.checks import same
+from jitcore.ir.printer import one_line
+from jitcore.ir.trace import Location
+
+# Steps of a path that say nothing to a reader.
+_PLUMBING = ("", "_modules", "_parameters", "_buffers")
+# Types whose instances are interchangeable, so that it does not matter whether two paths lead to the same one.
+_VALUE_LIKE = (tuple, frozenset, slice, types.MappingProxyType, types.MethodType, *kinds.C_BOUND)
+
+
+class Guard(NamedTuple):
+    """An assumption, in words, and the line that first relied on it."""
+
+    claim: str
+    location: Location | None
+
+
+@dataclass(eq=False)
+class Shadow:
+    value: Any
+    variable: str  # its name in the prologue
+    parent: Shadow | None
+    step: str
+    provisional: bool = False  # an argument that no parameter has named yet
+    pinned: bool = False
+    original: Any = None  # its contents before the call's first write
+    settled: set[Any] = field(default_factory=set)  # keys and slots that are guarded, or were overwritten
+    opened: dict[Any, Any] = field(default_factory=dict)
+    expanded: bool = False
+
+    @property
+    def path(self) -> str:
+        steps = (self.parent.path if self.parent else "", "" if self.step in _PLUMBING else self.step)
+        return ".".join(filter(None, steps))
+
+
+class Shadows:
+    def __init__(self, locate: Callable[[], Location | None]) -> None:
+        self.script = Script("prologue")
+        self.guards: list[Guard] = []
+        self.fresh_classes: dict[int, type] = {}
+        self.by_id: dict[int, Shadow] = {}
+        self._locate = locate
+        self._conditions: set[str] = set()
+
+    def get(self, value: Any) -> Shadow | None:
+        """The shadow of an object older than the call; None for one that the call made."""
+        shadow = self.by_id.get(id(value))
+        if shadow is None and kinds.is_singleton(value) and id(value) not in self.fresh_classes:
+            return self.pin(value)
+        return shadow
+
+    def guard(self, failure: str, claim: str) -> None:
+        """Miss if the expression `failure` is true."""
+        if failure not in self._conditions:
+            self._conditions.add(failure)
+            self.script.lines.append(f"if {failure}: return {len(self.guards)}  # {one_line(claim)}")
+            self.guards.append(Guard(claim, self._locate()))
+
+    def guard_value(self, expression: str, value: Any, subject: str) -> None:
+        text = self.script.constant(value)
+        if value is None or value is MISSING or type(value) is bool:
+            failure = f"{expression} is not {text}"
+        elif type(value) in (int, str):
+            failure = f"type(_ := {expression}) is not {type(value).__name__} or _ != {text}"
+        else:
+            failure = f"not {self.script.constant(same)}({expression}, {text})"
+        self.guard(failure, f"{subject} is {'absent' if value is MISSING else text[:80]}")
+
+    def pin(self, value: Any, hint: str = "") -> Shadow:
+        """Depend on the identity of an object, which the entry then keeps alive."""
+        shadow = self.by_id.get(id(value))
+        if shadow is None:
+            variable = self.script.constant(value, hint)
+            shadow = self.by_id[id(value)] = Shadow(value, variable, None, "" if hint else variable)
+        elif not shadow.pinned:
+            self.guard(f"{shadow.variable} is not {self.script.constant(value)}", f"{shadow.path} is the same object")
+        shadow.pinned = True
+        return shadow
+
+    def track(self, value: Any, expression: str, parent: Shadow | None, step: str) -> Any:
+        """Note that the prologue's `expression` gave `value`."""
+        subject = Shadow(None, "", parent, step).path or step
+        if kinds.is_atom(value):
+            self.guard_value(expression, value, subject)
+        elif shadow := self.get(value):
+            self.guard(f"{expression} is not {shadow.variable}", f"{subject} is {shadow.path or 'the same object'}")
+        else:
+            variable, cls = self.script.bind(step or type(value).__name__, expression), type(value)
+            self.by_id[id(value)] = Shadow(value, variable, parent, step)
+            self.guard(f"type({variable}) is not {self.script.constant(cls)}", f"{subject} is a {cls.__name__}")
+        return value
+
+    def read_call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        """Call a function without effects, now and in the prologue. The arguments are atoms or have shadows."""
+        words = [self.expression(arg) for arg in args] + [f"{k}={self.expression(v)}" for k, v in kwargs.items()]
+        callee = shadow.variable if (shadow := self.get(fn)) else self.script.constant(fn)
+        name = getattr(fn, "__name__", "result")
+        return self.track(fn(*args, **kwargs), f"{callee}({', '.join(words)})", None, f"{name}()")
+
+    def expression(self, value: Any) -> str:
+        if type(value) is tuple and not kinds.is_atom(value):
+            return f"({''.join(f'{self.expression(item)}, ' for item in value)})"
+        shadow = None if kinds.is_atom(value) else self.get(value)
+        return shadow.variable if shadow else self.script.constant(value)
+
+    def reachable(self, value: Any) -> bool:
+        """Whether the prologue can name a value."""
+        if type(value) is tuple:
+            return all(map(self.reachable, value))
+        return kinds.is_atom(value) or self.get(value) is not None
+
+    # Attributes kept in C
+
+    def attribute(self, obj: Any, name: str) -> Any:
+        """A field of a builtin object, such as a method's `__self__`."""
+        value, shadow = getattr(obj, name), self.get(obj)
+        if shadow and name not in shadow.settled:
+            shadow.settled.add(name)
+            self.track(value, f"{shadow.variable}.{name}", shadow, name if kinds.is_atom(value) else "")
+        return value
+
+    def slot(self, obj: Any, descriptor: Any) -> Any:
+        """What a C descriptor gives for `obj`, or MISSING."""
+        value, shadow = kinds.slot_value(descriptor, obj), self.get(obj)
+        if shadow is None or descriptor in shadow.settled:
+            return value
+        if descriptor not in shadow.opened:  # kept, since some descriptors make a new object each time
+            name = getattr(descriptor, "__name__", "")
+            read = f"{self.script.constant(kinds.slot_value)}({self.script.constant(descriptor)}, {shadow.variable})"
+            if name in ("__dict__", "cell_contents") and value is not MISSING and self._plain_access(obj):
+                read = f"{shadow.variable}.{name}"
+            step = "" if name in ("__dict__", "cell_contents") else name
+            shadow.opened[descriptor] = self.track(value, read, shadow, step)
+        return shadow.opened[descriptor]
+
+    def _plain_access(self, obj: Any) -> bool:
+        return type(self.class_attribute(type(obj), "__getattribute__")) is types.WrapperDescriptorType
+
+    def namespace_of(self, cls: type) -> Any:
+        """The live view of a class's own attributes."""
+        if (shadow := self.get(cls)) is None:
+            return type.__dict__["__dict__"].__get__(cls)
+        if "namespace" not in shadow.opened:
+            view = shadow.opened["namespace"] = type.__dict__["__dict__"].__get__(cls)
+            self.pin(view, f"{cls.__name__}_attributes").parent = shadow
+        return shadow.opened["namespace"]
+
+    def class_attribute(self, cls: type, name: str, after: type | None = None) -> Any:
+        order = type.__dict__["__mro__"].__get__(cls)
+        if not kinds.is_builtin_type(cls) and (shadow := self.get(cls)) and "__mro__" not in shadow.settled:
+            shadow.settled.add("__mro__")
+            self.guard(f"{shadow.variable}.__mro__ != {self.script.constant(order)}", f"{shadow.path} has its bases")
+        for base in order[order.index(after) + 1 :] if after else order:
+            builtin = kinds.is_builtin_type(base)
+            found = vars(base).get(name, MISSING) if builtin else self.entry(self.namespace_of(base), name)
+            if found is not MISSING:
+                return found
+        return MISSING
+
+    # Containers
+
+    def _entry(self, shadow: Shadow, key: Any, value: Any) -> None:
+        shadow.settled.add(key)
+        box, text = shadow.variable, self.expression(key)
+        exact = type(shadow.value) in (dict, types.MappingProxyType)
+        step = key if type(key) is str else text
+        if value is MISSING and exact:
+            self.guard(f"{text} in {box}", f"{Shadow(None, '', shadow, step).path} is absent")
+        else:
+            self.track(
+                value, f"{box}.get({text}, MISSING)" if exact else f"dict.get({box}, {text}, MISSING)", shadow, step
+            )
+
+    def entry(self, mapping: Any, key: Any) -> Any:
+        """The value under a key, or MISSING."""
+        value = (
+            mapping.get(key, MISSING) if type(mapping) is types.MappingProxyType else dict.get(mapping, key, MISSING)
+        )
+        shadow = self.by_id.get(id(mapping))
+        if shadow and not shadow.expanded and key not in shadow.settled:
+            if self.reachable(key):
+                self._entry(shadow, key, value)
+            else:
+                self.expand(mapping)
+        return value
+
+    def item(self, sequence: Any, index: int) -> None:
+        """Depend on one item of a list or tuple."""
+        shadow = self.by_id.get(id(sequence))
+        if shadow is None or shadow.expanded:
+            return
+        base, size = kinds.container_base(sequence), self.length(sequence)
+        if not shadow.expanded and -size <= index < size and (index := index % size) not in shadow.settled:
+            shadow.settled.add(index)
+            self.track(
+                base.__getitem__(sequence, index), self._method(shadow, "__getitem__", index), shadow, str(index)
+            )
+
+    def _method(self, shadow: Shadow, name: str, *args: Any) -> str:
+        """Source that calls a container's builtin method, whatever its subclass overrides."""
+        base, box = kinds.container_base(shadow.value), shadow.variable
+        if type(shadow.value) is base:
+            return f"len({box})" if name == "__len__" else f"{box}[{args[0]}]"
+        return f"{self.script.constant(base)}.{name}({', '.join(map(str, (box, *args)))})"
+
+    def length(self, container: Any) -> int:
+        size, shadow = kinds.container_base(container).__len__(container), self.by_id.get(id(container))
+        if shadow and shadow.original is not None:
+            self.expand(container)
+        elif shadow and not shadow.expanded:
+            self.guard(f"{self._method(shadow, '__len__')} != {size}", f"{shadow.path or shadow.step} has {size} items")
+        return size
+
+    def expand(self, container: Any) -> None:
+        """Depend on everything that a container holds, one level deep."""
+        shadow = self.by_id.get(id(container))
+        if shadow is None or shadow.expanded:
+            return
+        shadow.expanded = True
+        held = kinds.contents(container) if shadow.original is None else shadow.original
+        base = self.script.constant(kinds.container_base(container))
+        read, items = f"tuple({base}.__iter__({shadow.variable}))", tuple(held)
+        if not items:
+            self.guard(self._method(shadow, "__len__"), f"{shadow.path or shadow.step} is empty")
+        elif kinds.is_atom(items):
+            self.guard_value(read, items, f"the content of {shadow.path or shadow.step}")
+        else:
+            variable = shadow.variable if type(container) in (tuple, list) else self.script.bind("items", read)
+            self.guard(f"len({variable}) != {len(items)}", f"{shadow.path or shadow.step} has {len(items)} items")
+            for index, item in enumerate(items):
+                self.track(item, f"{variable}[{index}]", shadow, str(index))
+        if type(held) is dict:
+            for key, value in held.items():
+                if key not in shadow.settled:
+                    self._entry(shadow, key, value)
+
+    def guard_distinct(self) -> None:
+        """Objects that were reached by different paths must still be different objects."""
+        groups: dict[type, list[Shadow]] = defaultdict(list)
+        for shadow in self.by_id.values():
+            if not kinds.is_a(shadow.value, _VALUE_LIKE):
+                groups[type(shadow.value)].append(shadow)
+        for cls, group in groups.items():
+            if len(group) > 1 and not all(shadow.pinned for shadow in group):
+                ids = ", ".join(f"id({shadow.variable})" for shadow in group)
+                self.guard(f"len({{{ids}}}) != {len(group)}", f"the {cls.__name__} objects that it reads are distinct")

@@ -1,0 +1,244 @@
+"""Calls of the torch API. Each becomes one node, or a constant where the guards settle its answer."""
+
+from __future__ import annotations
+
+import enum
+import operator
+import types
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from jitcore import _torch
+from jitcore.frontend import data, kinds
+from jitcore.frontend.builder import needs_value, opaque
+from jitcore.frontend.registry import family, lookaside, methods
+from jitcore.interpreter import MISSING
+from jitcore.ir.trace import Kind
+from jitcore.ir.values import Proxy, leaves, map_leaves
+
+if TYPE_CHECKING:
+    from jitcore.frontend.recorder import Recorder
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_PYTHON_HOMES = ("torch.nn.functional", "torch.functional", "torch._tensor", "torch._lowrank")
+_C_OPERATORS = {
+    id(fn): fn
+    for namespace in _torch.OPERATOR_NAMESPACES
+    for name in dir(namespace)
+    if callable(fn := getattr(namespace, name)) and not name.endswith("__")
+}
+_INTERPRETED = _names("__iter__ __hash__ __dir__ __deepcopy__ __reduce_ex__ __torch_function__")
+_METADATA = _names(
+    "size dim ndimension stride numel nelement __len__ is_contiguous is_floating_point is_complex is_signed "
+    "element_size get_device is_conj is_neg is_inference is_same_size result_type promote_types can_cast dim_order "
+    "broadcast_shapes has_names _is_zerotensor _parse_to"
+)
+_METADATA_FIELDS = _names(
+    "shape dtype device ndim layout requires_grad itemsize nbytes names is_cpu is_cuda is_meta is_mps is_xpu is_xla "
+    "is_ipu is_mtia is_maia is_vulkan is_mkldnn is_nested is_quantized is_sparse is_sparse_csr"
+)
+_VIEW_FIELDS = _names("T mT H mH real imag")
+_UNRECORDABLE = _names(
+    "backward numpy __array__ __array_wrap__ __dlpack__ storage untyped_storage _typed_storage set_ apply_ map_ map2_ "
+    "share_memory_ record_stream from_numpy frombuffer from_file _make_subclass as_subclass "
+    "register_post_accumulate_grad_hook"
+)
+# These act on the tensor object or its place in the autograd graph.
+_GRAPH_EDITS = _names("requires_grad_ detach_ retain_grad register_hook setattr")
+_READ_OFFSET = _names("storage_offset as_strided as_strided_ as_strided_copy as_strided_scatter")
+_IN_PLACE_OPERATORS = _names("setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift")
+_KEEP_STATISTICS = ("batch_norm", "instance_norm")
+_SIDE_EFFECTS = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "profiler")
+
+
+def _is_operator(fn: Any) -> bool:
+    if type(fn) is types.FunctionType:
+        home = fn.__module__ if fn.__globals__.get("__name__", "").startswith("torch") else None
+        return home in _PYTHON_HOMES and fn.__name__ not in _INTERPRETED and not _is_helper(fn)
+    if type(fn) in kinds.C_DESCRIPTORS:
+        return fn.__objclass__ is _torch.TensorBase
+    return id(fn) in _C_OPERATORS or kinds.is_a(fn, (_torch.OpOverload, _torch.OpOverloadPacket))
+
+
+def _is_helper(fn: Any) -> bool:
+    return fn.__name__.startswith("_") and not fn.__name__.endswith("__") and fn.__closure__ is None
+
+
+def _is_leaf(leaf: Any) -> bool:
+    python_dtype = any(leaf is cls for cls in (bool, int, float, complex))
+    return needs_value(leaf) or kinds.is_atom(leaf) or kinds.is_a(leaf, enum.Enum) or python_dtype
+
+
+def is_argument(rec: Recorder, value: Any) -> bool:
+    """Whether an op can be given `value` without running the program's code."""
+    return all(_is_leaf(leaf) for leaf in leaves(data.unpacked(rec, value)))
+
+
+def _silent_writes(fn: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Tensors that a call may write without counting a version: running statistics, and inference tensors."""
+    tensors = [leaf for leaf in leaves((args, kwargs)) if kinds.is_tensor(leaf)]
+    if any(kind in name for kind in _KEEP_STATISTICS) and kwargs.get("training", True) is not False:
+        return [t for t in tensors[1:] if not t.requires_grad]
+    if not any(t.is_inference() for t in tensors):
+        return []
+    if kinds.is_a(fn, (_torch.OpOverload, _torch.OpOverloadPacket)):
+        overloads = [fn] if kinds.is_a(fn, _torch.OpOverload) else [getattr(fn, each) for each in fn.overloads()]
+        return tensors if any(_torch.schema(overload).is_mutable for overload in overloads) else []
+    in_place = name.strip("_") in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    if name.startswith("embedding"):  # `max_norm` rescales the table
+        return tensors if kwargs.get("max_norm") or any(type(arg) is float for arg in args[3:4]) else []
+    if in_place and name.startswith(("_foreach", "_fused", "_amp")):
+        return tensors
+    if in_place or kwargs.get("inplace") or (type(fn) is types.FunctionType and any(arg is True for arg in args)):
+        return tensors[:1]
+    return list(leaves(kwargs.get("out", ())))
+
+
+def _guard_offsets(rec: Recorder, tensor: Any) -> None:
+    """A tensor's offset is left unguarded unless the program depends on it."""
+    builder = rec.builder
+    proxy = builder.value_of(tensor)
+    for value, obj in builder.inputs.items():
+        if proxy and isinstance(value, Proxy) and value.storage is proxy.storage and (shadow := rec.shadows.get(obj)):
+            rec.shadows.guard_value(f"{shadow.variable}.storage_offset()", value.offset, f"the offset of {shadow.path}")
+
+
+@family(_is_operator)
+@lookaside(
+    torch.Tensor, *(getattr(torch, f"{kind}Tensor") for kind in "Float Double Half BFloat16 Long Int Bool Byte".split())
+)
+def call(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    builder, name = rec.builder, getattr(fn, "__name__", "")
+    if (
+        name in _UNRECORDABLE
+        or str(getattr(fn, "_qualified_op_name", getattr(fn, "namespace", ""))).split("::")[0] in _SIDE_EFFECTS
+    ):
+        return rec.give_up(f"it calls {name}, which a trace cannot replay", fn, *args, **kwargs)
+    plain = data.unpacked(rec, (args, kwargs))
+    if odd := [leaf for leaf in leaves(plain) if not _is_leaf(leaf)]:
+        if type(fn) is types.FunctionType:
+            return rec.enter(fn, *args, **kwargs)
+        return rec.give_up(f"it passes {kinds.describe(odd[0])} to {name}", fn, *args, **kwargs)
+    if name in _READ_OFFSET:
+        _guard_offsets(rec, next(filter(kinds.is_tensor, leaves(plain))))
+    if name in _METADATA or name == "storage_offset" or (name == "type" and len(args) + len(kwargs) == 1):
+        map_leaves(lambda leaf: builder.value_of(leaf) if kinds.is_tensor(leaf) else builder.settle(leaf), plain)
+        return fn(*args, **kwargs)
+    op = builder.op(fn, Kind.OPAQUE if name in _GRAPH_EDITS else Kind.SOURCE)
+    if name in _GRAPH_EDITS and rec.dry and rec.shadows.get(args[0]):
+        rec.stop(f"planning cannot undo {name} on an argument")
+    try:
+        result = builder.record(op, *plain, lambda: rec.native(fn, *args, **kwargs), _silent_writes(fn, name, *plain))
+    except Exception as error:
+        if any(
+            type(t) is _torch.FakeTensor or t.is_meta for t in filter(kinds.is_tensor, leaves(plain))
+        ) and _needs_values(error):
+            rec.stop(f"{name} needs the values of a meta or fake tensor")
+        raise
+    if name in _GRAPH_EDITS and rec.shadows.get(args[0]):
+        _mark_irreversible(rec)
+    return result
+
+
+def _needs_values(error: Exception) -> bool:
+    return type(error).__module__.startswith("torch.") or isinstance(error, NotImplementedError) or "meta" in str(error)
+
+
+def _mark_irreversible(rec: Recorder) -> None:
+    node = next((node for node in reversed(rec.builder.nodes) if node.observed), None)
+    if node and node.observed and not rec.refusal:
+        node.observed = node.observed._replace(irreversible=True)
+
+
+def call_opaque(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Record a call that lowering leaves as it is. Its arguments may be any objects."""
+    plain = data.unpacked(rec, (args, kwargs))
+    for leaf in leaves(plain):
+        if not _is_leaf(leaf):
+            rec.publish(leaf)
+    return rec.builder.record(rec.builder.op(fn, Kind.OPAQUE), *plain, lambda: rec.native(fn, *args, **kwargs))
+
+
+@lookaside(_torch.CustomOpDef.__call__)
+def _call_custom_op(rec: Recorder, fn: Any, definition: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return rec.call(rec.call(getattr, definition, "_opoverload"), *args, **kwargs)
+
+
+@lookaside(torch.Tensor.register_hook)
+def _register_hook(rec: Recorder, fn: Any, tensor: Any, hook: Any) -> Any:
+    if rec.dry and rec.shadows.get(tensor):
+        rec.stop("planning cannot undo a hook on an argument")
+    handle = call_opaque(rec, fn, tensor, hook)
+    rec.builder.has_hooks = True
+    if rec.shadows.get(tensor):
+        _mark_irreversible(rec)
+    return handle
+
+
+@lookaside(torch.utils.hooks.RemovableHandle.remove)
+def _remove_hook(rec: Recorder, fn: Any, handle: Any, /) -> None:
+    if rec.builder.known(handle):
+        call_opaque(rec, fn, handle)
+    else:
+        rec.enter(fn, handle)
+
+
+@lookaside(torch.autograd.grad)
+def _differentiate(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if rec.builder.has_hooks or not is_argument(rec, (args, kwargs)):
+        return rec.give_up("it takes gradients through its own hooks", fn, *args, **kwargs)
+    result = call_opaque(rec, fn, *args, **kwargs)
+    if any(not t.is_leaf for t in rec.builder.inputs.values() if kinds.is_tensor(t)):
+        _mark_irreversible(rec)  # it may have freed part of the caller's graph
+    return result
+
+
+@lookaside(
+    torch.Generator, torch.manual_seed, *methods(torch.Generator, "manual_seed get_state set_state initial_seed")
+)
+def _use_generator(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if fn is torch.manual_seed:
+        rec.shadows.pin(torch.default_generator)
+    return call_opaque(rec, fn, *args, **kwargs)
+
+
+def format_tensor(rec: Recorder, fn: Any, tensor: Any, /, *spec: Any) -> Any:
+    builder = rec.builder
+    if tensor.requires_grad:  # the text names its grad_fn, so eager's own op has to make it
+        proxy = builder.value_of(tensor)
+        for node in (node for node in builder.nodes if proxy in node.outputs or proxy in node.writes):
+            node.op = opaque(node.op)
+    return call_opaque(rec, fn, tensor, *spec)
+
+
+def read_attribute(rec: Recorder, tensor: Any, descriptor: Any) -> Any:
+    name, builder = descriptor.__name__, rec.builder
+    if name in _METADATA_FIELDS:
+        builder.value_of(tensor)
+        return descriptor.__get__(tensor)
+    if name in _VIEW_FIELDS:
+        return call(rec, getattr, tensor, name)
+    if name in ("data", "_version"):
+        return call_opaque(rec, getattr, tensor, name)
+    if name == "grad":
+        return rec.shadows.slot(tensor, descriptor)
+    if name in ("is_leaf", "grad_fn") and builder.value_of(tensor):
+        # Nothing in the call makes a leaf of a tensor with history, so the guard can hold whenever it is read.
+        rec.shadows.attribute(tensor, "is_leaf")
+        if name == "is_leaf" or tensor.is_leaf:
+            return descriptor.__get__(tensor)
+    return rec.give_up(f"it reads a tensor's {name}", descriptor.__get__, tensor)
+
+
+def write_attribute(rec: Recorder, tensor: Any, name: str, value: Any) -> None:
+    if value is MISSING:
+        rec.give_up(f"it deletes a tensor's {name}", delattr, tensor, name)
+    elif name in ("real", "imag"):
+        rec.call(operator.setitem, rec.call(getattr, tensor, name), ..., value)
+    else:
+        call(rec, setattr, tensor, name, value)

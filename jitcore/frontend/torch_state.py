@@ -1,0 +1,127 @@
+"""Torch's global state: grad mode, autocast, settings that are only read, and checkpointing."""
+
+from __future__ import annotations
+
+import re
+import types
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.utils.checkpoint
+
+from jitcore import _torch, modes
+from jitcore.frontend import data, kinds
+from jitcore.frontend.registry import family, lookaside, methods
+from jitcore.ir.values import leaves
+
+if TYPE_CHECKING:
+    from jitcore.frontend.recorder import Recorder
+
+_GETTER = re.compile(r"_?(cuda_|xpu_|mps_|accelerator_|autograd_)?(is|get|has|are|len)[_A-Z].*|_dispatch_tls_is.*")
+_OVERRIDE_TESTS = (
+    torch.overrides.has_torch_function,
+    torch.overrides.has_torch_function_unary,
+    torch.overrides.has_torch_function_variadic,
+)
+
+
+# Each node carries the mode that it ran under, so these leave no node of their own.
+@lookaside(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_autocast_enabled, _torch.any_autocast)
+@lookaside(_torch.set_grad_enabled, torch.set_autocast_enabled, torch.get_default_dtype)
+@lookaside(torch.autocast_increment_nesting, torch.autocast_decrement_nesting)
+@lookaside(_torch.InferenceGuard, *(getattr(_torch.InferenceGuard, name) for name in ("__enter__", "__exit__")))
+def _mode(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return fn(*args, **kwargs)
+
+
+@lookaside(*methods(torch.inference_mode, "__enter__ __exit__"))
+def _inference_mode(rec: Recorder, fn: Any, manager: Any, /, *args: Any) -> Any:
+    rec.call(getattr, manager, "mode")
+    return fn(manager, *args)
+
+
+@lookaside(
+    torch.get_autocast_dtype,
+    torch.set_autocast_dtype,
+    torch.is_autocast_cache_enabled,
+    torch.set_autocast_cache_enabled,
+)
+def _autocast_setting(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not rec.builder.read_autocast:  # before the first of them can have changed anything
+        rec.builder.read_autocast = True
+        rec.shadows.read_call(torch.is_autocast_cache_enabled)
+        for device in modes.AUTOCAST_DEVICES:
+            rec.shadows.read_call(torch.get_autocast_dtype, device)
+    return fn(*args, **kwargs)
+
+
+@lookaside(torch.clear_autocast_cache)
+def _clear_casts(rec: Recorder, fn: Any, /) -> None:
+    rec.builder.cast_lifetime += 1
+    fn()
+
+
+def _is_getter(fn: Any) -> bool:
+    if type(fn) is not types.BuiltinFunctionType:
+        return False
+    return (fn.__module__ or "").partition(".")[0] == "torch" and bool(_GETTER.fullmatch(fn.__name__))
+
+
+@family(_is_getter)
+@lookaside(torch.cuda.is_available, torch.cuda.device_count, torch.cuda.current_device, torch.cuda.is_bf16_supported)
+@lookaside(torch.cuda.get_device_capability, torch.cuda.is_current_stream_capturing, torch.get_default_device)
+@lookaside(torch.accelerator.current_accelerator, torch.accelerator.is_available)
+def _read_setting(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if args and all(map(kinds.is_tensor, args)) and re.fullmatch(r"_?is_.*(tensor|batched|wrapped).*", fn.__name__):
+        for tensor in args:  # plain tensors all get the same answer
+            rec.builder.value_of(tensor)
+        return fn(*args)
+    if not kinds.is_atom((*args, *kwargs.values())):
+        return rec.give_up(f"it calls {kinds.describe(fn)}, which a trace cannot replay", fn, *args, **kwargs)
+    data.settled(rec, (args, kwargs))
+    return rec.shadows.read_call(fn, *args, **kwargs)
+
+
+@lookaside(*_OVERRIDE_TESTS)
+def _has_override(rec: Recorder, fn: Any, /, *args: Any) -> bool:
+    for leaf in leaves(data.unpacked(rec, args)):
+        rec.class_attribute(type(leaf), "__torch_function__")
+    return fn(*args)
+
+
+@lookaside(_torch.C._log_api_usage_once, *methods(torch.profiler.record_function, "__enter__ __exit__"))
+def _annotation(rec: Recorder, fn: Any, /, *args: Any) -> Any:
+    """Only tools see these, and fused code has no such ranges."""
+    return fn(*args)
+
+
+@family(
+    lambda fn: (
+        type(fn) is types.FunctionType
+        and fn is not torch.utils.checkpoint.checkpoint
+        and _torch.only_disables_dynamo(fn)
+    )
+)
+def _undecorated(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return rec.call(rec.call(getattr, fn, "__wrapped__"), *args, **kwargs)
+
+
+@lookaside(torch.utils.checkpoint.checkpoint)
+def _checkpoint(rec: Recorder, fn: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("use_reentrant") is not False:
+        return _undecorated(rec, fn, function, *args, **kwargs)
+    if "context_fn" in kwargs or not kwargs.get("preserve_rng_state", True):
+        return rec.give_up("it checkpoints with a context_fn or without the RNG state", fn, function, *args, **kwargs)
+    pending = [rec]
+
+    def recorded_once(*inner_args: Any, **inner_kwargs: Any) -> Any:
+        if not pending:  # the backward of the recording call recomputes in eager
+            return function(*inner_args, **inner_kwargs)
+        builder = (recorder := pending.pop()).builder
+        outer, builder.checkpointed = builder.checkpointed, torch.is_grad_enabled()
+        try:
+            return recorder.call(function, *inner_args, **inner_kwargs)
+        finally:
+            builder.checkpointed = outer
+
+    return fn.__wrapped__(recorded_once, *args, **kwargs)

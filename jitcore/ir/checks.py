@@ -1,0 +1,74 @@
+"""Ops by which a trace tests, at run time, what its recording took for granted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitcore.ir import layout
+from jitcore.ir.layout import Shape
+from jitcore.ir.trace import Kind, Op
+
+
+class CheckFailed(Exception):
+    """This trace does not describe this call."""
+
+
+def same(a: Any, b: Any) -> bool:
+    """Equality that tells 1 from 1.0 and 0.0 from -0.0, and holds between NaNs."""
+    kind = type(a)
+    if a is b or kind is not type(b):
+        return a is b
+    if kind is tuple or kind is list:
+        return len(a) == len(b) and all(map(same, a, b))
+    if kind is slice:
+        return same((a.start, a.stop, a.step), (b.start, b.stop, b.step))
+    return repr(a) == repr(b) if kind in (float, complex, range, frozenset) else a == b
+
+
+def check(value: Any, expected: Any) -> None:
+    if not same(value, expected):
+        raise CheckFailed(f"a value was {expected!r} and is now {value!r}")
+
+
+def check_layout(tensor: Any, dtype: torch.dtype, shape: Shape, strides: Shape) -> None:
+    if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.shape, tensor.stride()) != (dtype, shape, strides):
+        raise CheckFailed(f"a result no longer has shape {list(shape)} and strides {strides}")
+
+
+def check_raises(kind: type, message: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    try:
+        fn(*args, **kwargs)
+    except Exception as error:
+        if type(error) is kind and str(error) == message:
+            return
+    raise CheckFailed(f"an op no longer raises this {kind.__name__}")
+
+
+def conform(tensor: Tensor, dtype: torch.dtype, shape: Shape, strides: Shape) -> Tensor:
+    """`tensor` with exactly these strides. It copies only where a fake kernel mispredicted a library's layout."""
+    if tensor.shape != shape or tensor.dtype is not dtype:
+        raise CheckFailed(f"an op returned {tensor.dtype}{list(tensor.shape)}, its fake kernel {dtype}{list(shape)}")
+    if tensor.stride() == strides:
+        return tensor
+    if layout.equivalent(shape, tensor.stride(), strides):
+        return tensor.as_strided(shape, strides)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    result = tensor.new_empty_strided(shape, strides)
+    result[distinct].copy_(tensor[distinct])
+    return result
+
+
+def rebind(tensor: Tensor) -> Tensor:
+    """A new name for a tensor whose sizes, strides or storage were changed in place."""
+    return tensor
+
+
+CHECK, CHECK_LAYOUT, CHECK_RAISES = CHECKS = tuple(
+    Op(f"prims.{fn.__name__}", fn, Kind.OPAQUE, ordered=True) for fn in (check, check_layout, check_raises)
+)
+CONFORM = Op("prims.conform", conform, Kind.LIBRARY)
+REBIND = Op("prims.rebind", rebind, Kind.OPAQUE)

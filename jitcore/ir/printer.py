@@ -1,0 +1,135 @@
+"""Traces as Python source."""
+
+from __future__ import annotations
+
+import linecache
+import math
+import os
+from typing import Any
+
+import torch
+
+from jitcore.ir.trace import Location, Mode, Node, Op, Trace
+from jitcore.ir.values import Proxy, Value
+
+_SELF_NAMING = (bool, int, str, bytes, range, type(None), torch.dtype, torch.layout, torch.memory_format)
+
+
+def one_line(text: str) -> str:
+    """Text from the user's program, made safe for a comment."""
+    return "".join(c if c.isprintable() else " " for c in text)
+
+
+def tuple_source(items: list[str]) -> str:
+    return f"({', '.join(items)}{',' if len(items) == 1 else ''})"
+
+
+def literal(value: Any) -> str | None:
+    """Source that evaluates to an immutable constant, if there is any."""
+    kind = type(value)
+    if kind in _SELF_NAMING:
+        return hex(value) if kind is int and value.bit_length() > 4096 else repr(value)
+    if kind is float:
+        sign = "-" if math.copysign(1, value) < 0 else ""
+        return repr(value) if math.isfinite(value) else f"{sign}math.{abs(value)}"
+    if kind is complex:
+        return f"complex({literal(value.real)}, {literal(value.imag)})"
+    if kind is torch.device:
+        return f"torch.device({str(value)!r})"
+    if kind is torch.Size:
+        return f"torch.Size({list(value)})"
+    return "..." if value is Ellipsis else None
+
+
+class Printer:
+    """Writes traces, and collects the objects that their source refers to."""
+
+    def __init__(self) -> None:
+        self.namespace: dict[str, Any] = {}
+        self.nodes_by_line: dict[int, Node] = {}
+
+    def module(self, trace: Trace) -> str:
+        """The trace, then every trace that it contains."""
+        traces = [trace, *trace.siblings]
+        for outer in traces:
+            traces.extend(body for node in outer.nodes for body in node.op.bodies)
+        return "\n\n".join(map(self.function, traces))
+
+    def function(self, trace: Trace) -> str:
+        names = [value.name for value in trace.inputs]
+        lines = [f"# stage: {trace.stage}", f"def {trace.name}({'boxed' if trace.boxed else ', '.join(names)}):"]
+        if trace.boxed:
+            lines += [f"    {tuple_source(names)} = boxed", "    boxed.clear()"]
+        lines += [f"    # {value.describe()}" for value in trace.inputs if isinstance(value, Proxy)]
+        location, block = None, ""
+        for node in trace.nodes:
+            header = _mode_header(node.mode, trace.ambient)
+            if header and header != block:
+                lines.append(f"    {header}")
+            block = header
+            indent = " " * (8 if block else 4)
+            if node.location and node.location != location:
+                location = node.location
+                lines.append(f"{indent}# {_quote(location)}")
+            lines.append(indent + self.statement(node))
+            self.nodes_by_line[len(lines)] = node
+            if node.frees:
+                lines.append(f"{indent}del {', '.join(value.name for value in node.frees)}")
+        saved = f", {self.expression(trace.saved)}" if trace.saved else ""
+        lines.append(f"    return {self.expression(trace.outputs)}{saved}")
+        return "\n".join(lines) + "\n"
+
+    def statement(self, node: Node) -> str:
+        arguments = [self.expression(arg) for arg in node.args]
+        arguments += [f"{key}={self.expression(arg)}" for key, arg in node.kwargs.items()]
+        text = f"{self.callee(node.op)}({', '.join(arguments)})"
+        if node.outputs:
+            text = f"{_target(node.result)} = {text}"
+        notes = [out.describe() for out in node.outputs if isinstance(out, Proxy)]
+        notes += [f"writes {proxy.name}" for proxy in node.writes]
+        return f"{text}  # {'; '.join(notes)}" if notes else text
+
+    def callee(self, op: Op) -> str:
+        if "." not in op.name:
+            self.namespace[op.name] = op.fn
+        return op.name
+
+    def expression(self, value: Any) -> str:
+        kind = type(value)
+        if isinstance(value, Value):
+            return value.name
+        if kind is tuple:
+            return tuple_source([self.expression(item) for item in value])
+        if kind is list:
+            return f"[{', '.join(map(self.expression, value))}]"
+        if kind is dict:
+            return f"{{{', '.join(f'{self.expression(k)}: {self.expression(v)}' for k, v in value.items())}}}"
+        if kind is slice:
+            return f"slice{self.expression((value.start, value.stop, value.step))}"
+        if kind is Op:
+            return self.callee(value)
+        if (text := literal(value)) is None:
+            self.namespace[text := f"_constant{len(self.namespace)}"] = value
+        return text
+
+
+def _target(result: Any) -> str:
+    if isinstance(result, (tuple, list)):
+        return tuple_source([_target(item) for item in result])
+    return "_" if result is None else result.name
+
+
+def _quote(location: Location) -> str:
+    source = linecache.getline(location.file, location.line).strip()
+    return one_line(f"{os.path.basename(location.file)}:{location.line}: {source}")
+
+
+def _mode_header(mode: Mode | None, ambient: Mode | None) -> str:
+    if mode is None or ambient is None or mode == ambient:
+        return ""
+    fields = ("inference",) if mode.raw else ("inference", "grad", "autocast")
+    if mode.inference == ambient.inference:
+        fields = tuple(name for name in fields if getattr(mode, name) != getattr(ambient, name))
+    settings = ", ".join(f"{name}={getattr(mode, name)}" for name in fields)
+    managers = [f"mode({settings})"] * bool(settings) + ["raw()"] * mode.raw
+    return f"with {', '.join(managers)}:" if managers else ""

@@ -1,0 +1,187 @@
+"""Traces: straight-line programs in SSA form, in which writes to a storage keep their order."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from jitcore.ir.values import Names, Proxy, Storage, Value, map_leaves, values_in
+
+
+class Location(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Mode(NamedTuple):
+    """The thread-local state that an op ran under."""
+
+    grad: bool
+    inference: bool
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    casts: int | None = None  # which lifetime of autocast's weight cache; None if it is off
+    raw: bool = False  # below autograd and autocast, where lowered ops run
+
+
+class Observed(NamedTuple):
+    """What the recording saw of a source node, besides layouts."""
+
+    tracked: dict[Proxy, bool]  # the arguments that required grad, and whether each was a leaf
+    tracked_results: frozenset[Proxy] = frozenset()
+    caught: bool = False  # the program would handle an exception raised here
+    irreversible: bool = False  # it changed an input in a way that cannot be undone
+
+
+class Kind(enum.Enum):
+    SOURCE = enum.auto()  # a torch API call, which lowering may replace
+    OPAQUE = enum.auto()  # runs as it is, in order, under eager autograd
+    LIBRARY = enum.auto()  # a dispatcher op
+    POINTWISE = enum.auto()
+    REDUCTION = enum.auto()
+    VIEW = enum.auto()
+    WRITE = enum.auto()
+    KERNEL = enum.auto()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op:
+    """What a node calls. `name` is a dotted path to `fn`, or a fresh identifier."""
+
+    name: str
+    fn: Callable[..., Any]
+    kind: Kind
+    ordered: bool = False  # has an effect beyond its results and writes, such as raising or drawing random numbers
+    random: bool = False
+    bodies: tuple[Trace, ...] = ()
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """One call. `result` mirrors what it returns, with None for whatever gets no new name."""
+
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    result: Any = None
+    writes: tuple[Proxy, ...] = ()
+    location: Location | None = None
+    mode: Mode | None = None
+    frees: tuple[Value, ...] = ()
+    observed: Observed | None = None
+    unverified: bool = False  # its layouts are a fake kernel's word alone
+    origin: str = ""  # the ATen op that a primitive came from
+    checkpointed: bool = False  # the user asked for its results to be recomputed, not saved
+
+    @cached_property
+    def inputs(self) -> tuple[Any, ...]:
+        return values_in((self.args, self.kwargs))
+
+    @cached_property
+    def outputs(self) -> tuple[Any, ...]:
+        return values_in(self.result)
+
+    def __repr__(self) -> str:
+        return f"<{', '.join(map(repr, self.outputs)) or '_'} = {self.op}{self.inputs}>"
+
+
+@dataclass(eq=False, repr=False)
+class Trace:
+    """A function of `inputs`. `str(trace)` is its Python source."""
+
+    name: str
+    inputs: tuple[Any, ...]
+    nodes: list[Node]
+    outputs: tuple[Any, ...]
+    names: Names
+    stage: str = "record"  # the pass that made it
+    saved: tuple[Proxy, ...] = ()  # further results, which only the backward sees
+    ambient: Mode | None = None
+    boxed: bool = False  # takes its inputs in a list and empties it, so that it can free them
+    siblings: tuple[Trace, ...] = ()  # the backward traces of the call's other regions
+    prologue: str = ""
+    epilogue: str = ""
+
+    @property
+    def results(self) -> tuple[Any, ...]:
+        return values_in((self.outputs, self.saved))
+
+    @property
+    def kernels(self) -> dict[str, str]:
+        """The source of each generated kernel, by the name that the trace calls it."""
+        nodes = (node for trace in (self, *self.siblings) for node in trace.nodes)
+        return {n.op.name: getattr(n.op.fn, "source", "") for n in nodes if n.op.kind is Kind.KERNEL}
+
+    def written(self) -> set[Storage]:
+        return {proxy.storage for node in self.nodes for proxy in node.writes}
+
+    def derive(self, stage: str, nodes: list[Node], rename: Renaming | None = None) -> Trace:
+        """The next stage of this trace."""
+        outputs, saved = rename((self.outputs, self.saved)) if rename else (self.outputs, self.saved)
+        return replace(self, stage=stage, nodes=nodes, outputs=outputs, saved=saved)
+
+    def __repr__(self) -> str:
+        from jitcore.ir.printer import Printer
+
+        return Printer().module(self)
+
+
+class Renaming:
+    """Replaces values in the nodes that pass through it. Views of a replaced proxy follow it to its storage."""
+
+    def __init__(self, pairs: Iterable[tuple[Any, Any]] = ()) -> None:
+        self.values: dict[Value, Value] = {}
+        self.storages: dict[Storage, Storage] = {}
+        for old, new in pairs:
+            self.add(old, new)
+
+    def add(self, old: Value, new: Value) -> None:
+        if old is not new:
+            self.values[old] = new
+        if isinstance(old, Proxy) and isinstance(new, Proxy) and old.storage is not new.storage:
+            self.storages[old.storage] = new.storage
+
+    def _leaf(self, leaf: Any) -> Any:
+        return self.values.get(leaf, leaf) if isinstance(leaf, Value) else leaf
+
+    def __call__(self, tree: Any) -> Any:
+        return map_leaves(self._leaf, tree)
+
+    def node(self, node: Node) -> Node:
+        for out in node.outputs:
+            if isinstance(out, Proxy) and out.storage in self.storages and out not in self.values:
+                self.values[out] = replace(out, storage=self.storages[out.storage])
+        if self.values.keys().isdisjoint((*node.inputs, *node.outputs)):
+            return node
+        args, kwargs, result, writes = self((node.args, node.kwargs, node.result, node.writes))
+        return replace(node, args=args, kwargs=kwargs, result=result, writes=writes)
+
+
+def free_values(nodes: Iterable[Node], results: Iterable[Any] = ()) -> tuple[Any, ...]:
+    """The values that `nodes` and `results` use and `nodes` do not define, in order of first use."""
+    defined: set[Value] = set()
+    free: dict[Value, None] = {}
+    for node in nodes:
+        free.update((value, None) for value in node.inputs if value not in defined)
+        defined.update(node.outputs)
+    free.update((value, None) for value in values_in(tuple(results)) if value not in defined)
+    return tuple(free)
+
+
+def is_view(node: Node) -> bool:
+    """Whether all of a node's results are aliases of its arguments."""
+    storages = {value.storage for value in node.inputs if isinstance(value, Proxy)}
+    return bool(node.outputs) and all(isinstance(out, Proxy) and out.storage in storages for out in node.outputs)

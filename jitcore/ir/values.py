@@ -1,0 +1,114 @@
+"""The values of a trace, and their names."""
+
+from __future__ import annotations
+
+import builtins
+import keyword
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+import torch
+
+from jitcore.ir.layout import Layout, Shape, distinct_elements
+
+# What generated code finds in its namespace.
+RESERVED = ("torch", "F", "aten", "prims", "operator", "math", "mode", "raw", "boxed", "_")
+
+
+class Names:
+    """Hands out identifiers, each once. One allocator serves a whole compilation."""
+
+    def __init__(self, reserved: tuple[str, ...] = RESERVED) -> None:
+        self._taken = {*reserved, *keyword.kwlist, *vars(builtins)} - {"input", "id", "filter", "min", "max", "sum"}
+        self._counts: dict[str, int] = {}
+
+    def fresh(self, hint: str = "") -> str:
+        """`hint` made into a new identifier; with no hint, t0, t1 and so on."""
+        stem = re.sub(r"[^0-9A-Za-z]+", "_", hint).strip("_")[-60:].lstrip("_")
+        name = stem = f"v{stem}" if stem[:1].isdigit() else stem
+        while not name or name in self._taken:
+            count = self._counts[stem] = self._counts.get(stem, 0) + 1
+            name = f"{stem}_{count}" if stem else f"t{count - 1}"
+        self._taken.add(name)
+        return name
+
+
+class Storage:
+    """A block of memory. Proxies with the same Storage may alias; others never do where it matters."""
+
+    __slots__ = ()
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """Something only known at run time. A plain Value is a Python object, such as the result of `.item()`."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(eq=False, repr=False)
+class Proxy(Value):
+    """A tensor, laid out as eager lays it out."""
+
+    dtype: torch.dtype
+    device: torch.device
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+    storage: Storage = field(default_factory=Storage)
+    lazy: bool = False  # a conjugate or negative bit is set, so its memory is not its values
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def layout(self) -> Layout:
+        return self.shape, self.strides
+
+    @property
+    def nbytes(self) -> int:
+        """The distinct bytes that its elements occupy."""
+        return distinct_elements(self.shape, self.strides) * self.dtype.itemsize
+
+    def describe(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{self.name}: {self.device} {dtype}{list(self.shape)} strides {self.strides}"
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `fn` to the leaves of nested tuples, lists, dicts and slices."""
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return kind([map_leaves(fn, item) for item in tree])
+    if kind is dict:
+        return {key: map_leaves(fn, item) for key, item in tree.items()}
+    if kind is slice:
+        return slice(map_leaves(fn, tree.start), map_leaves(fn, tree.stop), map_leaves(fn, tree.step))
+    return fn(tree)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    kind = type(tree)
+    if kind is tuple or kind is list or kind is dict:
+        for item in tree.values() if kind is dict else tree:
+            yield from leaves(item)
+    elif kind is slice:
+        yield from leaves((tree.start, tree.stop, tree.step))
+    else:
+        yield tree
+
+
+def values_in(tree: Any) -> tuple[Any, ...]:
+    """The distinct Values among the leaves, in order."""
+    return tuple(dict.fromkeys(leaf for leaf in leaves(tree) if isinstance(leaf, Value)))

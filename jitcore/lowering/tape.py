@@ -1,0 +1,112 @@
+"""The autograd graph of a region on fake tensors, which yields a backward trace for any cotangents."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from jitcore import _torch, modes
+from jitcore.frontend import Stopped
+from jitcore.ir import layout
+from jitcore.ir.layout import Shape
+from jitcore.ir.trace import Location, Trace, free_values
+from jitcore.ir.values import Proxy
+from jitcore.lowering.replay import Replay
+from jitcore.lowering.tracer import Unlowerable
+
+# For each differentiable output, the strides of its cotangent, or None if it has none.
+Cotangents = tuple[Shape | None, ...]
+
+
+@dataclass
+class Derivative:
+    trace: Trace  # from residuals, then cotangents, to a gradient or None for each differentiable input
+    residuals: tuple[Proxy, ...]  # the forward values that eager's backward reads
+    guards: list[Callable[[], Any]]  # each returns None while a custom backward would still do the same
+
+
+class Tape:
+    def __init__(self, replay: Replay, inputs: Sequence[Proxy], outputs: Sequence[Proxy]) -> None:
+        self.replay = replay
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self.natural: Cotangents = tuple(layout.preserved_strides(*output.layout) for output in outputs)
+        self._saving: set[int] = set()
+        self.derivative = self.differentiate(self.natural)
+        self.upstream, self.reach = self._structure()
+
+    def differentiate(self, layouts: Cotangents) -> Derivative:
+        replay, tracer = self.replay, self.replay.tracer
+        given = [(output, strides) for output, strides in zip(self.outputs, layouts) if strides is not None]
+        cotangents = [Proxy(tracer.names.fresh(f"grad_{o.name}"), o.dtype, o.device, o.shape, s) for o, s in given]
+        at: list[Any] = [None]
+        steps: list[int] = []
+
+        def locate() -> Location | None:
+            steps.append(current._sequence_nr() if (current := _torch.current_autograd_node()) else -1)
+            at[0] = replay.running_backward()
+            return at[0].location if at[0] else None
+
+        def track(_: Any) -> None:
+            at[0] = replay.running_backward()
+
+        roots = [replay.fakes[output] for output, _ in given]
+        with (
+            tracer.active(),
+            modes.mode(inference=False, autocast=()),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            tracer.nodes, tracer.locate, tracer.forward, replay.backward_guards = [], locate, False, []
+            hooks = [node.register_prehook(track) for node in _graph(roots)]
+            try:
+                leaves = [replay.fakes[value] for value in self.inputs]
+                seeds = [tracer.placeholder(cotangent) for cotangent in cotangents]
+                grads = torch.autograd.grad(roots, leaves, seeds, retain_graph=True, allow_unused=True)
+                outputs = tuple(map(tracer.proxy_of, grads))
+            except (Exception, Stopped) as error:
+                raise Unlowerable(f"its backward cannot be traced: {error}", at[0], layout_known=True) from error
+            finally:
+                for hook in hooks:
+                    hook.remove()
+            nodes, guards = tracer.nodes, replay.backward_guards
+        residuals = tuple(value for value in free_values(nodes, outputs) if value not in cotangents)
+        held = set(residuals)
+        self._saving.update(step for step, node in zip(steps, nodes) if not held.isdisjoint(node.inputs))
+        trace = Trace("backward", (*residuals, *cotangents), nodes, outputs, tracer.names, "lower", boxed=True)
+        if trace.written() & {value.storage for value in trace.inputs}:
+            raise Unlowerable("a backward writes to a saved tensor or a cotangent", layout_known=True)
+        return Derivative(trace, residuals, guards)
+
+    def _structure(self) -> tuple[list[tuple[int, ...]], list[int]]:
+        """For each output: the other outputs that it was computed from, and a bit for each step back that saves tensors."""
+        fakes = [self.replay.fakes[output] for output in self.outputs]
+        edges = {(fake.grad_fn, fake.output_nr): 1 << index for index, fake in enumerate(fakes)}
+        bits = {step: 1 << bit for bit, step in enumerate(self._saving)}
+        above: dict[Any, int] = {}
+        saving: dict[Any, int] = {}
+        for node in _graph(fakes):
+            above[node], saving[node] = 0, bits.get(node._sequence_nr(), 0)
+            for edge in (edge for edge in node.next_functions if edge[0] is not None):
+                above[node] |= above[edge[0]] | edges.get(edge, 0)
+                saving[node] |= saving[edge[0]]
+        masks = [above.get(fake.grad_fn, 0) for fake in fakes]
+        return [tuple(i for i in range(len(fakes)) if mask >> i & 1) for mask in masks], [
+            saving.get(f.grad_fn, 0) for f in fakes
+        ]
+
+
+def _graph(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    """The autograd nodes behind some tensors, each after those that it passes gradients to."""
+    order: list[Any] = []
+    seen: set[Any] = {None}
+    stack: list[tuple[Any, bool]] = [(tensor.grad_fn, False) for tensor in tensors]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack += [(node, True), *((parent, False) for parent, _ in node.next_functions)]
+    return order

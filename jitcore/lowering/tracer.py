@@ -1,0 +1,170 @@
+"""The dispatch mode that turns ops on fake tensors into nodes."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from jitcore import _torch, codegen
+from jitcore.ir import layout, prims
+from jitcore.ir.layout import Shape
+from jitcore.ir.trace import Kind, Location, Node, Op, Renaming, is_view
+from jitcore.ir.values import Names, Proxy, Storage, leaves, map_leaves
+
+aten = torch.ops.aten
+
+# Ops that raise on some values, so that a program may run them for that alone.
+_VALIDATING = ("index", "gather", "scatter", "embedding", "take", "put", "nll_loss", "linalg", "binary_cross_entropy")
+# These results are always contiguous.
+_PREDICTABLE = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default, aten.empty_strided.default)
+_LOCK = threading.RLock()
+
+
+class Unlowerable(Exception):
+    """A source node has to stay opaque. Without `node`, it is whichever one is being lowered."""
+
+    def __init__(self, reason: str, node: Node | None = None, *, layout_known: bool = False) -> None:
+        super().__init__(reason)
+        self.node, self.layout_known = node, layout_known
+
+
+@cache
+def library_op(overload: Any, effectful: bool = False) -> Op:
+    random = torch.Tag.nondeterministic_seeded in overload.tags
+    return Op(codegen.path_to(overload) or "", overload, Kind.LIBRARY, ordered=effectful or random, random=random)
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[Shape, Shape, int]:
+    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+
+
+class Tracer(_torch.TorchDispatchMode):
+    def __init__(self, names: Names) -> None:
+        super().__init__()
+        self.names = names
+        self.fake_mode = _torch.FakeTensorMode(allow_fallback_kernels=False)
+        self.nodes: list[Node] = []
+        self.fakes: list[torch.Tensor] = []  # kept alive, since their ids are keys
+        self.proxies: dict[int, Proxy] = {}
+        self.storages: dict[int, Storage] = {}
+        self.forward = True
+        self.locate: Callable[[], Location | None] = lambda: None
+        self.corrections: dict[tuple[int, int], Shape] = {}  # observed strides, by node and result number
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Trace, quietly: the recording has already shown the program's warnings, and a failure here is handled."""
+        log = logging.getLogger(_torch.FakeTensor.__module__)
+        with _LOCK, warnings.catch_warnings(), _torch.without_modes(), self.fake_mode, self:
+            warnings.simplefilter("ignore")
+            log.disabled, was_disabled = True, log.disabled
+            try:
+                yield
+            finally:
+                log.disabled = was_disabled
+
+    def bind(self, fake: torch.Tensor, proxy: Proxy) -> None:
+        self.fakes.append(fake)
+        self.proxies[id(fake)] = proxy
+        self.storages[_torch.storage_id(fake)] = proxy.storage
+
+    def placeholder(self, proxy: Proxy) -> torch.Tensor:
+        self.bind(fake := _torch.fake_like(self.fake_mode, proxy), proxy)
+        return fake
+
+    def proxy_of(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if id(leaf) not in self.proxies:
+            raise Unlowerable("it uses a tensor that is not among its arguments")
+        return self.proxies[id(leaf)]
+
+    def rename(self, start: int, fakes_start: int, renaming: Renaming) -> None:
+        """Apply a renaming to the nodes and fake tensors made since the given counts."""
+        self.nodes[start:] = [renaming.node(node) for node in self.nodes[start:]]
+        for fake in self.fakes[fakes_start:]:
+            proxy = self.proxies[id(fake)] = renaming(self.proxies[id(fake)])
+            self.storages[_torch.storage_id(fake)] = proxy.storage
+
+    def _define(self, fake: Any) -> Proxy | None:
+        if not isinstance(fake, torch.Tensor) or id(fake) in self.proxies:
+            return None
+        if fake.layout is not torch.strided or fake._is_zerotensor():
+            raise Unlowerable("it makes a tensor without strides")
+        storage = self.storages.get(_torch.storage_id(fake)) or Storage()
+        proxy = Proxy(
+            self.names.fresh(), fake.dtype, fake.device, *_geometry(fake), storage, _torch.has_lazy_bits(fake)
+        )
+        self.bind(fake, proxy)
+        return proxy
+
+    def _emit(self, op: Op, args: Any, kwargs: Any, result: Any, writes: Any = ()) -> Node:
+        node = Node(op, args, kwargs, map_leaves(self._define, result), writes, self.locate())
+        self.nodes.append(node)
+        return node
+
+    def _constant(self, real: torch.Tensor) -> torch.Tensor:
+        """A tensor that a call such as `torch.tensor` made from Python numbers."""
+        fake = aten.empty_strided.default(real.shape, real.stride(), dtype=real.dtype, device=real.device)
+        if real.ndim or real.is_meta:
+            self._emit(library_op(aten.clone.default), (real,), {}, fake)
+        else:
+            with _torch.without_modes():
+                value = real.item()
+            self._emit(library_op(aten.full.default), ([], value), {"dtype": real.dtype, "device": real.device}, fake)
+        return fake
+
+    def _view(self, base: Proxy, fake: torch.Tensor) -> None:
+        """Views by absolute offset become relative ones, since the offsets of inputs may change."""
+        shape, strides, offset = _geometry(fake)
+        self._emit(prims.OPS["strided"], (base, shape, strides, offset - base.offset), {}, fake)
+
+    def _corrected(self, result: Any) -> Any:
+        position = iter(range(1 << 30))
+
+        def correct(fake: Any) -> Any:
+            strides = (
+                self.corrections.get((len(self.nodes), next(position))) if isinstance(fake, torch.Tensor) else None
+            )
+            if strides is None:
+                return fake
+            same = layout.equivalent(tuple(fake.shape), fake.stride(), strides)
+            return fake.as_strided(fake.shape, strides) if same else fake.new_empty_strided(fake.shape, strides)
+
+        return map_leaves(correct, result)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        if func is aten.lift_fresh.default:
+            return args[0] if id(args[0]) in self.proxies else self._constant(args[0])
+        name = _torch.schema(func).name
+        if "rnn" in name or name in ("aten::set_", "aten::resize_", "aten::resize_as_"):
+            raise Unlowerable(f"{func} depends on more than its arguments")
+        symbols = map_leaves(self.proxy_of, (args, kwargs))
+        written = list(_torch.written_arguments(func, args, kwargs))
+        result = func(*args, **kwargs)
+        if func is aten.detach.default:
+            self.bind(result, symbols[0][0])
+        elif torch.Tag.inplace_view in func.tags:
+            self._view(self.proxies.pop(id(args[0])), args[0])
+        elif func is aten.as_strided.default and not symbols[0][0].lazy:
+            self._view(symbols[0][0], result)
+        elif result is None or any(isinstance(leaf, torch.Tensor) for leaf in leaves(result)):
+            writes = tuple(self.proxies[id(fake)] for fake in written)
+            if any(_geometry(fake) != (*proxy.layout, proxy.offset) for fake, proxy in zip(written, writes)):
+                raise Unlowerable(f"{func} resizes an argument")
+            validating = self.forward and any(word in name for word in _VALIDATING)
+            op = library_op(func, func.namespace != "aten" or validating or (result is None and not writes))
+            result = self._corrected(result) if self.corrections else result
+            node = self._emit(op, *symbols, result, writes)
+            node.unverified = not (func in _PREDICTABLE or (func.namespace == "aten" and is_view(node)))
+        return result

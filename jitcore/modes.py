@@ -1,0 +1,66 @@
+"""Reading and setting the thread-local state that decides what an op does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from jitcore import _torch
+from jitcore.ir.trace import Mode
+
+AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+Autocast = tuple[tuple[str, torch.dtype], ...]
+
+
+def _autocast() -> Autocast:
+    if not (_torch.any_autocast() or torch.is_autocast_enabled("mps")):
+        return ()
+    return tuple((d, torch.get_autocast_dtype(d)) for d in AUTOCAST_DEVICES if torch.is_autocast_enabled(d))
+
+
+def current(lifetime: int = 0) -> Mode:
+    autocast = _autocast()
+    casts = lifetime if autocast and torch.is_autocast_cache_enabled() else None
+    return Mode(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, casts)
+
+
+def global_state() -> tuple[Any, ...]:
+    """Everything outside its arguments that any op may depend on."""
+    device = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return _torch.interposed(), current(), torch.get_default_dtype(), device, _torch.dispatch_settings()
+
+
+@contextmanager
+def _autocasting(autocast: Autocast, cache: bool) -> Iterator[None]:
+    def install(enabled: dict[str, bool], dtypes: dict[str, torch.dtype], caching: bool) -> None:
+        for device in AUTOCAST_DEVICES:
+            torch.set_autocast_enabled(device, enabled[device])
+        for device, dtype in dtypes.items():
+            torch.set_autocast_dtype(device, dtype)
+        torch.set_autocast_cache_enabled(caching)
+
+    wanted = dict(autocast)
+    enabled = {device: torch.is_autocast_enabled(device) for device in AUTOCAST_DEVICES}
+    before = enabled, {d: torch.get_autocast_dtype(d) for d in wanted}, torch.is_autocast_cache_enabled()
+    install({device: device in wanted for device in AUTOCAST_DEVICES}, wanted, cache)
+    try:
+        yield
+    finally:
+        install(*before)
+
+
+def mode(
+    *, grad: bool | None = None, inference: bool | None = None, autocast: Autocast | None = None, cache: bool = False
+) -> ExitStack:
+    """Enter the given state; what is not given stays. With `cache`, the caller clears autocast's weight cache."""
+    stack = ExitStack()
+    if inference is not None and inference != torch.is_inference_mode_enabled():
+        stack.enter_context(torch.inference_mode(inference))
+    if grad is not None:
+        stack.enter_context(torch.set_grad_enabled(grad))
+    if autocast is not None and (autocast or _autocast()):
+        stack.enter_context(_autocasting(autocast, cache))
+    return stack

@@ -1,0 +1,88 @@
+"""The stages between a lowered region and the code that runs, in order."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
+
+from jitcore.executors.selection import Selection
+from jitcore.ir.trace import Renaming, Trace
+from jitcore.ir.values import Proxy, Storage
+from jitcore.ir.verifier import verify
+from jitcore.lowering.tape import Derivative
+from jitcore.options import Pass
+from jitcore.passes.common_subexpressions import common_subexpressions
+from jitcore.passes.conform_layouts import conform_layouts
+from jitcore.passes.cut import cut, recompute
+from jitcore.passes.dead_code import dead_code
+from jitcore.passes.decompose import decompose
+from jitcore.passes.free_dead_values import free_dead_values
+from jitcore.passes.fuse import fuse, materialised
+from jitcore.passes.overwrites import overwrites
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Each method takes the stages of a trace so far, and returns them with its own appended."""
+
+    executors: Selection
+    user_passes: tuple[Pass, ...]
+    fusing: bool
+
+    def simplify(self, stages: list[Trace]) -> list[Trace]:
+        to_primitives = [partial(decompose, claims=self.executors.fuses), overwrites] if self.fusing else []
+        return _run(stages, *map(_named, self.user_passes), *to_primitives, common_subexpressions, dead_code)
+
+    def differentiate(self, derivative: Derivative, residuals: Renaming) -> list[Trace]:
+        """The backward's first stages, reading the residuals under the names that the forward's passes gave them."""
+        lowered = derivative.trace
+        renaming = Renaming((value, residuals(value)) for value in derivative.residuals)
+        renamed = lowered.derive("lower", [renaming.node(node) for node in lowered.nodes], renaming)
+        return self.simplify([replace(renamed, inputs=tuple(dict.fromkeys(renaming(lowered.inputs))))])
+
+    def split(self, stages: list[Trace], backward: Trace | None, volatile: Collection[Storage]) -> list[Trace]:
+        def choose(forward: Trace) -> Trace:
+            if backward is None:
+                return replace(forward, stage="cut")
+            filled = materialised(replace(forward, saved=()))
+            return replace(dead_code(cut(forward, backward, filled, volatile)), stage="cut")
+
+        return _run(stages, choose)
+
+    def join(
+        self, stages: list[Trace], forward: Trace, saved: Collection[Proxy], cotangents: tuple[Proxy, ...]
+    ) -> list[Trace] | None:
+        """Start the backward from what was saved. None if it needs more."""
+        backward = recompute(stages[-1], forward, saved, cotangents)
+        return None if backward is None else _run(stages, lambda _: backward)
+
+    def execute(self, stages: list[Trace]) -> list[Trace]:
+        is_backward = stages[-1].boxed
+        to_kernels = [partial(fuse, launcher=self.executors.launcher)] if self.fusing else []
+        # The forward's values are freed once its regions are spliced together.
+        return _run(
+            stages, *to_kernels, partial(conform_layouts, results=not is_backward), *[free_dead_values] * is_backward
+        )
+
+
+def _named(user_pass: Pass) -> Pass:
+    def run(trace: Trace) -> Trace:
+        name = getattr(user_pass, "__name__", type(user_pass).__name__)
+        result = user_pass(replace(trace, nodes=list(trace.nodes)))
+        if not isinstance(result, Trace):
+            raise TypeError(f"the pass {name} must return a Trace, not {type(result).__name__}")
+        verify(result := replace(result, stage=name), trace)
+        return result
+
+    return run
+
+
+def _run(stages: list[Trace], *passes: Callable[[Trace], Trace]) -> list[Trace]:
+    stages = list(stages)
+    for step in passes:
+        stages.append(step(stages[-1]))
+        if os.environ.get("JITCORE_VERIFY"):
+            verify(stages[-1], stages[-2])
+    return stages

@@ -1,0 +1,211 @@
+"""A region's place in the autograd graph.
+
+The forward has already run when its outputs are attached. One node computes all the gradients. If there are several
+outputs, each hangs from that node by a tap, which also has an edge to every output that it was computed from. Those
+edges carry nothing unless somebody is watching such an output's gradient.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property, reduce
+from operator import or_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitcore import _torch
+from jitcore.runtime import rng
+from jitcore.runtime.region import CompiledRegion
+from jitcore.runtime.rerun import Rerun, Rerunner
+
+Grads = Sequence[Tensor | None]
+
+_FREED = (
+    "Trying to backward through the graph a second time, but the saved tensors of a jitted call have been freed. "
+    "Specify retain_graph=True if you need to backward through the graph a second time."
+)
+_MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation: {}"
+_HELD_BY_US = (
+    ". Eager would not have needed it, but the fused backward recomputes from it. "
+    "Later calls of this jitted function will not; repeat the step."
+)
+
+
+class Attach:
+    """The op that gives a region's outputs their history."""
+
+    def __init__(self, compiled: CompiledRegion, on_overwritten_input: Callable[[], None]) -> None:
+        assert compiled.tape
+        self.compiled, self.tape = compiled, compiled.tape
+        self.on_overwritten_input = on_overwritten_input
+        forward = compiled.stages[-1]
+        self.tracked = [forward.inputs.index(proxy) for proxy in self.tape.inputs]
+        self.differentiable = [compiled.region.forward.outputs.index(proxy) for proxy in self.tape.outputs]
+        self.slots = {proxy: slot for slot, proxy in enumerate(compiled.saved)}
+        # What the caller can reach, and so overwrite, of the saved memory: inputs first, then outputs.
+        self.visible = (*forward.inputs, *forward.outputs)
+        self.watched = [
+            n for n, proxy in enumerate(self.visible) if proxy.storage in {p.storage for p in forward.saved}
+        ]
+        self.shared = [slot for slot, proxy in enumerate(forward.saved) if proxy in self.visible]
+        self.observable = sorted({index for above in self.tape.upstream for index in above})
+        self.order = sorted(range(len(self.differentiable)), key=lambda index: len(self.tape.upstream[index]))
+
+    @cached_property
+    def rerunner(self) -> Rerunner:
+        return Rerunner(self.compiled.region)
+
+    def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], saved: list[Any], seeds: Any = ()) -> None:
+        pending = Pending(self, inputs, outputs, saved, seeds)
+        results = [outputs[position] for position in self.differentiable]
+        tracked = [inputs[position] for position in self.tracked]
+        if len(results) == 1:
+            Compiled.apply([pending, results], *tracked)
+            return
+        stand_ins = Compiled.apply([pending, [result.detach() for result in results]], *tracked)
+        for index in self.order:
+            above = [results[other] for other in self.tape.upstream[index]]
+            Tap.apply([pending, index, results[index]], stand_ins[index], *above)
+        pending.observable = [(weakref.ref(results[i]), _torch.hook_table(results[i])) for i in self.observable]
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """The same memory and version, without a history that could come to refer to us."""
+    return tensor if tensor.is_leaf and tensor.requires_grad else tensor.detach()
+
+
+class Pending:
+    """What one call holds until its backward."""
+
+    def __init__(
+        self, attach: Attach, inputs: Sequence[Tensor], outputs: Sequence[Tensor], saved: list[Any], seeds: rng.States
+    ) -> None:
+        self.attach, self.saved, self.seeds = attach, saved, seeds
+        for slot in attach.shared:
+            saved[slot] = _alias(saved[slot])
+        visible = (*inputs, *outputs)
+        self.watched = {
+            n: (_alias(visible[n]), _torch.version(visible[n])) for n in (*range(len(inputs)), *attach.watched)
+        }
+        # Kept for the backward passes that run the region again.
+        self.inputs = [self.watched[n][0] if t.is_leaf else _torch.untied_alias(t) for n, t in enumerate(inputs)]
+        self.spent = 0
+        self.observable: list[tuple[Any, dict[int, Any]]] = []
+        self.task, self.exact = -1, False
+        self.rerun: Rerun | None = None
+
+    def _is_observed(self) -> bool:
+        """Whether this backward pass shows anybody the gradient of an output that other outputs were computed from."""
+        if self.observable and self.task != (task := _torch.graph_task()):
+            self.task, self.rerun = task, None
+            alive = [tensor for reference, _ in self.observable if (tensor := reference()) is not None]
+            self.exact = any(hooks for _, hooks in self.observable) or any(tensor.retains_grad for tensor in alive)
+            if not self.exact and (requested := _torch.requested_gradients()) != []:
+                # An edge, or an output that was since overwritten, can stand for one of ours.
+                self.exact = requested is None or any(
+                    not isinstance(t, Tensor) or any(t is a for a in alive) for t in requested
+                )
+        return self.exact
+
+    def _overwritten(self, positions: Sequence[int]) -> list[int]:
+        return [n for n in positions if _torch.version(self.watched[n][0]) != self.watched[n][1]]
+
+    def _run_again(self) -> Rerun:
+        if self.rerun is None:
+            if len(self.inputs) != len(self.attach.compiled.region.forward.inputs):
+                raise RuntimeError(_FREED)
+            self.rerun = self.attach.rerunner.run(self.inputs, self._overwritten(range(len(self.inputs))), self.seeds)
+        return self.rerun
+
+    def through_tap(self, index: int, grad: Tensor | None) -> Grads:
+        above = self.attach.tape.upstream[index]
+        if grad is None or not above or not self._is_observed():
+            return [None] * len(above)
+        return self._run_again().between_outputs(index, grad, above)
+
+    def backward(self, grads: Grads) -> Grads:
+        attach, compiled = self.attach, self.attach.compiled
+        present = [grad for grad in grads if grad is not None]
+        if not present:
+            return [None] * len(attach.tracked)
+        steps = reduce(or_, (reach for reach, grad in zip(attach.tape.reach, grads) if grad is not None))
+        if steps & self.spent:
+            raise RuntimeError(_FREED)
+        exact = self._is_observed()
+        backward = None
+        if (
+            not exact
+            and not (torch.is_grad_enabled() and (steps or any(g.requires_grad for g in present)))
+            and all(map(_is_plain, present))
+        ):
+            backward = compiled.backward_for(tuple(None if grad is None else grad.stride() for grad in grads))
+        if backward is None:
+            result = self._run_again().to_inputs(grads, attach.tracked, attach.observable if exact else ())
+            self.rerun = None
+            self._spend(steps)
+            return result
+        self._check_versions(backward.held)
+        compiled.last_backward = backward
+        boxed = [*(self.saved[attach.slots[proxy]] for proxy in backward.held), *present]
+        self._spend(steps)
+        with _torch.raw():
+            return backward.run(boxed)
+
+    def _check_versions(self, held: Sequence[Any]) -> None:
+        attach = self.attach
+        for position in self._overwritten(attach.watched) if held else ():
+            proxy = attach.visible[position]
+            if any(value.storage is proxy.storage for value in held):
+                by_eager = any(value.storage is proxy.storage for value in attach.compiled.region.forward.saved)
+                ours = not by_eager and position < len(self.inputs)
+                if ours:
+                    attach.on_overwritten_input()
+                raise RuntimeError(_MODIFIED.format(proxy.describe()) + _HELD_BY_US * ours)
+
+    def _spend(self, steps: int) -> None:
+        """Free what eager would free. Outputs with a history of their own can still be differentiated."""
+        if _torch.keeps_graph() or not steps:
+            return
+        self.spent |= steps
+        tape = self.attach.tape
+        left = tuple(s if reach and not reach & self.spent else None for s, reach in zip(tape.natural, tape.reach))
+        if all(strides is None for strides in left):
+            self.saved, self.inputs, self.watched = [], [], {}
+        elif backward := self.attach.compiled.backward_for(left):
+            self.saved = [
+                tensor if proxy in backward.held else None for proxy, tensor in zip(self.attach.slots, self.saved)
+            ]
+
+
+def _is_plain(grad: Tensor) -> bool:
+    plain = (
+        type(grad) in (Tensor, torch.nn.Parameter) and grad.layout is torch.strided and not _torch.has_lazy_bits(grad)
+    )
+    return plain and not _torch.is_transformed(grad)
+
+
+class Compiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, box: list[Any], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.pending, outputs = box
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.pending.backward(grads)
+
+
+class Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, box: list[Any], *edges: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.pending, ctx.index, output = box
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, grads[0], *ctx.pending.through_tap(ctx.index, grads[0])

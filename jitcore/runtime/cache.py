@@ -1,0 +1,173 @@
+"""Finds or records the entry for a call."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+import weakref
+from collections import deque
+from typing import Any, NamedTuple
+
+from jitcore import _torch
+from jitcore.errors import FallbackWarning, KernelWarning, TraceError
+from jitcore.executors.selection import Selection
+from jitcore.frontend import Recorder, Recording, Refusal, Stopped
+from jitcore.interpreter import exceptions
+from jitcore.ir.verifier import InvalidTrace
+from jitcore.options import Options
+from jitcore.runtime.compilation import Compilation
+from jitcore.runtime.entry import Entry, Failure
+
+MAX_ENTRIES = 64
+log = logging.getLogger(__name__)
+
+
+class CacheInfo(NamedTuple):
+    """Calls that ran compiled code, that were recorded, and that ran in eager."""
+
+    hits: int
+    misses: int
+    fallbacks: int
+
+
+class Cache:
+    def __init__(self, name: str, options: Options) -> None:
+        self.name, self.options = name, options
+        self.entries: tuple[Entry, ...] = ()  # replaced whole, so that other threads can iterate over it
+        self.refusals: tuple[Entry, ...] = ()
+        self.hits = self.misses = self.fallbacks = 0
+        self.last: Compilation | None = None
+        self.history: deque[str] = deque(maxlen=4 * MAX_ENTRIES)
+        self._executors = Selection(options.executors)
+        self._hold_inputs = True
+        self._warned: set[Refusal] = set()
+
+    def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        rejections: list[tuple[Entry, Any]] = []
+        for entry in self.entries:
+            if type(found := _admit(entry, fn, args, kwargs)) is not tuple:
+                rejections.append((entry, found))
+                continue
+            run = entry.run
+            if entry.differentiates and _torch.saved_tensor_hooks():
+                if entry.log.has_checks:  # the hooks would also see what a failed attempt saved
+                    return self._in_eager(Refusal("it checks values under saved-tensor hooks", None), fn, args, kwargs)
+                run = entry.run_unlowered
+            if type(outputs := run(found[0])) is Failure:
+                rejections.append((entry, outputs))
+                continue
+            result = entry.epilogue(*found[1], *outputs)
+            self.hits += 1
+            self.last = entry.compilation
+            if rejections:
+                self.entries = (entry, *(other for other in self.entries if other is not entry))
+            return result
+        for entry in self.refusals:
+            if entry.refusal and type(_admit(entry, fn, args, kwargs)) is tuple:
+                return self._in_eager(entry.refusal, fn, args, kwargs)
+        if len(self.entries) + len(self.refusals) >= MAX_ENTRIES:
+            limit = Refusal(f"it has been recorded {MAX_ENTRIES} times; explain() says why", None)
+            return self._in_eager(limit, fn, args, kwargs)
+        return self._record(fn, args, kwargs, rejections)
+
+    def _in_eager(self, refusal: Refusal, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.options.strict:
+            raise self._error(refusal)
+        result = fn(*args, **kwargs)
+        self._fell_back(refusal)
+        return result
+
+    def _error(self, refusal: Refusal) -> TraceError:
+        return TraceError(f"{self.name} cannot be compiled: {refusal}")
+
+    def _fell_back(self, refusal: Refusal) -> None:
+        self.fallbacks += 1
+        self.last = None
+        if refusal not in self._warned:
+            self._warned.add(refusal)
+            self.history.append(f"ran in eager: {refusal}")
+            message = f"{self.name} runs in eager: {refusal}"
+            if refusal.location:
+                warnings.warn_explicit(message, FallbackWarning, refusal.location.file, refusal.location.line)
+            else:
+                warnings.warn(message, FallbackWarning, stacklevel=5)
+
+    def _record(
+        self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], rejections: list[tuple[Entry, Any]]
+    ) -> Any:
+        recorder = Recorder(strict=self.options.strict)
+        try:
+            result = recorder.run(fn, args, kwargs)
+            recording = recorder.finish(result)
+        except Stopped as stopped:
+            raise self._error(stopped.args[0]) from None
+        except BaseException as error:
+            exceptions.blame(error, None)
+            raise
+        finally:
+            recorder.release()
+        entry = self._compile(recording, rejections)
+        if entry.refusal:
+            if self.options.strict:
+                raise self._error(entry.refusal)
+            self.refusals += (entry,)
+            self._fell_back(entry.refusal)
+            return result
+        self.entries = (entry, *self.entries)
+        self.history.append(f"recorded: {_why(*rejections[0]) if rejections else 'first call'}")
+        self.misses += 1
+        self.last = entry.compilation
+        return result
+
+    def _compile(self, recording: Recording, rejections: list[tuple[Entry, Any]]) -> Entry:
+        if recording.trace is None:
+            return Entry(recording, None)
+        for failed, failure in rejections:
+            # The same trace again, and eager ran it: the fault was the compiled code's.
+            if (
+                type(failure) is Failure
+                and failed.compilation
+                and str(failed.compilation.source) == str(recording.trace)
+            ):
+                self.entries = tuple(entry for entry in self.entries if entry is not failed)
+                return Entry(
+                    recording, None, Refusal(f"its compiled code failed with {failure.error}", failure.location)
+                )
+        forget = weakref.WeakMethod(self._stop_holding_inputs)
+        try:
+            compilation = Compilation(
+                recording.trace,
+                self._executors,
+                self.options.passes,
+                hold_inputs=self._hold_inputs,
+                on_overwritten_input=lambda: (method := forget()) and method(),
+            )
+            return Entry(recording, compilation)
+        except Exception as error:
+            if isinstance(error, KernelWarning) or (
+                self.options.passes and isinstance(error, (InvalidTrace, TypeError))
+            ):
+                raise
+            log.debug("compiling %s failed", self.name, exc_info=True)
+            where = next((node.location for node in recording.trace.nodes), None)
+            return Entry(recording, None, Refusal(f"compiling it failed with {type(error).__name__}: {error}", where))
+
+    def _stop_holding_inputs(self) -> None:
+        self._hold_inputs, self.entries = False, ()
+
+
+def _admit(entry: Entry, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The entry's inputs, or the number of the guard that failed."""
+    try:
+        return entry.prologue(fn, args, kwargs)
+    except Exception:  # something that it reads is no longer there to read
+        return None
+
+
+def _why(entry: Entry, rejection: Any) -> str:
+    if type(rejection) is Failure:
+        return f"{rejection.error.removeprefix('CheckFailed: ')} (at {rejection.location})"
+    if rejection is None:
+        return "something that it read is gone"
+    guard = entry.guards[rejection]
+    return f"it is no longer true that {guard.claim}" + (f" (at {guard.location})" if guard.location else "")

@@ -1,0 +1,111 @@
+"""A source trace compiled: its regions through the pipeline, then spliced with the opaque nodes into one trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+
+from jitcore import _torch, lowering
+from jitcore.executors.selection import Selection
+from jitcore.ir.trace import Kind, Mode, Node, Op, Renaming, Trace
+from jitcore.ir.values import Proxy, Storage, Value
+from jitcore.options import Pass
+from jitcore.passes.free_dead_values import free_dead_values
+from jitcore.pipeline import Pipeline
+from jitcore.runtime import rng
+from jitcore.runtime.autograd import Attach
+from jitcore.runtime.region import CompiledRegion
+
+_COUNT_WRITES = Op("count_writes", _torch.bump_versions, Kind.OPAQUE)
+
+
+class Compilation:
+    def __init__(
+        self,
+        source: Trace,
+        executors: Selection,
+        passes: tuple[Pass, ...] = (),
+        *,
+        hold_inputs: bool = True,
+        on_overwritten_input: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Without `hold_inputs`, a backward relies on no input that eager's would not rely on."""
+        self.source, self._on_overwritten_input = source, on_overwritten_input
+        lowered = lowering.lower(source)
+        devices = rng.devices_of(source)
+        pipeline = Pipeline(executors, passes, any([executors.fuses(device) for device in devices]))
+        self.generators = rng.generators(devices)
+        volatile: set[Storage] = set() if hold_inputs else {v.storage for v in source.inputs if isinstance(v, Proxy)}
+        self.parts: list[CompiledRegion | Node] = []
+        for part in reversed(lowered):
+            self.parts.append(part if isinstance(part, Node) else CompiledRegion(part, pipeline, volatile))
+            volatile |= {proxy.storage for proxy in part.writes} if isinstance(part, Node) else part.forward.written()
+        self.parts.reverse()
+        self.regions = [part for part in self.parts if isinstance(part, CompiledRegion)]
+        self.executed = free_dead_values(self._splice(-1, "attach", self._attached))
+
+    def _splice(
+        self, stage: int, name: str, surround: Callable[[CompiledRegion, list[Node]], list[Node]] | None = None
+    ) -> Trace:
+        """The whole call, with each region as it is at one stage."""
+        renaming, nodes, saved = Renaming(), [], []
+        for part in self.parts:
+            if isinstance(part, Node):
+                nodes.append(renaming.node(part))
+                continue
+            region, trace = part.region, part.stages[stage]
+            mode = Mode(False, region.mode.inference, raw=True)
+            inner = [replace(node, mode=mode) for node in trace.nodes]
+            nodes += map(renaming.node, surround(part, inner) if surround else inner)
+            saved += [] if surround else renaming(trace.saved)
+            for old, new in zip(region.forward.outputs, trace.outputs):
+                renaming.add(old, renaming(new))
+            nodes += map(renaming.node, region.views)
+        return replace(self.source.derive(name, nodes, renaming), saved=tuple(saved))
+
+    def _attached(self, compiled: CompiledRegion, nodes: list[Node]) -> list[Node]:
+        """A region's nodes, with the bookkeeping that autograd would have done."""
+        region, trace, names = compiled.region, compiled.stages[-1], self.source.names
+        if region.counted:
+            nodes.append(Node(_COUNT_WRITES, (region.counted,), mode=nodes[-1].mode if nodes else None))
+        if not compiled.tape:
+            return nodes
+        seeds: tuple[Value, ...] = ()
+        if any(node.op.random for node in nodes):
+            seeds = (Value(names.fresh("seeds")),)
+            nodes.insert(
+                0, Node(Op(names.fresh("rng_state"), partial(rng.save, self.generators), Kind.OPAQUE), (), {}, seeds[0])
+            )
+        op = Op(names.fresh("attach_backward"), Attach(compiled, self._on_overwritten_input), Kind.OPAQUE)
+        mode = region.mode._replace(grad=True, autocast=self.source.ambient.autocast if self.source.ambient else ())
+        return [*nodes, Node(op, (trace.inputs, trace.outputs, list(trace.saved), *seeds), mode=mode)]
+
+    @cached_property
+    def unlowered(self) -> Trace:
+        """The source trace with its checks, to run under eager autograd."""
+        nodes = [
+            node for part in self.parts for node in ([part] if isinstance(part, Node) else part.region.source.nodes)
+        ]
+        return free_dead_values(self.source.derive("record", nodes))
+
+    @cached_property
+    def forward_traces(self) -> list[Trace]:
+        backwards = {function: trace for r in self.regions for function, trace in r.region.backward_sources.items()}
+
+        def with_backward(node: Node) -> Node:
+            bodies = (*node.op.bodies, backwards[node.op.fn]) if node.op.bodies and node.op.fn in backwards else None
+            return replace(node, op=replace(node.op, bodies=bodies)) if bodies else node
+
+        stages = [trace.stage for trace in self.regions[0].stages] if self.regions else []
+        source = self.source.derive("record", [*map(with_backward, self.source.nodes)])
+        return [source, *(self._splice(index, name) for index, name in enumerate(stages)), self.executed]
+
+    def backward_traces(self) -> list[Trace]:
+        """For each stage, the last region's backward, with those of the others as its siblings."""
+        backwards = [region.last_backward.stages for region in reversed(self.regions) if region.last_backward]
+        merged = []
+        for first, *rest in zip(*backwards):
+            siblings = tuple(replace(trace, name=f"backward_{number}") for number, trace in enumerate(rest, 1))
+            merged.append(replace(first, siblings=siblings))
+        return merged

@@ -1,0 +1,69 @@
+"""One cache entry: guards, the compiled trace and the epilogue."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from jitcore import codegen
+from jitcore.frontend import Recording, Refusal
+from jitcore.interpreter import exceptions
+from jitcore.ir.printer import Printer
+from jitcore.ir.trace import Location, Trace
+from jitcore.runtime import undo
+from jitcore.runtime.compilation import Compilation
+
+
+class Failure(NamedTuple):
+    """A run that failed and left nothing behind."""
+
+    error: str
+    location: Location | None
+
+
+class Executable:
+    def __init__(self, trace: Trace, log: undo.Undo) -> None:
+        printer = Printer()
+        self.function, self.log = codegen.to_function(trace, printer), log
+        self.nodes = printer.nodes_by_line
+        self.commit_line = min((line for line, node in self.nodes.items() if log.commits(node)), default=1 << 62)
+
+    def __call__(self, inputs: tuple[Any, ...]) -> tuple[Any, ...] | Failure:
+        kept = self.log.save(inputs) if self.log.needed else None
+        try:
+            return self.function(*inputs)
+        except Exception as error:
+            step = error.__traceback__ and error.__traceback__.tb_next
+            line = step.tb_lineno if step else 0
+            location = self.nodes[line].location if line in self.nodes else None
+            if line >= self.commit_line:
+                if step and location:  # show the user's line, and below it only what the op itself ran
+                    error.__traceback__ = step.tb_next
+                    exceptions.blame(error, exceptions.caller_at(*location, {}))
+                raise
+            if kept:
+                undo.restore(*kept)
+            return Failure(f"{type(error).__name__}: {error}", location)
+
+
+class Entry:
+    """Without a compilation, it sends the calls that pass its guards to eager."""
+
+    def __init__(self, recording: Recording, compilation: Compilation | None, refusal: Refusal | None = None) -> None:
+        self.prologue, self.guards, self.epilogue = recording.prologue, recording.guards, recording.epilogue
+        self.compilation, self.refusal = compilation, refusal or recording.refusal
+        if compilation is None:
+            return
+        self.log = undo.Undo(compilation.unlowered, compilation.executed, compilation.generators, recording.has_effects)
+        self.differentiates = any(node.observed and node.observed.tracked_results for node in compilation.source.nodes)
+        if node := self.log.obstacle:
+            reason = f"{node.op} changes an argument in a way that could not be undone if a later check failed"
+            self.compilation, self.refusal = None, Refusal(reason, node.location)
+        else:
+            self.run = Executable(compilation.executed, self.log)
+
+    @cached_property
+    def run_unlowered(self) -> Executable:
+        """For calls under saved-tensor hooks, which have to see the very tensors that eager saves."""
+        assert self.compilation
+        return Executable(self.compilation.unlowered, self.log)

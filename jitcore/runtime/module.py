@@ -1,0 +1,61 @@
+"""A jitted module: an instance of a subclass made for it, whose `__dict__` is the original's own."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from torch import nn
+
+from jitcore.options import Options
+from jitcore.runtime.cache import Cache
+from jitcore.runtime.function import FORMAT, JittedFunction, restore
+
+
+class JittedModule:
+    """What the subclass overrides. Methods such as `generate` get this object as `self`, and so call it."""
+
+    __slots__ = ()
+    _jitcore_original: nn.Module
+    _jitcore_cache: Cache
+    _jitcore_call: JittedFunction
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._jitcore_call(*args, **kwargs)
+
+    @property
+    def forward(self) -> Any:
+        return JittedFunction(self._jitcore_original.forward, self._jitcore_cache)
+
+    @forward.setter
+    def forward(self, value: Any) -> None:
+        # Libraries patch `forward` with a wrapper around the one that they read.
+        self._jitcore_original.forward = value
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return restore, (FORMAT, self._jitcore_original, vars(self._jitcore_cache.options))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return wrap_module(copy.deepcopy(self._jitcore_original, memo), self._jitcore_cache.options)
+
+    def __copy__(self) -> Any:
+        return wrap_module(copy.copy(self._jitcore_original), self._jitcore_cache.options)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        return self._jitcore_original._replicate_for_data_parallel()
+
+
+def wrap_module(module: nn.Module, options: Options) -> Any:
+    if isinstance(module, JittedModule):
+        module = module._jitcore_original
+    base = type(module)
+    # Libraries dispatch on a model's class name and module, so the subclass keeps both.
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    slots = {"__slots__": ("_jitcore_original", "_jitcore_cache", "_jitcore_call")}
+    own = {name: value for name, value in vars(JittedModule).items() if callable(value) or isinstance(value, property)}
+    jitted = object.__new__(type(base)(base.__name__, (base, JittedModule), own | names | slots))  # type: ignore[misc]
+    cache = Cache(base.__name__, options)
+    state = {"__dict__": vars(module), "_jitcore_original": module, "_jitcore_cache": cache}
+    for name, value in (state | {"_jitcore_call": JittedFunction(module, cache)}).items():
+        object.__setattr__(jitted, name, value)
+    return jitted

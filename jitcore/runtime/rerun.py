@@ -1,0 +1,86 @@
+"""The backward passes that compiled code cannot serve, such as a double backward, run the region again in eager."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitcore import codegen, modes
+from jitcore.ir.trace import is_view
+from jitcore.lowering import Region
+from jitcore.runtime import rng
+
+Grads = Sequence[Tensor | None]
+
+
+class Rerunner:
+    def __init__(self, region: Region) -> None:
+        self.source = region.source
+        self.function = codegen.to_function(region.source)
+        nodes, written = region.forward.nodes, region.forward.written()
+        self.written = {n for n, proxy in enumerate(region.forward.inputs) if proxy.storage in written}
+        # An input that the region overwrites is lost. That is no matter if, like a running mean, it feeds only itself.
+        read = {
+            value.storage
+            for node in nodes
+            for value in node.inputs
+            if not is_view(node) and all(value.storage is not proxy.storage for proxy in node.writes)
+        }
+        self.lost = [n for n in self.written if region.forward.inputs[n].storage in read]
+        self.needed = {n for n, proxy in enumerate(region.forward.inputs) if proxy.storage in read}
+
+    def run(self, inputs: Sequence[Tensor], overwritten: Sequence[int], seeds: rng.States) -> Rerun:
+        for position in (*self.lost, *(n for n in overwritten if n in self.needed)):
+            raise RuntimeError(
+                "this backward pass has to run a jitted call again, but one of its inputs has been modified by an "
+                f"inplace operation: {self.source.inputs[position].describe()}"
+            )
+        ambient = self.source.ambient
+        assert ambient
+        with modes.mode(inference=False, grad=True):
+            # An alias for each input, so that its gradient here is this region's share alone.
+            aliases = [
+                t.detach().clone() if n in self.written else t.view_as(t) if t.requires_grad else t
+                for n, t in enumerate(inputs)
+            ]
+        now = rng.save(generator for generator, _ in seeds)
+        rng.restore(seeds)
+        try:
+            with modes.mode(inference=False, grad=ambient.grad, autocast=ambient.autocast):
+                return Rerun(aliases, self.function(*aliases))
+        finally:
+            rng.restore(now)
+
+
+class Rerun:
+    """Eager's own graph for one call of a region."""
+
+    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        self.inputs, self.outputs = inputs, outputs
+
+    def _grad(self, seeds: dict[int, Tensor], targets: list[Tensor], forced: dict[int, Tensor | None]) -> Grads:
+        """`forced` is what flows on from some outputs, in place of what reaches them."""
+        with ExitStack() as hooks:
+            for index, grad in forced.items():
+                output: Any = self.outputs[index]
+
+                def force(grads: Any, slot: int = output.output_nr, grad: Any = grad) -> Any:
+                    return (*grads[:slot], None if grads[slot] is None else grad, *grads[slot + 1 :])
+
+                hooks.enter_context(output.grad_fn.register_prehook(force))
+            roots = [self.outputs[index] for index in seeds]
+            options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "allow_unused": True}
+            return torch.autograd.grad(roots, targets, list(seeds.values()), **options)
+
+    def between_outputs(self, index: int, grad: Tensor, above: Sequence[int]) -> Grads:
+        """What one output passes to each of some others, by paths that meet none of them on the way."""
+        return self._grad({index: grad}, [self.outputs[other] for other in above], dict.fromkeys(above))
+
+    def to_inputs(self, grads: Grads, tracked: Sequence[int], complete: Sequence[int]) -> Grads:
+        """The gradients of the `complete` outputs already include what later outputs pass to them."""
+        seeds = {index: grad for index, grad in enumerate(grads) if grad is not None}
+        return self._grad(seeds, [self.inputs[n] for n in tracked], {index: grads[index] for index in complete})

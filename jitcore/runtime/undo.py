@@ -1,0 +1,83 @@
+"""Taking back what a run did before it failed, so that another trace or eager can start afresh."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from jitcore import _torch
+from jitcore.ir import checks, layout
+from jitcore.ir.trace import Kind, Node, Trace
+from jitcore.ir.values import Proxy
+from jitcore.runtime import rng
+
+
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """All that lies between a tensor's first and last element. Unlike the tensor, it never overlaps itself."""
+    return tensor.as_strided((layout.span(tuple(tensor.shape), tensor.stride()),), (1,))
+
+
+def is_check(node: Node) -> bool:
+    return node.op in checks.CHECKS or any(is_check(inner) for body in node.op.bodies for inner in body.nodes)
+
+
+def _may_raise_on_values(node: Node) -> bool:
+    tensors = [value for value in node.inputs if isinstance(value, Proxy)]
+    indexes = any(not tensor.dtype.is_floating_point for tensor in tensors)
+    # On a GPU such an error is fatal to the process, so there is nothing to prepare for.
+    on_host = all(tensor.device.type == "cpu" for tensor in tensors)
+    return (indexes and on_host) or any(
+        word in node.op.name for word in ("linalg", "cholesky", "inverse", "torch.ops.")
+    )
+
+
+class Undo:
+    """What an entry has to keep while it runs. Writes after the last point of failure need no copy."""
+
+    def __init__(self, trace: Trace, executed: Trace, generators: list[torch.Generator], has_effects: bool) -> None:
+        """`trace` is the source trace with its checks."""
+        nodes = trace.nodes
+
+        def must_survive(node: Node) -> bool:
+            return (
+                is_check(node)
+                or bool(node.observed and node.observed.caught)
+                or (has_effects and _may_raise_on_values(node))
+            )
+
+        last = max((index for index, node in enumerate(nodes) if must_survive(node)), default=-1)
+        last_check = max((index for index, node in enumerate(nodes) if is_check(node)), default=-1)
+        self.has_checks = last_check >= 0
+        self.obstacle = next((n for n in nodes[: last_check + 1] if n.observed and n.observed.irreversible), None)
+        self.storages = {proxy.storage for node in nodes[: last + 1] for proxy in node.writes}
+        self.tensors = [
+            n for n, value in enumerate(trace.inputs) if isinstance(value, Proxy) and value.storage in self.storages
+        ]
+        draws = any(node.op.random or (node.op.kind is Kind.OPAQUE and node.observed) for node in executed.nodes)
+        self.generators = generators if draws else []
+        self.objects = [n for n, value in enumerate(trace.inputs) if not isinstance(value, Proxy)]
+        self.needed = bool(self.tensors or self.generators or self.objects)
+        self._arguments = {value.storage for value in trace.inputs if isinstance(value, Proxy)} - self.storages
+
+    def commits(self, node: Node) -> bool:
+        """Whether a run that has reached this node can no longer be taken back."""
+        return bool(node.observed and node.observed.irreversible) or any(
+            p.storage in self._arguments for p in node.writes
+        )
+
+    def save(self, inputs: Sequence[Any]) -> Any:
+        private = [inputs[n] for n in self.objects if isinstance(inputs[n], torch.Generator)]
+        with _torch.raw():
+            copies = [(inputs[n], memory_of(inputs[n]).clone(), _torch.version(inputs[n])) for n in self.tensors]
+        return rng.save([*self.generators, *private]), copies
+
+
+def restore(states: rng.States, copies: Sequence[tuple[torch.Tensor, torch.Tensor, int]]) -> None:
+    rng.restore(states)
+    for tensor, copy, version in reversed(copies):
+        with _torch.raw():
+            memory_of(tensor).copy_(copy)
+        if not tensor.is_inference():
+            _torch.set_versions((tensor,), (version,))

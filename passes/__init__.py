@@ -1,0 +1,1 @@
+"""Functions from trace to trace, one a file. `jitcore.pipeline` puts them in order."""

@@ -1,0 +1,138 @@
+"""Reductions as primitives. Half types accumulate in float32, and small integers in int64."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from jitcore.passes.decompose.terms import RULES, Emitter, Term, require, rule
+
+
+def _accumulating(e: Emitter, x: Term) -> Term:
+    dtype = e.out.dtype
+    require(dtype is not torch.bool)
+    return x.to(dtype).wide() if dtype.is_floating_point else x.to(dtype).to(torch.int64)
+
+
+@rule("sum")
+def _sum(e: Emitter, x: Term, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Term:
+    return _accumulating(e, x).sum(x.dims(dim))
+
+
+@rule("mean")
+def _mean(e: Emitter, x: Term, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Term:
+    return _accumulating(e, x).mean(x.dims(dim))
+
+
+def _comparable(x: Term) -> Term:
+    return x.wide() if x.dtype.is_floating_point or x.dtype is torch.int64 else x.to(torch.int32)
+
+
+@rule("amax", "amin")
+def _extreme(e: Emitter, x: Term, dim: Any = None, keepdim: bool = False) -> Term:
+    return _comparable(x).reduce(e.name, x.dims(dim))
+
+
+def _best(e: Emitter, x: Term, dim: int) -> tuple[Term, Term]:
+    """The extreme along a dimension, and where it first occurs."""
+    x, dims = _comparable(x), x.dims(dim)
+    best = x.reduce("amax" if "max" in e.name else "amin", dims, whole_rows=True)
+    if not dims:
+        return best, e.full(0, torch.int64)
+    found = x.eq(best) | x.ne(x) if x.dtype.is_floating_point else x.eq(best)
+    return best, found.where(e.iota(x.shape, dims[0]), x.shape[dims[0]]).reduce("amin", dims, whole_rows=True)
+
+
+@rule("max", "min")
+def _max(e: Emitter, x: Term, dim: Any = None, keepdim: bool = False) -> Any:
+    require(not isinstance(dim, Term))
+    return _comparable(x).reduce(f"a{e.name}", x.dims(None)) if dim is None else _best(e, x, dim)
+
+
+@rule("argmax", "argmin")
+def _argmax(e: Emitter, x: Term, dim: int | None = None, keepdim: bool = False) -> Term:
+    return (_best(e, x.reshape([x.proxy.numel]), 0) if dim is None else _best(e, x, dim))[1]
+
+
+@rule("any", "all")
+def _any(e: Emitter, x: Term, dim: Any = None, keepdim: bool = False) -> Term:
+    require(dim != [])
+    return x.to(torch.bool).to(torch.int32).reduce("amax" if e.name == "any" else "amin", x.dims(dim))
+
+
+def moments(x: Term, dims: list[int], *, whole_rows: bool = False) -> tuple[Term, Term, Term]:
+    """The mean, the centred values and their sum of squares: two passes, which survive a large mean."""
+    mean = x.mean(dims, whole_rows=whole_rows)
+    centred = x - mean
+    return mean, centred, (centred * centred).sum(dims, whole_rows=whole_rows)
+
+
+@rule("var", "std", "var_mean", "std_mean")
+def _variance(e: Emitter, x: Term, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    require(not isinstance(dim, bool))
+    dims = x.dims(dim)
+    freedom = x.count(dims) - (1 if correction is None else correction)
+    require(freedom > 0)  # eager warns
+    mean, _, squares = moments(x.wide(), dims)
+    spread = (squares / freedom).sqrt() if e.name.startswith("std") else squares / freedom
+    return (spread, mean) if e.name.endswith("mean") else spread
+
+
+@rule("linalg_vector_norm")
+def _norm(e: Emitter, x: Term, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Term:
+    require(ord in (1, 2, math.inf, -math.inf))
+    x, dims = x.to(e.out.dtype).wide(), x.dims(dim)
+    if ord == 2 and x.count(dims) > 1:
+        return (x * x).sum(dims).sqrt()
+    return x.abs().reduce({math.inf: "amax", -math.inf: "amin"}.get(ord, "sum"), dims)
+
+
+@rule("logsumexp")
+def _log_sum_exp(e: Emitter, x: Term, dim: Any, keepdim: bool = False) -> Term:
+    x, dims = x.to(e.out.dtype).wide(), x.dims(dim)
+    peak = x.reduce("amax", dims, whole_rows=True)
+    peak = peak.abs().eq(math.inf).where(0, peak)
+    return (x - peak).exp().sum(dims, whole_rows=True).log() + peak
+
+
+def _softmax(x: Term, dim: int, logarithm: bool) -> Term:
+    x, dims = x.wide(), x.dims(dim)
+    shifted = x - x.reduce("amax", dims, whole_rows=True)
+    weights = shifted.exp()
+    total = weights.sum(dims, whole_rows=True)
+    return shifted - total.log() if logarithm else weights / total
+
+
+@rule("_safe_softmax")
+def _safe_softmax(e: Emitter, x: Term, dim: int, dtype: Any = None) -> Term:
+    x = x.to(e.out.dtype).wide()
+    return x.reduce("amax", x.dims(dim), whole_rows=True).eq(-math.inf).where(0, _softmax(x, dim, False))
+
+
+@rule("_softmax_backward_data")
+def _softmax_backward(e: Emitter, grad: Term, y: Term, dim: int, input_dtype: Any) -> Term:
+    grad, y = grad.wide(), y.wide()
+    return y * (grad - (grad * y).sum(y.dims(dim), whole_rows=True))
+
+
+@rule("_log_softmax_backward_data")
+def _log_softmax_backward(e: Emitter, grad: Term, y: Term, dim: int, input_dtype: Any) -> Term:
+    grad, y = grad.wide(), y.wide()
+    return grad - y.exp() * grad.sum(y.dims(dim), whole_rows=True)
+
+
+RULES["_softmax"] = lambda e, x, dim, half_to_float: _softmax(x, dim, False)
+RULES["_log_softmax"] = lambda e, x, dim, half_to_float: _softmax(x, dim, True)
+
+
+@rule("nll_loss_backward")
+def _nll_loss_backward(
+    e: Emitter, grad: Term, x: Term, target: Term, weight: Any, reduction: int, ignored: int, total: Term
+) -> Term:
+    # The forward, a library call, has checked the targets.
+    require(weight is None and x.ndim == 2)
+    target = target.to(torch.int64).reshape([x.shape[0], 1])
+    grad = grad.wide() / total.wide() if reduction == 1 else grad.wide().reshape([grad.proxy.numel, 1])
+    return (target.eq(e.iota(x.shape, 1)) & target.ne(ignored)).where(-grad, 0)

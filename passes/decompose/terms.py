@@ -1,0 +1,255 @@
+"""The notation that decompositions are written in: terms, whose operators append primitives."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial, partialmethod
+from typing import Any
+
+import torch
+
+from jitcore import _torch
+from jitcore.ir import layout, prims
+from jitcore.ir.layout import Shape
+from jitcore.ir.trace import Kind, Node, Renaming
+from jitcore.ir.values import Names, Proxy, Storage, leaves, map_leaves
+
+# Called with an Emitter, then the op's arguments with terms for tensors. Returns a term for each result.
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+
+# A reduction over more elements than this, with too few rows to fill a GPU, is done in two steps.
+_SPLIT_ABOVE = {"inner": 32768, "outer": 1024}
+_ENOUGH_ROWS = {"inner": 512, "outer": 65536}
+
+
+class Decline(Exception):
+    """This call is left to torch."""
+
+
+def require(condition: Any) -> None:
+    if not condition:
+        raise Decline
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(fn: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, fn))
+        return fn
+
+    return register
+
+
+def as_element(number: Any, dtype: torch.dtype) -> Any:
+    """A Python number as an operand of a primitive. Eager's overflow rules vary by op, so it keeps those."""
+    require(type(number) in (bool, int, float))
+    if dtype is torch.bool:
+        return bool(number)
+    if dtype.is_floating_point:
+        require(not math.isfinite(number) or abs(number) <= torch.finfo(prims.compute_dtype(dtype)).max)
+        return float(number)
+    require(math.isfinite(number) and torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max)
+    return int(number)
+
+
+class Term:
+    """A tensor under construction. Any pointwise primitive is a method."""
+
+    def __init__(self, emitter: Emitter, proxy: Proxy) -> None:
+        self.emitter, self.proxy = emitter, proxy
+        self.dtype, self.shape, self.ndim = proxy.dtype, proxy.shape, proxy.ndim
+
+    def __getattr__(self, name: str) -> Callable[..., Term]:
+        return partial(self.emitter.pointwise, name, self)
+
+    def _forward(self, name: str, *others: Any) -> Term:
+        return self.emitter.pointwise(name, self, *others)
+
+    def _reflected(self, name: str, other: Any) -> Term:
+        return self.emitter.pointwise(name, other, self)
+
+    __add__, __radd__ = partialmethod(_forward, "add"), partialmethod(_reflected, "add")
+    __sub__, __rsub__ = partialmethod(_forward, "sub"), partialmethod(_reflected, "sub")
+    __mul__, __rmul__ = partialmethod(_forward, "mul"), partialmethod(_reflected, "mul")
+    __truediv__, __rtruediv__ = partialmethod(_forward, "div"), partialmethod(_reflected, "div")
+    __and__, __or__ = partialmethod(_forward, "bitwise_and"), partialmethod(_forward, "bitwise_or")
+    __lt__, __le__ = partialmethod(_forward, "lt"), partialmethod(_forward, "le")
+    __gt__, __ge__ = partialmethod(_forward, "gt"), partialmethod(_forward, "ge")
+    __neg__, __invert__ = partialmethod(_forward, "neg"), partialmethod(_forward, "bitwise_not")
+
+    def to(self, dtype: torch.dtype) -> Term:
+        return self if dtype is self.dtype else self.emitter.emit("cast", self.proxy, dtype)
+
+    def wide(self) -> Term:
+        return self.to(prims.compute_dtype(self.dtype))
+
+    def where(self, a: Any, b: Any) -> Term:
+        """`a` where this is true, and `b` elsewhere."""
+        dtype = next(x.dtype for x in (a, b) if isinstance(x, Term))
+        return self.emitter.emit(
+            "where", self.proxy, *(x.proxy if isinstance(x, Term) else as_element(x, dtype) for x in (a, b))
+        )
+
+    def full(self, value: Any, shape: Shape = ()) -> Term:
+        return self.emitter.full(value, self.dtype, shape)
+
+    def view(self, shape: Sequence[int], strides: Sequence[int]) -> Term:
+        base = self.proxy
+        out = replace(base, name=self.emitter.names.fresh(), shape=tuple(shape), strides=tuple(strides))
+        return self.emitter.append("strided", (base, *out.layout, 0), out)
+
+    def reshape(self, shape: Sequence[int]) -> Term:
+        if tuple(shape) == self.shape:
+            return self
+        if [n for n in shape if n != 1] == [n for n in self.shape if n != 1]:
+            steps = (stride for n, stride in zip(*self.proxy.layout) if n != 1)
+            return self.view(shape, [1 if n == 1 else next(steps) for n in shape])
+        contiguous = layout.contiguous_strides(self.shape)
+        source = self
+        if not layout.equivalent(self.shape, self.proxy.strides, contiguous):
+            source = self.emitter.emit("copy", self.proxy, self.shape, strides=contiguous)
+        return source.view(shape, layout.contiguous_strides(tuple(shape)))
+
+    def split(self, dim: int, parts: int) -> Term:
+        """One dimension as two, of which the outer has size `parts`."""
+        (shape, strides), inner = self.proxy.layout, self.shape[dim] // parts
+        return self.view(
+            (*shape[:dim], parts, inner, *shape[dim + 1 :]), (*strides[:dim], strides[dim] * inner, *strides[dim:])
+        )
+
+    def reduce(self, name: str, dims: Sequence[int], *, whole_rows: bool = False) -> Term:
+        """Keeps the reduced dimensions. With `whole_rows`, each row stays in one program, to be used again there."""
+        dims = tuple(sorted(dim for dim in dims if self.shape[dim] > 1))
+        if not dims:
+            return self
+        outer, parts = (0, 1) if whole_rows else self._split_for(dims)
+        if parts == 1:
+            return self.emitter.emit(name, self.proxy, dims)
+        partials = self.split(outer, parts).reduce(name, [d + (d >= outer) for d in dims], whole_rows=True)
+        total = partials.reduce(name, [outer], whole_rows=True)
+        return total.reshape([1 if dim in dims else size for dim, size in enumerate(self.shape)])
+
+    def _split_for(self, dims: tuple[int, ...]) -> tuple[int, int]:
+        """The dimension to split for parallelism, and into how many parts."""
+        strides, count = self.proxy.strides, self.count(dims)
+        innermost = min((d for d in range(self.ndim) if self.shape[d] > 1), key=lambda d: strides[d] or math.inf)
+        side = "inner" if innermost in dims else "outer"
+        wanted = min(_ENOUGH_ROWS[side] * count // self.proxy.numel, 8 * count // _SPLIT_ABOVE[side])
+        if count <= _SPLIT_ABOVE[side] or wanted < 2:
+            return 0, 1
+        divisors = ((d, max(n for n in range(1, wanted + 1) if self.shape[d] % n == 0)) for d in dims)
+        return max(divisors, key=lambda choice: (choice[1], strides[choice[0]]))
+
+    def count(self, dims: Sequence[int]) -> int:
+        return math.prod(self.shape[dim] for dim in dims)
+
+    def sum(self, dims: Sequence[int], *, whole_rows: bool = False) -> Term:
+        return self.reduce("sum", dims, whole_rows=whole_rows)
+
+    def mean(self, dims: Sequence[int], *, whole_rows: bool = False) -> Term:
+        return self.sum(dims, whole_rows=whole_rows) / self.count(dims)
+
+    def dims(self, dim: Any) -> list[int]:
+        """An op's `dim` argument as positions; none stands for all."""
+        chosen = [dim] if isinstance(dim, int) else dim
+        return [d % self.ndim for d in chosen] if chosen and self.ndim else list(range(self.ndim))
+
+
+@cache
+def _signature(fn: Rule) -> inspect.Signature:
+    return inspect.signature(fn)
+
+
+class Emitter:
+    """Collects the primitives for one node."""
+
+    def __init__(self, node: Node, name: str, names: Names, in_place: bool) -> None:
+        self.node, self.name, self.names, self.in_place = node, name, names, in_place
+        self.out: Proxy = (node.writes if in_place else node.outputs or node.writes)[0]
+        self.nodes: list[Node] = []
+        self._unwritten = set(node.writes)
+        self._renaming = Renaming()
+
+    def append(self, name: str, args: tuple[Any, ...], out: Any, writes: tuple[Proxy, ...] = ()) -> Term:
+        source = self.node
+        self.nodes.append(
+            Node(
+                prims.OPS[name],
+                args,
+                {},
+                out,
+                writes,
+                source.location,
+                origin=self.name,
+                checkpointed=source.checkpointed,
+            )
+        )
+        return Term(self, out or writes[0])
+
+    def emit(self, name: str, *args: Any, strides: Shape | None = None) -> Term:
+        dtype, device, shape, natural = prims.infer(name, args)
+        return self.append(
+            name, args, Proxy(self.names.fresh(), dtype, device, shape, strides or natural, 0, Storage())
+        )
+
+    def pointwise(self, name: str, *operands: Any) -> Term:
+        dtype = next(x.dtype for x in operands if isinstance(x, Term))
+        return self.emit(name, *(x.proxy if isinstance(x, Term) else as_element(x, dtype) for x in operands))
+
+    def full(self, value: Any, dtype: torch.dtype, shape: Shape = ()) -> Term:
+        return self.emit("full", shape, rounded(as_element(value, dtype), dtype), dtype, self.out.device)
+
+    def iota(self, shape: Sequence[int], dim: int) -> Term:
+        """Each position's coordinate along `dim`, in a shape that broadcasts to `shape`."""
+        sizes = tuple(size if d == dim else 1 for d, size in enumerate(shape))
+        return self.emit("iota", sizes, tuple(int(d == dim) for d in range(len(shape))), self.out.device)
+
+    def write(self, destination: Term, value: Term) -> None:
+        value = value.to(destination.dtype)
+        if value.proxy.storage is destination.proxy.storage:
+            value = self.emit("copy", value.proxy, value.shape)
+        require(layout.broadcast_shape(value.shape, destination.shape) == destination.shape)
+        self.append("copy_", (destination.proxy, value.proxy), None, (destination.proxy,))
+        self._unwritten.discard(destination.proxy)
+
+    def apply(self, fn: Rule) -> list[Node]:
+        args, kwargs = map_leaves(
+            lambda x: Term(self, x) if isinstance(x, Proxy) else x, (self.node.args, self.node.kwargs)
+        )
+        try:
+            _signature(fn).bind(self, *args, **kwargs)
+        except TypeError:  # an overload that the rule does not know
+            raise Decline from None
+        results = fn(self, *args, **kwargs)
+        if self.in_place:
+            self.write(args[0], results)
+        else:
+            for out, term in zip(leaves(self.node.result), leaves(results), strict=True):
+                if out is not None:
+                    require(term is not None)
+                    self._define(out, term.to(out.dtype))
+        require(not self._unwritten)
+        return [self._renaming.node(node) for node in self.nodes]
+
+    def _define(self, out: Proxy, term: Term) -> None:
+        """Give a result the layout that eager gives it."""
+        if term.shape != out.shape and term.proxy.numel == out.numel:
+            term = term.reshape(out.shape)
+        proxy = term.proxy
+        fresh = any(n.result is proxy and n.op.kind is not Kind.VIEW for n in self.nodes)
+        viewed = any(n.op.kind is Kind.VIEW and n.args[0] is proxy for n in self.nodes)
+        if fresh and not viewed and proxy.shape == out.shape and proxy not in self._renaming.values:
+            self._renaming.add(proxy, out)
+        else:
+            self.append("copy", (proxy, out.shape), out)
+
+
+def rounded(number: Any, dtype: torch.dtype) -> Any:
+    """A number as a tensor of `dtype` would hold it."""
+    if dtype not in prims.HALVES:
+        return number
+    with _torch.without_modes():
+        return torch.tensor(float(number), dtype=torch.float32, device="cpu").to(dtype).item()

@@ -1,0 +1,160 @@
+"""Groups primitives into kernels."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import networkx as nx
+
+from jitcore.executors.kernel import Kernel, build_kernel
+from jitcore.executors.loops import Loop, LoopNest
+from jitcore.executors.placement import Placement, place
+from jitcore.ir import prims
+from jitcore.ir.trace import Kind, Node, Op, Trace, free_values
+from jitcore.ir.values import Proxy, Storage
+from jitcore.passes.dead_code import dead_code
+
+# Limits that keep a kernel within its registers and the search linear.
+_MAX_LOOPS, _MAX_TENSORS, _WINDOW = 48, 32, 2048
+
+
+@dataclass(eq=False)
+class Group:
+    """One future launch: some loops, or a single node that is not a loop."""
+
+    position: int
+    node: Node | None = None
+    loops: list[Loop] = field(default_factory=list)
+    placement: Placement | None = None
+    merged_into: Group | None = None
+
+    def current(self) -> Group:
+        group = self
+        while group.merged_into:
+            group = group.merged_into
+        return group
+
+
+class _Planner:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.nest = LoopNest(trace)
+        self.graph = nx.DiGraph()
+        self.maker: dict[Proxy, Group] = {}
+        self.users: dict[Proxy, list[Group]] = defaultdict(list)
+        self._last_write: dict[Storage, Group] = {}
+        self._readers: dict[Storage, list[Group]] = defaultdict(list)
+        self._last_effect: Group | None = None
+        self._visible_writes: list[Group] = []
+        self._arguments = {value.storage for value in trace.inputs}
+        for position, node in enumerate(trace.nodes):
+            if loop := self.nest.loops.get(node):
+                self._add_loop(Group(position, loops=[loop], placement=place([loop])), loop)
+            elif node.op.kind is not Kind.POINTWISE:
+                self._add(Group(position, node), node, node.inputs)
+
+    def _add(self, group: Group, node: Node, reads: tuple[Proxy, ...]) -> None:
+        before: list[Group | None] = [self.maker.get(value) for value in reads]
+        for value in reads:
+            self.users[value].append(group)
+            if node.op.kind is not Kind.VIEW:
+                before.append(self._last_write.get(value.storage))
+                self._readers[value.storage].append(group)
+        for proxy in node.writes:
+            before += self._readers.pop(proxy.storage, [])
+            self._last_write[proxy.storage] = group
+        # If an op raises, the caller's tensors must hold the writes before it and no others.
+        if node.op.ordered:
+            before += [self._last_effect, *self._visible_writes]
+            self._last_effect, self._visible_writes = group, []
+        elif any(proxy.storage in self._arguments for proxy in node.writes):
+            before.append(self._last_effect)
+            self._visible_writes.append(group)
+        self.maker.update(dict.fromkeys(node.outputs, group))
+        self.graph.add_node(group)
+        self.graph.add_edges_from((other.current(), group) for other in before if other and other is not group)
+
+    def _add_loop(self, group: Group, loop: Loop) -> None:
+        reads = tuple(
+            dict.fromkeys(access.tensor for access in loop.accesses if access.tensor not in loop.node.outputs)
+        )
+        self._add(group, loop.node, reads)
+        shared: dict[Group, int] = defaultdict(int)
+        for tensor in reads:
+            neighbours = [*self.users[tensor][-8:], *filter(None, [self.maker.get(tensor)])]
+            for other in {other.current() for other in neighbours}:
+                if other.loops and other is not group and group.position - other.position < _WINDOW:
+                    shared[other] += tensor.nbytes
+        # Bytes saved first; among equals, the nearest.
+        for other in sorted(shared, key=lambda g: (-shared[g], -g.position)):
+            group = self._merge(other, group) or group
+
+    def _merge(self, a: Group, b: Group) -> Group | None:
+        loops = sorted([*a.loops, *b.loops], key=lambda loop: loop.position)
+        if len(loops) > _MAX_LOOPS or len({x.tensor for loop in loops for x in loop.accesses}) > _MAX_TENSORS:
+            return None
+        if self._detour(a, b) or self._detour(b, a) or (placement := place(loops, a.placement)) is None:
+            return None
+        a.loops, a.placement, a.position, b.merged_into = loops, placement, max(a.position, b.position), a
+        self.graph.add_edges_from([(other, a) for other in self.graph.predecessors(b) if other is not a])
+        self.graph.add_edges_from([(a, other) for other in self.graph.successors(b) if other is not a])
+        self.graph.remove_node(b)
+        return a
+
+    def _detour(self, start: Group, end: Group) -> bool:
+        """Whether `end` waits for a third group that waits for `start`, so that merging would make a cycle."""
+        direct = self.graph.has_edge(start, end)
+        if direct:
+            self.graph.remove_edge(start, end)
+        found = nx.has_path(self.graph, start, end)
+        if direct:
+            self.graph.add_edge(start, end)
+        return found
+
+    def order(self) -> list[Group]:
+        return list(nx.lexicographical_topological_sort(self.graph, key=lambda group: group.position))
+
+    def stored(self, group: Group) -> tuple[Proxy, ...]:
+        """The group's results that something outside it reads."""
+        made = (out for loop in group.loops for out in loop.node.outputs)
+
+        def read_outside(proxy: Proxy) -> bool:
+            return proxy in self.nest.escaping or any(u.loops and u.current() is not group for u in self.users[proxy])
+
+        return tuple(filter(read_outside, made))
+
+
+def materialised(trace: Trace) -> set[Storage]:
+    """The storages that the trace fills however it is fused."""
+    planner = _Planner(dead_code(trace))
+    groups = planner.graph.nodes
+    library = {out.storage for node in trace.nodes if node.op.kind not in prims.KINDS for out in node.outputs}
+    return library | {proxy.storage for group in groups for proxy in planner.stored(group)}
+
+
+def fuse(trace: Trace, launcher: Callable[[Kernel], Callable[..., object]]) -> Trace:
+    planner = _Planner(trace)
+    nodes = []
+    for group in planner.order():
+        if group.node:
+            nodes.append(group.node)
+            continue
+        assert group.placement
+        body, outputs = planner.nest.nodes_of(group.loops), planner.stored(group)
+        inputs = free_values(body)
+        label = _label(body)
+        region = Trace(trace.names.fresh(f"fused_{label}"), inputs, body, outputs, trace.names, "fuse")
+        kernel = build_kernel(f"fused_{label}", region, group.loops, group.placement)
+        op = Op(region.name, launcher(kernel), Kind.KERNEL, bodies=(region,))
+        writes = tuple(store.tensor for store in kernel.stores if store.tensor not in outputs)
+        nodes.append(Node(op, inputs, {}, outputs, tuple(dict.fromkeys(writes)), group.loops[-1].node.location))
+    fused = dead_code(trace.derive("fuse", nodes))
+    fused.stage = "fuse"
+    return fused
+
+
+def _label(nodes: list[Node]) -> str:
+    names = [node.origin or prims.short_name(node.op) for node in nodes if node.op.kind is not Kind.VIEW]
+    return "_".join(list(dict.fromkeys(name.strip("_") for name in names))[:4])
