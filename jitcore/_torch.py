@@ -6,7 +6,7 @@ import os
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -74,6 +74,19 @@ def saved_tensor_hooks() -> tuple[Any, Any] | None:
     return C._autograd._top_saved_tensors_default_hooks(False)
 
 
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    removed = []
+    while hooks := saved_tensor_hooks():
+        removed.append(hooks)
+        C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(removed):
+            C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
 def hook_table(tensor: Any) -> dict[int, Any]:
     """The dict that `tensor.register_hook` will fill. It outlives the tensor, as the hooks do."""
     tensor._backward_hooks = hooks = OrderedDict()
@@ -114,17 +127,28 @@ def interposed() -> Any:
     return None
 
 
-def dispatch_settings() -> tuple[Any, ...]:
-    """Global switches that decide which kernels a composite op picks, and so its strides."""
-    return (
-        C._get_flash_sdp_enabled(),
-        C._get_mem_efficient_sdp_enabled(),
-        C._get_math_sdp_enabled(),
-        C._get_cudnn_sdp_enabled(),
-        C._get_cudnn_enabled(),
-        C._get_mkldnn_enabled(),
-        C._get_deterministic_algorithms(),
-    )
+_ATTENTION_BACKENDS = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+ATTENTION_GETTERS = (
+    *(getattr(C, f"_get_{name}_sdp_enabled") for name in _ATTENTION_BACKENDS),
+    C._get_sdp_priority_order,
+)
+ATTENTION_SETTERS = (*(getattr(C, f"_set_sdp_use_{name}") for name in _ATTENTION_BACKENDS), C._set_sdp_priority_order)
+
+
+def attention_settings() -> tuple[Any, ...]:
+    """Which kernels `scaled_dot_product_attention` may pick, then in which order."""
+    *enabled, order = [get() for get in ATTENTION_GETTERS]
+    return *enabled, tuple(order)
+
+
+def set_attention_settings(settings: tuple[Any, ...]) -> None:
+    for change, value in zip(ATTENTION_SETTERS, settings):
+        change(value)
+
+
+def dispatch_settings() -> tuple[bool, ...]:
+    """Other global switches that decide which kernels a composite op picks, and so its strides."""
+    return C._get_cudnn_enabled(), C._get_mkldnn_enabled(), C._get_deterministic_algorithms()
 
 
 # These write their running statistics without saying so in their schemas.

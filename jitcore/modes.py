@@ -24,7 +24,9 @@ def _autocast() -> Autocast:
 def current(lifetime: int = 0) -> Mode:
     autocast = _autocast()
     casts = lifetime if autocast and torch.is_autocast_cache_enabled() else None
-    return Mode(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, casts)
+    return Mode(
+        torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, casts, _torch.attention_settings()
+    )
 
 
 def global_state() -> tuple[Any, ...]:
@@ -53,7 +55,12 @@ def _autocasting(autocast: Autocast, cache: bool) -> Iterator[None]:
 
 
 def mode(
-    *, grad: bool | None = None, inference: bool | None = None, autocast: Autocast | None = None, cache: bool = False
+    *,
+    grad: bool | None = None,
+    inference: bool | None = None,
+    autocast: Autocast | None = None,
+    cache: bool = False,
+    attention: tuple[Any, ...] = (),
 ) -> ExitStack:
     """Enter the given state; what is not given stays. With `cache`, the caller clears autocast's weight cache."""
     stack = ExitStack()
@@ -63,4 +70,7 @@ def mode(
         stack.enter_context(torch.set_grad_enabled(grad))
     if autocast is not None and (autocast or _autocast()):
         stack.enter_context(_autocasting(autocast, cache))
+    if attention and attention != (before := _torch.attention_settings()):
+        stack.callback(_torch.set_attention_settings, before)
+        _torch.set_attention_settings(attention)
     return stack

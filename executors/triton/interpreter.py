@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +11,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-_LOCK = threading.RLock()  # the interpreter patches Triton's modules while it runs
+from jitcore.quiet import alone_and_quiet
 
 
 class Libdevice:
@@ -38,12 +36,19 @@ def _cast(source: Any, target: Any) -> Any:
     return interpreter.InterpreterBuilder.cast_impl(interpreter.interpreter_builder, source, target)
 
 
+def _binary(left: Any, right: Any, op: Any) -> Any:
+    result = interpreter.InterpreterBuilder.binary_op(interpreter.interpreter_builder, left, right, op)
+    # It labels a comparison with its operands' type, and then broadcasts it as that.
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+
 @contextmanager
 def like_a_gpu() -> Iterator[None]:
-    with _LOCK, np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # NumPy's, about masked lanes
-        interpreter.interpreter_builder.cast_impl = _cast
+    builder = interpreter.interpreter_builder
+    # The interpreter patches Triton's modules while it runs, and NumPy warns about masked lanes.
+    with alone_and_quiet(), np.errstate(all="ignore"):
+        builder.cast_impl, builder.binary_op = _cast, _binary
         try:
             yield
         finally:
-            del interpreter.interpreter_builder.cast_impl
+            del builder.cast_impl, builder.binary_op

@@ -79,6 +79,8 @@ def apply(scalar: Scalar, operands: list[str]) -> str:
     source = scalar.operands[-1].dtype
     if scalar.op == "cast":
         text = _cast(operands[0], source, scalar.dtype)
+    elif scalar.op == "bitwise_not" and source is torch.uint8:  # the interpreter cannot make an unsigned -1
+        text = f"{operands[0]} ^ {constant(255, source)}"
     else:
         text = _TABLES.get(prims.compute_dtype(source), _INTEGER)[scalar.op].format(*operands, all=", ".join(operands))
     if scalar.dtype in prims.HALVES:

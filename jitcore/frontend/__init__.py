@@ -12,6 +12,7 @@ from jitcore.frontend import (  # noqa: F401
     output,
     tensors,
     torch_state,
+    twins,
 )
 from jitcore.frontend.recorder import Recorder, Recording, Refusal, Stopped
 

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import collections
 import functools
+import threading
 import types
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
+
+from torch.nn.attention import SDPBackend
 
 from jitcore import _torch
 from jitcore.frontend import kinds, tensors
@@ -18,6 +22,7 @@ if TYPE_CHECKING:
     from jitcore.frontend.recorder import Recorder
 
 _FIELD = type(collections.namedtuple("_", "field").field)
+_FOREIGN_METHOD = type(vars(SDPBackend)["__hash__"])
 _CACHED = type(functools.cache(print))
 
 
@@ -36,6 +41,9 @@ def _checked(rec: Recorder, name: Any) -> str:
 
 
 def instance_dict(rec: Recorder, obj: Any) -> Any:
+    if kinds.is_a(obj, threading.local):  # each thread has its own
+        read = threading.local.__getattribute__
+        return rec.shadows.read_call(read, obj, "__dict__") if rec.shadows.get(obj) else read(obj, "__dict__")
     if not type(obj).__dictoffset__:
         return None
     found = (vars(cls).get("__dict__") for cls in type(obj).__mro__)
@@ -133,8 +141,6 @@ _READERS: dict[type, Callable[[Recorder, Any, str], Any]] = {
     super: _of_super,
     types.MethodType: _of_method,
 }
-# C classes that look attributes up in their own way.
-_OPAQUE_MODULES = ("_thread", "weakref", "_weakref")
 
 
 def _is_slot_wrapper(names: tuple[str, ...], fn: Any) -> bool:
@@ -143,12 +149,8 @@ def _is_slot_wrapper(names: tuple[str, ...], fn: Any) -> bool:
 
 @family(partial(_is_slot_wrapper, ("__getattribute__",)))
 def _getattribute(rec: Recorder, fn: Any, obj: Any, name: str, /) -> Any:
-    if fn.__objclass__.__module__ in _OPAQUE_MODULES:
-        return (
-            rec.shadows.read_call(fn, obj, name)
-            if rec.shadows.get(obj)
-            else rec.give_up("it makes a proxy", fn, obj, name)
-        )
+    if fn.__objclass__ in weakref.ProxyTypes:
+        return rec.give_up("it reads through a weak proxy", fn, obj, name)
     if (value := _READERS.get(fn.__objclass__, _of_instance)(rec, obj, name)) is MISSING:
         raise _absent(obj, name)
     return value
@@ -157,7 +159,7 @@ def _getattribute(rec: Recorder, fn: Any, obj: Any, name: str, /) -> Any:
 # Descriptors
 
 
-@lookaside(*methods((types.FunctionType, _CACHED, *kinds.C_DESCRIPTORS), "__get__"))
+@lookaside(*methods((types.FunctionType, _CACHED, _FOREIGN_METHOD, *kinds.C_DESCRIPTORS), "__get__"))
 def _bind(rec: Recorder, fn: Any, /, *args: Any) -> Any:
     return fn(*args)
 
@@ -166,6 +168,17 @@ def _bind(rec: Recorder, fn: Any, /, *args: Any) -> Any:
 def _bind_wrapped(rec: Recorder, fn: Any, wrapper: Any, obj: Any, owner: Any = None, /) -> Any:
     function = rec.shadows.attribute(wrapper, "__func__")
     return function if isinstance(wrapper, staticmethod) else types.MethodType(function, owner or type(obj))
+
+
+@lookaside(functools.cached_property.__get__)
+def _compute_once(rec: Recorder, fn: Any, found: Any, obj: Any, owner: Any = None, /) -> Any:
+    """Without the lock that Python 3.11 takes."""
+    if obj is None or (own := instance_dict(rec, obj)) is None:
+        return fn(found, obj, owner)
+    name = rec.call(getattr, found, "attrname")
+    if rec.shadows.entry(own, name) is MISSING:
+        rec.call(dict.__setitem__, own, name, rec.call(rec.call(getattr, found, "func"), obj))
+    return own[name]
 
 
 @lookaside(*methods(property, "__get__ __set__ __delete__"))
@@ -221,7 +234,7 @@ def _write_class(cls: type, name: str, value: Any) -> None:
 def _setattr(rec: Recorder, fn: Any, obj: Any, name: str, /, *value: Any) -> None:
     shadows, effects = rec.shadows, rec.effects
     found = rec.class_attribute(type(obj), name)
-    if fn.__objclass__.__module__ in _OPAQUE_MODULES:
+    if fn.__objclass__ in weakref.ProxyTypes:
         rec.give_up(f"it writes to {kinds.describe(obj)}", fn, obj, name, *value)
     elif found is not MISSING and _is_data_descriptor(rec, found):
         if (write := rec.special(found, "__set__" if value else "__delete__")) is MISSING:

@@ -132,7 +132,19 @@ def _symbolic(rec: Recorder, value: Any) -> Any:
         return _symbolic(rec, (*rec.call(list, value),))
     if not kinds.is_tensor(value) and not (kinds.is_singleton(value) and rec.shadows.get(value)):
         rec.publish(value)
-    return builder.symbolic(value)
+    return builder.known(value) or builder.symbolic(value)
+
+
+@lookaside(type(Function).__init__)
+def _define_function(rec: Recorder, fn: Any, cls: Any, /, *args: Any) -> None:
+    fn(cls, *args)  # makes the class of its graph nodes
+
+
+def _is_self_contained(cls: Any) -> bool:
+    """Whether the backward of a class that the call defined is the same as that of the next call's class."""
+    members = [getattr(value, "__func__", value) for name, value in vars(cls).items() if name != "_backward_cls"]
+    parts = [(m.__closure__, m.__defaults__, m.__kwdefaults__) if inspect.isfunction(m) else m for m in members]
+    return cls.__bases__ == (Function,) and all(kinds.is_atom(part) or type(part) in kinds.C_SLOTS for part in parts)
 
 
 @lookaside(vars(Function)["apply"].__func__)
@@ -140,9 +152,9 @@ def _apply(rec: Recorder, fn: Any, cls: Any, /, *args: Any, **kwargs: Any) -> An
     builder = rec.builder
     forward, setup = (rec.call(getattr, cls, name) for name in ("forward", "setup_context"))
     separate = setup is not Function.setup_context
-    if not rec.shadows.get(cls) or (kwargs and not separate):
+    if not (rec.shadows.get(cls) or _is_self_contained(cls)) or (kwargs and not separate):
         return rec.give_up(
-            f"it applies {cls.__name__}, which it defined itself or gave keywords", fn, cls, *args, **kwargs
+            f"it applies {cls.__name__}, with keywords or defined around its variables", fn, cls, *args, **kwargs
         )
     if separate:
         bound = rec.call(inspect.signature, forward).bind(*args, **kwargs)

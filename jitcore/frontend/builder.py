@@ -205,12 +205,25 @@ class Builder:
             node.op = node.op if node.op.kind is Kind.OPAQUE else opaque(node.op)
         for tensor in reshaped:
             before = self.known(tensor)
-            after.append(Node(checks.REBIND, (before,), result=self.define(tensor, before.name)))
+            now = self.define(tensor, before.name)
+            after.append(Node(checks.REBIND, (before,), result=now))
+            if _sizes_may_follow_values(node):
+                after.append(Node(checks.CHECK_LAYOUT, (now, now.dtype, *now.layout)))
         for item in (node, *after):
             self.append(item)
         if self.checkpointed and any(self.is_input_storage(proxy.storage) for proxy in node.writes):
             self.recorder.stop("a checkpointed function writes to an older tensor, which eager would do twice")
         return result
+
+
+def _sizes_may_follow_values(node: Node) -> bool:
+    """For a call that resized an argument."""
+    if any(not isinstance(value, Proxy) for value in node.inputs):
+        return True
+    selects = any(not value.dtype.is_floating_point for value in node.inputs) and (
+        "out" in node.kwargs or "resize" in node.op.name
+    )
+    return selects or any(word in node.op.name for word in ("nonzero", "argwhere", "unique", "torch.ops."))
 
 
 def opaque(op: Op) -> Op:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copyreg
 import functools
 import types
 from collections import OrderedDict, defaultdict, deque
@@ -92,6 +93,11 @@ def _type(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _instantiate(rec, fn, type, *args, **kwargs)
 
 
+@family(lambda fn: type(fn) is types.BuiltinFunctionType and fn.__name__ == "__prepare__")
+def _prepare(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return {}
+
+
 @lookaside(type.__new__)
 def _new_class(rec: Recorder, fn: Any, meta: type, name: str, bases: Any, names: Any, /, **kwargs: Any) -> Any:
     bases, names = rec.call(tuple, bases), rec.call(dict, names)
@@ -131,18 +137,29 @@ def _abstract_check(rec: Recorder, fn: Any, cls: type, subject: Any, /) -> bool:
     return abc.ABCMeta.__subclasscheck__(cls, subject)
 
 
-@lookaside(object.__reduce_ex__, object.__getstate__)
-def _reduce(rec: Recorder, fn: Any, obj: Any, /, *args: Any) -> Any:
-    """What `copy` asks of an ordinary instance."""
-    cls = type(obj)
-    custom = any(
-        rec.class_attribute(cls, n) is not vars(object).get(n, MISSING)
-        for n in _PICKLING[fn is not object.__reduce_ex__ :]
-    )
-    if custom or kinds.builtin_base(cls) is not object or getattr(cls, "__slots__", ()):
-        return rec.give_up(f"it copies {kinds.describe(obj)}", fn, obj, *args)
+@lookaside(object.__getstate__, *methods((types.SimpleNamespace, OrderedDict, defaultdict, deque, set), "__reduce__"))
+def _read_state(rec: Recorder, fn: Any, obj: Any, /) -> Any:
+    if fn is not object.__getstate__ and rec.class_attribute(type(obj), "__getstate__") is not object.__getstate__:
+        return rec.give_up(f"it copies {kinds.describe(obj)}", fn, obj)
+    for descriptor in (d for cls in type(obj).__mro__ for d in vars(cls).values()):
+        if type(descriptor) is types.MemberDescriptorType:
+            rec.shadows.slot(obj, descriptor)
     rec.shadows.expand(instance_dict(rec, obj))
-    return fn(obj, *args)
+    if kinds.container_base(obj):
+        rec.shadows.expand(obj)
+    return fn(obj)
 
 
-_PICKLING = ("__getstate__", "__reduce__", "__getnewargs__", "__getnewargs_ex__")
+@lookaside(object.__reduce_ex__)
+def _reduce(rec: Recorder, fn: Any, obj: Any, protocol: int, /) -> Any:
+    """What `copy` asks of an instance."""
+    cls = type(obj)
+    if rec.class_attribute(cls, "__reduce__") is not object.__reduce__:
+        return rec.call(rec.special(obj, "__reduce__"))
+    base = kinds.builtin_base(cls)
+    if protocol < 2 or base not in (object, tuple, list, dict) or hasattr(cls, "__getnewargs_ex__"):
+        return rec.give_up(f"it copies {kinds.describe(obj)}", fn, obj, protocol)
+    arguments = () if (new := rec.special(obj, "__getnewargs__")) is MISSING else rec.call(new)
+    items = rec.call(iter, obj) if base is list else None
+    pairs = rec.call(iter, rec.call(rec.special(obj, "items"))) if base is dict else None
+    return vars(copyreg)["__newobj__"], (cls, *arguments), rec.call(rec.special(obj, "__getstate__")), items, pairs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import types
+import weakref
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
@@ -36,12 +37,14 @@ def is_data(rec: Recorder, value: Any, numbers: list[Any], *, by_identity: bool 
         return True
     if depth > 50:
         return False
-    if kinds.is_a(value, _OBJECTS):
+    if kinds.is_a(value, _OBJECTS) or kinds.is_foreign_enum(value):
         if cls in kinds.TYPE_FORMS and rec.shadows.get(value):
             rec.shadows.pin(value)
         return True
     if cls is slice:
         parts: Any = [rec.shadows.attribute(value, name) for name in ("start", "stop", "step")]
+    elif cls is weakref.ref:
+        parts = [rec.call(value)]
     elif cls in VIEWS:
         if rec.shadows.get(value):
             return False

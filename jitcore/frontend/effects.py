@@ -88,7 +88,7 @@ class Effects:
             if (last := variable.get(MISSING)) is not first:
                 self.log.append(Effect(ContextVar.set, (variable, last), {}))
         if (now := modes.current())._replace(grad=recorder.ambient.grad) != recorder.ambient:
-            recorder.stop("it leaves autocast or inference mode changed")
+            recorder.stop("it leaves autocast, inference mode or the attention backends changed")
         elif now.grad != recorder.ambient.grad:
             self.log.append(Effect(_torch.set_grad_enabled, (now.grad,), {}))
 

@@ -87,11 +87,16 @@ def _is_capsule(owner: Any) -> bool:
     return type(owner).__name__ == "PyCapsule" or type(owner).__name__.startswith("pybind11_detail")
 
 
+def is_foreign_enum(value: Any) -> bool:
+    """A member of an enum that pybind11 made."""
+    return "__entries" in vars(type(value))
+
+
 def is_singleton(value: Any) -> bool:
     """Lives as long as the program's code does, so that a guard can hold it and test its identity."""
     if type(value) in C_BOUND:
         return not is_bound_builtin(value)
-    return is_a(value, _SINGLETONS) or type(value).__name__ == "ufunc"
+    return is_a(value, _SINGLETONS) or type(value).__name__ == "ufunc" or is_foreign_enum(value)
 
 
 def is_builtin_type(cls: type) -> bool:
@@ -127,5 +132,6 @@ def describe(value: Any) -> str:
     """A callable or an object, as the user would name it."""
     if type(value) in (*C_BOUND, *C_DESCRIPTORS, types.FunctionType) or is_a(value, type):
         module = getattr(value, "__module__", None)
-        return value.__qualname__ if module in (None, "builtins") else f"{module}.{value.__qualname__}"
+        name = value.__name__ if _is_capsule(getattr(value, "__self__", None)) else value.__qualname__
+        return name if module in (None, "builtins") else f"{module}.{name}"
     return f"an object of type {type(value).__name__}"

@@ -149,6 +149,13 @@ def _ask(rec: Recorder, fn: Any, /, *args: Any) -> Any:
     return rec.shadows.read_call(fn, *args) if rec.shadows.reachable(args) else fn(*args)
 
 
+@lookaside(weakref.ref)
+def _refer_weakly(rec: Recorder, fn: Any, obj: Any, /, *callback: Any) -> Any:
+    if not rec.shadows.get(obj):
+        return rec.give_up("it makes a weak reference to a new object", fn, obj, *callback)
+    return rec.shadows.read_call(fn, obj) if not callback else fn(obj, *callback)
+
+
 @lookaside(inspect.signature)
 def _signature(rec: Recorder, fn: Any, target: Any, /, **options: Any) -> Any:
     bound = type(target) is types.MethodType

@@ -46,12 +46,11 @@ def _attempt(rec: Recorder, obj: Any, name: str, other: Any) -> Any:
     method = rec.class_attribute(type(obj), f"__{name}__")
     if method is MISSING:
         return NotImplemented
-    if (
-        type(method) is types.WrapperDescriptorType
-        and kinds.is_atom(obj)
-        and not kinds.is_a(obj, (*_SEQUENCES, frozenset))
-    ):
+    builtin = type(method) is types.WrapperDescriptorType and not kinds.container_base(obj)
+    if builtin and method.__objclass__ in kinds.ATOMS and name not in ("mod", "mul", "rmul"):
         return data.pure(rec, method, obj, other) if data.is_data(rec, other, []) else NotImplemented
+    if builtin and kinds.is_a(obj, (int, float, complex)) and not data.is_data(rec, other, []):
+        return NotImplemented
     if kinds.is_tensor(obj) and not tensors.is_argument(rec, other):
         return NotImplemented
     return rec.call(rec.bind_descriptor(method, obj, type(obj)), other)

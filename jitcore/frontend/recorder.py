@@ -17,6 +17,7 @@ from jitcore.frontend.effects import Effects
 from jitcore.frontend.epilogue import Rebuilder
 from jitcore.frontend.shadows import Guard, Shadows
 from jitcore.interpreter import MISSING, Frame, Interpreter, introspection, unsupported
+from jitcore.interpreter.stack import MAX_DEPTH, deep_stack
 from jitcore.ir.printer import tuple_source
 from jitcore.ir.trace import Kind, Location, Node, Op, Trace
 
@@ -91,7 +92,12 @@ class Recorder(Interpreter):
                 shadow.provisional = True
         for key, arg in kwargs.items():
             shadows.track(arg, f"kwargs[{key!r}]", None, key)
-        return self.call(fn, *args, **kwargs)
+        try:
+            with deep_stack():
+                return self.call(fn, *args, **kwargs)
+        except Stopped:
+            torch.set_grad_enabled(self.ambient.grad)
+            raise
 
     def finish(self, result: Any) -> Recording:
         """Write the trace, prologue and epilogue of a call that has returned."""
@@ -210,6 +216,8 @@ class Recorder(Interpreter):
             shadows.pin(fn.__builtins__, "builtin_names")
             for position, (name, cell) in enumerate(zip(code.co_freevars, fn.__closure__ or ())):
                 shadows.track(cell, f"{shadow.variable}.__closure__[{position}]", None, name)
+        if len(self.frames) >= MAX_DEPTH:
+            return self.give_up(f"its calls nest more than {MAX_DEPTH} deep", fn, *args, **kwargs)
         if problem := unsupported(fn):
             return self.give_up(f"{fn.__qualname__} uses {problem}", fn, *args, **kwargs)
         if len(args) < code.co_argcount:

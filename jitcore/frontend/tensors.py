@@ -44,13 +44,13 @@ _METADATA_FIELDS = _names(
 )
 _VIEW_FIELDS = _names("T mT H mH real imag")
 _UNRECORDABLE = _names(
-    "backward numpy __array__ __array_wrap__ __dlpack__ storage untyped_storage _typed_storage set_ apply_ map_ map2_ "
+    "backward numpy __array__ __array_wrap__ __dlpack__ storage untyped_storage _typed_storage apply_ map_ map2_ "
     "share_memory_ record_stream from_numpy frombuffer from_file _make_subclass as_subclass "
     "register_post_accumulate_grad_hook"
 )
 # These act on the tensor object or its place in the autograd graph.
-_GRAPH_EDITS = _names("requires_grad_ detach_ retain_grad register_hook setattr")
-_READ_OFFSET = _names("storage_offset as_strided as_strided_ as_strided_copy as_strided_scatter")
+_GRAPH_EDITS = _names("requires_grad_ detach_ retain_grad register_hook setattr set_")
+_READ_OFFSET = _names("storage_offset set_ as_strided as_strided_ as_strided_copy as_strided_scatter")
 _IN_PLACE_OPERATORS = _names("setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift")
 _KEEP_STATISTICS = ("batch_norm", "instance_norm")
 _SIDE_EFFECTS = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "profiler")
@@ -82,7 +82,9 @@ def is_argument(rec: Recorder, value: Any) -> bool:
 def _silent_writes(fn: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """Tensors that a call may write without counting a version: running statistics, and inference tensors."""
     tensors = [leaf for leaf in leaves((args, kwargs)) if kinds.is_tensor(leaf)]
-    if any(kind in name for kind in _KEEP_STATISTICS) and kwargs.get("training", True) is not False:
+    if any(kind in name for kind in _KEEP_STATISTICS) and not any(
+        flag is False for flag in (kwargs.get("training"), *args[5:6])
+    ):
         return [t for t in tensors[1:] if not t.requires_grad]
     if not any(t.is_inference() for t in tensors):
         return []

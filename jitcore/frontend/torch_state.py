@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jitcore.frontend.recorder import Recorder
 
 _GETTER = re.compile(r"_?(cuda_|xpu_|mps_|accelerator_|autograd_)?(is|get|has|are|len)[_A-Z].*|_dispatch_tls_is.*")
+_ENUM_METHODS = ("__eq__", "__ne__", "__hash__", "__int__", "__index__", "name")
 _OVERRIDE_TESTS = (
     torch.overrides.has_torch_function,
     torch.overrides.has_torch_function_unary,
@@ -28,6 +29,7 @@ _OVERRIDE_TESTS = (
 # Each node carries the mode that it ran under, so these leave no node of their own.
 @lookaside(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_autocast_enabled, _torch.any_autocast)
 @lookaside(_torch.set_grad_enabled, torch.set_autocast_enabled, torch.get_default_dtype)
+@lookaside(*_torch.ATTENTION_GETTERS, *_torch.ATTENTION_SETTERS)
 @lookaside(torch.autocast_increment_nesting, torch.autocast_decrement_nesting)
 @lookaside(_torch.InferenceGuard, *(getattr(_torch.InferenceGuard, name) for name in ("__enter__", "__exit__")))
 def _mode(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,6 +82,20 @@ def _read_setting(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         return rec.give_up(f"it calls {kinds.describe(fn)}, which a trace cannot replay", fn, *args, **kwargs)
     data.settled(rec, (args, kwargs))
     return rec.shadows.read_call(fn, *args, **kwargs)
+
+
+@lookaside(_torch.C._group_tensors_by_device_and_dtype)
+def _group_tensors(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    rec.builder.symbolic(data.unpacked(rec, (args, kwargs)))
+    return fn(*args, **kwargs)
+
+
+@family(lambda fn: type(fn) is types.BuiltinFunctionType and fn.__name__ in _ENUM_METHODS)
+def _enum_method(rec: Recorder, fn: Any, /, *args: Any) -> Any:
+    """A method of an enum that is defined in C++, such as an attention backend."""
+    if not kinds.is_foreign_enum(args[0]) or not data.settled(rec, args):
+        return rec.give_up(f"it calls {kinds.describe(fn)}, which a trace cannot replay", fn, *args)
+    return fn(*args)
 
 
 @lookaside(*_OVERRIDE_TESTS)

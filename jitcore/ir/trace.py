@@ -31,6 +31,7 @@ class Mode(NamedTuple):
     inference: bool
     autocast: tuple[tuple[str, torch.dtype], ...] = ()
     casts: int | None = None  # which lifetime of autocast's weight cache; None if it is off
+    attention: tuple[Any, ...] = ()  # the backends that attention may use
     raw: bool = False  # below autograd and autocast, where lowered ops run
 
 

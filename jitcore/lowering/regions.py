@@ -49,12 +49,15 @@ def _lower_span(trace: Trace, start: int, end: int, last_use: dict[Any, int]) ->
             if caching and not tracked.get(proxy, True):
                 replay.fakes[proxy] = fake.as_strided(proxy.shape, proxy.strides, proxy.offset)
                 tracer.bind(replay.fakes[proxy], proxy)
+        histories = [replay.fakes[proxy].grad_fn for proxy in inputs]
         try:
             with tracer.active():
                 replay.run(nodes)
         finally:
             if caching:
                 torch.clear_autocast_cache()
+    if any(replay.fakes[proxy].grad_fn is not step for proxy, step in zip(inputs, histories)):
+        raise Unlowerable("it rewrites the history of an older tensor", layout_known=True)
     forward = Trace("forward", inputs, tracer.nodes, outputs, trace.names, "lower")
     counted = tuple(proxy for proxy in inputs if _torch.version(replay.fakes[proxy]))
     differentiable = [proxy for proxy in outputs if replay.fakes[proxy].requires_grad]

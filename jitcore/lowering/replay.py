@@ -62,7 +62,8 @@ class Replay:
             self._casts = node.mode.casts
             torch.clear_autocast_cache()
         grad = node.mode.grad and not node.mode.inference
-        with modes.mode(grad=grad, autocast=node.mode.autocast, cache=node.mode.casts is not None):
+        caching = node.mode.casts is not None
+        with modes.mode(grad=grad, autocast=node.mode.autocast, cache=caching, attention=node.mode.attention):
             if not node.op.bodies:
                 return node.op.fn(*args, **kwargs)
             function: Any = node.op.fn

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -17,6 +15,7 @@ from jitcore.ir import layout, prims
 from jitcore.ir.layout import Shape
 from jitcore.ir.trace import Kind, Location, Node, Op, Renaming, is_view
 from jitcore.ir.values import Names, Proxy, Storage, leaves, map_leaves
+from jitcore.quiet import alone_and_quiet
 
 aten = torch.ops.aten
 
@@ -24,7 +23,6 @@ aten = torch.ops.aten
 _VALIDATING = ("index", "gather", "scatter", "embedding", "take", "put", "nll_loss", "linalg", "binary_cross_entropy")
 # These results are always contiguous.
 _PREDICTABLE = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default, aten.empty_strided.default)
-_LOCK = threading.RLock()
 
 
 class Unlowerable(Exception):
@@ -62,8 +60,7 @@ class Tracer(_torch.TorchDispatchMode):
     def active(self) -> Iterator[None]:
         """Trace, quietly: the recording has already shown the program's warnings, and a failure here is handled."""
         log = logging.getLogger(_torch.FakeTensor.__module__)
-        with _LOCK, warnings.catch_warnings(), _torch.without_modes(), self.fake_mode, self:
-            warnings.simplefilter("ignore")
+        with alone_and_quiet(), _torch.without_saved_tensor_hooks(), _torch.without_modes(), self.fake_mode, self:
             log.disabled, was_disabled = True, log.disabled
             try:
                 yield

@@ -85,7 +85,7 @@ class Pending:
     ) -> None:
         self.attach, self.saved, self.seeds = attach, saved, seeds
         for slot in attach.shared:
-            saved[slot] = _alias(saved[slot])
+            saved[slot] = saved[slot].detach()
         visible = (*inputs, *outputs)
         self.watched = {
             n: (_alias(visible[n]), _torch.version(visible[n])) for n in (*range(len(inputs)), *attach.watched)

@@ -78,7 +78,8 @@ class Compilation:
                 0, Node(Op(names.fresh("rng_state"), partial(rng.save, self.generators), Kind.OPAQUE), (), {}, seeds[0])
             )
         op = Op(names.fresh("attach_backward"), Attach(compiled, self._on_overwritten_input), Kind.OPAQUE)
-        mode = region.mode._replace(grad=True, autocast=self.source.ambient.autocast if self.source.ambient else ())
+        assert self.source.ambient
+        mode = self.source.ambient._replace(grad=True, inference=False)
         return [*nodes, Node(op, (trace.inputs, trace.outputs, list(trace.saved), *seeds), mode=mode)]
 
     @cached_property

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from jitcore import codegen
+from jitcore.errors import KernelWarning
 from jitcore.frontend import Recording, Refusal
 from jitcore.interpreter import exceptions
 from jitcore.ir.printer import Printer
@@ -22,11 +23,12 @@ class Failure(NamedTuple):
 
 
 class Executable:
-    def __init__(self, trace: Trace, log: undo.Undo) -> None:
+    def __init__(self, trace: Trace, log: undo.Undo, *, retries: bool = True) -> None:
         printer = Printer()
         self.function, self.log = codegen.to_function(trace, printer), log
         self.nodes = printer.nodes_by_line
-        self.commit_line = min((line for line, node in self.nodes.items() if log.commits(node)), default=1 << 62)
+        commits = (line for line, node in self.nodes.items() if log.commits(node))
+        self.commit_line = min(commits, default=1 << 62) if retries else 0
 
     def __call__(self, inputs: tuple[Any, ...]) -> tuple[Any, ...] | Failure:
         kept = self.log.save(inputs) if self.log.needed else None
@@ -43,6 +45,8 @@ class Executable:
                 raise
             if kept:
                 undo.restore(*kept)
+            if isinstance(error, KernelWarning):  # the user's filter has made it an error
+                raise
             return Failure(f"{type(error).__name__}: {error}", location)
 
 
@@ -66,4 +70,5 @@ class Entry:
     def run_unlowered(self) -> Executable:
         """For calls under saved-tensor hooks, which have to see the very tensors that eager saves."""
         assert self.compilation
-        return Executable(self.compilation.unlowered, self.log)
+        # No second attempt: checkpointing ends a recomputation by raising from its hook.
+        return Executable(self.compilation.unlowered, self.log, retries=False)

@@ -50,7 +50,7 @@ class Rerunner:
         now = rng.save(generator for generator, _ in seeds)
         rng.restore(seeds)
         try:
-            with modes.mode(inference=False, grad=ambient.grad, autocast=ambient.autocast):
+            with modes.mode(inference=False, grad=ambient.grad, autocast=ambient.autocast, attention=ambient.attention):
                 return Rerun(aliases, self.function(*aliases))
         finally:
             rng.restore(now)

@@ -1,0 +1,11 @@
+import os
+
+import torch
+
+os.environ["JITCORE_VERIFY"] = "1"
+torch.set_num_threads(1)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+    import kernel_watch
+
+    kernel_watch.install()

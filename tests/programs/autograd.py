@@ -1,0 +1,247 @@
+"""Gradients, and which gradients exist at all, are those of eager PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from oracle import case, raised
+from torch import nn
+from torch.autograd import Function
+from torch.utils.checkpoint import checkpoint
+
+
+def leaf(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def backward(out, **options):
+    """Backpropagate a random cotangent."""
+    out.backward(torch.randn(out.shape, dtype=out.dtype), **options)
+
+
+class Blend(Function):
+    """The backward is deliberately not the derivative of the forward."""
+
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b)
+        return a * b.cos()
+
+    @staticmethod
+    def backward(ctx, grad):
+        a, b = ctx.saved_tensors
+        return (grad * b if ctx.needs_input_grad[0] else None), grad * a * 3
+
+
+@case
+def function_receives_one_tensor_in_both_slots(jit):
+    f = jit(lambda a, b: Blend.apply(a, b) + Blend.apply(b, b))
+    for same in (True, False) * 2:
+        a = leaf(4)
+        b = a if same else leaf(4)
+        backward(out := f(a, b))
+        yield out, a.grad, b.grad.clone()
+
+
+class Quantize(Function):
+    @staticmethod
+    def forward(x, levels):
+        y = x * levels
+        y.round_()
+        y /= levels
+        return y
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.levels = inputs[1]
+        ctx.save_for_backward(output)
+
+    @staticmethod
+    def backward(ctx, grad):
+        (output,) = ctx.saved_tensors
+        return grad * (output.abs() < 1) * ctx.levels, None
+
+
+@case
+def function_with_setup_context_works_in_place_on_its_result(jit):
+    f = jit(lambda x, levels: Quantize.apply(x, levels) * 2)
+    for levels in (4, 16) * 2:
+        x = leaf(6)
+        backward(out := f(x, levels))
+        yield out, x.grad
+
+
+class Outer(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return Blend.apply(x, x + 1)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return Quantize.apply(Blend.apply(grad, *ctx.saved_tensors), 2)
+
+
+@case
+def functions_nest_in_forward_and_backward(jit):
+    f = jit(lambda x: Outer.apply(Outer.apply(x).tanh()))
+    for _ in range(3):
+        x = leaf(5)
+        backward(out := f(x))
+        yield out, x.grad
+
+
+class Summary(Function):
+    @staticmethod
+    def forward(ctx, x):
+        magnitude = x.abs()
+        ctx.mark_non_differentiable(magnitude)
+        return x * 2, x.sum(), magnitude
+
+    @staticmethod
+    def backward(ctx, grad_doubled, grad_total, _):
+        return grad_doubled * 5 + grad_total + 1
+
+
+@case
+def function_with_several_outputs_gets_zeros_for_unused_ones(jit):
+    f = jit(lambda x: Summary.apply(x.sin()))
+    for used in (0, 1) * 2:
+        x = leaf(4)
+        out = f(x)
+        backward(out[used])
+        yield out, x.grad
+
+
+class ScaleInPlace(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(3)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+@case
+def mark_dirty_rewrites_the_history_of_the_argument(jit):
+    def program(x):
+        hidden = x + 1
+        result = ScaleInPlace.apply(hidden)
+        return hidden.sin(), result is hidden
+
+    f = jit(program)
+    for _ in range(3):
+        x = leaf(4)
+        out, same = f(x)
+        backward(out)
+        yield out, same, x.grad
+
+
+@case
+def an_unused_output_leaves_its_inputs_without_a_gradient(jit):
+    f = jit(lambda x, a, b: ((x * a).sin(), (x * b).sqrt()))
+    for used in (0, 1) * 2:
+        x, a, b = leaf(6), leaf(6), leaf(6)
+        backward(f(x, a, b)[used])
+        yield x.grad, a.grad, b.grad
+
+
+@case
+def only_some_pieces_of_a_split_are_used(jit):
+    def program(x):
+        _, middle, _ = x.split([1, 3, 2], dim=1)
+        return middle.unbind(0)[1].exp()
+
+    f = jit(program)
+    for _ in range(3):
+        x = leaf(2, 6)
+        backward(out := f(x))
+        yield out, x.grad
+
+
+@case
+def detached_and_no_grad_results_do_not_require_grad(jit):
+    def program(x, positions):
+        with torch.no_grad():
+            scale = x.abs().amax()
+            with torch.enable_grad():
+                tracked = x.square()
+        return x / scale + tracked * x.detach(), scale, positions.to(x).cos(), x.detach() + 1, torch.ones_like(x)
+
+    f = jit(program)
+    for _ in range(3):
+        x = leaf(4)
+        out = f(x, torch.randint(9, (4,)))
+        backward(out[0])
+        yield out, x.grad
+
+
+@case
+def inplace_update_of_a_leaf_is_refused(jit):
+    f = jit(lambda x: x.add_(1).sin())
+    for _ in range(2):
+        x = leaf(3)
+        hidden = x * 2
+        backward(f(hidden) + hidden)
+        yield hidden, x.grad
+        yield raised(lambda: f(x)), x
+
+
+@case
+def retain_graph_allows_exactly_one_more_backward(jit):
+    f = jit(lambda x, w: (x @ w).tanh().square())
+    for _ in range(3):
+        x, w = leaf(2, 3), leaf(3, 3)
+        out = f(x, w)
+        backward(out, retain_graph=True)
+        yield x.grad, w.grad
+        backward(out)
+        yield x.grad, w.grad, raised(lambda: backward(out))
+
+
+@case
+def checkpoint_recomputes_the_same_dropout_mask(jit):
+    def block(x, w):
+        return F.dropout((x @ w).sin(), 0.5)
+
+    f = jit(lambda x, w: checkpoint(block, x, w, use_reentrant=False).tanh())
+    for _ in range(3):
+        x, w = leaf(3, 4), leaf(4, 4)
+        backward(out := f(x, w))
+        yield out, x.grad, w.grad, torch.rand(2)
+
+
+@case
+def tensor_hooks_inside_and_outside_run_once(jit):
+    def program(x):
+        hidden = x.exp()
+        hidden.register_hook(lambda grad: grad.clamp(-0.2, 0.2))
+        return hidden * 3 + hidden.sin() + x
+
+    f = jit(program)
+    for _ in range(3):
+        x, seen = leaf(5), []
+        x.register_hook(lambda grad: seen.append(grad.clone()))
+        backward(out := f(x))
+        yield out, x.grad, seen
+
+
+@case
+def tied_weights_accumulate_from_both_uses(jit):
+    model = nn.Sequential(nn.Embedding(5, 3, padding_idx=0), nn.Tanh(), nn.Linear(3, 5, bias=False))
+    model[2].weight = model[0].weight
+    f = jit(model)
+    for _ in range(3):
+        backward(out := f(torch.randint(5, (2, 4))))
+        yield out, model[0].weight.grad, model[2].weight.grad
+
+
+@case
+def changing_a_saved_input_before_backward_is_detected(jit):
+    f = jit(lambda x, w: x * w)
+    for tamper in (False, True) * 2:
+        x, w = torch.randn(3), leaf(3)
+        out = f(x, w)
+        if tamper:
+            x.add_(1)
+        yield raised(lambda: backward(out)), w.grad

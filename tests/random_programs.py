@@ -1,0 +1,185 @@
+"""Random tensor programs: views, in-place writes, broadcasts and reductions over mixed dtypes and layouts.
+
+A program is grown one line at a time on sample tensors, keeping the lines that eager accepts. All values are small
+multiples of a power of two wherever a step function could see them, so any difference from eager is a fault.
+
+    python tests/random_programs.py COUNT [FIRST_SEED]
+"""
+
+import random
+import sys
+
+import conftest  # noqa: F401  (sets up Triton's interpreter when run as a script)
+import oracle
+import torch
+import torch.nn.functional as F
+
+DTYPES = ["float32"] * 4 + ["float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool"]
+VIEWS = [
+    "{a}.transpose({d}, {e})", "{a}.unsqueeze({d})", "{a}.select({d}, -1)", "{a}[..., ::2]", "{a}[1:]",
+    "{a}.narrow({d}, 1, 2)", "{a}.reshape(-1)", "{a}.reshape({n}, -1)", "{a}.flatten({d})", "{a}.squeeze()",
+    "{a}.unsqueeze(0).expand(2, *{a}.shape)", "{a}.chunk(2, {d})[-1]", "{a}.diagonal(0, {d}, {e})", "{a}.detach()",
+    "{a}.contiguous()", "{a}.unfold({d}, 2, 1)", "{a}.unflatten({d}, (2, -1))", "{a}.movedim({d}, {e})",
+]  # fmt: skip
+EXACT = [
+    "{a} + {b}", "{a} - {b}", "{a} * {b}", "{a} + {c}", "{c} - {a}", "{a} * {c}", "-{a}", "{a}.abs()", "{a}.relu()",
+    "torch.maximum({a}, {b})", "{a}.clamp(-1, 2)", "{a}.clone()", "{a}.to(torch.{t})", "torch.ones_like({a})",
+    "{a}.sum({d})", "{a}.sum(({d}, {e}), keepdim=True)", "{a}.sum()", "{a}.amax({d}, keepdim=True)", "{a}.amin({d})",
+    "torch.cat([{a}, {b}], {d})", "{a}.flip({d})", "{a}.cumsum({d})", "{a}.tril()", "torch.add({a}, {b}, alpha=2)",
+    "{a} @ {b}", "{a} + torch.arange({a}.shape[-1], device={a}.device)",
+]  # fmt: skip
+# These turn a last-place difference into a large one, so they only get exact values.
+STEPS = [
+    "{a} > {b}", "{a} == {c}", "torch.where({a} > 0, {b}, {a})", "{a}.masked_fill({b} < 0, {c})", "{a} // 2", "{a} % 3",
+    "{a}.floor()", "{a}.sign()", "{a}.argmax({d})", "{a}.max({d}).values", "{a}.any({d})", "{a} & {b}", "~{a}",
+    "({a} + 1 if {b}.sum() > 0 else {a} * 2)",
+]  # fmt: skip
+INEXACT = [
+    "{a}.sin()", "{a}.tanh()", "{a}.sigmoid()", "F.gelu({a})", "{a}.softmax({d})", "{a}.mean({d}, keepdim=True)",
+    "{a} / ({b} * {b} + 1)", "F.layer_norm({a}, {a}.shape[-1:], eps=1.0)", "{a}.logsumexp({d})", "F.dropout({a}, 0.25)",
+    "{a}.var({d}, correction=0)",
+]  # fmt: skip
+SMOOTH = [line for line in EXACT if not any(word in line for word in ("abs", "relu", "max", "min", "clamp", ".to("))]
+WRITES = [
+    "{a}.add_({b})", "{a}.mul_({c})", "{a}.copy_({b})", "{a}.neg_()", "{a}.zero_()", "{a}[0] = {c}", "{a}[-1] = {b}[0]",
+    "{a}.sub_({b}.sum({d}, keepdim=True))", "{a}.copy_({a}.transpose({d}, {e}) * 2)", "torch.mul({b}, {b}, out={a})",
+]  # fmt: skip
+
+
+def draw_input(rng, shape):
+    """A function that makes a tensor of one layout with new values."""
+    shape = [1 if rng.random() < 0.15 else size for size in shape[rng.choice([0, 0, 0, 1]) :]]
+    dtype, order = getattr(torch, rng.choice(DTYPES)), rng.sample(range(len(shape)), len(shape))
+    style = rng.choice(["contiguous", "contiguous", "permuted", "permuted", "gaps", "expanded"])
+    tracked = dtype in (torch.float32, torch.float64) and rng.random() < 0.4
+
+    def make():
+        values = torch.randint(0 if dtype is torch.uint8 else -3, 4, shape, device=oracle.DEVICE).to(dtype)
+        if style == "permuted":
+            values = values.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
+        elif style == "gaps":
+            values = torch.stack([values, values], -1)[..., 1]
+        elif style == "expanded" and shape:
+            values = values[:1].expand(shape)
+        return values.requires_grad_(tracked)
+
+    return make
+
+
+def _memory(tensor):
+    return tensor.untyped_storage().data_ptr()
+
+
+def generate(rng):
+    """The source of a function, and a function that makes its arguments."""
+    shape = [rng.choice([2, 3, 4, 4, 6]) for _ in range(rng.choice([1, 2, 2, 3, 3, 4]))]
+    makers = [draw_input(rng, shape) for _ in range(rng.randint(1, 3))]
+    aliased = rng.random() < 0.15
+
+    def make_args():
+        args = [make() for make in makers]
+        return [*args, args[0].detach()[..., 1:] if args[0].ndim else args[0]] if aliased else args
+
+    def run(lines):
+        scope = {"torch": torch, "F": F} | {f"v{n}": arg for n, arg in enumerate(make_args())}
+        exec("\n".join(lines), scope)
+        return {name: value for name, value in scope.items() if isinstance(value, torch.Tensor)}
+
+    lines, values = [], run([])
+    parameters, inexact, size = list(values), set(), {name: 3 for name in values}
+    for _ in range(rng.randint(4, 24)):
+        a, b = (rng.choice(list(values)[-4:] if rng.random() < 0.6 else list(values)) for _ in range(2))
+        fuzzy = any(_memory(values[name]) in {_memory(values[i]) for i in inexact} for name in (a, b))
+        kind = rng.choice(
+            [
+                VIEWS,
+                VIEWS,
+                SMOOTH if fuzzy else EXACT,
+                SMOOTH if fuzzy else EXACT,
+                SMOOTH if fuzzy else STEPS,
+                INEXACT,
+                WRITES,
+            ]
+        )
+        template, rank = rng.choice(kind), max(values[a].ndim, 1)
+        fields = {
+            "d": rng.randrange(rank),
+            "e": rng.randrange(rank),
+            "n": rng.choice([2, 3, 4]),
+            "t": rng.choice(DTYPES),
+        }
+        line = template.format(a=a, b=b, c=rng.choice([2, -1, 0.5, 0]), **fields)
+        target = a if kind is WRITES else f"v{len(values)}"
+        try:
+            after = run([*lines, line if kind is WRITES else f"{target} = {line}"])
+        except (RuntimeError, IndexError, TypeError, ValueError):
+            continue
+        size[target] = after[target].abs().max().item() if after[target].numel() and after[target].is_signed() else 1
+        fuzzy = kind is INEXACT or (fuzzy and kind is not VIEWS)
+        if _is_ill_defined(template, kind, values[a], values[b], after[target], fuzzy) or not size[target] < 200:
+            continue
+        lines.append(line if kind is WRITES else f"{target} = {line}")
+        values, inexact = after, inexact | {target} if fuzzy else inexact
+    results = ", ".join(rng.sample(list(values), min(len(values), rng.randint(1, 3))) + list(values)[-1:])
+    body = "".join(f"    {line}\n" for line in [*lines, f"return {results}"])
+    return f"def program({', '.join(parameters)}):\n{body}", make_args
+
+
+def _is_ill_defined(template, kind, a, b, result, fuzzy):
+    """Whether eager itself promises no one answer, or only one too rough to compare."""
+    halves = (torch.float16, torch.bfloat16)
+    if kind is WRITES and (_memory(a) == _memory(b) and "{b}" in template and "sum" not in template):
+        return True
+    if kind is WRITES and (
+        torch._debug_has_internal_overlap(a) and sum((n - 1) * s for n, s in zip(a.shape, a.stride())) < a.numel() - 1
+    ):
+        return True
+    if kind is WRITES and (
+        "out=" in template and a.shape != b.shape or not a.is_floating_point() and b.is_floating_point()
+    ):
+        return True
+    if ".to(" in template and a.is_floating_point() and result.dtype is torch.uint8:
+        return True
+    return (fuzzy or result.requires_grad) and any(t.dtype in halves for t in (a, b, result))
+
+
+def check(rng):
+    torch.manual_seed(0)
+    source, make_args = generate(rng)
+    scope = {"torch": torch, "F": F}
+    exec(source, scope)
+    program = oracle.calling(scope["program"], make_args, calls=4 if " if " in source else 2)
+    try:
+        oracle.observe(program, lambda fn: fn)
+    except RuntimeError:  # it overwrote something that its backward needs
+        program = oracle.calling(torch.no_grad()(scope["program"]), lambda: [t.detach() for t in make_args()])
+    for executor in ("torch", "triton"):
+        try:
+            jitted = oracle.check(program, executor, may_fall_back=True)
+            for f in jitted:
+                assert "failed" not in oracle.jitcore.explain(f), oracle.jitcore.explain(f)
+        except Exception as error:
+            error.add_note(
+                f"under {executor}, with {[(t.dtype, t.shape, t.stride(), t.requires_grad) for t in make_args()]}\n{source}"
+            )
+            raise
+
+
+def main(count, first=0):
+    oracle.warnings.simplefilter("error", oracle.jitcore.KernelWarning)
+    failures = 0
+    for seed in range(first, first + count):
+        try:
+            check(random.Random(seed))
+        except Exception as error:
+            failures += 1
+            print(
+                f"seed {seed}: {type(error).__name__}: {error}", *getattr(error, "__notes__", ()), sep="\n", flush=True
+            )
+        oracle.kernel_watch.LAUNCHES.clear()
+    print(f"{count - failures} of {count} random programs match eager")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
