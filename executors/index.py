@@ -36,7 +36,7 @@ class Index(NamedTuple):
         found = (({d.base} if type(d.base) is Variable else d.base.variables()) for d, _ in self.terms)
         return set().union(*found)
 
-    def count(self) -> int:
+    def distinct(self) -> int:
         """How many values it takes, or a bound on that."""
         return min(prod(digit.size for digit, _ in self.terms), self.largest - self.constant + 1)
 

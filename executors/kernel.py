@@ -19,7 +19,7 @@ from jitcore.ir.values import Proxy
 
 class Store(NamedTuple):
     tensor: Proxy
-    index: Index
+    index: Index  # type: ignore[assignment]
     value: Scalar
 
 
@@ -75,7 +75,7 @@ class Kernel:
 def distinct_bytes(accesses: Iterable[tuple[Proxy, Index]]) -> int:
     counts: dict[Proxy, int] = defaultdict(int)
     for tensor, index in set(accesses):
-        counts[tensor] += index.count()
+        counts[tensor] += index.distinct()
     return sum(min(count, layout.distinct_elements(*t.layout)) * t.dtype.itemsize for t, count in counts.items())
 
 

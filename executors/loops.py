@@ -23,7 +23,7 @@ Coordinates = tuple[Index, ...]
 
 class Access(NamedTuple):
     tensor: Proxy  # never a view
-    index: Index
+    index: Index  # type: ignore[assignment]
     stores: bool = False
 
 
@@ -157,9 +157,9 @@ class LoopNest:
 
 
 def _cheaper_inlined(node: Node, loads: set[Proxy], users: list[Node]) -> bool:
-    """A value with a loop of its own costs nothing if that loop ends up in its users' kernel, else a store and loads."""
+    """A loop of its own costs nothing if it ends up in its users' kernel, and else a store and loads."""
     out = node.result
-    if prims.short_name(node.op) in prims.TRANSCENDENTAL and out.numel > 1:
-        if any((user.result or user.args[0]).numel > _RECOMPUTE_LIMIT * out.numel for user in users):
-            return False
+    costly = prims.short_name(node.op) in prims.TRANSCENDENTAL and out.numel > 1
+    if costly and any((user.result or user.args[0]).numel > _RECOMPUTE_LIMIT * out.numel for user in users):
+        return False
     return len(users) < 2 or sum(min(t.nbytes, out.numel * t.dtype.itemsize) for t in loads) <= 2 * out.nbytes

@@ -52,7 +52,7 @@ def _by_rows(loop: Loop, placement: Placement, rows: Sequence[Variable], guide: 
 
 def _widest(loop: Loop) -> Access:
     """The access that decides the order of traversal: the store, unless the loop reduces."""
-    return max(reversed(loop.accesses), key=lambda access: access.index.count())
+    return max(reversed(loop.accesses), key=lambda access: access.index.distinct())
 
 
 def _natural(loop: Loop, placement: Placement) -> Assignment | None:
@@ -64,7 +64,7 @@ def _natural(loop: Loop, placement: Placement) -> Assignment | None:
 
 def _linked(loop: Loop, placement: Placement) -> Iterator[Assignment | None]:
     """Assignments under which one of the loop's accesses is one that the kernel already makes."""
-    for own in sorted(loop.accesses, key=lambda access: -access.index.count()):
+    for own in sorted(loop.accesses, key=lambda access: -access.index.distinct()):
         strides = _strides(own)
         for other in placement.accesses:
             if other.tensor is own.tensor and len(strides) == len(own.index.terms):

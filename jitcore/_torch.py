@@ -89,7 +89,8 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 def hook_table(tensor: Any) -> dict[int, Any]:
     """The dict that `tensor.register_hook` will fill. It outlives the tensor, as the hooks do."""
-    tensor._backward_hooks = hooks = OrderedDict()
+    hooks: dict[int, Any] = OrderedDict()
+    tensor._backward_hooks = hooks
     tensor.grad_fn._register_hook_dict(tensor)
     return hooks
 
@@ -171,7 +172,7 @@ def written_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Iter
         yield from (v for v in (value if isinstance(value, (list, tuple)) else [value]) if v is not None)
 
 
-def schema(op: OpOverload) -> Any:
+def schema(op: Any) -> Any:
     return op._schema
 
 

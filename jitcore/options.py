@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from jitcore import executors
@@ -34,6 +34,6 @@ def parse(given: dict[str, Any]) -> Options:
     passes, names = given.get("passes", ()), given.get("executors")
     if not isinstance(passes, Sequence) or not all(map(callable, passes)):
         raise TypeError(f"passes must be a list of functions from trace to trace, not {passes!r}")
-    return Options(
-        **given | {"passes": tuple(passes), "executors": None if names is None else executors.validate(names)}
+    return replace(
+        Options(**given), passes=tuple(passes), executors=names if names is None else executors.validate(names)
     )

@@ -32,7 +32,7 @@ class Pipeline:
     fusing: bool
 
     def simplify(self, stages: list[Trace]) -> list[Trace]:
-        to_primitives = [partial(decompose, claims=self.executors.fuses), overwrites] if self.fusing else []
+        to_primitives: list[Pass] = [partial(decompose, claims=self.executors.fuses), overwrites] if self.fusing else []
         return _run(stages, *map(_named, self.user_passes), *to_primitives, common_subexpressions, dead_code)
 
     def differentiate(self, derivative: Derivative, residuals: Renaming) -> list[Trace]:

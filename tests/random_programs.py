@@ -8,11 +8,14 @@ multiples of a power of two wherever a step function could see them, so any diff
 
 import random
 import sys
+import warnings
 
 import conftest  # noqa: F401  (sets up Triton's interpreter when run as a script)
 import oracle
 import torch
 import torch.nn.functional as F
+
+import jitcore
 
 DTYPES = ["float32"] * 4 + ["float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool"]
 VIEWS = [
@@ -138,6 +141,8 @@ def _is_ill_defined(template, kind, a, b, result, fuzzy):
         "out=" in template and a.shape != b.shape or not a.is_floating_point() and b.is_floating_point()
     ):
         return True
+    if result.requires_grad and not result.is_floating_point():
+        return True
     if ".to(" in template and a.is_floating_point() and result.dtype is torch.uint8:
         return True
     return (fuzzy or result.requires_grad) and any(t.dtype in halves for t in (a, b, result))
@@ -157,16 +162,16 @@ def check(rng):
         try:
             jitted = oracle.check(program, executor, may_fall_back=True)
             for f in jitted:
-                assert "failed" not in oracle.jitcore.explain(f), oracle.jitcore.explain(f)
+                assert "failed" not in jitcore.explain(f), jitcore.explain(f)
         except Exception as error:
-            error.add_note(
-                f"under {executor}, with {[(t.dtype, t.shape, t.stride(), t.requires_grad) for t in make_args()]}\n{source}"
-            )
+            layouts = [(t.dtype, t.shape, t.stride(), t.requires_grad) for t in make_args()]
+            error.add_note(f"under {executor}, with {layouts}\n{source}")
             raise
 
 
 def main(count, first=0):
-    oracle.warnings.simplefilter("error", oracle.jitcore.KernelWarning)
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("error", jitcore.KernelWarning)
     failures = 0
     for seed in range(first, first + count):
         try:

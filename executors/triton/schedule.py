@@ -23,7 +23,7 @@ def _power_of_two(n: int) -> int:
 
 def _reduces_columns(kernel: Kernel) -> bool:
     """Whether memory is contiguous along x rather than r, for the largest load."""
-    widest = max(kernel.loads, key=lambda load: load.index.count(), default=None)
+    widest = max(kernel.loads, key=lambda load: load.index.distinct(), default=None)
     terms = widest.index.terms if widest else ()
     return bool(terms) and min(terms, key=lambda term: term[1])[0].base == kernel.x
 

@@ -21,7 +21,7 @@ from jitcore.interpreter import MISSING
 if TYPE_CHECKING:
     from jitcore.frontend.recorder import Recorder
 
-_FIELD = type(collections.namedtuple("_", "field").field)
+_FIELD = type(vars(collections.namedtuple("_", "field"))["field"])
 _FOREIGN_METHOD = type(vars(SDPBackend)["__hash__"])
 _CACHED = type(functools.cache(print))
 

@@ -141,28 +141,26 @@ class Builder:
         """Arguments with values in place of tensors and run-time objects."""
         return map_leaves(lambda x: self.known(x) or (self.value_of(x) if needs_value(x) else x), tree)
 
-    def record(
-        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any], writes: Any = ()
-    ) -> Any:
-        """Run a call and append its node. `args` and `kwargs` are trees of tensors, atoms and run-time objects.
+    def record(self, op: Op, arguments: Any, run: Callable[[], Any], writes: Any = ()) -> Any:
+        """Run a call and append its node. `arguments` is `(args, kwargs)`, of tensors, atoms and run-time objects.
 
         `writes` names the tensors that it writes without counting a new version.
         """
         recorder = self.recorder
-        symbols = self.symbolic((args, kwargs))
+        args, kwargs = self.symbolic(arguments)
         if recorder.refusal:
             return run()
-        watch = Watch(self, [leaf for leaf in leaves((args, kwargs)) if kinds.is_tensor(leaf)])
+        watch = Watch(self, [leaf for leaf in leaves(arguments) if kinds.is_tensor(leaf)])
         try:
-            with self.around((args, kwargs)):
+            with self.around(arguments):
                 result = run()
         except Exception as error:
             if watch.writes() or watch.reshaped():
                 recorder.stop("an op raised after it had changed its arguments")
-            expected = (type(error), str(error), op, *symbols[0])
-            self.append(Node(checks.CHECK_RAISES, expected, symbols[1], mode=watch.mode))
+            expected = (type(error), str(error), op, *args)
+            self.append(Node(checks.CHECK_RAISES, expected, kwargs, mode=watch.mode))
             raise
-        return self.finish(Node(op, *symbols, writes=values_in(self.symbolic(writes))), watch, result)
+        return self.finish(Node(op, args, kwargs, writes=values_in(self.symbolic(writes))), watch, result)
 
     def finish(self, node: Node, watch: Watch, result: Any) -> Any:
         """Name the results of a call that has run, and append its node. Returns what the program gets."""

@@ -130,7 +130,7 @@ def _bound_check(rec: Recorder, fn: Any, subject: Any, /) -> bool:
 
 
 @lookaside(*methods(abc.ABCMeta, "__instancecheck__ __subclasscheck__"))
-def _abstract_check(rec: Recorder, fn: Any, cls: type, subject: Any, /) -> bool:
+def _abstract_check(rec: Recorder, fn: Any, cls: Any, subject: Any, /) -> bool:
     subject = type(subject) if fn.__name__ == "__instancecheck__" else subject
     if rec.shadows.reachable((cls, subject)):  # a class can be registered later
         return rec.shadows.read_call(abc.ABCMeta.__subclasscheck__, cls, subject)

@@ -292,7 +292,8 @@ def _edit_member(rec: Recorder, fn: Any, container: Any, item: Any, /) -> None:
 
 _ALGEBRA = "union intersection difference symmetric_difference issubset issuperset isdisjoint"
 _OPERATORS = "__or__ __and__ __sub__ __xor__ __ror__ __rand__ __rsub__ __rxor__"
-_IN_PLACE = "__init__ update intersection_update difference_update symmetric_difference_update __ior__ __iand__ __isub__ __ixor__"
+_UPDATES = "__init__ update intersection_update difference_update symmetric_difference_update"
+_IN_PLACE = f"{_UPDATES} __ior__ __iand__ __isub__ __ixor__"
 
 
 @lookaside(*methods((*_SETS, *data.VIEWS), f"{_ALGEBRA} {_OPERATORS} {_COMPARISONS}"), *methods(set, _IN_PLACE))

@@ -17,7 +17,7 @@ from jitcore.ir.values import leaves, values_in
 if TYPE_CHECKING:
     from jitcore.frontend.recorder import Recorder
 
-VIEWS = tuple(type(view) for d in ({}, OrderedDict()) for view in (d.keys(), d.values(), d.items()))
+VIEWS = tuple(type(view) for d in ({0: 0}, OrderedDict({0: 0})) for view in (d.keys(), d.values(), d.items()))
 _OBJECTS = (type, types.ModuleType, types.CodeType, enum.Enum, *kinds.TYPE_FORMS)
 _COMPARING = ("__eq__", "__hash__")
 

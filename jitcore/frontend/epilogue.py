@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -165,6 +166,7 @@ _RECIPES: dict[type, Callable[[Rebuilder, Any, Any, Any], str]] = {
     ),
     slice: lambda r, obj, cls, base: r._bind(obj, slice, obj.start, obj.stop, obj.step),
     types.MethodType: lambda r, obj, cls, base: r._bind(obj, cls, obj.__func__, obj.__self__),
+    weakref.ref: lambda r, obj, cls, base: r._bind(obj, cls, obj(), obj.__callback__),
     types.FunctionType: Rebuilder._function,
     types.CellType: Rebuilder._cell,
     functools.partial: Rebuilder._partial,

@@ -106,7 +106,7 @@ def _native(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @lookaside(*methods((operator.itemgetter, operator.attrgetter, operator.methodcaller), "__call__"))
 def _apply_getter(rec: Recorder, fn: Any, getter: Any, obj: Any, /) -> Any:
-    reduce = type(getter).__reduce__
+    reduce: Any = type(getter).__reduce__
     maker, args = data.unpacked(
         rec, rec.shadows.read_call(reduce, getter) if rec.shadows.get(getter) else reduce(getter)
     )
@@ -172,9 +172,9 @@ def _signature(rec: Recorder, fn: Any, target: Any, /, **options: Any) -> Any:
 
 @lookaside(ContextVar.get)
 def _read_context(rec: Recorder, fn: Any, variable: Any, /, *default: Any) -> Any:
-    if variable not in rec.effects.context and rec.shadows.get(variable):
-        if rec.shadows.read_call(fn, variable, MISSING) is MISSING and not default:
-            return rec.shadows.read_call(fn, variable)
+    untouched = variable not in rec.effects.context and rec.shadows.get(variable)
+    if untouched and rec.shadows.read_call(fn, variable, MISSING) is MISSING and not default:
+        return rec.shadows.read_call(fn, variable)
     return fn(variable, *default)
 
 

@@ -255,7 +255,7 @@ class Recorder(Interpreter):
 def _unbound(method: Any) -> Any:
     """The descriptor that a bound C method came from."""
     owner = method.__self__
-    found = (vars(cls).get(method.__name__) for cls in type(owner).__mro__)
+    found: Any = (vars(cls).get(method.__name__) for cls in type(owner).__mro__)
     return next(
         (d for d in found if type(d) in kinds.C_DESCRIPTORS[:2] and d.__get__(owner, type(owner)) == method), None
     )

@@ -52,6 +52,7 @@ _UNRECORDABLE = _names(
 _GRAPH_EDITS = _names("requires_grad_ detach_ retain_grad register_hook setattr set_")
 _READ_OFFSET = _names("storage_offset set_ as_strided as_strided_ as_strided_copy as_strided_scatter")
 _IN_PLACE_OPERATORS = _names("setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift")
+_LEGACY_TYPES = _names("Float Double Half BFloat16 Long Int Bool Byte")
 _KEEP_STATISTICS = ("batch_norm", "instance_norm")
 _SIDE_EFFECTS = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "profiler")
 
@@ -112,7 +113,11 @@ def _guard_offsets(rec: Recorder, tensor: Any) -> None:
 
 @family(_is_operator)
 @lookaside(
-    torch.Tensor, *(getattr(torch, f"{kind}Tensor") for kind in "Float Double Half BFloat16 Long Int Bool Byte".split())
+    torch.Tensor,
+    *(
+        getattr(torch, f"{kind}Tensor")
+        for kind in ["Float", "Double", "Half", "BFloat16", "Long", "Int", "Bool", "Byte"]
+    ),
 )
 def call(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     builder, name = rec.builder, getattr(fn, "__name__", "")
@@ -135,7 +140,7 @@ def call(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if name in _GRAPH_EDITS and rec.dry and rec.shadows.get(args[0]):
         rec.stop(f"planning cannot undo {name} on an argument")
     try:
-        result = builder.record(op, *plain, lambda: rec.native(fn, *args, **kwargs), _silent_writes(fn, name, *plain))
+        result = builder.record(op, plain, lambda: rec.native(fn, *args, **kwargs), _silent_writes(fn, name, *plain))
     except Exception as error:
         if any(
             type(t) is _torch.FakeTensor or t.is_meta for t in filter(kinds.is_tensor, leaves(plain))
@@ -163,12 +168,20 @@ def call_opaque(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     for leaf in leaves(plain):
         if not _is_leaf(leaf):
             rec.publish(leaf)
-    return rec.builder.record(rec.builder.op(fn, Kind.OPAQUE), *plain, lambda: rec.native(fn, *args, **kwargs))
+    return rec.builder.record(rec.builder.op(fn, Kind.OPAQUE), plain, lambda: rec.native(fn, *args, **kwargs))
 
 
 @lookaside(_torch.CustomOpDef.__call__)
 def _call_custom_op(rec: Recorder, fn: Any, definition: Any, /, *args: Any, **kwargs: Any) -> Any:
     return rec.call(rec.call(getattr, definition, "_opoverload"), *args, **kwargs)
+
+
+@family(lambda fn: type(fn) is torch.jit.ScriptFunction)
+def _call_scripted(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not rec.shadows.get(fn) or not is_argument(rec, (args, kwargs)):
+        return rec.give_up("it passes objects to TorchScript", fn, *args, **kwargs)
+    rec.shadows.pin(fn)
+    return call_opaque(rec, fn, *args, **kwargs)
 
 
 @lookaside(torch.Tensor.register_hook)

@@ -58,7 +58,7 @@ _MEANINGS: dict[Kind, dict[str, Callable[..., Any]]] = {
     Kind.POINTWISE: {
         **{name: partial(_pointwise, getattr(torch, name)) for name in (*_EXACT, *TRANSCENDENTAL, *PREDICATES)},
         "quotient": partial(_pointwise, partial(torch.div, rounding_mode="trunc")),
-        "where": lambda test, a, b: _pointwise(partial(torch.where, test), a, b),
+        "where": lambda test, a, b: _pointwise(lambda x, y: torch.where(test, x, y), a, b),
         "cast": lambda x, dtype: x.to(dtype, copy=True),
         # A copy of `x` broadcast to `shape`, which gives a result its final layout.
         "copy": lambda x, shape: x.expand(shape).clone(),

@@ -80,7 +80,7 @@ class Tape:
         return Derivative(trace, residuals, guards)
 
     def _structure(self) -> tuple[list[tuple[int, ...]], list[int]]:
-        """For each output: the other outputs that it was computed from, and a bit for each step back that saves tensors."""
+        """For each output: the outputs that it was computed from, and a bit for each step that saves tensors."""
         fakes = [self.replay.fakes[output] for output in self.outputs]
         edges = {(fake.grad_fn, fake.output_nr): 1 << index for index, fake in enumerate(fakes)}
         bits = {step: 1 << bit for bit, step in enumerate(self._saving)}

@@ -162,6 +162,6 @@ class Tracer(_torch.TorchDispatchMode):
             validating = self.forward and any(word in name for word in _VALIDATING)
             op = library_op(func, func.namespace != "aten" or validating or (result is None and not writes))
             result = self._corrected(result) if self.corrections else result
-            node = self._emit(op, *symbols, result, writes)
+            node = self._emit(op, symbols[0], symbols[1], result, writes)
             node.unverified = not (func in _PREDICTABLE or (func.namespace == "aten" and is_view(node)))
         return result

@@ -49,7 +49,8 @@ class Compilation:
         self, stage: int, name: str, surround: Callable[[CompiledRegion, list[Node]], list[Node]] | None = None
     ) -> Trace:
         """The whole call, with each region as it is at one stage."""
-        renaming, nodes, saved = Renaming(), [], []
+        renaming, nodes = Renaming(), []
+        saved: list[Proxy] = []
         for part in self.parts:
             if isinstance(part, Node):
                 nodes.append(renaming.node(part))

@@ -51,7 +51,11 @@ def _elu_backward(grad: Term, alpha: float, scale: float, input_scale: float, is
     return (x <= 0).where(grad * input_scale * slope, grad * scale)
 
 
-define({"relu": lambda x: x.maximum(0), "hardtanh": lambda x, low=-1, high=1: clamp(x, low, high)}, wide=False)
+def _hardtanh(x: Term, low: Any = -1, high: Any = 1) -> Term:
+    return clamp(x, low, high)
+
+
+define({"relu": lambda x: x.maximum(0), "hardtanh": _hardtanh}, wide=False)
 define(
     {
         "sigmoid": sigmoid,

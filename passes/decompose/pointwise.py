@@ -78,9 +78,8 @@ def _scaled(x: Any, factor: Any) -> Any:
 
 
 def _power(base: Any, exponent: Any) -> Term:
-    if not isinstance(exponent, Term):
-        if exponent in _POWERS and (base.dtype.is_floating_point or exponent in (0, 1, 2, 3)):
-            return _POWERS[exponent](base)
+    if exponent in _POWERS and (base.dtype.is_floating_point or exponent in (0, 1, 2, 3)):
+        return _POWERS[exponent](base)
     require((base if isinstance(base, Term) else exponent).dtype.is_floating_point)
     return term(base, exponent).pow(exponent)
 

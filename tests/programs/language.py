@@ -474,7 +474,7 @@ def logging_and_warnings_keep_their_order_and_place(jit):
         loss = x.square().mean()
         logger.warning("loss %.3f of %s", loss, tuple(x.shape))
         warnings.warn(f"mean is {loss.item():.2f}", RuntimeWarning, stacklevel=1)
-        print("{} {k:.2f} {!r}".format(len(x), "s", k=loss), "%d %s %.1f" % (2, [x.ndim], loss), file=stream)  # noqa: UP031, UP032
+        print("{} {k:.2f} {!r}".format(len(x), "s", k=loss), "%d %s %.1f" % (2, [x.ndim], loss), file=stream)  # noqa: UP031
         return loss.mul_(2)
 
     f, stream = jit(program), io.StringIO()

@@ -21,7 +21,7 @@ def closures_bind_late_and_share_a_cell(jit):
             nonlocal total
             total = total + value
 
-        late = [lambda: x * k for k in range(1, 4)]  # noqa: B023
+        late = [lambda: x * k for k in range(1, 4)]
         early = [lambda k=k: x * k for k in range(1, 4)]
         for thunk in late + early:
             accumulate(thunk())

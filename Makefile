@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV := .venv
+# To use an environment that is already set up, as on a machine without a network: make test RUN=python3
+RUN ?= $(VENV)/bin/python
+READY := $(if $(filter $(VENV)/%,$(RUN)),$(VENV)/ready)
+export PYTHONPATH := $(CURDIR)
+export OMP_NUM_THREADS ?= 1
+
+.PHONY: demo test lint bench test-random test-ops test-matrix
+
+$(VENV)/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(RUN) -m benchmarks.demo
+
+test: $(READY)
+	$(RUN) -m pytest -q $$($(RUN) -c 'import xdist; print("-n 2")' 2>/dev/null)
+
+lint: $(READY)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+bench: $(READY)
+	$(RUN) -m benchmarks.run
+
+test-random: $(READY)
+	$(RUN) tests/random_programs.py 10000
+
+test-ops: $(READY)
+	JITCORE_ALL_OPS=1 $(RUN) -m pytest -q -n 2 tests/test_operators.py
+
+test-matrix:
+	tests/matrix.sh

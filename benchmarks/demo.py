@@ -1,0 +1,64 @@
+"""Trains a small transformer through `jit`, prints its trace, and checks its fused kernels against eager."""
+
+import copy
+import os
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import jitcore
+
+VOCABULARY, WIDTH, HEADS, LENGTH, STEPS = 16, 32, 4, 12, 12
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Parameter(torch.zeros(LENGTH, WIDTH))
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.qkv, self.mix = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+        self.head = nn.Linear(WIDTH, VOCABULARY)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        x = self.tokens(ids[:, :-1]) + self.positions
+        q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.mix(attended.transpose(1, 2).flatten(2))
+        x = x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+        return F.cross_entropy(self.head(x).flatten(0, 1), ids[:, 1:].flatten())
+
+
+def main() -> None:
+    if torch.cuda.is_available():
+        device, where = "cuda", f"on the GPU ({torch.cuda.get_device_name()})"
+    else:
+        os.environ["TRITON_INTERPRET"] = "1"
+        device, where = "cpu", "in Triton's interpreter, since there is no GPU"
+    torch.manual_seed(0)
+    eager = Transformer().to(device)
+    jitted = jitcore.jit(copy.deepcopy(eager), executors=["triton"], strict=True)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.5) for model in (eager, jitted)]
+    rows = []
+    for step in range(STEPS):
+        ids = (torch.randint(VOCABULARY, (4, 1), device=device) + torch.arange(LENGTH + 1, device=device)) % VOCABULARY
+        expected, loss = eager(ids), jitted(ids)
+        (expected + loss).backward()
+        for ours, theirs in zip(
+            (loss, *(p.grad for p in jitted.parameters())), (expected, *(p.grad for p in eager.parameters()))
+        ):
+            torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4, check_stride=True)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        rows.append(f"step {step:2}: loss {loss.item():.4f} (eager {expected.item():.4f})")
+    forward, backward = jitcore.last_traces(jitted)[-1], jitcore.last_backward_traces(jitted)[-1]
+    print(forward, "# The first of those kernels, in Triton:", next(iter(forward.kernels.values())), sep="\n")
+    print(jitcore.plan(jitted, ids), "", *rows, jitcore.cache_info(jitted), sep="\n")
+    count = len(forward.kernels) + len(backward.kernels)
+    print(f"{count} fused kernels ran {where}; every loss and gradient matches eager.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+import importlib.metadata
+
+import kernel_watch
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import DEVICE
+from programs.autograd import Blend
+from torch.utils.checkpoint import checkpoint
+
+from jitcore.backend import backend
+from jitcore.executors.triton.program import TritonProgram
+
+# Straight from a checkout there is no entry point.
+INSTALLED = any(importlib.metadata.entry_points(group="torch_dynamo_backends", name="jitcore"))
+BACKEND = "jitcore" if INSTALLED else backend
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def block(x, w):
+    hidden = checkpoint(lambda t: F.gelu(t * w), x, use_reentrant=False)
+    return Blend.apply(hidden, x).softmax(-1) + torch.ones_like(x)
+
+
+def test_the_backend_launches_fused_kernels_and_matches_eager(monkeypatch):
+    launched, launch = [], TritonProgram.__call__
+    monkeypatch.setattr(TritonProgram, "__call__", lambda self, *args: launched.append(self) or launch(self, *args))
+    sizes = iter([4, 4, 6, 6, 8, 8] * 2)
+
+    def arguments():
+        return torch.randn(5, next(sizes), device=DEVICE).t().requires_grad_(), torch.randn(5, device=DEVICE)
+
+    program, options = oracle.calling(block, arguments, calls=6), {"executors": ["triton"], "strict": True}
+    expected = oracle.observe(program, lambda fn: fn)
+    got = oracle.observe(program, lambda fn: torch.compile(fn, backend=BACKEND, options=options, fullgraph=True))
+    for pair in zip(expected, got, strict=True):
+        oracle.assert_same(*pair)
+    assert any("libdevice.erf" in kernel.source and "tl.sum" in kernel.source for kernel in launched)
+    assert kernel_watch.new_fault(0) is None
+
+
+def test_an_unknown_option_lists_the_valid_ones():
+    with pytest.raises(Exception, match="unknown option 'fast'; the valid ones are executors"):
+        torch.compile(lambda x: x + 1, backend=BACKEND, options={"fast": True})(torch.ones(2))

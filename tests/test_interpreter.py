@@ -1,0 +1,58 @@
+"""CPython's own language tests, with each test's code run by the interpreter."""
+
+import importlib
+import unittest
+import warnings
+
+import pytest
+
+from jitcore.interpreter import Interpreter
+
+SUITES = ["grammar", "patma", "with", "scope", "generators", "yield_from", "except_star", "raise", "exception_variations", "class", "super", "keywordonlyarg", "positional_only_arg", "named_expressions", "dictcomps"]
+
+# Each of these inspects CPython's machinery, not the language.
+INTROSPECTIVE = {
+    "TestTracing": "sys.settrace sees no interpreted lines",
+    "GeneratorStackTraceTest": "an interpreted frame is not on the real stack",
+    "test_generator_gi_yieldfrom": "a generator's real frame is the interpreter's",
+    "test_attrs": "a traceback holds stand-in frames",
+    "testExceptionLocation": "a traceback has lines but no columns",
+    "test_exception_locations": "a traceback has lines but no columns",
+    "test_broken_getattr_handling": "it expects a report to sys.unraisablehook",
+    "test___classcell___missing": "it expects a diagnostic for a broken metaclass",
+    "test___classcell___wrong_cell": "it expects a diagnostic for a broken metaclass",
+    "test_class_cause_nonexception_result": "it expects the exact words of a diagnostic",
+}
+
+
+class OnlyTests(Interpreter):
+    """Leaves unittest and the rest of the library to CPython."""
+
+    def interpret(self, function, args, kwargs, names=None):
+        if names is None and "/test/test_" not in function.__code__.co_filename:
+            return self.native(function, *args, **kwargs)
+        return super().interpret(function, args, kwargs, names)
+
+
+def cases_in(suite):
+    for item in suite:
+        yield from cases_in(item) if isinstance(item, unittest.TestSuite) else [item]
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_cpython_suite(name):
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            module = importlib.import_module(f"test.test_{name}")
+    except ImportError:
+        pytest.skip("this Python comes without its test package")
+    result = unittest.TestResult()
+    for test in cases_in(unittest.defaultTestLoader.loadTestsFromModule(module)):
+        method = test._testMethodName
+        if type(test).__module__ == module.__name__ and INTROSPECTIVE.keys().isdisjoint((method, type(test).__name__)):
+            setattr(test, method, lambda run=getattr(test, method): OnlyTests().call(run))
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                test.run(result)
+    assert result.testsRun and not [f"{test}\n{text}" for test, text in result.errors + result.failures]

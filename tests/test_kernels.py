@@ -1,0 +1,169 @@
+"""Generated kernels, on the GPU if there is one and else in Triton's interpreter."""
+
+import math
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import DEVICE
+
+from benchmarks.workloads import WORKLOADS
+from jitcore import KernelWarning, cache_info, jit, plan
+from jitcore.executors.triton import operations, program
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+SPECIAL = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -3.0, 1e-3, 30.0, -100.0, 1e4, math.inf, -math.inf, math.nan]
+
+
+def randn(*shape, **options):
+    return torch.randn(shape, device=DEVICE, **options)
+
+
+def fused(fn, make_args, forward=None):
+    """Check against eager, and that the forward is `forward` launches, none of them torch's."""
+    (f,) = oracle.check(oracle.calling(fn, make_args, calls=2), "triton")
+    steps = plan(f, *make_args()).forward
+    assert {step.executor for step in steps} == {"triton"} and forward in (None, len(steps)), [s.name for s in steps]
+    return steps
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_workload(name):
+    workload = WORKLOADS[name]
+    (f,) = oracle.check(oracle.calling(workload.fn, lambda: workload.make_inputs(DEVICE, "tiny")), "triton")
+    assert any(oracle.kernels(f))
+
+
+UNARY = ["abs", "neg", "sign", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "erf", "erfc", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "floor", "ceil", "trunc", "round", "frac", "sigmoid", "relu", "isnan", "isinf", "signbit", "nan_to_num", "logical_not"]
+BINARY = ["add", "sub", "mul", "div", "pow", "maximum", "minimum", "fmax", "fmin", "atan2", "hypot", "copysign", "xlogy", "logaddexp", "eq", "ne", "lt", "ge"]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_special_values(dtype):
+    def everything(a, b):
+        unary = [getattr(torch, name)(a) for name in UNARY] + [F.silu(a), F.softplus(a), F.elu(a), 1 / -a]
+        return unary + [getattr(torch, name)(a, b) for name in BINARY]
+
+    values = torch.tensor(SPECIAL, dtype=dtype, device=DEVICE)
+    fused(everything, lambda: (values[torch.randperm(len(SPECIAL)), None], values.clone()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_float_division_rounds_as_in_eager(dtype):
+    values = torch.tensor(SPECIAL, dtype=dtype, device=DEVICE)
+    fused(
+        lambda a, b: (a // b, a % b, a.fmod(b), a.div(b, rounding_mode="trunc")), lambda: (values[:, None], values + 0)
+    )
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_integers_wrap_and_divide_as_in_eager(dtype):
+    def everything(a, b):
+        divided = a // 7, a % 7, a.fmod(3), a.div(5, rounding_mode="trunc")
+        return a + b, a * b, -a, ~a, a ^ b, a.abs(), a**2, a > b, a.maximum(b), a.sum(), b.amax(), *divided
+
+    limits = torch.iinfo(dtype)
+    edges = torch.tensor(
+        [limits.min, limits.min + 1, 0, 1, 100, limits.max - 1, limits.max], dtype=dtype, device=DEVICE
+    )
+    fused(everything, lambda: (edges[torch.randperm(7), None], edges.clone()))
+
+
+@pytest.mark.parametrize("source", [*FLOATS, *INTEGERS, torch.bool])
+def test_casts_are_exactly_eagers(source):
+    f = jit(lambda x: [x.to(t).double() for t in (*FLOATS, *INTEGERS, torch.bool)], executors=["triton"], strict=True)
+    for _ in range(2):
+        x = (torch.rand(300, device=DEVICE, dtype=torch.float64) * 120).to(source)
+        torch.testing.assert_close(f(x), f.__wrapped__(x), rtol=0, atol=0)
+
+
+def test_float64_constants_keep_their_precision():
+    f = jit(lambda x: x * 0.1 + 1e-200, executors=["triton"], strict=True)
+    for _ in range(2):
+        x = randn(5, dtype=torch.float64) * 1e-199
+        assert torch.equal(f(x), x * 0.1 + 1e-200)
+
+
+NORMS = {
+    "softmax": lambda x, w: x.softmax(-1),
+    "log_softmax": lambda x, w: (x * w).log_softmax(1),
+    "layer_norm": lambda x, w: F.layer_norm(x, x.shape[-1:], w, w),
+    "rms_norm": lambda x, w: F.rms_norm(x, x.shape[-1:], w),
+    "group_norm": lambda x, w: F.group_norm(x.contiguous(), 2),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", NORMS)
+def test_softmax_and_the_norms_are_one_kernel(name, dtype):
+    def arguments():
+        tracked = dtype is torch.float32
+        return randn(6, 3, 37, dtype=dtype).transpose(0, 1).requires_grad_(tracked), randn(37, dtype=dtype)
+
+    fused(NORMS[name], arguments, forward=1)
+
+
+def test_views_are_read_in_place():
+    def views(x, y):
+        return (x.permute(2, 0, 1).reshape(10, 6)[1:9:3].exp() + y.unfold(0, 6, 2)).t().sum(0)
+
+    fused(views, lambda: (randn(3, 4, 5, requires_grad=True), randn(10, requires_grad=True)), forward=1)
+
+
+def test_an_update_in_place_is_one_kernel():
+    def update(weight, mean, grad):
+        mean.mul_(0.9).add_(grad, alpha=0.1)
+        weight.sub_(mean / (mean.abs() + 1))
+
+    (step,) = fused(update, lambda: (randn(70, 33).t(), randn(33, 70), randn(33, 70)), forward=1)
+    assert (step.bytes_read, step.bytes_written) == (3 * 33 * 70 * 4, 2 * 33 * 70 * 4)
+
+
+def test_offsets_past_two_to_the_31_use_64_bits():
+    f = jit(lambda x: x + 1, executors=["triton"])
+    for size, wide in ((1 << 20, False), ((1 << 31) + 5, True)):
+        assert ("tl.int64" in plan(f, torch.empty(size, device="meta")).forward[0].source) == wide
+
+
+def test_honest_rounding_never_trips_the_first_launch_check():
+    def ill_conditioned(x):
+        centred = x - x.mean(1, keepdim=True)
+        return centred.sum(1), x.softmax(1).sum(1).floor(), (x.sum(1) / 7).sin(), x.log().exp() == x
+
+    f = jit(ill_conditioned, executors=["triton"], strict=True)
+    for _ in range(2):
+        f(randn(40, 500).abs() * 1000)
+    assert cache_info(f).hits == 1  # and a KernelWarning would have been an error
+
+
+def break_build(monkeypatch):
+    monkeypatch.setitem(operations._FLOAT32, "mul", "{0} ** ** {1}")
+
+
+def break_values(monkeypatch):
+    monkeypatch.setitem(operations._FLOAT32, "mul", "{0} * {1} * 1.001")
+
+
+def break_a_later_launch(monkeypatch):
+    launch, count = program.TritonProgram.__call__, iter(range(100))
+
+    def flaky(self, *inputs):
+        if next(count) >= 2:
+            raise RuntimeError("launch failed")
+        return launch(self, *inputs)
+
+    monkeypatch.setattr(program.TritonProgram, "__call__", flaky)
+
+
+@pytest.mark.parametrize("damage", [break_build, break_values, break_a_later_launch])
+def test_a_failing_kernel_falls_to_torch(damage, monkeypatch):
+    damage(monkeypatch)
+    f = jit(lambda x, total: total.add_(x * 3).sin(), executors=["triton"], strict=True)
+    total, expected = torch.zeros(5, device=DEVICE), torch.zeros(5, device=DEVICE)
+    with pytest.warns(KernelWarning, match="so torch runs it") as caught:
+        for _ in range(5):
+            x = randn(5)
+            torch.testing.assert_close((f(x, total), total), (expected.add_(x * 3).sin(), expected))
+    assert len(caught) == 1 and cache_info(f) == (4, 1, 0)

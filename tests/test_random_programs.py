@@ -1,0 +1,11 @@
+import pytest
+import random_programs
+
+hypothesis = pytest.importorskip("hypothesis")
+
+
+@pytest.mark.filterwarnings("ignore:An output with", "ignore:var")
+@hypothesis.settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@hypothesis.given(hypothesis.strategies.randoms(use_true_random=True))
+def test_a_random_program_matches_eager(rng):
+    random_programs.check(rng)
