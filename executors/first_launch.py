@@ -18,7 +18,9 @@ from jitcore.ir import layout, prims
 from jitcore.ir.trace import Node, Trace
 
 ULPS = 4
-_NUDGE_ULPS, _SPREADS, _TRIALS = 16, 4, 6
+_SPREADS, _TRIALS = 4, 12
+# In units in the last place. Arithmetic is exact, but may round the other way once its operands have moved.
+_NUDGES = dict.fromkeys((*prims.TRANSCENDENTAL, "sum"), 16) | dict.fromkeys(("add", "sub", "mul", "div", "sqrt"), 1)
 
 
 class Mismatch(Exception):
@@ -51,19 +53,21 @@ def _results(run: Callable[..., Any], region: Trace, inputs: Sequence[Tensor]) -
 
 
 def _nudging(trial: int) -> Callable[[Node, list[Any], Any], Any]:
-    """The first two trials push everything up and down; the others push each primitive its own way."""
+    """The first two trials push everything up and down; the others push each element its own way."""
+    generator = torch.Generator().manual_seed(trial)
 
     def nudge(node: Node, args: list[Any], result: Tensor) -> Tensor:
         name = prims.short_name(node.op)
-        if not result.is_floating_point() or name not in (*prims.TRANSCENDENTAL, "sum"):
+        if not result.is_floating_point() or name not in _NUDGES:
             return result
         scale = args[0].abs().sum(args[1], keepdim=True) if name == "sum" else result.abs()
-        sign = 1 - 2 * (
-            trial if trial < 2 else hash((trial, len(node.result.name), *node.result.name.encode())) >> 8 & 1
+        signs = (
+            torch.randint(2, result.shape, generator=generator, dtype=torch.int8, device="cpu") if trial > 1 else None
         )
+        sign = 1 - 2 * (trial if signs is None else signs.to(result.device))
         # A half result is a rounded float32 one, so it moves by one step at most.
-        step = torch.finfo(result.dtype).eps * (1 if result.dtype in prims.HALVES else _NUDGE_ULPS)
-        return torch.where(scale.isfinite(), result + sign * step * scale, result)
+        step = torch.finfo(result.dtype).eps * (1 if result.dtype in prims.HALVES else _NUDGES[name])
+        return torch.where(scale.isfinite(), result + sign * scale * step, result)
 
     return nudge
 

@@ -64,7 +64,7 @@ def draw_input(rng, shape):
             values = torch.stack([values, values], -1)[..., 1]
         elif style == "expanded" and shape:
             values = values[:1].expand(shape)
-        return values.requires_grad_(tracked)
+        return values.detach().requires_grad_(tracked)
 
     return make
 
@@ -89,7 +89,7 @@ def generate(rng):
         return {name: value for name, value in scope.items() if isinstance(value, torch.Tensor)}
 
     lines, values = [], run([])
-    parameters, inexact, size = list(values), set(), {name: 3 for name in values}
+    parameters, inexact = list(values), set()
     for _ in range(rng.randint(4, 24)):
         a, b = (rng.choice(list(values)[-4:] if rng.random() < 0.6 else list(values)) for _ in range(2))
         fuzzy = any(_memory(values[name]) in {_memory(values[i]) for i in inexact} for name in (a, b))
@@ -117,9 +117,9 @@ def generate(rng):
             after = run([*lines, line if kind is WRITES else f"{target} = {line}"])
         except (RuntimeError, IndexError, TypeError, ValueError):
             continue
-        size[target] = after[target].abs().max().item() if after[target].numel() and after[target].is_signed() else 1
+        largest = after[target].detach().double().abs().max() if after[target].numel() else 0
         fuzzy = kind is INEXACT or (fuzzy and kind is not VIEWS)
-        if _is_ill_defined(template, kind, values[a], values[b], after[target], fuzzy) or not size[target] < 200:
+        if _is_ill_defined(template, kind, values[a], values[b], after[target], fuzzy) or not largest < 200:
             continue
         lines.append(line if kind is WRITES else f"{target} = {line}")
         values, inexact = after, inexact | {target} if fuzzy else inexact
@@ -145,7 +145,9 @@ def _is_ill_defined(template, kind, a, b, result, fuzzy):
         return True
     if ".to(" in template and a.is_floating_point() and result.dtype is torch.uint8:
         return True
-    return (fuzzy or result.requires_grad) and any(t.dtype in halves for t in (a, b, result))
+    dtypes = {a.dtype, b.dtype, result.dtype}
+    rough = not dtypes.isdisjoint(halves) or dtypes >= {torch.float32, torch.float64}
+    return rough and (fuzzy or result.requires_grad)
 
 
 def check(rng):

@@ -208,7 +208,7 @@ def test_an_interrupt_leaves_nothing_behind():
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_nothing_is_kept_alive_even_without_the_collector(backward):
-    f = jit(lambda x, holder: holder["layer"](x.sin()).exp(), strict=True)
+    f = jit(lambda x, holder: holder["layer"](x * 2).exp(), strict=True)
     f(torch.randn(3), {"layer": nn.Linear(3, 3)})  # the first lowering imports parts of torch
     gc.disable()
     try:

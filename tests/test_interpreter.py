@@ -1,14 +1,19 @@
 """CPython's own language tests, with each test's code run by the interpreter."""
 
-import importlib
+import functools
+import importlib.machinery
+import importlib.util
+import sys
 import unittest
-import warnings
 
 import pytest
 
 from jitcore.interpreter import Interpreter
 
-SUITES = ["grammar", "patma", "with", "scope", "generators", "yield_from", "except_star", "raise", "exception_variations", "class", "super", "keywordonlyarg", "positional_only_arg", "named_expressions", "dictcomps"]
+SUITES = [
+    "grammar", "patma", "with", "scope", "generators", "yield_from", "except_star", "raise", "exception_variations",
+    "class", "super", "keywordonlyarg", "positional_only_arg", "named_expressions", "dictcomps",
+]  # fmt: skip
 
 # Each of these inspects CPython's machinery, not the language.
 INTROSPECTIVE = {
@@ -39,20 +44,24 @@ def cases_in(suite):
         yield from cases_in(item) if isinstance(item, unittest.TestSuite) else [item]
 
 
+def load(name):
+    """Past pytest's import hook, which would rewrite the module's `assert` statements."""
+    package = importlib.util.find_spec("test")
+    spec = package and importlib.machinery.PathFinder.find_spec(name, package.submodule_search_locations)
+    if spec is None:
+        pytest.skip("this Python comes without its test package")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.mark.filterwarnings("default", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", SUITES)
 def test_cpython_suite(name):
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            module = importlib.import_module(f"test.test_{name}")
-    except ImportError:
-        pytest.skip("this Python comes without its test package")
-    result = unittest.TestResult()
+    module, result = load(f"test.test_{name}"), unittest.TestResult()
     for test in cases_in(unittest.defaultTestLoader.loadTestsFromModule(module)):
         method = test._testMethodName
         if type(test).__module__ == module.__name__ and INTROSPECTIVE.keys().isdisjoint((method, type(test).__name__)):
-            setattr(test, method, lambda run=getattr(test, method): OnlyTests().call(run))
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                test.run(result)
+            setattr(test, method, functools.partial(OnlyTests().call, getattr(test, method)))
+            test.run(result)
     assert result.testsRun and not [f"{test}\n{text}" for test, text in result.errors + result.failures]

@@ -36,8 +36,15 @@ def test_workload(name):
     assert any(oracle.kernels(f))
 
 
-UNARY = ["abs", "neg", "sign", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "erf", "erfc", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "floor", "ceil", "trunc", "round", "frac", "sigmoid", "relu", "isnan", "isinf", "signbit", "nan_to_num", "logical_not"]
-BINARY = ["add", "sub", "mul", "div", "pow", "maximum", "minimum", "fmax", "fmin", "atan2", "hypot", "copysign", "xlogy", "logaddexp", "eq", "ne", "lt", "ge"]
+UNARY = [
+    "abs", "neg", "sign", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "erf",
+    "erfc", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "floor",
+    "ceil", "trunc", "round", "frac", "sigmoid", "relu", "isnan", "isinf", "signbit", "nan_to_num", "logical_not",
+]  # fmt: skip
+BINARY = [
+    "add", "sub", "mul", "div", "pow", "maximum", "minimum", "fmax", "fmin", "atan2", "hypot", "copysign", "xlogy",
+    "logaddexp", "eq", "ne", "lt", "ge",
+]  # fmt: skip
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -129,7 +129,7 @@ def test_overwriting_an_input_that_only_the_fused_backward_needs():
     f = jit(lambda x: (x * 2).sin().sum(0), executors=["triton"], strict=True)
 
     def step():
-        leaf = torch.ones(2, 100_000, dtype=torch.float64, device=DEVICE, requires_grad=True)
+        leaf = torch.ones(2, 70_000, dtype=torch.float64, device=DEVICE, requires_grad=True)
         out = f(x := leaf * 1)
         x.zero_()
         out.sum().backward()

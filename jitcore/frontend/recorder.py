@@ -201,7 +201,7 @@ class Recorder(Interpreter):
             return self.give_up(reason, fn, *args, **kwargs)
         return self.call(self.bind_descriptor(method, fn, type(fn)), *args, **kwargs)
 
-    def enter(self, fn: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    def enter(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Interpret a Python function."""
         shadows, code = self.shadows, fn.__code__
         if self.start is None and not code.co_filename.startswith(_LIBRARIES):

@@ -114,10 +114,7 @@ def _guard_offsets(rec: Recorder, tensor: Any) -> None:
 @family(_is_operator)
 @lookaside(
     torch.Tensor,
-    *(
-        getattr(torch, f"{kind}Tensor")
-        for kind in ["Float", "Double", "Half", "BFloat16", "Long", "Int", "Bool", "Byte"]
-    ),
+    *(getattr(torch, f"{kind}Tensor") for kind in _LEGACY_TYPES),
 )
 def call(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     builder, name = rec.builder, getattr(fn, "__name__", "")

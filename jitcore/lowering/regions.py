@@ -61,6 +61,8 @@ def _lower_span(trace: Trace, start: int, end: int, last_use: dict[Any, int]) ->
     forward = Trace("forward", inputs, tracer.nodes, outputs, trace.names, "lower")
     counted = tuple(proxy for proxy in inputs if _torch.version(replay.fakes[proxy]))
     differentiable = [proxy for proxy in outputs if replay.fakes[proxy].requires_grad]
+    if any(replay.fakes[proxy].grad_fn is None for proxy in differentiable):
+        raise Unlowerable("it returns a view made without grad of a tensor that has a history", layout_known=True)
     tape = Tape(replay, [proxy for proxy in inputs if proxy in tracked], differentiable) if differentiable else None
     forward.saved = tape.derivative.residuals if tape else ()
     source = Trace("region", inputs, nodes, tuple(differentiable), trace.names, ambient=trace.ambient)

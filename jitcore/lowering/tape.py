@@ -31,7 +31,11 @@ class Derivative:
 class Tape:
     def __init__(self, replay: Replay, inputs: Sequence[Proxy], outputs: Sequence[Proxy]) -> None:
         self.replay = replay
-        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self.outputs = tuple(outputs)
+        # An edge to an input that no output depends on would run that input's own backward, which eager does not.
+        graph = _graph([replay.fakes[output] for output in outputs])
+        reached = {*graph, *(id(node.variable) for node in graph if hasattr(node, "variable"))}
+        self.inputs = tuple(p for p in inputs if (replay.fakes[p].grad_fn or id(replay.fakes[p])) in reached)
         self.natural: Cotangents = tuple(layout.preserved_strides(*output.layout) for output in outputs)
         self._saving: set[int] = set()
         self.derivative = self.differentiate(self.natural)

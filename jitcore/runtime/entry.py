@@ -40,7 +40,7 @@ class Executable:
             location = self.nodes[line].location if line in self.nodes else None
             if line >= self.commit_line:
                 if step and location:  # show the user's line, and below it only what the op itself ran
-                    error.__traceback__ = step.tb_next
+                    error.__traceback__ = None if self.nodes[line].op.name.startswith("aten.") else step.tb_next
                     exceptions.blame(error, exceptions.caller_at(*location, {}))
                 raise
             if kept:
