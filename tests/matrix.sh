@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the suite on each Python, with the oldest and the newest torch among them. Each environment takes about 6 GB.
-# Arguments such as 3.12:2.10.0 choose other pairs. With SETUP_ONLY=1 it only makes the environments.
+# Arguments such as 3.12:2.10.0 choose other pairs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 pairs=("$@")
@@ -28,6 +28,6 @@ for pair in "${pairs[@]}"; do
     touch "$venv/ready"
   fi
   echo "Python ${pair%:*}, torch ${pair#*:}"
-  [ -n "${SETUP_ONLY:-}" ] || make --no-print-directory test RUN="$venv/bin/python"
+  make --no-print-directory test RUN="$venv/bin/python"
 done
 echo "the suite passes on ${pairs[*]}"

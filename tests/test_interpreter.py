@@ -1,8 +1,8 @@
 """CPython's own language tests, with each test's code run by the interpreter."""
 
 import functools
-import importlib.machinery
 import importlib.util
+import subprocess
 import sys
 import unittest
 
@@ -44,24 +44,26 @@ def cases_in(suite):
         yield from cases_in(item) if isinstance(item, unittest.TestSuite) else [item]
 
 
-def load(name):
-    """Past pytest's import hook, which would rewrite the module's `assert` statements."""
-    package = importlib.util.find_spec("test")
-    spec = package and importlib.machinery.PathFinder.find_spec(name, package.submodule_search_locations)
-    if spec is None:
+def run_suites():
+    result = unittest.TestResult()
+    for name in SUITES:
+        module = importlib.import_module(f"test.test_{name}")
+        for test in cases_in(unittest.defaultTestLoader.loadTestsFromModule(module)):
+            method, cls = test._testMethodName, type(test)
+            if cls.__module__ == module.__name__ and INTROSPECTIVE.keys().isdisjoint((method, cls.__name__)):
+                setattr(test, method, functools.partial(OnlyTests().call, getattr(test, method)))
+                test.run(result)
+    problems = [f"{test}\n{text}" for test, text in result.errors + result.failures]
+    assert result.testsRun > 700 and not problems, "\n".join(problems)
+
+
+def test_cpython_suites():
+    if not (importlib.util.find_spec("test") and importlib.util.find_spec("test.test_grammar")):
         pytest.skip("this Python comes without its test package")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    # In a process of their own, since they walk sys.modules and pytest would rewrite their `assert` statements.
+    done = subprocess.run([sys.executable, __file__], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
 
 
-@pytest.mark.filterwarnings("default", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", SUITES)
-def test_cpython_suite(name):
-    module, result = load(f"test.test_{name}"), unittest.TestResult()
-    for test in cases_in(unittest.defaultTestLoader.loadTestsFromModule(module)):
-        method = test._testMethodName
-        if type(test).__module__ == module.__name__ and INTROSPECTIVE.keys().isdisjoint((method, type(test).__name__)):
-            setattr(test, method, functools.partial(OnlyTests().call, getattr(test, method)))
-            test.run(result)
-    assert result.testsRun and not [f"{test}\n{text}" for test, text in result.errors + result.failures]
+if __name__ == "__main__":
+    run_suites()
