@@ -27,7 +27,7 @@ class Mismatch(Exception):
     """A kernel's results are not torch's."""
 
 
-def _scratch(region: Trace, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+def scratch(region: Trace, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """The inputs, with copies for those that the region writes; and the memory of those copies."""
     written = region.written()
     groups: dict[Any, list[int]] = {}
@@ -48,7 +48,7 @@ def _scratch(region: Trace, inputs: Sequence[Tensor]) -> tuple[list[Tensor], lis
 
 
 def _results(run: Callable[..., Any], region: Trace, inputs: Sequence[Tensor]) -> list[Tensor]:
-    copies, written = _scratch(region, inputs)
+    copies, written = scratch(region, inputs)
     return [*run(*copies), *written]
 
 
@@ -81,8 +81,8 @@ def _close(got: Tensor, want: Tensor) -> Tensor:
 
 def check(program: Callable[..., Any], region: Trace, inputs: Sequence[Tensor]) -> None:
     """Raise Mismatch unless the program agrees with torch. The inputs are left as they were."""
-    got = _results(program, region, inputs)
     want = _results(lambda *args: evaluate(region, args), region, inputs)
+    got = _results(program, region, inputs)
     if [(t.dtype, t.shape, t.stride()) for t in got] != [(t.dtype, t.shape, t.stride()) for t in want]:
         raise Mismatch("its results have other dtypes, shapes or strides than torch's")
     wrong = [~_close(*pair) for pair in zip(got, want)]

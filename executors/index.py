@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 class Variable(NamedTuple):
     name: str
     size: int
+    source: Any = None  # for an indirect index, the scalar expression that gives its value
 
 
 class Digit(NamedTuple):
@@ -40,6 +41,11 @@ class Index(NamedTuple):
         """How many values it takes, or a bound on that."""
         return min(prod(digit.size for digit, _ in self.terms), self.largest - self.constant + 1)
 
+    def sources(self) -> tuple[Any, ...]:
+        """The expressions behind its indirect variables."""
+        found = (((d.base.source,) if type(d.base) is Variable else d.base.sources()) for d, _ in self.terms)
+        return tuple(dict.fromkeys(source for sources in found for source in sources if source))
+
     def _divide(self, divisor: int) -> tuple[Index, Index]:
         """`high` and `low` such that this is `high * divisor + low`."""
         high, low = [], []
@@ -67,7 +73,7 @@ class Index(NamedTuple):
         def value(digit: Digit) -> Index:
             if type(digit.base) is not Variable:
                 return digit.base.substitute(values).digit(digit.divisor, digit.size)
-            whole = values[digit.base]
+            whole = values[digit.base] if digit.base in values else of(digit.base)
             return whole if digit.size == digit.base.size else whole.digit(digit.divisor, digit.size)
 
         return combine([value(digit) for digit, _ in self.terms], [scale for _, scale in self.terms], self.constant)

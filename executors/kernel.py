@@ -1,37 +1,42 @@
-"""The description of a kernel that code generators work from: an iteration space, and stores of scalar expressions."""
+"""The description of a kernel that code generators work from: iteration spaces, and stores of scalar expressions."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from math import prod
 
+import torch
+
+from jitcore.executors import index as indices
 from jitcore.executors.index import Index, Variable
-from jitcore.executors.loops import Loop
-from jitcore.executors.placement import Placement
+from jitcore.executors.placement import Placement, tiled
 from jitcore.executors.scalars import REDUCTIONS, Scalar, Scalars, in_order
 from jitcore.ir import layout, prims
 from jitcore.ir.trace import Trace
 from jitcore.ir.values import Proxy
 
 
-class Store(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Store:
     tensor: Proxy
-    index: Index  # type: ignore[assignment]
+    index: Index
     value: Scalar
 
 
 @dataclass(eq=False)
-class Kernel:
-    """Each `x` is independent of the others, and reductions run over `r`. Loads see memory as it was at the launch."""
+class Section:
+    """Each `x` is independent of the others, and reductions run over `r`. Loads see memory as it was at the launch.
 
-    name: str
-    region: Trace  # the primitives that it stands for
+    With a `group`, one program takes that many consecutive rows, and stores its sums across them at `p`, its number.
+    """
+
     x: Variable
     r: Variable
     stores: list[Store]
+    group: int = 0
 
     @cached_property
     def scalars(self) -> list[Scalar]:
@@ -42,59 +47,83 @@ class Kernel:
         return [scalar for scalar in self.scalars if scalar.op == "load"]
 
     @cached_property
-    def varying(self) -> set[Scalar]:
-        """The expressions that depend on `r`."""
-        found: set[Scalar] = set()
-        for scalar in self.scalars:
-            if scalar.op not in REDUCTIONS and (
-                self.r in scalar.index.variables() or not found.isdisjoint(scalar.operands)
-            ):
-                found.add(scalar)
-        return found
+    def reduces(self) -> bool:
+        return any(scalar.op in (*REDUCTIONS, "across") for scalar in self.scalars)
 
     @cached_property
-    def rounds(self) -> list[list[Scalar]]:
-        """The reductions, grouped so that each group needs only those before it."""
-        depth: dict[Scalar, int] = {}
-        groups: dict[int, list[Scalar]] = defaultdict(list)
+    def depends(self) -> dict[Scalar, frozenset[Variable]]:
+        """Which of `x` and `r` each expression varies with."""
+        found: dict[Scalar, frozenset[Variable]] = {}
         for scalar in self.scalars:
-            depth[scalar] = max((depth[operand] for operand in scalar.operands), default=0) + (scalar.op in REDUCTIONS)
-            if scalar.op in REDUCTIONS:
-                groups[depth[scalar]].append(scalar)
-        return [groups[level] for level in sorted(groups)]
+            own = frozenset(scalar.index.variables() & {self.x, self.r}).union(*map(found.__getitem__, scalar.operands))
+            found[scalar] = frozenset([self.x]) if scalar.op in REDUCTIONS else own
+        return found
+
+    def traffic(self, loads: Iterable[Scalar]) -> list[tuple[Proxy, int]]:
+        """How many distinct elements each load reads. For an indirect one it is an upper bound."""
+        points = {load: prod(variable.size for variable in self.depends[load]) for load in loads}
+        return [(load.tensor, min(load.index.distinct(), count)) for load, count in points.items() if load.tensor]
+
+
+@dataclass(eq=False)
+class Kernel:
+    """One launch. Its sections are independent of each other."""
+
+    name: str
+    region: Trace  # the primitives that it stands for
+    sections: list[Section]
+
+    @property
+    def device(self) -> torch.device:
+        return self.sections[0].stores[0].tensor.device
+
+    @property
+    def validates(self) -> bool:
+        return any(scalar.op == "in_range" for section in self.sections for scalar in section.scalars)
 
     @property
     def bytes_read(self) -> int:
-        return distinct_bytes((load.tensor, load.index) for load in self.loads if load.tensor)
+        return distinct_bytes(pair for section in self.sections for pair in section.traffic(section.loads))
 
     @property
     def bytes_written(self) -> int:
-        return distinct_bytes((store.tensor, store.index) for store in self.stores)
+        return distinct_bytes((s.tensor, s.index.distinct()) for section in self.sections for s in section.stores)
 
 
-def distinct_bytes(accesses: Iterable[tuple[Proxy, Index]]) -> int:
+def distinct_bytes(accesses: Iterable[tuple[Proxy, int]]) -> int:
     counts: dict[Proxy, int] = defaultdict(int)
-    for tensor, index in set(accesses):
-        counts[tensor] += index.distinct()
+    for tensor, count in accesses:
+        counts[tensor] += count
     return sum(min(count, layout.distinct_elements(*t.layout)) * t.dtype.itemsize for t, count in counts.items())
 
 
-def build_kernel(name: str, region: Trace, loops: list[Loop], placement: Placement) -> Kernel:
-    scalars = Scalars()
+def _section(placement: Placement, visible: set[Proxy]) -> Section:
+    scalars, x, group = Scalars(), placement.x, placement.group
     memory: dict[tuple[Proxy, Index], Scalar] = {}  # what earlier loops stored, for later ones to take from registers
-    for loop in loops:
-        assignment = placement.assignments[loop]
+    for loop in sorted(placement.assignments, key=lambda loop: loop.position):
+        assignment = dict(placement.assignments[loop])
         placed: dict[Scalar, Scalar] = {}
         for scalar in in_order([loop.body]):
-            index, operands = scalar.index.substitute(assignment), tuple(placed[o] for o in scalar.operands)
+            for variable in (v for v in scalar.index.variables() if v.source):
+                assignment[variable] = indices.of(variable._replace(source=placed[variable.source]))
+            index = scalar.index.substitute(assignment)
+            operands = () if scalar.index.terms else tuple(placed[operand] for operand in scalar.operands)
             stored = memory.get((scalar.tensor, index)) if scalar.tensor else None
             placed[scalar] = stored or scalars.make(
                 scalar.op, scalar.dtype, operands, scalar.tensor, index, scalar.value
             )
         value, target = placed[loop.body], loop.accesses[-1]
-        if loop.reduced:
+        index = target.index.substitute(assignment)
+        if loop in placement.across:
+            first_row = indices.combine([indices.of(Variable("p", x.size // group))], [group])
+            value, index = scalars.make("across", value.dtype, (value,)), index.substitute({x: first_row})
+        elif loop.reduced:
             value = scalars.make(prims.short_name(loop.node.op), value.dtype, (value,))
-        memory[target.tensor, target.index.substitute(assignment)] = value
-    visible = {*region.inputs, *region.outputs}
+        memory[target.tensor, index] = value
     stores = [Store(tensor, index, value) for (tensor, index), value in memory.items() if tensor in visible]
-    return Kernel(name, region, placement.x, placement.r, stores)
+    return Section(x, placement.r, stores, group)
+
+
+def build_kernel(name: str, region: Trace, placements: Sequence[Placement]) -> Kernel:
+    sections = [_section(tiled(placement), {*region.inputs, *region.outputs}) for placement in placements]
+    return Kernel(name, region, [section for section in sections if section.stores])

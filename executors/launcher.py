@@ -12,6 +12,7 @@ from jitcore.errors import KernelWarning
 from jitcore.executors import first_launch
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.protocol import Executor, Program
+from jitcore.executors.torch_eager import evaluate
 
 
 class Launcher:
@@ -36,12 +37,15 @@ class Launcher:
             if not program.verified:
                 first_launch.check(program, self.kernel.region, inputs)
                 program.verified = True
+                program.tune(inputs)
             return program(*inputs)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             if len(executors) == 1:
                 raise
+            if self.kernel.validates:
+                evaluate(self.kernel.region, inputs)  # raises if the fault is a bad index and not the kernel
             self.executors = executors[1:]
             vars(self).pop("program", None)
             where = self.kernel.region.nodes[-1].location

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from jitcore.ir import layout, prims
 from jitcore.ir.trace import Kind, Node, Trace
 from jitcore.ir.values import Proxy, Storage
 
-_MAX_DEPTH, _MAX_LOADS = 48, 12
+_MAX_DEPTH, _MAX_LOADS = 48, 16
 _RECOMPUTE_LIMIT = 4  # how often a transcendental may be evaluated for each of its results
 
 Coordinates = tuple[Index, ...]
@@ -73,6 +74,10 @@ class LoopNest:
                 for u in users[node.result]
             ]
             horizon[node.result] = max([self.position[node], *ends])
+        views = (node.result for node in trace.nodes if node.op.kind is Kind.VIEW)
+        partly_read = {self.base(view) for view in views if view.nbytes < self.base(view).nbytes}
+        partly_read.update(self.base(node.args[0]) for node in pointwise if node.op is prims.OPS["take"])
+        validating: set[Proxy] = set()
         loads: dict[Proxy, set[Proxy]] = {}
         depth: dict[Proxy, int] = {}
         for node in pointwise:
@@ -83,6 +88,10 @@ class LoopNest:
             overwritten = any(start < at <= end for tensor in read for at in writes.get(tensor.storage, ()))
             if out in self.escaping or out.storage in writes or overwritten or not layout.is_dense(*out.layout):
                 continue
+            if node.op is prims.OPS["in_range"] or not validating.isdisjoint(bases):
+                if out in partly_read:  # every index must be checked, whether or not its result is used
+                    continue
+                validating.add(out)
             if level <= _MAX_DEPTH and len(read) <= _MAX_LOADS and _cheaper_inlined(node, read, users[out]):
                 loads[out], depth[out] = read, level
         return set(loads)
@@ -116,9 +125,37 @@ class LoopNest:
             return make("index", dtype, index=indices.combine(at, node.args[1]))
         if name == "copy":
             return self._operand(node.args[0], at, dtype)
+        if name in _MOVERS:
+            return _MOVERS[name](self, at, *node.args)
         args = node.args[:1] if name == "cast" else node.args
         shared = [arg for arg in args if isinstance(arg, Proxy)][-1].dtype
         return make(name, dtype, tuple(self._operand(arg, at, shared) for arg in args))
+
+    def _embed(self, at: Coordinates, x: Proxy, rest: Any, shape: Any, starts: Any) -> Scalar:
+        # Coordinates wrap around, so every load is in bounds even where its value is not used.
+        own = tuple(
+            i._replace(constant=i.constant + -start % size).digit(1, size) if size < full else i
+            for i, start, size, full in zip(at, starts, x.shape, shape)
+        )
+        value, other = self._value(x, own), self._operand(rest, at, x.dtype)
+        for index, start, size in zip(at, starts, x.shape):
+            if index.constant < start or index.largest >= start + size:
+                test = self._scalars.make("inside", torch.bool, index=index, value=(start, start + size))
+                value = self._scalars.make("where", x.dtype, (test, value, other)) if index.terms else other
+        return value
+
+    def _take(self, at: Coordinates, x: Proxy, index: Proxy, dim: int) -> Scalar:
+        chosen = Variable("i", x.shape[dim], self._operand(index, at, index.dtype))
+        return self._operand(x, (*at[:dim], indices.of(chosen), *at[dim + 1 :]), x.dtype)
+
+    def _in_range(self, at: Coordinates, index: Proxy, *limits: int) -> Scalar:
+        return self._scalars.make("in_range", index.dtype, (self._operand(index, at, index.dtype),), value=limits)
+
+    def _uniform(self, at: Coordinates, seed: Proxy, shape: Any, device: Any) -> Scalar:
+        make, position = self._scalars.make, indices.combine(at, layout.contiguous_strides(shape))
+        return make(
+            "uniform", torch.float32, (make("seed", seed.dtype, (), seed), make("index", torch.int64, index=position))
+        )
 
     def _loop(self, node: Node) -> Loop:
         kind = node.op.kind
@@ -156,10 +193,20 @@ class LoopNest:
         return sorted(found, key=self.position.__getitem__)
 
 
+_MOVERS: dict[str, Callable[..., Scalar]] = {
+    "embed": LoopNest._embed,
+    "take": LoopNest._take,
+    "in_range": LoopNest._in_range,
+    "uniform": LoopNest._uniform,
+}
+
+
 def _cheaper_inlined(node: Node, loads: set[Proxy], users: list[Node]) -> bool:
     """A loop of its own costs nothing if it ends up in its users' kernel, and else a store and loads."""
     out = node.result
-    costly = prims.short_name(node.op) in prims.TRANSCENDENTAL and out.numel > 1
+    if out.numel == 1:
+        return True
+    costly = prims.short_name(node.op) in prims.TRANSCENDENTAL
     if costly and any((user.result or user.args[0]).numel > _RECOMPUTE_LIMIT * out.numel for user in users):
         return False
     return len(users) < 2 or sum(min(t.nbytes, out.numel * t.dtype.itemsize) for t in loads) <= 2 * out.nbytes

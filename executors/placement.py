@@ -1,26 +1,34 @@
-"""Fits several loops into one iteration space: rows `x`, each of which a program reduces over `r`."""
+"""Fits several loops into one iteration space: rows `x`, each of which a program reduces over `r`.
+
+A program may also take a group of consecutive rows and sum across them, which gives partial column sums in the pass
+that has the rows in registers anyway.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 
 from jitcore.executors import index as indices
-from jitcore.executors.index import Index, Variable
+from jitcore.executors.index import Digit, Index, Variable
 from jitcore.executors.loops import Access, Loop
-from jitcore.ir import layout
+from jitcore.ir import layout, prims
 
 Assignment = dict[Variable, Index]
+
+# A group's running sums stay in registers, so either its rows are short or it is small enough to be one block.
+ROW_IN_REGISTERS, GROUP_IN_ONE_BLOCK = 8192, 8
 
 
 @dataclass
 class Placement:
-    leader: Loop
     x: Variable
     r: Variable
     assignments: dict[Loop, Assignment] = field(default_factory=dict)  # each loop's variables in terms of x and r
     accesses: list[Access] = field(default_factory=list)
+    group: int = 0  # how many rows the loops in `across` sum over
+    across: frozenset[Loop] = frozenset()
 
 
 def _size(variables: Sequence[Variable]) -> int:
@@ -75,7 +83,7 @@ def _linked(loop: Loop, placement: Placement) -> Iterator[Assignment | None]:
                     yield found | _spread(indices.of(placement.r), rest, _strides(_widest(loop)))
 
 
-def _covers(assignment: Assignment, variables: Sequence[Variable], *spaces: Variable) -> bool:
+def _covers(assignment: Assignment, variables: Sequence[Variable], *spaces: Digit) -> bool:
     """Whether the points of `spaces` map one to one onto those of `variables`."""
     digits = []
     for variable in variables:
@@ -84,8 +92,11 @@ def _covers(assignment: Assignment, variables: Sequence[Variable], *spaces: Vari
         if index.constant or not index.is_flat or prod(sizes) != variable.size or not layout.is_dense(sizes, scales):
             return False
         digits += [digit for digit, _ in index.terms]
-    together = indices.combine([Index(0, ((d, 1),)) for d in digits], [d.divisor for d in digits])
-    return together == indices.combine([indices.of(space) for space in spaces], [1] * len(spaces))
+    return _together(digits) == _together(spaces)
+
+
+def _together(digits: Sequence[Digit]) -> Index:
+    return indices.combine([Index(0, ((digit, 1),)) for digit in digits], [digit.divisor for digit in digits])
 
 
 def _independent(a: Access, b: Access) -> bool:
@@ -97,16 +108,34 @@ def _independent(a: Access, b: Access) -> bool:
     )
 
 
+def _sums_across(loop: Loop, assignment: Assignment, placement: Placement) -> bool:
+    x, r, group = placement.x, placement.r, _size(loop.reduced)
+    if loop.node.op is not prims.OPS["sum"] or placement.group not in (0, group) or x.size % group or r.size == 1:
+        return False
+    kept = [variable for variable in loop.variables if variable not in loop.reduced]
+    return (
+        (r.size <= ROW_IN_REGISTERS or group <= GROUP_IN_ONE_BLOCK)
+        and _covers(assignment, loop.reduced, Digit(x, 1, group))
+        and _covers(assignment, kept, Digit(x, group, x.size // group), Digit(r, 1, r.size))
+    )
+
+
 def _try(loop: Loop, assignment: Assignment | None, placement: Placement, *, alone: bool = False) -> bool:
     if assignment is None:
         return False
-    x, r = placement.x, placement.r
+    x, r = Digit(placement.x, 1, placement.x.size), Digit(placement.r, 1, placement.r.size)
     rows = [variable for variable in loop.variables if variable not in loop.reduced]
     if loop.reduced:
         fits = _covers(assignment, rows, x) and _covers(assignment, loop.reduced, r)
     else:
         fits = _covers(assignment, rows, x) or _covers(assignment, rows, x, r)
-    if not fits:
+    across = not fits and _sums_across(loop, assignment, placement)
+    if not fits and not across:
+        return False
+    # The sums across a group are complete only when the program ends.
+    late = {other.accesses[-1].tensor.storage for other in placement.across}
+    taken = {access.tensor.storage for access in placement.accesses}
+    if any(a.tensor.storage in late for a in loop.accesses) or (across and loop.accesses[-1].tensor.storage in taken):
         return False
     accesses = [access._replace(index=access.index.substitute(assignment)) for access in loop.accesses]
     if not all(_independent(own, other) for own in accesses for other in placement.accesses):
@@ -115,17 +144,25 @@ def _try(loop: Loop, assignment: Assignment | None, placement: Placement, *, alo
     if not alone and shared.isdisjoint(access[:2] for access in accesses):  # nothing would be saved
         return False
     placement.assignments[loop] = assignment
+    if across:
+        placement.group, placement.across = _size(loop.reduced), placement.across | {loop}
     placement.accesses += dict.fromkeys(access for access in accesses if access not in placement.accesses)
     return True
 
 
+def _along_memory(loop: Loop) -> bool:
+    """Whether a loop reduces the dimension in which its main operand is contiguous."""
+    digit = fastest_digit(_widest(loop).index)
+    return digit is not None and digit.base in loop.reduced
+
+
 def place(loops: Sequence[Loop], earlier: Placement | None = None) -> Placement | None:
     """`earlier` is a placement of some of the loops, to build on if it can be."""
-    leader = next((loop for loop in loops if loop.reduced), None) or max(loops, key=lambda loop: _size(loop.variables))
+    leader = max(loops, key=lambda loop: (bool(loop.reduced), _along_memory(loop), _size(loop.variables)))
     extent = _size(leader.reduced)
-    placement = Placement(leader, Variable("x", _size(leader.variables) // extent), Variable("r", extent))
-    if earlier and (earlier.x, earlier.r) == (placement.x, placement.r):
-        placement = Placement(earlier.leader, earlier.x, earlier.r, dict(earlier.assignments), list(earlier.accesses))
+    placement = Placement(Variable("x", _size(leader.variables) // extent), Variable("r", extent))
+    if earlier and leader in earlier.assignments and (earlier.x, earlier.r) == (placement.x, placement.r):
+        placement = replace(earlier, assignments=dict(earlier.assignments), accesses=list(earlier.accesses))
     else:
         _try(leader, _natural(leader, placement), placement, alone=True)
     waiting = [loop for loop in loops if loop not in placement.assignments]
@@ -142,4 +179,24 @@ def _fit(loop: Loop, placement: Placement) -> bool:
         return False
     return any(_try(loop, found, placement) for found in _linked(loop, placement)) or _try(
         loop, _natural(loop, placement), placement
+    )
+
+
+def fastest_digit(index: Index) -> Digit | None:
+    """The digit along which an access moves through memory in the smallest steps."""
+    return min(index.terms, key=lambda term: term[1])[0] if index.terms else None
+
+
+def tiled(placement: Placement) -> Placement:
+    """An elementwise kernel with a transposed operand, as rows and columns, so that each operand is read in runs."""
+    x = placement.x
+    digits = (fastest_digit(a.index) for a in placement.accesses if 2 * a.index.distinct() >= x.size)
+    runs = (d.divisor for d in digits if d and d.base == x and min(d.divisor, d.size) >= 8 and x.size % d.divisor == 0)
+    if placement.r.size > 1 or (width := next(runs, 0)) == 0:
+        return placement
+    rows, columns = Variable("x", x.size // width), Variable("r", width)
+    split = {x: indices.combine([indices.of(rows), indices.of(columns)], [width, 1])}
+    assignments = {loop: {v: i.substitute(split) for v, i in a.items()} for loop, a in placement.assignments.items()}
+    return Placement(
+        rows, columns, assignments, [a._replace(index=a.index.substitute(split)) for a in placement.accesses]
     )

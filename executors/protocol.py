@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,9 @@ class Program(ABC):
     @abstractmethod
     def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Make the region's writes, and return its outputs with their proxies' strides."""
+
+    def tune(self, inputs: Sequence[torch.Tensor]) -> None:  # noqa: B027
+        """Called once its results are verified. It may time itself, but must leave the inputs as they are."""
 
     def build(self, capability: int) -> Any:
         """Compile for a GPU architecture, such as 90, without running."""

@@ -15,9 +15,17 @@ REDUCTIONS = ("sum", "amax", "amin")
 _ORIGIN = Index()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Scalar:
-    """`op` is "load", "constant", "index", or a primitive's name."""
+    """`op` is a primitive's name, or one of these.
+
+    load      `tensor` at `index`
+    seed      the number in `tensor`, which is on the host
+    constant  `value`
+    index     the value of `index`
+    inside    whether `index` lies in the range `value`
+    across    the sum of its operand over the rows of a group
+    """
 
     op: str
     dtype: torch.dtype
@@ -42,6 +50,7 @@ class Scalars:
         index: Index = _ORIGIN,
         value: Any = None,
     ) -> Scalar:
+        operands = operands or index.sources()
         key = op, dtype, operands, tensor, index, repr(value)
         if key not in self._made:
             self._made[key] = Scalar(op, dtype, operands, tensor, index, value)

@@ -11,11 +11,13 @@ from jitcore.executors import EXECUTORS
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.launcher import Launcher
 from jitcore.executors.protocol import Executor
+from jitcore.options import Options
 
 
 class Selection:
-    def __init__(self, names: tuple[str, ...] | None, *, planning: bool = False) -> None:
-        self.names, self.planning = names, planning
+    def __init__(self, options: Options, *, planning: bool = False) -> None:
+        self.names, self.planning = options.executors, planning
+        self.fast_random, self.cuda_graphs = options.fast_random, options.cuda_graphs and not planning
         self._chains: dict[torch.device, list[Executor]] = {}
 
     def chain(self, device: torch.device) -> list[Executor]:
@@ -37,4 +39,4 @@ class Selection:
         return len(self.chain(device)) > 1
 
     def launcher(self, kernel: Kernel) -> Launcher:
-        return Launcher(kernel, self.chain(kernel.stores[0].tensor.device))
+        return Launcher(kernel, self.chain(kernel.device))

@@ -32,8 +32,14 @@ class Pipeline:
     fusing: bool
 
     def simplify(self, stages: list[Trace]) -> list[Trace]:
-        to_primitives: list[Pass] = [partial(decompose, claims=self.executors.fuses), overwrites] if self.fusing else []
-        return _run(stages, *map(_named, self.user_passes), *to_primitives, common_subexpressions, dead_code)
+        to_primitives: list[Pass] = [
+            dead_code,
+            partial(decompose, claims=self.executors.fuses, fast_random=self.executors.fast_random),
+            overwrites,
+        ]
+        return _run(
+            stages, *map(_named, self.user_passes), *to_primitives * self.fusing, common_subexpressions, dead_code
+        )
 
     def differentiate(self, derivative: Derivative, residuals: Renaming) -> list[Trace]:
         """The backward's first stages, reading the residuals under the names that the forward's passes gave them."""

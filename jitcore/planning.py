@@ -16,6 +16,7 @@ from jitcore.executors.protocol import Program
 from jitcore.executors.selection import Selection
 from jitcore.frontend import Recorder, Stopped
 from jitcore.interpreter import exceptions
+from jitcore.ir import prims
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.values import Proxy, leaves
 from jitcore.runtime.cache import Cache
@@ -65,7 +66,7 @@ def _library_step(node: Node) -> Step | None:
     made = [out for out in node.outputs if isinstance(out, Proxy)]
     reads = [value for value in node.inputs if isinstance(value, Proxy)]
     bookkeeping = node.op.kind is Kind.OPAQUE and not (node.observed and (made or reads))
-    if bookkeeping or name.startswith(_ALLOCATIONS) or (is_view(node) and not node.writes):
+    if bookkeeping or node.op is prims.SEED or name.startswith(_ALLOCATIONS) or (is_view(node) and not node.writes):
         return None
     reads = reads[1:] if name.startswith(_BLIND) or "_like" in name else reads
     return Step("torch", name, sum(t.nbytes for t in reads), sum(t.nbytes for t in (*made, *node.writes)))
@@ -110,7 +111,7 @@ def plan(fn: Any, cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             "autograd aborts on fake CUDA tensors without CUDA; plan on meta tensors with executors=['triton']"
         )
     with _torch.without_modes():
-        compilation = Compilation(source, Selection(cache.options.executors, planning=True), cache.options.passes)
+        compilation = Compilation(source, Selection(cache.options, planning=True), cache.options.passes)
         backwards = [region.natural.stages[-1] for region in reversed(compilation.regions) if region.natural]
     saved = {
         proxy.storage: proxy.nbytes

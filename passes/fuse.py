@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import networkx as nx
 
+from jitcore.executors.cost import cost
 from jitcore.executors.kernel import Kernel, build_kernel
 from jitcore.executors.loops import Loop, LoopNest
 from jitcore.executors.placement import Placement, place
@@ -17,7 +18,9 @@ from jitcore.ir.values import Proxy, Storage
 from jitcore.passes.dead_code import dead_code
 
 # Limits that keep a kernel within its registers and the search linear.
-_MAX_LOOPS, _MAX_TENSORS, _WINDOW = 48, 32, 2048
+_MAX_LOOPS, _MAX_TENSORS, _WINDOW = 64, 40, 2048
+_MAX_SECTIONS, _MAX_ARGUMENTS, _WAITING = 32, 160, 4
+_SMALL = 1 << 22  # points of an iteration space
 
 
 @dataclass(eq=False)
@@ -29,12 +32,21 @@ class Group:
     loops: list[Loop] = field(default_factory=list)
     placement: Placement | None = None
     merged_into: Group | None = None
+    sections: list[Placement] = field(default_factory=list)  # once it shares its launch, those of all its kernels
+
+    @property
+    def large(self) -> list[Placement]:
+        return [placement for placement in self.sections if placement.x.size * placement.r.size > _SMALL]
 
     def current(self) -> Group:
         group = self
         while group.merged_into:
             group = group.merged_into
         return group
+
+
+def _made(group: Group) -> list[Proxy]:
+    return [out for loop in group.loops for out in loop.node.outputs]
 
 
 class _Planner:
@@ -97,7 +109,14 @@ class _Planner:
             return None
         if self._detour(a, b) or self._detour(b, a) or (placement := place(loops, a.placement)) is None:
             return None
-        a.loops, a.placement, a.position, b.merged_into = loops, placement, max(a.position, b.position), a
+        assert a.placement and b.placement
+        if cost(placement) > cost(a.placement) + cost(b.placement):
+            return None
+        a.loops, a.placement = loops, placement
+        return self._absorb(a, b)
+
+    def _absorb(self, a: Group, b: Group) -> Group:
+        a.position, b.merged_into = max(a.position, b.position), a
         self.graph.add_edges_from([(other, a) for other in self.graph.predecessors(b) if other is not a])
         self.graph.add_edges_from([(a, other) for other in self.graph.successors(b) if other is not a])
         self.graph.remove_node(b)
@@ -113,17 +132,45 @@ class _Planner:
             self.graph.add_edge(start, end)
         return found
 
+    def share_launches(self) -> None:
+        """Put independent kernels side by side in one launch: neighbours, and small ones that can wait."""
+        waiting: list[Group] = []
+        for group in self.order():
+            if group.node:
+                if group.node.op.kind is not Kind.VIEW:  # a large kernel does not keep its operands alive past this
+                    waiting = [other for other in waiting if not other.large]
+                continue
+            assert group.placement
+            group.sections = [group.placement]
+            if group.placement.group:
+                continue
+            host = next((other for other in reversed(waiting) if self._can_share(other, group)), None)
+            if host:
+                host.loops, host.sections = [*host.loops, *group.loops], [*host.sections, *group.sections]
+                self._absorb(host, group)
+            else:
+                waiting = [*waiting[-_WAITING:], group]
+
+    def _can_share(self, a: Group, b: Group) -> bool:
+        tensors = {access.tensor for loop in (*a.loops, *b.loops) for access in loop.accesses}
+        devices = {loop.accesses[-1].tensor.device for loop in (a.loops[0], b.loops[0])}
+        # They get one number of warps, which large kernels agree on only if their rows do.
+        alike = len({placement.r.size for placement in (*a.large, *b.large)}) < 2
+        stored = len(self.stored(a)) + len(self.stored(b)) + len(tensors - {t for g in (a, b) for t in _made(g)})
+        if not alike or len(devices) > 1 or stored > _MAX_ARGUMENTS or len(a.sections) >= _MAX_SECTIONS:
+            return False
+        return not nx.has_path(self.graph, a, b) and not nx.has_path(self.graph, b, a)
+
     def order(self) -> list[Group]:
         return list(nx.lexicographical_topological_sort(self.graph, key=lambda group: group.position))
 
     def stored(self, group: Group) -> tuple[Proxy, ...]:
         """The group's results that something outside it reads."""
-        made = (out for loop in group.loops for out in loop.node.outputs)
 
         def read_outside(proxy: Proxy) -> bool:
             return proxy in self.nest.escaping or any(u.loops and u.current() is not group for u in self.users[proxy])
 
-        return tuple(filter(read_outside, made))
+        return tuple(filter(read_outside, _made(group)))
 
 
 def materialised(trace: Trace) -> set[Storage]:
@@ -136,23 +183,21 @@ def materialised(trace: Trace) -> set[Storage]:
 
 def fuse(trace: Trace, launcher: Callable[[Kernel], Callable[..., object]]) -> Trace:
     planner = _Planner(trace)
+    planner.share_launches()
     nodes = []
     for group in planner.order():
         if group.node:
             nodes.append(group.node)
             continue
-        assert group.placement
         body, outputs = planner.nest.nodes_of(group.loops), planner.stored(group)
         inputs = free_values(body)
         label = _label(body)
         region = Trace(trace.names.fresh(f"fused_{label}"), inputs, body, outputs, trace.names, "fuse")
-        kernel = build_kernel(f"fused_{label}", region, group.loops, group.placement)
+        kernel = build_kernel(f"fused_{label}", region, group.sections)
         op = Op(region.name, launcher(kernel), Kind.KERNEL, bodies=(region,))
-        writes = tuple(store.tensor for store in kernel.stores if store.tensor not in outputs)
+        writes = tuple(store.tensor for part in kernel.sections for store in part.stores if store.tensor not in outputs)
         nodes.append(Node(op, inputs, {}, outputs, tuple(dict.fromkeys(writes)), group.loops[-1].node.location))
-    fused = dead_code(trace.derive("fuse", nodes))
-    fused.stage = "fuse"
-    return fused
+    return replace(dead_code(trace.derive("fuse", nodes)), stage="fuse")
 
 
 def _label(nodes: list[Node]) -> str:

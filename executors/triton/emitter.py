@@ -1,171 +1,179 @@
-"""A kernel description as Triton source."""
+"""A kernel description as Triton source: its loops, and the order in which things happen in them."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
-import torch
-
-from jitcore.executors.index import Digit, Index, Variable
-from jitcore.executors.kernel import Kernel, Store, distinct_bytes
-from jitcore.executors.scalars import Scalar, in_order
+from jitcore.executors.index import Index, Variable
+from jitcore.executors.kernel import Kernel, Section, Store, distinct_bytes
+from jitcore.executors.scalars import REDUCTIONS, Scalar
 from jitcore.executors.triton import operations
-from jitcore.executors.triton.schedule import Schedule
-from jitcore.ir import prims
+from jitcore.executors.triton.reductions import Reduction, one_pass
+from jitcore.executors.triton.schedule import Blocks, Schedule, programs
+from jitcore.executors.triton.writer import Writer
 from jitcore.ir.values import Proxy
-
-_BLOCK = "[XBLOCK, RBLOCK]"
-_COMBINE = {"sum": "add", "amax": "maximum", "amin": "minimum"}
-
-
-def _identity(reduction: Scalar) -> float:
-    if reduction.op == "sum":
-        return 0
-    if reduction.dtype.is_floating_point:
-        return -math.inf if reduction.op == "amax" else math.inf
-    limits = torch.iinfo(reduction.dtype)
-    return limits.min if reduction.op == "amax" else limits.max
-
-
-def _digit(digit: Digit) -> str:
-    plain = type(digit.base) is Variable
-    text, bound = (digit.base.name, digit.base.size) if plain else (f"({_index(digit.base)})", digit.base.largest + 1)
-    text += f" // {digit.divisor}" if digit.divisor > 1 else ""
-    return text + (f" % {digit.size}" if digit.divisor * digit.size < bound else "")
-
-
-def _index(index: Index) -> str:
-    terms = sorted(index.terms, key=lambda term: -term[1])
-    parts = [_digit(digit) if scale == 1 else f"{_digit(digit)} * {scale}" for digit, scale in terms]
-    return " + ".join([*parts, *([str(index.constant)] if index.constant or not parts else [])])
-
-
-class Emitter:
-    def __init__(self, kernel: Kernel, schedule: Schedule) -> None:
-        self.kernel, self.schedule = kernel, schedule
-        region = kernel.region
-        touched = {load.tensor for load in kernel.loads} | {store.tensor for store in kernel.stores}
-        self.used = [position for position, proxy in enumerate(region.inputs) if proxy in touched]
-        self.pointers: dict[Proxy, str] = {region.inputs[position]: f"in{n}" for n, position in enumerate(self.used)}
-        self.pointers |= {proxy: f"out{n}" for n, proxy in enumerate(region.outputs)}
-        self.ragged = {kernel.x: kernel.x.size % schedule.x_block, kernel.r: kernel.r.size % schedule.r_block}
-        indices = [scalar.index for scalar in kernel.scalars] + [store.index for store in kernel.stores]
-        reach = max(kernel.x.size + schedule.x_block, kernel.r.size + schedule.r_block, *map(_reach, indices))
-        self.widen = ".to(tl.int64)" if reach >= 2**31 else ""
-        self.names: dict[Scalar, str] = {}
-        self.lines: list[str] = []
-        self.indent = "    "
-        self.count = 0
-        self.bytes_loaded = 0  # by loops over r, each counted apart
-        self.source = self._function()
-
-    def _line(self, text: str) -> None:
-        self.lines.append(self.indent + text)
-
-    def _assign(self, text: str, prefix: str = "v") -> str:
-        self.count += 1
-        self._line(f"{prefix}{self.count} = {text}")
-        return f"{prefix}{self.count}"
-
-    def _mask(self, variables: set[Variable]) -> str:
-        masks = [f"{v.name}_mask" for v in (self.kernel.x, self.kernel.r) if v in variables and self.ragged[v]]
-        return f", mask={' & '.join(masks)}" if masks else ""
-
-    def _address(self, tensor: Proxy, index: Index) -> str:
-        return self.pointers[tensor] + (f" + ({_index(index)})" if index != Index() else "")
-
-    def _expression(self, scalar: Scalar) -> str:
-        if scalar.tensor:
-            load = f"tl.load({self._address(scalar.tensor, scalar.index)}{self._mask(scalar.index.variables())})"
-            return f"{load}.to(tl.float32)" if scalar.dtype in prims.HALVES else load
-        if scalar.op == "constant" or (scalar.op == "index" and not scalar.index.terms):
-            return operations.constant(scalar.index.constant if scalar.op == "index" else scalar.value, scalar.dtype)
-        if scalar.op == "index":
-            return f"({_index(scalar.index)}).to(tl.int64)"
-        return operations.apply(scalar, [self.names[operand] for operand in scalar.operands])
-
-    def _missing(self, roots: Sequence[Scalar]) -> list[Scalar]:
-        return in_order(roots, self.names)
-
-    def _compute(self, scalars: Sequence[Scalar]) -> None:
-        for scalar in scalars:
-            self.names[scalar] = self._assign(self._expression(scalar))
-
-    def _define(self, variable: Variable, start: str, block: str, axis: str) -> None:
-        self._line(f"{variable.name} = {start}tl.arange(0, {block}){self.widen}{axis}")
-        if self.ragged[variable]:
-            self._line(f"{variable.name}_mask = {variable.name} < {variable.size}")
-
-    @contextmanager
-    def _over_row(self, roots: Sequence[Scalar]) -> Iterator[None]:
-        """Compute `roots` for each block of the row. What does not vary along it is computed once, before."""
-        needed, varying = self._missing(roots), self.kernel.varying
-        if not self.schedule.looped:
-            self._compute(needed)
-            yield
-            return
-        self._compute([scalar for scalar in needed if scalar not in varying])
-        self._line(f"for start in range(0, {self.kernel.r.size}, RBLOCK):")
-        self.indent += "    "
-        self._define(self.kernel.r, "start + ", "RBLOCK", "[None, :]")
-        self._compute([scalar for scalar in needed if scalar in varying])
-        self.bytes_loaded += distinct_bytes((s.tensor, s.index) for s in needed if s.tensor and s in varying)
-        yield
-        self.indent = self.indent[:-4]
-        self.names = {scalar: name for scalar, name in self.names.items() if scalar not in varying}
-
-    def _reduce(self, reductions: list[Scalar]) -> None:
-        blocks = {}
-        if self.schedule.looped:
-            blocks = {s: self._assign(operations.constant(_identity(s), s.dtype, _BLOCK), "total") for s in reductions}
-        with self._over_row([scalar.operands[0] for scalar in reductions]):
-            for scalar in reductions:
-                value = f"tl.broadcast_to({self.names[scalar.operands[0]]}, {_BLOCK})"
-                if self.ragged[self.kernel.r]:
-                    value = f"tl.where(r_mask, {value}, {operations.constant(_identity(scalar), scalar.dtype)})"
-                if self.schedule.looped:
-                    step = Scalar(_COMBINE[scalar.op], scalar.dtype, scalar.operands)
-                    self._line(f"{blocks[scalar]} = {operations.apply(step, [blocks[scalar], value])}")
-                else:
-                    blocks[scalar] = self._assign(value)
-        for scalar, block in blocks.items():
-            result = f"tl.{scalar.op.removeprefix('a')}({block}, 1)[:, None]"
-            if scalar.op != "sum" and scalar.dtype.is_floating_point:  # `tl.max` skips NaN
-                spoilt = f"tl.max(({block} != {block}).to(tl.int32), 1)[:, None] != 0"
-                result = f"tl.where({spoilt}, {operations.constant(math.nan, scalar.dtype)}, {result})"
-            self.names[scalar] = self._assign(result)
-
-    def _store(self, stores: list[Store]) -> None:
-        kernel = self.kernel
-        # Several threads may hold one element, and all must have loaded it before one stores it.
-        if not {store.tensor for store in stores}.isdisjoint(load.tensor for load in kernel.loads):
-            self._line("tl.debug_barrier()")
-        for tensor, index, value in stores:
-            variables = index.variables()
-            address = self._address(tensor, index) + ("" if kernel.x in variables else " + x")  # x is 0 then
-            narrow = f".to({operations.TYPES[tensor.dtype]})" if tensor.dtype in prims.HALVES else ""
-            self._line(f"tl.store({address}, {self.names[value]}{narrow}{self._mask(variables)})")
-
-    def _function(self) -> str:
-        kernel, reduces = self.kernel, self.kernel.r.size > 1
-        self._define(kernel.x, f"tl.program_id(0){self.widen} * XBLOCK + ", "XBLOCK", "[:, None]" if reduces else "")
-        if reduces and not self.schedule.looped:
-            self._define(kernel.r, "", "RBLOCK", "[None, :]")
-        for reductions in kernel.rounds:
-            self._reduce(reductions)
-        along = [store for store in kernel.stores if kernel.r in store.index.variables()]
-        once = [store for store in kernel.stores if store not in along]
-        self._compute(self._missing([store.value for store in once]))
-        if along:
-            with self._over_row([store.value for store in along]):
-                self._store(along)
-        self._store(once)
-        parameters = [*self.pointers.values(), "XBLOCK: tl.constexpr", *["RBLOCK: tl.constexpr"] * reduces]
-        return "\n".join(["@triton.jit", f"def {kernel.name}({', '.join(parameters)}):", *self.lines, ""])
 
 
 def _reach(index: Index) -> int:
     inner = [_reach(digit.base) for digit, _ in index.terms if type(digit.base) is Index]
     return max([abs(index.constant), index.largest, *inner])
+
+
+def _needs_64_bits(section: Section, blocks: Blocks) -> bool:
+    indices = [scalar.index for scalar in section.scalars] + [store.index for store in section.stores]
+    return max(section.x.size + blocks.x, section.r.size + blocks.r, *map(_reach, indices)) >= 2**31
+
+
+class _SectionEmitter:
+    def __init__(self, writer: Writer, blocks: Blocks) -> None:
+        self.writer, self.section, self.blocks = writer, writer.section, blocks
+        self.looped = self.section.reduces and blocks.r < self.section.r.size
+        self.bytes_loaded = 0  # by the loops over r, each counted apart
+        self._loops = 0
+
+    def _lanes(self, variable: Variable, start: str, block: int, limit: int) -> tuple[str, bool]:
+        axis = "" if self.section.r.size == 1 else "[:, None]" if variable == self.section.x else "[None, :]"
+        return f"{start}tl.arange(0, {block}){self.writer.widen}{axis}", bool(limit % block)
+
+    def _define(self, variable: Variable, start: str, block: int) -> None:
+        text, ragged = self._lanes(variable, start, block, variable.size)
+        self.writer.define(variable, text, f"{self.writer.variable(variable)} < {variable.size}" if ragged else None)
+
+    @contextmanager
+    def _loop(self, size: int, step: int) -> Iterator[str]:
+        self._loops += 1
+        start = f"start{self._loops}{self.writer.suffix}"
+        with self.writer.block(f"for {start} in range(0, {size}, {step}):"):
+            yield start
+
+    @contextmanager
+    def _over_row(self, roots: Sequence[Scalar]) -> Iterator[str]:
+        """Compute `roots` for each block of the row. What does not vary along it is computed once, before."""
+        writer, section = self.writer, self.section
+        writer.compute(s for s in writer.missing(roots) if not self.looped or section.r not in section.depends[s])
+        with self._loop(section.r.size, self.blocks.r) if self.looped else nullcontext("") as start:
+            if self.looped:
+                self._define(section.r, f"{start} + ", self.blocks.r)
+                writer.compute(needed := writer.missing(roots))
+                self.bytes_loaded += distinct_bytes(section.traffic(s for s in needed if s.op == "load"))
+            yield start
+
+    def _rounds(self) -> list[list[Reduction]]:
+        """The reductions, grouped so that each group needs only those before it."""
+        depth: dict[Scalar, int] = {}
+        rounds: dict[int, list[Reduction]] = {}
+        for scalar in self.section.scalars:
+            depth[scalar] = max((depth[operand] for operand in scalar.operands), default=0)
+            if scalar.op in REDUCTIONS:
+                kind, operand = one_pass(self.section, scalar) if self.looped else (Reduction, scalar.operands[0])
+                depth[scalar] = depth[operand] + 1
+                rounds.setdefault(depth[scalar], []).append(kind(self.writer, self.blocks, scalar, operand))
+        return [rounds[level] for level in sorted(rounds)]
+
+    def _reduce(self, reductions: list[Reduction]) -> None:
+        running = reductions if self.looped else []
+        for reduction in running:
+            reduction.start()
+        with self._over_row([reduction.operand for reduction in reductions]) as start:
+            for reduction in running:
+                reduction.step(start)
+        for reduction in reductions:
+            self.writer.names[reduction.scalar] = self.writer.assign(
+                reduction.finish() if running else reduction.at_once()
+            )
+
+    def _store(self, stores: list[Store]) -> None:
+        # Several threads may hold one element, and all must have loaded it before one stores it.
+        if not {store.tensor for store in stores}.isdisjoint(load.tensor for load in self.section.loads):
+            self.writer.line("tl.debug_barrier()")
+        for store in stores:
+            self.writer.store(store, self.writer.names[store.value])
+
+    def _summand(self, store: Store) -> str:
+        value = f"tl.broadcast_to({self.writer.names[store.value.operands[0]]}, [{self.blocks.x}, {self.blocks.r}])"
+        zero = operations.constant(0, store.value.dtype)
+        return "".join(f"tl.where({mask}, {value}, {zero})" for mask in self.writer.mask([self.section.x])) or value
+
+    def _rows(self, totals: dict[Store, str]) -> None:
+        """Everything for one block of rows. Sums across rows go to `totals`, or to memory if there are none."""
+        writer, section = self.writer, self.section
+        for reductions in self._rounds():
+            self._reduce(reductions)
+        across = [store for store in section.stores if store.value.op == "across"]
+        along = [store for store in section.stores if store not in across and section.r in store.index.variables()]
+        once = [store for store in section.stores if store not in (*across, *along)]
+        writer.compute(writer.missing([store.value for store in once]))
+        if along or across:
+            with self._over_row([store.value for store in along] + [store.value.operands[0] for store in across]):
+                self._store(along)
+                for store in across:
+                    if totals:
+                        writer.line(f"{totals[store]} = {totals[store]} + {self._summand(store)}")
+                    else:
+                        writer.store(store, f"tl.sum({self._summand(store)}, 0)[None, :]")
+        self._store(once)
+
+    def _group(self, program: str) -> None:
+        writer, section, blocks = self.writer, self.section, self.blocks
+        writer.define(Variable("p", 0), program, None)
+        first_row, several = f"p{writer.suffix} * {section.group}", section.group > blocks.x
+        totals = {}
+        if several:
+            across = (store for store in section.stores if store.value.op == "across")
+            totals = {
+                s: writer.assign(operations.constant(0, s.value.dtype, str(list(blocks))), "total") for s in across
+            }
+            writer.compute(
+                scalar
+                for scalar in section.scalars
+                if scalar.op != "across" and section.x not in section.depends[scalar]
+            )
+        with self._loop(section.group, blocks.x) if several else nullcontext("0") as start:
+            text, ragged = self._lanes(section.x, f"{start} + ", blocks.x, section.group)
+            row = writer.assign(text, "row")
+            writer.define(section.x, f"{first_row} + {row}", f"{row} < {section.group}" if ragged else None)
+            self._rows(totals)
+        for store, total in totals.items():
+            writer.store(store, f"tl.sum({total}, 0)[None, :]")
+
+    def emit(self, program: str) -> None:
+        section, blocks = self.section, self.blocks
+        tiles = 1 if section.reduces else -(-section.r.size // blocks.r)
+        if section.r.size > 1 and not self.looped:
+            self._define(section.r, f"{program} % {tiles} * {blocks.r} + " if tiles > 1 else "", blocks.r)
+        if section.group:
+            self._group(program)
+        else:
+            self._define(section.x, f"{program}{f' // {tiles}' * (tiles > 1)} * {blocks.x} + ", blocks.x)
+            self._rows({})
+
+
+class Emitter:
+    """`parameters` are the region's inputs that the kernel takes, then its outputs. It takes `seeds` by value."""
+
+    def __init__(self, kernel: Kernel, schedule: Schedule) -> None:
+        scalars = [scalar for section in kernel.sections for scalar in section.scalars]
+        touched = {s.tensor for s in scalars} | {s.tensor for section in kernel.sections for s in section.stores}
+        self.seeds = {scalar.tensor for scalar in scalars if scalar.op == "seed"}
+        inputs = [proxy for proxy in kernel.region.inputs if proxy in touched]
+        self.parameters: dict[Proxy, str] = {proxy: f"in{n}" for n, proxy in enumerate(inputs)}
+        self.parameters |= {proxy: f"out{n}" for n, proxy in enumerate(kernel.region.outputs)}
+        self.programs = self.bytes_reread = 0
+        lines = ["@triton.jit", f"def {kernel.name}({', '.join(self.parameters.values())}):"]
+        for number, (section, blocks) in enumerate(zip(kernel.sections, schedule.blocks)):
+            alone = len(kernel.sections) == 1
+            writer = Writer(
+                section, self.parameters, lines, "" if alone else f"_{number}", _needs_64_bits(section, blocks)
+            )
+            first, self.programs = self.programs, self.programs + programs(section, blocks)
+            header = f"if (tl.program_id(0) >= {first}) & (tl.program_id(0) < {self.programs}):"
+            with nullcontext() if alone else writer.block(header):
+                emitter = _SectionEmitter(writer, blocks)
+                emitter.emit(
+                    f"(tl.program_id(0) - {first}){writer.widen}" if first else f"tl.program_id(0){writer.widen}"
+                )
+            if emitter.looped:
+                once = section.traffic(load for load in section.loads if section.r in section.depends[load])
+                self.bytes_reread += emitter.bytes_loaded - distinct_bytes(once)
+        self.source = "\n".join([*lines, ""])

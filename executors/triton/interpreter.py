@@ -1,9 +1,10 @@
-"""What Triton's interpreter lacks to run the source that a GPU gets: libdevice, and rounding to bfloat16."""
+"""What Triton's interpreter lacks to run the source that a GPU gets: libdevice, asserts and rounding to bfloat16."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,13 +43,20 @@ def _binary(left: Any, right: Any, op: Any) -> Any:
     return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
 
+def _assert(condition: Any, message: str) -> None:
+    if not condition.data.all():
+        raise AssertionError(message)
+
+
 @contextmanager
 def like_a_gpu() -> Iterator[None]:
     builder = interpreter.interpreter_builder
     # The interpreter patches Triton's modules while it runs, and NumPy warns about masked lanes.
     with alone_and_quiet(), np.errstate(all="ignore"):
-        builder.cast_impl, builder.binary_op = _cast, _binary
+        options, builder.options = builder.options, replace(builder.options, debug=True, sanitize_overflow=False)
+        builder.cast_impl, builder.binary_op, builder.create_assert = _cast, _binary, _assert
         try:
             yield
         finally:
-            del builder.cast_impl, builder.binary_op
+            builder.options = options
+            del builder.cast_impl, builder.binary_op, builder.create_assert

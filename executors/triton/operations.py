@@ -23,6 +23,7 @@ _ANY = {
 # Triton's `//` and `%` truncate, as C's do.
 _INTEGER = {
     **_ANY,
+    "uniform": "(tl.randint({0}, {1}) >> 8).to(tl.float32) * 5.960464477539063e-08",
     "neg": "-{0}",
     "bitwise_not": "~{0}",
     "quotient": "{0} // {1}",
@@ -83,6 +84,8 @@ def apply(scalar: Scalar, operands: list[str]) -> str:
         text = f"{operands[0]} ^ {constant(255, source)}"
     else:
         text = _TABLES.get(prims.compute_dtype(source), _INTEGER)[scalar.op].format(*operands, all=", ".join(operands))
-    if scalar.dtype in prims.HALVES:
+    if scalar.dtype in prims.HALVES and not (
+        scalar.op == "where" and all(o.dtype in prims.HALVES for o in scalar.operands[1:])
+    ):
         return f"{text if text.isidentifier() else f'({text})'}.to({TYPES[scalar.dtype]}).to(tl.float32)"
     return text

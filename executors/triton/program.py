@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, lru_cache
 from typing import Any
@@ -11,14 +12,16 @@ from typing import Any
 import torch
 
 from jitcore import codegen
-from jitcore.executors.kernel import Kernel, distinct_bytes
+from jitcore.executors import first_launch
+from jitcore.executors.kernel import Kernel
 from jitcore.executors.protocol import Program
-from jitcore.executors.triton import schedule
+from jitcore.executors.triton import schedule, tuning
 from jitcore.executors.triton.emitter import Emitter
 
 _HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n\n"
 # Eager neither contracts a multiply and an add across ops nor flushes denormals.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+_TUNE_ABOVE = 16 << 20  # bytes
 _POINTERS = {
     torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float64: "*fp64", torch.bool: "*i1",
     torch.uint8: "*u8", torch.int8: "*i8", torch.int16: "*i16", torch.int32: "*i32", torch.int64: "*i64",
@@ -43,58 +46,106 @@ def _load(name: str, source: str) -> Any:
     return function
 
 
-class TritonProgram(Program):
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
-        self.schedule = schedule.choose(kernel)
-        emitter = Emitter(kernel, self.schedule)
-        self.source = _HEADER + emitter.source
-        self.programs = -(-kernel.x.size // self.schedule.x_block)
-        if self.schedule.looped:
-            once = distinct_bytes((s.tensor, s.index) for s in kernel.loads if s.tensor and s in kernel.varying)
-            self.bytes_reread = emitter.bytes_loaded - once
-        self._used, self._pointers = emitter.used, emitter.pointers
-        self._device = next(iter(emitter.pointers)).device
-        self._blocks = {"XBLOCK": self.schedule.x_block} | (
-            {"RBLOCK": self.schedule.r_block} if kernel.r.size > 1 else {}
-        )
+class Variant:
+    """A kernel under one schedule."""
+
+    def __init__(self, kernel: Kernel, chosen: schedule.Schedule) -> None:
+        self.name, self.emitter = kernel.name, Emitter(kernel, chosen)
+        self.source = _HEADER + self.emitter.source
+        # `debug` keeps the asserts on indices, and would add others on every integer op.
+        self.wanted = {**_OPTIONS, "num_warps": chosen.warps, "debug": kernel.validates, "sanitize_overflow": False}
+        self._direct: Any = None
 
     @cached_property
-    def _function(self) -> Any:
-        return _load(self.kernel.name, self.source)
+    def function(self) -> Any:
+        return _load(self.name, self.source)
 
     @cached_property
-    def _options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, Any]:
         from triton.backends.nvidia.compiler import CUDAOptions
 
-        return {"num_warps": self.schedule.warps} | {k: v for k, v in _OPTIONS.items() if hasattr(CUDAOptions, k)}
+        return {name: value for name, value in self.wanted.items() if hasattr(CUDAOptions, name)}
+
+    def launch(self, arguments: list[Any]) -> None:
+        """On the current device and its current stream."""
+        grid = (self.emitter.programs, 1, 1)
+        # Triton specialises on which pointers are multiples of 16. While they all are, skip its argument binding.
+        aligned = not any(type(argument) is not int and argument.data_ptr() & 15 for argument in arguments)
+        if aligned and self._direct:
+            self._direct(*arguments)
+        elif (compiled := self.function[grid](*arguments, **self.options)) and aligned:
+            self._direct = compiled[grid]
+
+
+class TritonProgram(Program):
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.device, self.interpreted = kernel, kernel.device, interpreting()
+        self.schedule = schedule.choose(kernel)
+        self._use(Variant(kernel, self.schedule))
+        emitter = self.variant.emitter
+        inputs = enumerate(kernel.region.inputs)
+        self._taken = [(position, proxy in emitter.seeds) for position, proxy in inputs if proxy in emitter.parameters]
+
+    def _use(self, variant: Variant) -> None:
+        self.variant, self.source = variant, variant.source
+        self.programs, self.bytes_reread = variant.emitter.programs, variant.emitter.bytes_reread
 
     def _surroundings(self) -> AbstractContextManager[Any]:
-        if interpreting():
+        if self.interpreted:
             from jitcore.executors.triton import interpreter
 
             return interpreter.like_a_gpu()
-        # Triton launches on the current device, and that device's current stream.
-        return nullcontext() if self._device.index == torch.cuda.current_device() else torch.cuda.device(self._device)
+        return nullcontext() if self.device.index == torch.cuda.current_device() else torch.cuda.device(self.device)
+
+    def _run(self, variant: Variant, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        outputs = [torch.empty_strided(*p.layout, dtype=p.dtype, device=p.device) for p in self.kernel.region.outputs]
+        with self._surroundings():
+            variant.launch([int(inputs[n]) if by_value else inputs[n] for n, by_value in self._taken] + outputs)
+        return tuple(outputs)
 
     def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        outputs = tuple(
-            torch.empty_strided(*p.layout, dtype=p.dtype, device=p.device) for p in self.kernel.region.outputs
-        )
-        launch = self._function[(self.programs,)]
+        return self._run(self.variant, inputs)
+
+    def tune(self, inputs: Sequence[torch.Tensor]) -> None:
+        others = list(schedule.alternatives(self.kernel, self.schedule))
+        if not others or not _worth_tuning(self):
+            return
+        variants = [self.variant, *(Variant(self.kernel, other) for other in others)]
+        copies, _ = first_launch.scratch(self.kernel.region, inputs)
+        key = repr((_identify(self.device), [p.dtype for p in self.variant.emitter.parameters], self.source, others))
         with self._surroundings():
-            launch(*[inputs[position] for position in self._used], *outputs, **self._blocks, **self._options)
-        return outputs
+            best = tuning.fastest(key, len(variants), lambda n: _time(lambda: self._run(variants[n], copies)))
+        if best:
+            first_launch.check(lambda *args: self._run(variants[best], args), self.kernel.region, inputs)
+            self._use(variants[best])
 
     def build(self, capability: int) -> Any:
-        import triton
+        from triton import compile as compile_kernel
         from triton.backends.compiler import GPUTarget
         from triton.compiler import ASTSource
 
         if interpreting():
             raise RuntimeError("Triton cannot compile in a process that has TRITON_INTERPRET set")
-        signature = {name: _POINTERS[proxy.dtype] for proxy, name in self._pointers.items()}
-        aligned = [n for n, proxy in enumerate(self._pointers) if proxy.offset * proxy.dtype.itemsize % 16 == 0]
+        parameters, seeds = self.variant.emitter.parameters, self.variant.emitter.seeds
+        signature = {name: "i64" if p in seeds else _POINTERS[p.dtype] for p, name in parameters.items()}
+        aligned = [n for n, p in enumerate(parameters) if p not in seeds and p.offset * p.dtype.itemsize % 16 == 0]
         hints = {(n,): [["tt.divisibility", 16]] for n in aligned}  # as a launch would find them
-        source = ASTSource(self._function, signature | dict.fromkeys(self._blocks, "constexpr"), self._blocks, hints)
-        return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=self._options)
+        source = ASTSource(self.variant.function, signature, {}, hints)
+        return compile_kernel(source, target=GPUTarget("cuda", capability, 32), options=self.variant.options)
+
+
+def _worth_tuning(program: TritonProgram) -> bool:
+    large = program.kernel.bytes_read + program.kernel.bytes_written >= _TUNE_ABOVE
+    return large and not program.interpreted and not torch.cuda.is_current_stream_capturing()
+
+
+def _identify(device: torch.device) -> tuple[str, str]:
+    import triton
+
+    return triton.__version__, torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def _time(run: Callable[[], Any]) -> float:
+    from triton.testing import do_bench
+
+    return do_bench(run, warmup=2, rep=10, return_mode="median")

@@ -2,44 +2,79 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from jitcore.executors.kernel import Kernel
+from jitcore.executors.cost import MULTIPROCESSORS
+from jitcore.executors.kernel import Kernel, Section
+from jitcore.executors.placement import GROUP_IN_ONE_BLOCK, ROW_IN_REGISTERS, fastest_digit
 
-_MULTIPROCESSORS = 132  # an H100's
-_ROW_IN_REGISTERS = 8192
+_MOST_PER_WARP = 512  # elements of a block; more would spill
+_MOST_WARPS = 16
+
+
+class Blocks(NamedTuple):
+    x: int
+    r: int
 
 
 class Schedule(NamedTuple):
-    x_block: int
-    r_block: int
     warps: int
-    looped: bool  # a row does not fit in one block, so each round of reductions loops over it
+    blocks: tuple[Blocks, ...]  # for each section
 
 
 def _power_of_two(n: int) -> int:
     return 1 << (max(n, 1) - 1).bit_length()
 
 
-def _reduces_columns(kernel: Kernel) -> bool:
+def _reduces_columns(section: Section) -> bool:
     """Whether memory is contiguous along x rather than r, for the largest load."""
-    widest = max(kernel.loads, key=lambda load: load.index.distinct(), default=None)
-    terms = widest.index.terms if widest else ()
-    return bool(terms) and min(terms, key=lambda term: term[1])[0].base == kernel.x
+    widest = max(section.loads, key=lambda load: load.index.distinct(), default=None)
+    digit = fastest_digit(widest.index) if widest else None
+    return digit is not None and digit.base == section.x
+
+
+def _blocks(section: Section, most: int) -> Blocks:
+    rows, extent = _power_of_two(section.x.size), _power_of_two(section.r.size)
+    spread = _power_of_two(section.x.size // MULTIPROCESSORS + 1) // 2  # the largest block that fills the chip
+    # Each tensor that runs along the row takes registers.
+    streams = sum(section.r in section.depends[load] for load in section.loads)
+    fits = extent <= most and extent * max(streams, 2) <= 2 * ROW_IN_REGISTERS
+    if extent == 1:
+        return Blocks(min(rows, 1024, most, max(256, spread)), 1)
+    if not section.reduces:
+        side = 64 if most >= 4096 else 16
+        return Blocks(min(rows, side), min(extent, side))
+    if section.group > GROUP_IN_ONE_BLOCK or (section.group and fits and extent * section.group > 4096):
+        return Blocks(min(_power_of_two(section.group), max(1, 1024 // extent)), extent)
+    if section.group:
+        return Blocks(_power_of_two(section.group), min(extent, 4096 // _power_of_two(section.group)))
+    if _reduces_columns(section):
+        x_block = min(rows, 128, max(32, spread))
+        return Blocks(x_block, min(extent, min(most, 2048) // x_block))
+    r_block = extent if fits else min(extent, 2048, most)
+    return Blocks(min(rows, max(1, 256 // r_block, min(spread, min(most, 2048) // r_block))), r_block)
 
 
 def choose(kernel: Kernel) -> Schedule:
-    rows, extent = _power_of_two(kernel.x.size), _power_of_two(kernel.r.size)
-    spread = _power_of_two(kernel.x.size // _MULTIPROCESSORS + 1) // 2  # the largest block that fills the chip
-    if extent == 1:
-        x_block, r_block = min(rows, 1024, max(256, spread)), 1
-    elif _reduces_columns(kernel):
-        x_block = min(rows, 128, max(32, spread))
-        r_block = min(extent, 2048 // x_block)
-    else:
-        # Each tensor that runs along the row takes registers.
-        streams = sum(load in kernel.varying for load in kernel.loads)
-        r_block = extent if extent * max(streams, 2) <= 2 * _ROW_IN_REGISTERS else min(extent, 2048)
-        x_block = min(rows, max(1, 256 // r_block, min(spread, 2048 // r_block)))
-    warps = min(16, max(1, min(4, x_block * r_block // 32), x_block * r_block // 256))
-    return Schedule(x_block, r_block, warps, r_block < extent)
+    """The largest section gets what suits it, and the others make do with its warps."""
+    largest = max(kernel.sections, key=lambda section: section.x.size * section.r.size)
+    x, r = _blocks(largest, _MOST_WARPS * _MOST_PER_WARP)
+    warps = min(_MOST_WARPS, max(1, min(4, x * r // 32), x * r // 256))
+    return Schedule(warps, tuple(_blocks(section, warps * _MOST_PER_WARP) for section in kernel.sections))
+
+
+def programs(section: Section, blocks: Blocks) -> int:
+    if section.group:
+        return section.x.size // section.group
+    return -(-section.x.size // blocks.x) * (1 if section.reduces else -(-section.r.size // blocks.r))
+
+
+def alternatives(kernel: Kernel, schedule: Schedule) -> Iterator[Schedule]:
+    """Other schedules worth timing. A reduction has none: its order of summation must not depend on a timer."""
+    if any(section.reduces for section in kernel.sections):
+        return
+    for size, warps in ((2, 1), (2, 2), (0.5, 1), (0.5, 0.5), (1, 0.5)):
+        blocks = tuple(Blocks(max(1, int(x * size)), r) for x, r in schedule.blocks)
+        if 1 <= schedule.warps * warps <= _MOST_WARPS:
+            yield Schedule(int(schedule.warps * warps), blocks)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitcore.ir import layout
+from jitcore.ir import layout, philox
 from jitcore.ir.layout import Shape
 from jitcore.ir.trace import Kind, Op
 from jitcore.ir.values import Proxy
@@ -54,6 +54,31 @@ def _iota(shape: Shape, steps: Shape, device: torch.device) -> Tensor:
     return torch.arange(layout.span(shape, steps), device=device).as_strided(shape, steps).clone()
 
 
+def _embed(x: Tensor, rest: Any, shape: Shape, starts: Shape) -> Tensor:
+    result = rest.expand(shape).clone() if isinstance(rest, Tensor) else x.new_full(shape, rest)
+    result[tuple(slice(start, start + size) for start, size in zip(starts, x.shape))] = x
+    return result
+
+
+def _taken_shape(x: Any, index: Any, dim: int) -> Shape:
+    return layout.broadcast_shape((*x.shape[:dim], 1, *x.shape[dim + 1 :]), tuple(index.shape))
+
+
+def _take(x: Tensor, index: Tensor, dim: int) -> Tensor:
+    shape = _taken_shape(x, index, dim)
+    return x.expand((*shape[:dim], -1, *shape[dim + 1 :])).gather(dim, index.expand(shape))
+
+
+def _in_range(index: Tensor, low: int, size: int) -> Tensor:
+    if ((index < low) | (index >= size)).any():
+        raise IndexError(f"an index is out of range for a dimension of size {size}")
+    return index % size
+
+
+def _uniform(seed: Tensor, shape: Shape, device: torch.device) -> Tensor:
+    return (philox.bits(int(seed), _iota(shape, layout.contiguous_strides(shape), device)) >> 8).float() * 2.0**-24
+
+
 _MEANINGS: dict[Kind, dict[str, Callable[..., Any]]] = {
     Kind.POINTWISE: {
         **{name: partial(_pointwise, getattr(torch, name)) for name in (*_EXACT, *TRANSCENDENTAL, *PREDICATES)},
@@ -65,6 +90,13 @@ _MEANINGS: dict[Kind, dict[str, Callable[..., Any]]] = {
         "full": lambda shape, value, dtype, device: torch.full(shape, value, dtype=dtype, device=device),
         # At each position, the dot product of its coordinates with `steps`.
         "iota": _iota,
+        # `x` at `starts` within `shape`, and `rest` everywhere else.
+        "embed": _embed,
+        # `torch.gather` with broadcasting. Its index has come through `in_range`, which raises or wraps.
+        "take": _take,
+        "in_range": _in_range,
+        # Random in [0, 1), a function of each position and of a seed on the host.
+        "uniform": _uniform,
     },
     # The reduced dimensions stay, with size one. NaN wins in amax and amin.
     Kind.REDUCTION: {
@@ -78,6 +110,7 @@ _MEANINGS: dict[Kind, dict[str, Callable[..., Any]]] = {
 }
 OPS = {name: Op(f"prims.{name}", fn, kind) for kind, table in _MEANINGS.items() for name, fn in table.items()}
 KINDS = frozenset(_MEANINGS)
+SEED = Op("prims.seed", philox.draw_seed, Kind.LIBRARY, ordered=True, random=True)
 
 
 def short_name(op: Op) -> str:
@@ -88,6 +121,11 @@ def infer(name: str, args: tuple[Any, ...]) -> tuple[torch.dtype, torch.device, 
     """The dtype, device, shape and strides of a pointwise or reduction primitive's result."""
     if name in ("full", "iota"):
         return args[2] if name == "full" else torch.int64, args[-1], args[0], layout.contiguous_strides(args[0])
+    if name == "uniform":
+        return torch.float32, args[2], args[1], layout.contiguous_strides(args[1])
+    if name in ("embed", "take"):
+        shape = args[2] if name == "embed" else _taken_shape(*args)
+        return args[0].dtype, args[0].device, shape, layout.contiguous_strides(shape)
     tensors = [arg for arg in args if isinstance(arg, Proxy)]
     last = tensors[-1]
     if OPS[name].kind is Kind.REDUCTION:

@@ -20,7 +20,7 @@ def _fresh_result(node: Node) -> str | None:
         return f"should give {device} {dtype}{list(shape)}"
     if layout.may_overlap(*out.layout) or any(out.storage is value.storage for value in node.inputs):
         return "must give a result with memory of its own"
-    operands = node.args[1:] if node.op is prims.OPS["where"] else node.args
+    operands = node.args[1:] if prims.short_name(node.op) in ("where", "take") else node.args
     return "mixes dtypes" if len({arg.dtype for arg in operands if isinstance(arg, Proxy)}) > 1 else None
 
 

@@ -38,7 +38,7 @@ class Cache:
         self.hits = self.misses = self.fallbacks = 0
         self.last: Compilation | None = None
         self.history: deque[str] = deque(maxlen=4 * MAX_ENTRIES)
-        self._executors = Selection(options.executors)
+        self._executors = Selection(options)
         self._hold_inputs = True
         self._warned: set[Refusal] = set()
 

@@ -11,8 +11,9 @@ from jitcore import _torch
 from jitcore.ir import layout, prims
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.values import Proxy, leaves
-from jitcore.passes.decompose import activations, norms, pointwise, reductions  # noqa: F401  (they fill RULES)
-from jitcore.passes.decompose.terms import RULES, Decline, Emitter
+from jitcore.passes.decompose import activations, indexing, norms, pointwise, random, reductions  # noqa: F401  (they fill RULES)
+from jitcore.passes.decompose.foreach import per_tensor
+from jitcore.passes.decompose.terms import RULES, Decline, Emitter, Rule
 
 
 def _claimed(node: Node, claims: Callable[[torch.device], bool]) -> bool:
@@ -40,10 +41,10 @@ def _as_views(node: Node, bases: dict[Proxy, Proxy]) -> list[Node] | None:
     ]
 
 
-def _by_rule(node: Node, trace: Trace) -> list[Node] | None:
+def _by_rule(node: Node, trace: Trace, rules: dict[str, Rule]) -> list[Node] | None:
     name = _torch.schema(node.op.fn).name.removeprefix("aten::")
-    in_place = name not in RULES and name.endswith("_") and node.writes == node.args[:1]
-    rule = RULES.get(name[:-1] if in_place else name)
+    in_place = name not in rules and name.endswith("_") and node.writes == node.args[:1]
+    rule = rules.get(name[:-1] if in_place else name)
     if rule is None or any(layout.may_overlap(*t.layout) for t in (*node.outputs, *node.writes)):
         return None
     if any(t in node.writes for t in leaves(node.kwargs)) or any(out.offset for out in node.outputs):
@@ -54,12 +55,25 @@ def _by_rule(node: Node, trace: Trace) -> list[Node] | None:
         return None
 
 
-def decompose(trace: Trace, claims: Callable[[torch.device], bool]) -> Trace:
+def decompose(trace: Trace, claims: Callable[[torch.device], bool], fast_random: bool = False) -> Trace:
+    rules = RULES | (random.RULES if fast_random else {})
+    checking = rules | indexing.CHECKING
+    used = {*trace.results, *(value for node in trace.nodes for value in node.inputs)}
+    # A kernel checks an index when it gets to it, which may be after a write that eager would not have reached.
+    may_check = trace.written().isdisjoint(value.storage for value in trace.inputs)
     nodes: list[Node] = []
     bases: dict[Proxy, Proxy] = {}
-    for node in trace.nodes:
-        if not _claimed(node, claims):
-            nodes.append(node)
-        else:
-            nodes += (_as_views(node, bases) if is_view(node) and not node.writes else _by_rule(node, trace)) or [node]
+    for whole in trace.nodes:
+        parts = per_tensor(whole) or [whole]
+        rewritten: list[Node] = []
+        for node in parts:
+            found = None
+            if _claimed(node, claims):
+                usable = checking if may_check and not used.isdisjoint(node.outputs[:1]) else rules
+                found = _as_views(node, bases) if is_view(node) and not node.writes else _by_rule(node, trace, usable)
+            if found is None:
+                rewritten = [whole]
+                break
+            rewritten += found
+        nodes += rewritten
     return trace.derive("decompose", nodes)

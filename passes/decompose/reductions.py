@@ -63,10 +63,20 @@ def _any(e: Emitter, x: Term, dim: Any = None, keepdim: bool = False) -> Term:
 
 
 def moments(x: Term, dims: list[int], *, whole_rows: bool = False) -> tuple[Term, Term, Term]:
-    """The mean, the centred values and their sum of squares: two passes, which survive a large mean."""
-    mean = x.mean(dims, whole_rows=whole_rows)
-    centred = x - mean
-    return mean, centred, (centred * centred).sum(dims, whole_rows=whole_rows)
+    """The mean, the centred values and their sum of squares, in a form that survives a large mean."""
+    parts, inner, outer = x.in_parts(dims, whole_rows)
+    size = parts.count(inner)
+    mean = parts.reduce_once("sum", inner) / size
+    deviation = parts - mean
+    squares = (deviation * deviation).reduce_once("sum", inner)
+    if not outer:
+        return mean, deviation, squares
+    # Each part has its own mean and squares, so that the data is read once.
+    overall = mean.reduce_once("sum", outer) / parts.count(outer)
+    between = mean - overall
+    squares = squares.reduce_once("sum", outer) + (between * between).reduce_once("sum", outer) * size
+    overall, squares = (term.reshape(x.reduced_shape(dims)) for term in (overall, squares))
+    return overall, x - overall, squares
 
 
 @rule("var", "std", "var_mean", "std_mean")
@@ -125,14 +135,3 @@ def _log_softmax_backward(e: Emitter, grad: Term, y: Term, dim: int, input_dtype
 
 RULES["_softmax"] = lambda e, x, dim, half_to_float: _softmax(x, dim, False)
 RULES["_log_softmax"] = lambda e, x, dim, half_to_float: _softmax(x, dim, True)
-
-
-@rule("nll_loss_backward")
-def _nll_loss_backward(
-    e: Emitter, grad: Term, x: Term, target: Term, weight: Any, reduction: int, ignored: int, total: Term
-) -> Term:
-    # The forward, a library call, has checked the targets.
-    require(weight is None and x.ndim == 2)
-    target = target.to(torch.int64).reshape([x.shape[0], 1])
-    grad = grad.wide() / total.wide() if reduction == 1 else grad.wide().reshape([grad.proxy.numel, 1])
-    return (target.eq(e.iota(x.shape, 1)) & target.ne(ignored)).where(-grad, 0)

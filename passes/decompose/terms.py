@@ -21,9 +21,12 @@ from jitcore.ir.values import Names, Proxy, Storage, leaves, map_leaves
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 
-# A reduction over more elements than this, with too few rows to fill a GPU, is done in two steps.
-_SPLIT_ABOVE = {"inner": 32768, "outer": 1024}
-_ENOUGH_ROWS = {"inner": 512, "outer": 65536}
+# A large reduction with too few results to fill a GPU is done in two steps.
+_SPLIT_ABOVE = 1 << 16  # elements
+_SPLIT_WHOLE_ROWS_ABOVE = 1 << 21
+_PARTS = 256
+_ENOUGH_RESULTS = {"along memory": 128, "across memory": 8448}
+_LEAST_PART = {"along memory": 4096, "across memory": 4}
 
 
 class Decline(Exception):
@@ -35,9 +38,9 @@ def require(condition: Any) -> None:
         raise Decline
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
+def rule(*names: str, table: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
     def register(fn: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, fn))
+        table.update(dict.fromkeys(names, fn))
         return fn
 
     return register
@@ -121,27 +124,40 @@ class Term:
         )
 
     def reduce(self, name: str, dims: Sequence[int], *, whole_rows: bool = False) -> Term:
-        """Keeps the reduced dimensions. With `whole_rows`, each row stays in one program, to be used again there."""
-        dims = tuple(sorted(dim for dim in dims if self.shape[dim] > 1))
-        if not dims:
-            return self
-        outer, parts = (0, 1) if whole_rows else self._split_for(dims)
-        if parts == 1:
-            return self.emitter.emit(name, self.proxy, dims)
-        partials = self.split(outer, parts).reduce(name, [d + (d >= outer) for d in dims], whole_rows=True)
-        total = partials.reduce(name, [outer], whole_rows=True)
-        return total.reshape([1 if dim in dims else size for dim, size in enumerate(self.shape)])
+        """Keeps the reduced dimensions. With `whole_rows`, a row stays in one program, to be used again there."""
+        dims = [dim for dim in dims if self.shape[dim] > 1]
+        parts, inner, outer = self.in_parts(dims, whole_rows)
+        return parts.reduce_once(name, inner).reduce_once(name, outer).reshape(self.reduced_shape(dims))
 
-    def _split_for(self, dims: tuple[int, ...]) -> tuple[int, int]:
-        """The dimension to split for parallelism, and into how many parts."""
-        strides, count = self.proxy.strides, self.count(dims)
+    def reduce_once(self, name: str, dims: Sequence[int]) -> Term:
+        dims = tuple(sorted(dim for dim in dims if self.shape[dim] > 1))
+        return self.emitter.emit(name, self.proxy, dims) if dims else self
+
+    def reduced_shape(self, dims: Sequence[int]) -> list[int]:
+        return [1 if dim in dims else size for dim, size in enumerate(self.shape)]
+
+    def in_parts(self, dims: Sequence[int], whole_rows: bool) -> tuple[Term, list[int], list[int]]:
+        """A view, the dimensions of it to reduce first, and those that are left for a second step.
+
+        Each part is a run of memory, so that a kernel over the rows can also make the first step of a column sum.
+        """
+        strides, count, numel = self.proxy.strides, self.count(dims), self.proxy.numel
+        if numel <= (_SPLIT_WHOLE_ROWS_ABOVE if whole_rows else _SPLIT_ABOVE):
+            return self, list(dims), []
         innermost = min((d for d in range(self.ndim) if self.shape[d] > 1), key=lambda d: strides[d] or math.inf)
-        side = "inner" if innermost in dims else "outer"
-        wanted = min(_ENOUGH_ROWS[side] * count // self.proxy.numel, 8 * count // _SPLIT_ABOVE[side])
-        if count <= _SPLIT_ABOVE[side] or wanted < 2:
-            return 0, 1
-        divisors = ((d, max(n for n in range(1, wanted + 1) if self.shape[d] % n == 0)) for d in dims)
-        return max(divisors, key=lambda choice: (choice[1], strides[choice[0]]))
+        side = "along memory" if innermost in dims else "across memory"
+        wanted = min(_PARTS * (1 if side == "across memory" else 4), count // _LEAST_PART[side])
+        if numel // count >= _ENOUGH_RESULTS[side]:
+            return self, list(dims), []
+        inner, outer = sorted(dims, key=lambda dim: -strides[dim]), []
+        while len(inner) > 1 and self.shape[inner[0]] <= wanted:
+            wanted //= self.shape[inner[0]]
+            outer.append(inner.pop(0))
+        parts = max((n for n in range(2, wanted + 1) if self.shape[inner[0]] % n == 0), default=1)
+        if parts == 1:
+            return self, inner, outer
+        cut = inner[0]
+        return self.split(cut, parts), [d + (d >= cut) for d in inner], [cut, *(d + (d > cut) for d in outer)]
 
     def count(self, dims: Sequence[int]) -> int:
         return math.prod(self.shape[dim] for dim in dims)
@@ -206,6 +222,12 @@ class Emitter:
         """Each position's coordinate along `dim`, in a shape that broadcasts to `shape`."""
         sizes = tuple(size if d == dim else 1 for d, size in enumerate(shape))
         return self.emit("iota", sizes, tuple(int(d == dim) for d in range(len(shape))), self.out.device)
+
+    def uniform(self, shape: Shape) -> Term:
+        """Numbers in [0, 1) that a kernel draws itself."""
+        seed = Proxy(self.names.fresh("seed"), torch.int64, torch.device("cpu"), (), ())
+        self.nodes.append(Node(prims.SEED, (self.out.device,), {}, seed, (), self.node.location))
+        return self.emit("uniform", seed, shape, self.out.device)
 
     def write(self, destination: Term, value: Term) -> None:
         value = value.to(destination.dtype)

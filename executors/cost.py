@@ -1,0 +1,49 @@
+"""What a kernel costs, in bytes of memory traffic: the measure by which fusion decides."""
+
+from __future__ import annotations
+
+from jitcore.executors.loops import Access
+from jitcore.executors.placement import ROW_IN_REGISTERS, Placement, fastest_digit, tiled
+
+# An H100's.
+MULTIPROCESSORS = 132
+_SECTOR = 32
+_CACHE = 25 << 20  # the half of L2 that one multiprocessor sees
+_LAUNCH = 6 << 20  # two microseconds of bandwidth
+
+
+def _bytes(access: Access, points: int) -> int:
+    return min(access.index.distinct(), points) * access.tensor.dtype.itemsize
+
+
+def _programs(placement: Placement, by_columns: bool) -> int:
+    if placement.r.size == 1:
+        return placement.x.size // 256
+    return placement.x.size // (placement.group or (32 if by_columns else 1))
+
+
+def cost(placement: Placement) -> float:
+    reduces, placement = placement.r.size > 1, tiled(placement)
+    x, r = placement.x, placement.r
+    accesses = {(a.tensor, a.index): a for a in placement.accesses}.values()
+    main = fastest_digit(max(accesses, key=lambda access: _bytes(access, x.size * r.size)).index)
+    by_columns = main is not None and main.base == x
+    # A block spans both axes, unless it is one long row.
+    axes = (r,) if reduces and not by_columns and r.size >= 256 else (x, r)
+    total = 0
+    for access in accesses:
+        size, digit = _bytes(access, x.size * r.size), fastest_digit(access.index)
+        along_row = r in access.index.variables() or r.size == 1
+        scattered = (
+            digit is not None and along_row and digit.base in (x, r) and (digit.divisor > 1 or digit.base not in axes)
+        )
+        total += size * _SECTOR // access.tensor.dtype.itemsize if scattered else size
+    # A row too long for registers is loaded again to be stored, and the rows in flight may not fit in cache.
+    loads = sum(_bytes(a, x.size * r.size) for a in accesses if not a.stores and r in a.index.variables())
+    results = {a.tensor for a in placement.accesses if a.stores and r not in a.index.variables()}
+    again = any(a.tensor in results and not a.stores for a in placement.accesses) and r.size > ROW_IN_REGISTERS
+    if again and loads // x.size * min(x.size, 2 * MULTIPROCESSORS) > _CACHE:
+        total += loads
+    filled = min(1.0, max(_programs(placement, by_columns), 1) / MULTIPROCESSORS) if reduces else 1.0
+    # One multiprocessor can draw several times its share of the bandwidth.
+    return _LAUNCH + total / min(1.0, 4 * filled)

@@ -1,0 +1,41 @@
+"""A `_foreach_` op as one ordinary op for each of its tensors."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from jitcore import _torch
+from jitcore.ir.trace import Kind, Node, Op
+from jitcore.ir.values import Proxy
+
+_RENAMED = {"norm": "linalg_vector_norm"}
+
+
+def per_tensor(node: Node) -> list[Node] | None:
+    """The nodes are only for the rules to read, which go by an op's name and not by its overload."""
+    if not node.op.name.startswith("aten._foreach_"):
+        return None
+    name = _torch.schema(node.op.fn).name.removeprefix("aten::_foreach_")
+    packet = getattr(torch.ops.aten, _RENAMED.get(name, name), None)
+    args, kwargs = node.args, node.kwargs
+    if packet is None or not isinstance(args[0], list) or "out" in kwargs:
+        return None
+    if name.startswith("addc") and len(args) == 4:
+        if isinstance(args[3], Proxy):
+            return None
+        args, kwargs = args[:3], {"value": args[3]}
+    op = Op(f"aten.{name}", getattr(packet, packet.overloads()[0]), Kind.LIBRARY)
+
+    def part(position: int) -> Node:
+        def pick(arg: Any) -> Any:
+            return arg[position] if isinstance(arg, (list, tuple)) else arg
+
+        own, named = tuple(map(pick, args)), {key: pick(value) for key, value in kwargs.items()}
+        return replace(
+            node, op=op, args=own, kwargs=named, result=pick(node.result), writes=own[:1] if node.writes else ()
+        )
+
+    return [part(position) for position in range(len(args[0]))]

@@ -1,0 +1,122 @@
+"""Concatenation, padding and lookups as primitives."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from jitcore.passes.decompose.terms import Emitter, Rule, Term, as_element, require, rounded, rule
+
+# Rules that check their indices at run time.
+CHECKING: dict[str, Rule] = {}
+_MAX_PIECES = 8
+_NONE, _MEAN = 0, 1
+
+
+def _embed(e: Emitter, x: Term, rest: Any, starts: Sequence[int]) -> Term:
+    rest = rest.proxy if isinstance(rest, Term) else rounded(as_element(rest, x.dtype), x.dtype)
+    return e.emit("embed", x.proxy, rest, e.out.shape, tuple(starts))
+
+
+def _along(e: Emitter, dim: int, start: int) -> list[int]:
+    return [start * (d == dim % e.out.ndim) for d in range(e.out.ndim)]
+
+
+def _with_unit(x: Term, dim: int) -> Term:
+    dim %= x.ndim + 1
+    return x.reshape([*x.shape[:dim], 1, *x.shape[dim:]])
+
+
+@rule("cat", "stack")
+def _cat(e: Emitter, pieces: list[Term], dim: int = 0) -> Term:
+    require(len(pieces) <= _MAX_PIECES)
+    pieces = [(_with_unit(piece, dim) if e.name == "stack" else piece).to(e.out.dtype) for piece in pieces]
+    result: Any = 0
+    for piece, start in zip(pieces, itertools.accumulate((piece.shape[dim] for piece in pieces), initial=0)):
+        result = _embed(e, piece, result, _along(e, dim, start))
+    return result
+
+
+@rule("constant_pad_nd")
+def _pad(e: Emitter, x: Term, pad: list[int], value: Any = 0) -> Term:
+    require(all(amount >= 0 for amount in pad))
+    return _embed(e, x, value, [*[0] * (x.ndim - len(pad) // 2), *pad[::2][::-1]])
+
+
+@rule("slice_backward")
+def _slice_backward(e: Emitter, grad: Term, sizes: Any, dim: int, start: int, end: int, step: int) -> Term:
+    require(step == 1)
+    return _embed(e, grad, 0, _along(e, dim, slice(start, end).indices(sizes[dim])[0]))
+
+
+@rule("select_backward")
+def _select_backward(e: Emitter, grad: Term, sizes: Any, dim: int, index: int) -> Term:
+    return _embed(e, _with_unit(grad, dim), 0, _along(e, dim, index % sizes[dim]))
+
+
+def _take(e: Emitter, x: Term, index: Term, dim: int, *, wraps: bool = False) -> Term:
+    require(index.dtype in (torch.int32, torch.int64) and x.ndim and x.shape[dim] > 1)
+    checked = e.emit("in_range", index.to(torch.int64).proxy, -x.shape[dim] * wraps, x.shape[dim])
+    return e.emit("take", x.proxy, checked.proxy, dim % x.ndim)
+
+
+def _take_rows(e: Emitter, x: Term, index: Term, dim: int, *, wraps: bool = False) -> Term:
+    """Dimension `dim` of `x` gives way to the dimensions of `index`."""
+    after = x.shape[dim + 1 :]
+    spread = x.reshape([*x.shape[: dim + 1], *[1] * (index.ndim - 1), *after])
+    return _take(e, spread, index.reshape([*(index.shape or [1]), *[1] * len(after)]), dim, wraps=wraps)
+
+
+@rule("embedding", table=CHECKING)
+def _embedding(e: Emitter, table: Term, index: Term, *options: Any) -> Term:
+    return _take_rows(e, table, index, 0)
+
+
+@rule("index_select", table=CHECKING)
+def _index_select(e: Emitter, x: Term, dim: int, index: Term) -> Term:
+    require(x.ndim)
+    return _take_rows(e, x, index, dim % x.ndim)
+
+
+@rule("index", table=CHECKING)
+def _index(e: Emitter, x: Term, indices: list[Any]) -> Term:
+    given = [dim for dim, index in enumerate(indices) if index is not None]
+    require(len(given) == 1)
+    return _take_rows(e, x, indices[given[0]], given[0], wraps=True)
+
+
+@rule("gather", table=CHECKING)
+def _gather(e: Emitter, x: Term, dim: int, index: Term, *, sparse_grad: bool = False) -> Term:
+    require(x.ndim == index.ndim > 0)
+    shape = [x.shape[d] if d == dim % x.ndim else size for d, size in enumerate(index.shape)]
+    return _take(e, x if tuple(shape) == x.shape else x.view(shape, x.proxy.strides), index, dim)
+
+
+def _targets(x: Term, target: Term, ignored: int) -> tuple[Term, Term]:
+    require(x.ndim == 2)
+    target = target.to(torch.int64).reshape([x.shape[0], 1])
+    return target, target.ne(ignored)
+
+
+@rule("nll_loss_forward", table=CHECKING)
+def _nll_loss(e: Emitter, x: Term, target: Term, weight: Any, reduction: int, ignored: int) -> tuple[Term, Term]:
+    require(weight is None)
+    target, counted = _targets(x, target, ignored)
+    loss = counted.where(-_take(e, x, counted.where(target, 0), 1).wide(), 0)
+    if reduction == _NONE:
+        return loss, loss.full(0)
+    count = counted.to(loss.dtype).sum([0])
+    return loss.sum([0]) / count if reduction == _MEAN else loss.sum([0]), count
+
+
+@rule("nll_loss_backward")
+def _nll_loss_backward(
+    e: Emitter, grad: Term, x: Term, target: Term, weight: Any, reduction: int, ignored: int, total: Term
+) -> Term:
+    require(weight is None)
+    target, counted = _targets(x, target, ignored)
+    grad = grad.wide() / total.wide() if reduction == _MEAN else grad.wide().reshape([grad.proxy.numel, 1])
+    return (target.eq(e.iota(x.shape, 1)) & counted).where(-grad, 0)
