@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from jitcore.executors.loops import Access
 from jitcore.executors.placement import ROW_IN_REGISTERS, Placement, fastest_digit, tiled
+from jitcore.ir.values import Proxy
 
 # An H100's.
 MULTIPROCESSORS = 132
 _SECTOR = 32
+_RESIDENT = 4  # programs of eight warps on one multiprocessor
 _CACHE = 25 << 20  # the half of L2 that one multiprocessor sees
 _LAUNCH = 6 << 20  # two microseconds of bandwidth
 
@@ -20,6 +22,15 @@ def _programs(placement: Placement, by_columns: bool) -> int:
     if placement.r.size == 1:
         return placement.x.size // 256
     return placement.x.size // (placement.group or (32 if by_columns else 1))
+
+
+def _loaded_again(placement: Placement) -> set[Proxy]:
+    """The tensors that both a reduction and a user of its result load."""
+    loads = {loop: {access.tensor for access in loop.accesses[:-1]} for loop in placement.assignments}
+    pairs = ((first, later) for first in loads for later in loads if first.reduced)
+    return {
+        t for first, later in pairs if first.accesses[-1].tensor in loads[later] for t in loads[first] & loads[later]
+    }
 
 
 def cost(placement: Placement) -> float:
@@ -38,12 +49,11 @@ def cost(placement: Placement) -> float:
             digit is not None and along_row and digit.base in (x, r) and (digit.divisor > 1 or digit.base not in axes)
         )
         total += size * _SECTOR // access.tensor.dtype.itemsize if scattered else size
-    # A row too long for registers is loaded again to be stored, and the rows in flight may not fit in cache.
-    loads = sum(_bytes(a, x.size * r.size) for a in accesses if not a.stores and r in a.index.variables())
-    results = {a.tensor for a in placement.accesses if a.stores and r not in a.index.variables()}
-    again = any(a.tensor in results and not a.stores for a in placement.accesses) and r.size > ROW_IN_REGISTERS
-    if again and loads // x.size * min(x.size, 2 * MULTIPROCESSORS) > _CACHE:
-        total += loads
+    # A row too long for registers is loaded again after its reduction, and the rows in flight may not fit in cache.
+    again = _loaded_again(placement) if r.size > ROW_IN_REGISTERS else set()
+    reread = sum(_bytes(a, x.size * r.size) for a in accesses if a.tensor in again and r in a.index.variables())
+    if reread // x.size * min(x.size, _RESIDENT * MULTIPROCESSORS) > _CACHE:
+        total += reread
     filled = min(1.0, max(_programs(placement, by_columns), 1) / MULTIPROCESSORS) if reduces else 1.0
     # One multiprocessor can draw several times its share of the bandwidth.
     return _LAUNCH + total / min(1.0, 4 * filled)

@@ -60,7 +60,9 @@ def _nudging(trial: int) -> Callable[[Node, list[Any], Any], Any]:
         name = prims.short_name(node.op)
         if not result.is_floating_point() or name not in _NUDGES:
             return result
-        scale = args[0].abs().sum(args[1], keepdim=True) if name == "sum" else result.abs()
+        scale = result.abs()
+        if name in ("add", "sub", "sum"):  # another order of summation errs by the size of the terms
+            scale = args[0].abs().sum(args[1], keepdim=True) if name == "sum" else abs(args[0]) + abs(args[1])
         signs = (
             torch.randint(2, result.shape, generator=generator, dtype=torch.int8, device="cpu") if trial > 1 else None
         )

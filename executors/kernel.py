@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 
@@ -24,6 +24,7 @@ class Store:
     tensor: Proxy
     index: Index
     value: Scalar
+    per_group: bool = False
 
 
 @dataclass(eq=False)
@@ -57,6 +58,8 @@ class Section:
         for scalar in self.scalars:
             own = frozenset(scalar.index.variables() & {self.x, self.r}).union(*map(found.__getitem__, scalar.operands))
             found[scalar] = frozenset([self.x]) if scalar.op in REDUCTIONS else own
+            if scalar.op == "across":
+                found[scalar] = frozenset([self.x, self.r])
         return found
 
     def traffic(self, loads: Iterable[Scalar]) -> list[tuple[Proxy, int]]:
@@ -72,6 +75,7 @@ class Kernel:
     name: str
     region: Trace  # the primitives that it stands for
     sections: list[Section]
+    reuse: dict[Proxy, Proxy] = field(default_factory=dict)  # outputs that may take the memory of an input
 
     @property
     def device(self) -> torch.device:
@@ -113,14 +117,18 @@ def _section(placement: Placement, visible: set[Proxy]) -> Section:
                 scalar.op, scalar.dtype, operands, scalar.tensor, index, scalar.value
             )
         value, target = placed[loop.body], loop.accesses[-1]
-        index = target.index.substitute(assignment)
-        if loop in placement.across:
-            first_row = indices.combine([indices.of(Variable("p", x.size // group))], [group])
-            value, index = scalars.make("across", value.dtype, (value,)), index.substitute({x: first_row})
-        elif loop.reduced:
-            value = scalars.make(prims.short_name(loop.node.op), value.dtype, (value,))
-        memory[target.tensor, index] = value
-    stores = [Store(tensor, index, value) for (tensor, index), value in memory.items() if tensor in visible]
+        if loop.reduced:
+            value = scalars.make(
+                "across" if loop in placement.across else prims.short_name(loop.node.op), value.dtype, (value,)
+            )
+        memory[target.tensor, target.index.substitute(assignment)] = value
+    late = {loop.accesses[-1].tensor for loop in placement.across}
+    first_row = {x: indices.combine([indices.of(Variable("p", x.size // (group or 1)))], [group])}
+    stores = [
+        Store(t, i.substitute(first_row) if t in late else i, value, t in late)
+        for (t, i), value in memory.items()
+        if t in visible
+    ]
     return Section(x, placement.r, stores, group)
 
 

@@ -36,8 +36,8 @@ class Launcher:
             program = self.program
             if not program.verified:
                 first_launch.check(program, self.kernel.region, inputs)
-                program.verified = True
                 program.tune(inputs)
+                program.verified = True
             return program(*inputs)
         except torch.OutOfMemoryError:
             raise

@@ -14,6 +14,7 @@ from jitcore.executors import index as indices
 from jitcore.executors.index import Digit, Index, Variable
 from jitcore.executors.loops import Access, Loop
 from jitcore.ir import layout, prims
+from jitcore.ir.trace import Kind
 
 Assignment = dict[Variable, Index]
 
@@ -64,7 +65,7 @@ def _widest(loop: Loop) -> Access:
 
 
 def _natural(loop: Loop, placement: Placement) -> Assignment | None:
-    if loop.reduced or _size(loop.variables) == placement.x.size:
+    if loop.reduced or _size(loop.variables) != placement.x.size * placement.r.size or placement.r.size == 1:
         return _by_rows(loop, placement, [v for v in loop.variables if v not in loop.reduced], _widest(loop))
     flat = indices.combine([indices.of(placement.x), indices.of(placement.r)], [placement.r.size, 1])
     return _spread(flat, loop.variables, _strides(_widest(loop)))
@@ -112,12 +113,17 @@ def _sums_across(loop: Loop, assignment: Assignment, placement: Placement) -> bo
     x, r, group = placement.x, placement.r, _size(loop.reduced)
     if loop.node.op is not prims.OPS["sum"] or placement.group not in (0, group) or x.size % group or r.size == 1:
         return False
-    kept = [variable for variable in loop.variables if variable not in loop.reduced]
+    fits = r.size <= ROW_IN_REGISTERS or group <= GROUP_IN_ONE_BLOCK
     return (
-        (r.size <= ROW_IN_REGISTERS or group <= GROUP_IN_ONE_BLOCK)
-        and _covers(assignment, loop.reduced, Digit(x, 1, group))
-        and _covers(assignment, kept, Digit(x, group, x.size // group), Digit(r, 1, r.size))
+        fits and _covers(assignment, loop.reduced, Digit(x, 1, group)) and _by_group(loop, assignment, placement, group)
     )
+
+
+def _by_group(loop: Loop, assignment: Assignment, placement: Placement, group: int) -> bool:
+    """Whether the loop has one result for each group and column."""
+    x, r = placement.x, placement.r
+    kept = [variable for variable in loop.variables if variable not in loop.reduced]
+    return _covers(assignment, kept, Digit(x, group, x.size // group), Digit(r, 1, r.size))
 
 
 def _try(loop: Loop, assignment: Assignment | None, placement: Placement, *, alone: bool = False) -> bool:
@@ -129,15 +135,20 @@ def _try(loop: Loop, assignment: Assignment | None, placement: Placement, *, alo
         fits = _covers(assignment, rows, x) and _covers(assignment, loop.reduced, r)
     else:
         fits = _covers(assignment, rows, x) or _covers(assignment, rows, x, r)
-    across = not fits and _sums_across(loop, assignment, placement)
-    if not fits and not across:
-        return False
-    # The sums across a group are complete only when the program ends.
-    late = {other.accesses[-1].tensor.storage for other in placement.across}
-    taken = {access.tensor.storage for access in placement.accesses}
-    if any(a.tensor.storage in late for a in loop.accesses) or (across and loop.accesses[-1].tensor.storage in taken):
-        return False
     accesses = [access._replace(index=access.index.substitute(assignment)) for access in loop.accesses]
+    # The sums across a group are complete only when the program ends, so only their own epilogue may read them.
+    late = {other.accesses[-1].tensor for other in placement.across}
+    reads_late = [access.tensor in late for access in accesses[:-1]]
+    epilogue = bool(reads_late) and all(reads_late) and loop.node.op.kind is Kind.POINTWISE
+    across = not fits and (
+        _by_group(loop, assignment, placement, placement.group)
+        if epilogue
+        else _sums_across(loop, assignment, placement)
+    )
+    if not (fits or across) or (any(reads_late) and not (across and epilogue)) or accesses[-1].tensor in late:
+        return False
+    if across and any(access.tensor is accesses[-1].tensor for access in placement.accesses):
+        return False
     if not all(_independent(own, other) for own in accesses for other in placement.accesses):
         return False
     shared = {access[:2] for access in placement.accesses}
@@ -145,7 +156,7 @@ def _try(loop: Loop, assignment: Assignment | None, placement: Placement, *, alo
         return False
     placement.assignments[loop] = assignment
     if across:
-        placement.group, placement.across = _size(loop.reduced), placement.across | {loop}
+        placement.group, placement.across = placement.group or _size(loop.reduced), placement.across | {loop}
     placement.accesses += dict.fromkeys(access for access in accesses if access not in placement.accesses)
     return True
 
@@ -175,7 +186,8 @@ def place(loops: Sequence[Loop], earlier: Placement | None = None) -> Placement 
 
 
 def _fit(loop: Loop, placement: Placement) -> bool:
-    if _size(loop.variables) not in (placement.x.size, placement.x.size * placement.r.size):
+    points = placement.x.size * placement.r.size
+    if _size(loop.variables) not in (placement.x.size, points, points // (placement.group or 1)):
         return False
     return any(_try(loop, found, placement) for found in _linked(loop, placement)) or _try(
         loop, _natural(loop, placement), placement

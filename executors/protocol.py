@@ -17,14 +17,14 @@ class Program(ABC):
     source = ""
     programs = 1  # the size of its grid
     bytes_reread = 0
-    verified = False  # its results have been compared with torch's
+    verified = False  # its results have been compared with torch's; until then it may not reuse an input
 
     @abstractmethod
     def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Make the region's writes, and return its outputs with their proxies' strides."""
 
     def tune(self, inputs: Sequence[torch.Tensor]) -> None:  # noqa: B027
-        """Called once its results are verified. It may time itself, but must leave the inputs as they are."""
+        """Called once its results have proved right. It may time itself, but must leave the inputs as they are."""
 
     def build(self, capability: int) -> Any:
         """Compile for a GPU architecture, such as 90, without running."""

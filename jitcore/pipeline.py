@@ -13,6 +13,7 @@ from jitcore.ir.values import Proxy, Storage
 from jitcore.ir.verifier import verify
 from jitcore.lowering.tape import Derivative
 from jitcore.options import Pass
+from jitcore.passes.capture import capture
 from jitcore.passes.common_subexpressions import common_subexpressions
 from jitcore.passes.conform_layouts import conform_layouts
 from jitcore.passes.cut import cut, recompute
@@ -21,6 +22,7 @@ from jitcore.passes.decompose import decompose
 from jitcore.passes.free_dead_values import free_dead_values
 from jitcore.passes.fuse import fuse, materialised
 from jitcore.passes.overwrites import overwrites
+from jitcore.passes.reuse_buffers import reuse_buffers
 
 
 @dataclass(frozen=True)
@@ -66,11 +68,11 @@ class Pipeline:
 
     def execute(self, stages: list[Trace]) -> list[Trace]:
         is_backward = stages[-1].boxed
-        to_kernels = [partial(fuse, launcher=self.executors.launcher)] if self.fusing else []
+        to_kernels: list[Pass] = [partial(fuse, launcher=self.executors.launcher), reuse_buffers] if self.fusing else []
+        to_graph = [capture] if self.executors.cuda_graphs else []
+        conform = partial(conform_layouts, results=not is_backward)
         # The forward's values are freed once its regions are spliced together.
-        return _run(
-            stages, *to_kernels, partial(conform_layouts, results=not is_backward), *[free_dead_values] * is_backward
-        )
+        return _run(stages, *to_kernels, conform, *to_graph, *[free_dead_values] * is_backward)
 
 
 def _named(user_pass: Pass) -> Pass:

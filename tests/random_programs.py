@@ -6,9 +6,11 @@ multiples of a power of two wherever a step function could see them, so any diff
     python tests/random_programs.py COUNT [FIRST_SEED]
 """
 
+import contextlib
 import random
 import sys
 import warnings
+from unittest import mock
 
 import conftest  # noqa: F401  (sets up Triton's interpreter when run as a script)
 import oracle
@@ -16,6 +18,8 @@ import torch
 import torch.nn.functional as F
 
 import jitcore
+from jitcore.executors.triton import schedule
+from jitcore.passes.decompose import terms
 
 DTYPES = ["float32"] * 4 + ["float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool"]
 VIEWS = [
@@ -29,6 +33,10 @@ EXACT = [
     "torch.maximum({a}, {b})", "{a}.clamp(-1, 2)", "{a}.clone()", "{a}.to(torch.{t})", "torch.ones_like({a})",
     "{a}.sum({d})", "{a}.sum(({d}, {e}), keepdim=True)", "{a}.sum()", "{a}.amax({d}, keepdim=True)", "{a}.amin({d})",
     "torch.cat([{a}, {b}], {d})", "{a}.flip({d})", "{a}.cumsum({d})", "{a}.tril()", "torch.add({a}, {b}, alpha=2)",
+    "F.pad({a}, (1, {n}), value={c})", "torch.stack([{a}, {b}], {d})", "torch.cat([{a}[1:], {b}, {a}])",
+    "{a}.index_select({d}, {b}.flatten()[:5].long() % {a}.shape[{d}])", "{a}[{b}.long() % len({a}) - 1]",
+    "{a}.gather({d}, {a}.long() % {a}.shape[{d}])", "torch._foreach_mul([{a}, {b}], 2)[{n} % 2]",
+    "{a} + {a}.sum(0)", "({a} - {a}.sum(-1, True)).sum(0)",
     "{a} @ {b}", "{a} + torch.arange({a}.shape[-1], device={a}.device)",
 ]  # fmt: skip
 # These turn a last-place difference into a large one, so they only get exact values.
@@ -42,10 +50,13 @@ INEXACT = [
     "{a} / ({b} * {b} + 1)", "F.layer_norm({a}, {a}.shape[-1:], eps=1.0)", "{a}.logsumexp({d})", "F.dropout({a}, 0.25)",
     "{a}.var({d}, correction=0)",
 ]  # fmt: skip
-SMOOTH = [line for line in EXACT if not any(word in line for word in ("abs", "relu", "max", "min", "clamp", ".to("))]
+SMOOTH = [
+    line for line in EXACT if not any(word in line for word in ("abs", "relu", "max", "min", "clamp", ".to(", "long"))
+]
 WRITES = [
     "{a}.add_({b})", "{a}.mul_({c})", "{a}.copy_({b})", "{a}.neg_()", "{a}.zero_()", "{a}[0] = {c}", "{a}[-1] = {b}[0]",
     "{a}.sub_({b}.sum({d}, keepdim=True))", "{a}.copy_({a}.transpose({d}, {e}) * 2)", "torch.mul({b}, {b}, out={a})",
+    "torch._foreach_add_([{a}], [{b}], alpha=2)",
 ]  # fmt: skip
 
 
@@ -75,7 +86,8 @@ def _memory(tensor):
 
 def generate(rng):
     """The source of a function, and a function that makes its arguments."""
-    shape = [rng.choice([2, 3, 4, 4, 6]) for _ in range(rng.choice([1, 2, 2, 3, 3, 4]))]
+    rank = rng.choice([1, 2, 2, 3, 3, 4])
+    shape = [rng.choice([2, 3, 4, 4, 6] + [8, 9, 12] * (rank < 3)) for _ in range(rank)]
     makers = [draw_input(rng, shape) for _ in range(rng.randint(1, 3))]
     aliased = rng.random() < 0.15
 
@@ -150,7 +162,32 @@ def _is_ill_defined(template, kind, a, b, result, fuzzy):
     return rough and (fuzzy or result.requires_grad)
 
 
+@contextlib.contextmanager
+def small_blocks(rng):
+    """Make small tensors take the paths of large ones: many programs, loops, ragged edges and split reductions."""
+
+    def blocks(section):
+        x, r = (rng.choice([2, 4, 8]) for _ in range(2))
+        whole_group, whole_row = (1 << (max(size, 1) - 1).bit_length() for size in (section.group, section.r.size))
+        if section.group:
+            return schedule.Blocks(*rng.choice([(whole_group, min(r, whole_row)), (min(x, whole_group), whole_row)]))
+        points = section.x.size * section.r.size
+        return schedule.Blocks(x * (1 << (points // 256).bit_length()), min(r, whole_row))
+
+    limits = {"_SPLIT_ABOVE": 8, "_PARTS": 3, "_LEAST_PART": dict.fromkeys(terms._LEAST_PART, 2)}
+    with (
+        mock.patch.object(schedule, "choose", lambda kernel: schedule.Schedule(1, tuple(map(blocks, kernel.sections)))),
+        mock.patch.multiple(terms, **limits),
+    ):
+        yield
+
+
 def check(rng):
+    with small_blocks(rng) if rng.random() < 0.5 else contextlib.nullcontext():
+        _check(rng)
+
+
+def _check(rng):
     torch.manual_seed(0)
     source, make_args = generate(rng)
     scope = {"torch": torch, "F": F}

@@ -26,10 +26,12 @@ def _needs_64_bits(section: Section, blocks: Blocks) -> bool:
 
 
 class _SectionEmitter:
-    def __init__(self, writer: Writer, blocks: Blocks) -> None:
+    def __init__(self, writer: Writer, blocks: Blocks, reuse: dict[Proxy, Proxy]) -> None:
+        self.reuse = reuse
         self.writer, self.section, self.blocks = writer, writer.section, blocks
         self.looped = self.section.reduces and blocks.r < self.section.r.size
         self.bytes_loaded = 0  # by the loops over r, each counted apart
+        self.across = [scalar for scalar in self.section.scalars if scalar.op == "across"]
         self._loops = 0
 
     def _lanes(self, variable: Variable, start: str, block: int, limit: int) -> tuple[str, bool]:
@@ -85,33 +87,41 @@ class _SectionEmitter:
 
     def _store(self, stores: list[Store]) -> None:
         # Several threads may hold one element, and all must have loaded it before one stores it.
-        if not {store.tensor for store in stores}.isdisjoint(load.tensor for load in self.section.loads):
+        if not {self.reuse.get(s.tensor, s.tensor) for s in stores}.isdisjoint(
+            load.tensor for load in self.section.loads
+        ):
             self.writer.line("tl.debug_barrier()")
         for store in stores:
             self.writer.store(store, self.writer.names[store.value])
 
-    def _summand(self, store: Store) -> str:
-        value = f"tl.broadcast_to({self.writer.names[store.value.operands[0]]}, [{self.blocks.x}, {self.blocks.r}])"
-        zero = operations.constant(0, store.value.dtype)
+    def _summand(self, across: Scalar) -> str:
+        value = f"tl.broadcast_to({self.writer.names[across.operands[0]]}, [{self.blocks.x}, {self.blocks.r}])"
+        zero = operations.constant(0, across.dtype)
         return "".join(f"tl.where({mask}, {value}, {zero})" for mask in self.writer.mask([self.section.x])) or value
 
-    def _rows(self, totals: dict[Store, str]) -> None:
+    def _finish_group(self, totals: dict[Scalar, str]) -> None:
+        writer, stores = self.writer, [store for store in self.section.stores if store.per_group]
+        for across, total in totals.items():
+            writer.names[across] = writer.assign(f"tl.sum({total}, 0)[None, :]")
+        writer.compute(writer.missing([store.value for store in stores]))
+        self._store(stores)
+
+    def _rows(self, totals: dict[Scalar, str]) -> None:
         """Everything for one block of rows. Sums across rows go to `totals`, or to memory if there are none."""
         writer, section = self.writer, self.section
         for reductions in self._rounds():
             self._reduce(reductions)
-        across = [store for store in section.stores if store.value.op == "across"]
-        along = [store for store in section.stores if store not in across and section.r in store.index.variables()]
-        once = [store for store in section.stores if store not in (*across, *along)]
+        stores = [store for store in section.stores if not store.per_group]
+        along = [store for store in stores if section.r in store.index.variables()]
+        once = [store for store in stores if store not in along]
         writer.compute(writer.missing([store.value for store in once]))
-        if along or across:
-            with self._over_row([store.value for store in along] + [store.value.operands[0] for store in across]):
+        if along or self.across:
+            with self._over_row([store.value for store in along] + [across.operands[0] for across in self.across]):
                 self._store(along)
-                for store in across:
-                    if totals:
-                        writer.line(f"{totals[store]} = {totals[store]} + {self._summand(store)}")
-                    else:
-                        writer.store(store, f"tl.sum({self._summand(store)}, 0)[None, :]")
+                for across, total in totals.items():
+                    writer.line(f"{total} = {total} + {self._summand(across)}")
+                if not totals:
+                    self._finish_group({across: self._summand(across) for across in self.across})
         self._store(once)
 
     def _group(self, program: str) -> None:
@@ -120,22 +130,17 @@ class _SectionEmitter:
         first_row, several = f"p{writer.suffix} * {section.group}", section.group > blocks.x
         totals = {}
         if several:
-            across = (store for store in section.stores if store.value.op == "across")
             totals = {
-                s: writer.assign(operations.constant(0, s.value.dtype, str(list(blocks))), "total") for s in across
+                s: writer.assign(operations.constant(0, s.dtype, str(list(blocks))), "total") for s in self.across
             }
-            writer.compute(
-                scalar
-                for scalar in section.scalars
-                if scalar.op != "across" and section.x not in section.depends[scalar]
-            )
+            writer.compute(scalar for scalar in section.scalars if section.x not in section.depends[scalar])
         with self._loop(section.group, blocks.x) if several else nullcontext("0") as start:
             text, ragged = self._lanes(section.x, f"{start} + ", blocks.x, section.group)
             row = writer.assign(text, "row")
             writer.define(section.x, f"{first_row} + {row}", f"{row} < {section.group}" if ragged else None)
             self._rows(totals)
-        for store, total in totals.items():
-            writer.store(store, f"tl.sum({total}, 0)[None, :]")
+        if several:
+            self._finish_group(totals)
 
     def emit(self, program: str) -> None:
         section, blocks = self.section, self.blocks
@@ -169,7 +174,7 @@ class Emitter:
             first, self.programs = self.programs, self.programs + programs(section, blocks)
             header = f"if (tl.program_id(0) >= {first}) & (tl.program_id(0) < {self.programs}):"
             with nullcontext() if alone else writer.block(header):
-                emitter = _SectionEmitter(writer, blocks)
+                emitter = _SectionEmitter(writer, blocks, kernel.reuse)
                 emitter.emit(
                     f"(tl.program_id(0) - {first}){writer.widen}" if first else f"tl.program_id(0){writer.widen}"
                 )

@@ -53,10 +53,10 @@ def like_a_gpu() -> Iterator[None]:
     builder = interpreter.interpreter_builder
     # The interpreter patches Triton's modules while it runs, and NumPy warns about masked lanes.
     with alone_and_quiet(), np.errstate(all="ignore"):
-        options, builder.options = builder.options, replace(builder.options, debug=True, sanitize_overflow=False)
+        before = dict(vars(builder))
+        builder.options = replace(builder.options, debug=True, sanitize_overflow=False)
         builder.cast_impl, builder.binary_op, builder.create_assert = _cast, _binary, _assert
         try:
             yield
         finally:
-            builder.options = options
-            del builder.cast_impl, builder.binary_op, builder.create_assert
+            builder.__dict__ = before

@@ -85,6 +85,8 @@ class TritonProgram(Program):
         emitter = self.variant.emitter
         inputs = enumerate(kernel.region.inputs)
         self._taken = [(position, proxy in emitter.seeds) for position, proxy in inputs if proxy in emitter.parameters]
+        donors = {out: kernel.region.inputs.index(donor) for out, donor in kernel.reuse.items()}
+        self._outputs = [(out, donors.get(out)) for out in kernel.region.outputs]
 
     def _use(self, variant: Variant) -> None:
         self.variant, self.source = variant, variant.source
@@ -98,7 +100,12 @@ class TritonProgram(Program):
         return nullcontext() if self.device.index == torch.cuda.current_device() else torch.cuda.device(self.device)
 
     def _run(self, variant: Variant, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        outputs = [torch.empty_strided(*p.layout, dtype=p.dtype, device=p.device) for p in self.kernel.region.outputs]
+        outputs = [
+            inputs[donor]
+            if donor is not None and self.verified
+            else torch.empty_strided(*p.layout, dtype=p.dtype, device=p.device)
+            for p, donor in self._outputs
+        ]
         with self._surroundings():
             variant.launch([int(inputs[n]) if by_value else inputs[n] for n, by_value in self._taken] + outputs)
         return tuple(outputs)

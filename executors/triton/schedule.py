@@ -50,7 +50,7 @@ def _blocks(section: Section, most: int) -> Blocks:
     if section.group:
         return Blocks(_power_of_two(section.group), min(extent, 4096 // _power_of_two(section.group)))
     if _reduces_columns(section):
-        x_block = min(rows, 128, max(32, spread))
+        x_block = min(rows, 128, max(16, spread))
         return Blocks(x_block, min(extent, min(most, 2048) // x_block))
     r_block = extent if fits else min(extent, 2048, most)
     return Blocks(min(rows, max(1, 256 // r_block, min(spread, min(most, 2048) // r_block))), r_block)

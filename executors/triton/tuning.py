@@ -18,7 +18,7 @@ def _directory() -> Path:
 
 
 def fastest(key: str, count: int, measure: Callable[[int], float]) -> int:
-    """Which of `count` candidates to use; the first is the heuristic's. A damaged or read-only cache only costs time."""
+    """Which candidate to use; the first is the heuristic's. A damaged or read-only cache only costs time."""
     file = _directory() / hashlib.sha256(key.encode()).hexdigest()
     with contextlib.suppress(OSError, ValueError):
         if 0 <= (remembered := int(file.read_text())) < count:

@@ -130,7 +130,7 @@ class Writer:
         section, variables = self.section, store.index.variables()
         address = self._address(store.tensor, store.index)
         if section.x.size == 1:  # it is always 0, but gives the address the shape of the value
-            address += f" + {self.variable(section.x)}"
+            address, variables = f"{address} + {self.variable(section.x)}", variables | {section.x}
         narrow = f".to({operations.TYPES[store.tensor.dtype]})" if store.tensor.dtype in prims.HALVES else ""
         self.line(f"tl.store({address}, {value}{narrow}{_keyword(self.mask(variables))})")
 

@@ -53,6 +53,7 @@ class Kind(enum.Enum):
     VIEW = enum.auto()
     WRITE = enum.auto()
     KERNEL = enum.auto()
+    GRAPH = enum.auto()  # a CUDA graph
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -123,7 +124,8 @@ class Trace:
     @property
     def kernels(self) -> dict[str, str]:
         """The source of each generated kernel, by the name that the trace calls it."""
-        nodes = (node for trace in (self, *self.siblings) for node in trace.nodes)
+        nodes = [node for trace in (self, *self.siblings) for node in trace.nodes]
+        nodes += [inner for node in nodes if node.op.kind is Kind.GRAPH for inner in node.op.bodies[0].nodes]
         return {n.op.name: getattr(n.op.fn, "source", "") for n in nodes if n.op.kind is Kind.KERNEL}
 
     def written(self) -> set[Storage]:

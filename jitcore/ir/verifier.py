@@ -78,7 +78,7 @@ def _versions_read(trace: Trace) -> dict[tuple[str, Storage], set[int]]:
 
     def walk(nodes: list[Node]) -> None:
         for node in nodes:
-            if node.op.kind is Kind.KERNEL:
+            if node.op.kind in (Kind.KERNEL, Kind.GRAPH):
                 walk(node.op.bodies[0].nodes)
                 continue
             read = {v.storage for v in node.inputs if isinstance(v, Proxy)} & external

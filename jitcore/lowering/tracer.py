@@ -15,6 +15,7 @@ from jitcore.ir import layout, prims
 from jitcore.ir.layout import Shape
 from jitcore.ir.trace import Kind, Location, Node, Op, Renaming, is_view
 from jitcore.ir.values import Names, Proxy, Storage, leaves, map_leaves
+from jitcore.lowering import gradient_layouts
 from jitcore.quiet import alone_and_quiet
 
 aten = torch.ops.aten
@@ -137,6 +138,17 @@ class Tracer(_torch.TorchDispatchMode):
 
         return map_leaves(correct, result)
 
+    def _real_layouts(self, func: Any, symbols: Any, result: Any) -> dict[tuple[int, int], Shape]:
+        pairs = [
+            pair for pair in zip(leaves(result), gradient_layouts.real_strides(func, symbols)) if pair[0] is not None
+        ]
+        wrong = (
+            (n, real)
+            for n, (fake, real) in enumerate(pairs)
+            if real and len(real) == fake.ndim and real != fake.stride()
+        )
+        return {(len(self.nodes), n): real for n, real in wrong}
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.namespace == "prim":
@@ -147,6 +159,8 @@ class Tracer(_torch.TorchDispatchMode):
         if "rnn" in name or name in ("aten::set_", "aten::resize_", "aten::resize_as_"):
             raise Unlowerable(f"{func} depends on more than its arguments")
         symbols = map_leaves(self.proxy_of, (args, kwargs))
+        if self.forward and gradient_layouts.needs_eager_autograd(func, args, symbols):
+            raise Unlowerable(f"{func} would give its gradient other strides", layout_known=True)
         written = list(_torch.written_arguments(func, args, kwargs))
         result = func(*args, **kwargs)
         if func is aten.detach.default:
@@ -161,6 +175,8 @@ class Tracer(_torch.TorchDispatchMode):
                 raise Unlowerable(f"{func} resizes an argument")
             validating = self.forward and any(word in name for word in _VALIDATING)
             op = library_op(func, func.namespace != "aten" or validating or (result is None and not writes))
+            if not self.forward and not writes:
+                self.corrections = self._real_layouts(func, symbols, result)
             result = self._corrected(result) if self.corrections else result
             node = self._emit(op, symbols[0], symbols[1], result, writes)
             node.unverified = not (func in _PREDICTABLE or (func.namespace == "aten" and is_view(node)))

@@ -56,6 +56,11 @@ class Attach:
 
     @cached_property
     def rerunner(self) -> Rerunner:
+        if self.compiled.draws_in_kernels:
+            raise RuntimeError(
+                "this backward pass has to run a jitted call again in eager, which cannot draw the numbers that its "
+                "kernels drew; use fast_random=False"
+            )
         return Rerunner(self.compiled.region)
 
     def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], saved: list[Any], seeds: Any = ()) -> None:

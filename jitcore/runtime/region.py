@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from jitcore import codegen
+from jitcore.ir import prims
 from jitcore.ir.trace import Renaming, Trace
 from jitcore.ir.values import Proxy, Storage
 from jitcore.lowering import Region, Unlowerable
@@ -49,6 +50,7 @@ class CompiledRegion:
         stages = pipeline.split(stages, backward[-1] if backward else None, volatile)
         self.stages = pipeline.execute(stages)
         self.saved = stages[-1].saved
+        self.draws_in_kernels = any(node.op is prims.SEED for node in stages[-1].nodes)
         self._backwards: dict[Cotangents, list[Backward | None]] = {}
         self.natural = self.last_backward = None
         if self.tape and backward:

@@ -20,7 +20,8 @@ def per_tensor(node: Node) -> list[Node] | None:
         return None
     name = _torch.schema(node.op.fn).name.removeprefix("aten::_foreach_")
     packet = getattr(torch.ops.aten, _RENAMED.get(name, name), None)
-    args, kwargs = node.args, node.kwargs
+    args: Any = node.args
+    kwargs = node.kwargs
     if packet is None or not isinstance(args[0], list) or "out" in kwargs:
         return None
     if name.startswith("addc") and len(args) == 4:

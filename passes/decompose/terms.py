@@ -24,8 +24,8 @@ RULES: dict[str, Rule] = {}
 # A large reduction with too few results to fill a GPU is done in two steps.
 _SPLIT_ABOVE = 1 << 16  # elements
 _SPLIT_WHOLE_ROWS_ABOVE = 1 << 21
-_PARTS = 256
-_ENOUGH_RESULTS = {"along memory": 128, "across memory": 8448}
+_PARTS, _LONG_ROW = 256, 512
+_ENOUGH_RESULTS = {"along memory": 264, "across memory": 8448}
 _LEAST_PART = {"along memory": 4096, "across memory": 4}
 
 
@@ -147,7 +147,13 @@ class Term:
         innermost = min((d for d in range(self.ndim) if self.shape[d] > 1), key=lambda d: strides[d] or math.inf)
         side = "along memory" if innermost in dims else "across memory"
         wanted = min(_PARTS * (1 if side == "across memory" else 4), count // _LEAST_PART[side])
-        if numel // count >= _ENOUGH_RESULTS[side]:
+        if (
+            side == "along memory"
+            and self.shape[innermost] >= _LONG_ROW
+            and _PARTS <= count // self.shape[innermost] <= _SPLIT_ABOVE
+        ):
+            wanted = count // self.shape[innermost]  # one part a row, as the kernel that makes the rows has it
+        if numel // count * (4 if whole_rows else 1) >= _ENOUGH_RESULTS[side]:
             return self, list(dims), []
         inner, outer = sorted(dims, key=lambda dim: -strides[dim]), []
         while len(inner) > 1 and self.shape[inner[0]] <= wanted:

@@ -1,0 +1,123 @@
+"""Times eager, torch.compile and jitcore side by side in alternating rounds, after checking their results."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import geometric_mean, median
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import jitcore
+from benchmarks.llama import STEPS
+from benchmarks.workloads import WORKLOADS, Scale, Workload
+
+Compiler = Callable[[Any], Any]
+COMPILERS: dict[str, Compiler] = {
+    "eager": lambda fn: fn,
+    "inductor": partial(torch.compile, dynamic=False),
+    "reduce-overhead": partial(torch.compile, dynamic=False, mode="reduce-overhead"),
+    "torch": partial(jitcore.jit, executors=["torch"], strict=True),
+    "triton": partial(jitcore.jit, executors=["triton"], strict=True, fast_random=True),
+    "triton+graphs": partial(jitcore.jit, executors=["triton"], strict=True, cuda_graphs=True),
+}
+ROUNDS, CALLS = 5, 10
+# Matmuls, or too little data, keep these from being bound by memory.
+NOT_MEMORY_BOUND = ("llama", "gpt2", "2x24000")
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def stepper(fn: Any, args: Any, cotangents: list[Tensor]) -> Callable[[], list[Tensor]]:
+    """One forward, and a backward if there is one, on a private copy of the arguments."""
+    args = tree_map_only(Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), args)
+    leaves = [t for t in tensors(args) if t.requires_grad]
+
+    def step() -> list[Tensor]:
+        torch.compiler.cudagraph_mark_step_begin()
+        outputs = tensors(fn(*args))
+        results = [t for t in outputs if t.requires_grad]
+        cotangents[:] = cotangents or [torch.randn_like(t) for t in results]
+        grads = torch.autograd.grad(results, leaves, cotangents) if results else ()
+        return [*outputs, *grads] or tensors(args)
+
+    return step
+
+
+def seconds(step: Callable[[], Any], device: str) -> float:
+    wait = getattr(torch, device).synchronize
+    wait()
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        step()
+    wait()
+    return (time.perf_counter() - start) / CALLS
+
+
+def peak_mib(step: Callable[[], Any], device: str) -> float:
+    if device != "cuda":
+        return math.nan
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def check(name: str, got: list[Tensor], expected: list[Tensor], random: bool) -> None:
+    """In norm, since compilers round half types at different points. Where draws differ, only the output's norm."""
+    for ours, theirs in list(zip(got, expected, strict=True))[: 1 if random else None]:
+        ours, theirs = ours.detach().float(), theirs.detach().float()
+        error = (ours.norm() - theirs.norm()).abs() if random else (ours - theirs).norm()
+        if not error <= (0.2 if random else 0.05) * theirs.norm() + 1e-6:
+            raise AssertionError(f"{name} differs from eager by {error / theirs.norm():.3f} of its norm")
+
+
+def measure(
+    name: str, workload: Workload, compilers: dict[str, Compiler], device: str, scale: Scale
+) -> dict[str, float]:
+    torch.compiler.reset()
+    args, cotangents = workload.make_inputs(device, scale), []
+    steps = {label: stepper(wrap(workload.fn), args, cotangents) for label, wrap in compilers.items()}
+    expected = [steps["eager"]() for _ in range(3)][-1]
+    for label, step in steps.items():
+        if label != "eager":
+            step(), step()
+            check(f"{name} under {label}", step(), expected, "dropout" in name)
+    rounds = [{label: seconds(step, device) for label, step in steps.items()} for _ in range(ROUNDS)]
+    times = {label: median(timings[label] for timings in rounds) for label in steps}
+    cells = [f"{times[label] * 1e6:.0f} ({peak_mib(step, device):.0f})" for label, step in steps.items()]
+    plan = jitcore.plan(COMPILERS["triton"](workload.fn), *args)
+    moved = sum(step.bytes_read + step.bytes_written for step in (*plan.forward, *plan.backward))
+    source = torch.empty(moved // 2, dtype=torch.uint8, device=device)
+    times["copy"] = median(seconds(partial(torch.empty_like(source).copy_, source), device) for _ in range(ROUNDS))
+    print(f"| {name} | {' | '.join(cells)} | {times['copy'] * 1e6:.0f} |", flush=True)
+    return times
+
+
+def main(
+    names: list[str], compilers: dict[str, Compiler] = COMPILERS, device: str = "cuda", scale: Scale = "full"
+) -> None:
+    print(f"Microseconds for a step (peak MiB) on {torch.cuda.get_device_name() if device == 'cuda' else device}")
+    print(f"| Workload | {' | '.join(compilers)} | copy of as many bytes |\n|{' --- |' * (len(compilers) + 2)}")
+    workloads = WORKLOADS | STEPS
+    times = {name: measure(name, workloads[name], compilers, device, scale) for name in names or workloads}
+    speedups = [row["inductor"] / row["triton"] for row in times.values()]
+    bound = [
+        row["copy"] / row["triton"] for name, row in times.items() if not any(word in name for word in NOT_MEMORY_BOUND)
+    ]
+    print(
+        f"timed, triton beside inductor: {geometric_mean(speedups):.2f}x (aim 1.15), worst {min(speedups):.2f}x "
+        f"(aim 0.95); {geometric_mean(bound or [1]):.0%} of copy bandwidth (aim 85%)"
+    )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

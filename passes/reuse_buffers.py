@@ -1,0 +1,41 @@
+"""Lets a kernel store a result over a temporary that it reads for the last time, element for element."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from jitcore.executors.kernel import Kernel
+from jitcore.executors.launcher import Launcher
+from jitcore.ir.trace import Kind, Trace, is_view
+from jitcore.ir.values import Proxy
+
+
+def _pairs(kernel: Kernel, dying: list[Proxy]) -> dict[Proxy, Proxy]:
+    reuse: dict[Proxy, Proxy] = {}
+    reads = {t: {(s, load.index) for s in kernel.sections for load in s.loads if load.tensor is t} for t in dying}
+    for section in kernel.sections:
+        for store in (store for store in section.stores if store.tensor in kernel.region.outputs):
+            out = store.tensor
+            alike = (t for t in dying if (t.dtype, t.layout) == (out.dtype, out.layout) and t not in reuse.values())
+            if donor := next((t for t in alike if reads[t] == {(section, store.index)}), None):
+                reuse[out] = donor
+    return reuse
+
+
+def reuse_buffers(trace: Trace) -> Trace:
+    last_use = {value.storage: node for node in trace.nodes for value in node.inputs}
+    kept = {value.storage for value in trace.results}
+    # A custom op may hand out memory that it goes on using.
+    ours = (node for node in trace.nodes if node.op.kind is Kind.KERNEL or node.op.name.startswith("aten."))
+    temporaries = {out for node in ours if not is_view(node) for out in node.outputs if out.storage not in kept}
+    nodes = []
+    for node in trace.nodes:
+        if isinstance(launcher := node.op.fn, Launcher) and not launcher.kernel.validates:
+            storages = [value.storage for value in node.inputs]
+            free = (t for t in node.inputs if t in temporaries and t not in node.writes and not t.offset)
+            dying = [t for t in free if last_use[t.storage] is node and storages.count(t.storage) == 1]
+            if reuse := _pairs(launcher.kernel, dying):
+                fn = Launcher(replace(launcher.kernel, reuse=reuse), launcher.executors)
+                node = replace(node, op=replace(node.op, fn=fn))
+        nodes.append(node)
+    return trace.derive("reuse buffers", nodes)

@@ -1,0 +1,23 @@
+"""The benchmark's own code, at tiny scale. Nothing here looks at a time."""
+
+import pytest
+import torch
+from oracle import DEVICE
+
+from benchmarks import timing
+
+NAMES = ["layernorm", "relu_ln_dropout_large", "adamw_step", "llama_training_step", "llama_decode_step"]
+
+
+def test_timing_checks_and_reports_each_workload(monkeypatch, capsys):
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(timing, "CALLS", 1)
+    compilers = {name: timing.COMPILERS[name] for name in ("eager", "triton")} | {"inductor": timing.COMPILERS["torch"]}
+    timing.main(NAMES, compilers, DEVICE, "tiny")
+    rows = capsys.readouterr().out.splitlines()
+    assert [row.split()[1] for row in rows[3:-1]] == NAMES and rows[-1].startswith("timed")
+
+
+def test_timing_rejects_a_wrong_result():
+    with pytest.raises(AssertionError, match="differs from eager"):
+        timing.check("wrong", [torch.ones(4)], [torch.full((4,), 1.2)], random=False)

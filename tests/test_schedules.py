@@ -1,0 +1,214 @@
+"""Every kind of schedule, with several programs and ragged edges."""
+
+import math
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import DEVICE
+from test_kernels import fused, randn
+
+from jitcore import cache_info, jit, plan
+from jitcore.executors.triton import operations, program, tuning
+
+
+def steps_of(fn, make_args):
+    (f,) = oracle.check(oracle.calling(fn, make_args, calls=2), "triton")
+    return plan(f, *make_args())
+
+
+def test_elementwise():
+    (step,) = fused(lambda x, y: (x * y).tanh(), lambda: (randn(37, 41), randn(41)))
+    assert step.programs > 1 and "x_mask" in step.source
+
+
+def test_tiles_for_a_transposed_operand():
+    (step,) = fused(lambda a, b: a * b.t(), lambda: (randn(70, 150), randn(150, 70)))
+    assert step.programs == 6 and "x_mask & " in step.source.replace("r_mask & x_mask", "x_mask & ")
+
+
+def test_rows_in_registers():
+    (step,) = fused(lambda x: x.softmax(-1), lambda: (randn(11, 100),))
+    assert step.programs > 1 and "for " not in step.source and not step.bytes_reread
+
+
+def test_long_rows_take_an_online_softmax():
+    def arguments():
+        x = randn(6, 9001) * 30
+        x[0], x[1, :8000], x[2, 5], x[3, 9000] = -math.inf, -math.inf, math.inf, math.nan
+        return (x,)
+
+    (step,) = fused(lambda x: x.log_softmax(-1), arguments)
+    assert step.programs == 6 and step.source.count("for ") == 2 and step.bytes_reread == step.bytes_read
+
+
+def test_long_rows_take_welfords_variance():
+    (step,) = fused(lambda x: torch.var_mean(x, 1), lambda: (randn(3, 9001, dtype=torch.float64) + 1e6,))
+    assert step.programs == 3 and step.source.count("for ") == 1 and not step.bytes_reread
+
+
+def test_columns():
+    (step,) = fused(lambda x: (x.amax(0), x.sum(0)), lambda: (randn(203, 70),))
+    assert step.programs == 3 and "for " in step.source
+
+
+@pytest.mark.parametrize("dim", [0, 1, None])
+def test_few_results_are_split_across_programs(dim):
+    shape = (3, 30_000) if dim else (30_000, 3)
+    first, _ = fused(
+        lambda x: (x.var(dim), x.amin(dim)), lambda: (randn(*shape, dtype=torch.float64) + 100,), forward=2
+    )
+    assert first.programs > 6 and not first.bytes_reread
+
+
+@pytest.mark.parametrize(("rows", "width", "launches"), [(13, 70, 1), (2, 8201, 1), (13 * 131, 40, 2)])
+def test_column_sums_share_the_pass_over_the_rows(rows, width, launches):
+    def arguments():
+        return [randn(*shape, requires_grad=True) for shape in ((rows, width), (width,), (width,))]
+
+    backward = steps_of(lambda x, w, b: F.layer_norm(x, w.shape, w, b), arguments).backward
+    assert len(backward) == launches and ", 0)[None, :]" in backward[0].source
+    assert backward[0].bytes_read < 2.6 * rows * width * 4 and (launches == 1 or backward[0].programs > 1)
+
+
+def test_independent_loops_share_a_launch():
+    (step,) = fused(lambda a, b, c: (a + 1, b.sum(1), c.t() * 2), lambda: (randn(700), randn(9, 300), randn(5, 3)))
+    assert step.source.count("    if ") == 3 and step.programs > 3
+
+
+def test_foreach_updates_are_one_launch():
+    def update(weights, grads):
+        scaled = torch._foreach_mul(grads, [0.5, 2.0, 3.0])
+        torch._foreach_addcmul_(weights, scaled, grads, value=-0.1)
+        return torch._foreach_norm(weights)
+
+    fused(update, lambda: [[randn(*shape) for shape in ((30, 7), (300,), ())] for _ in range(2)], forward=1)
+
+
+def test_slices_cat_and_padding_stay_inside_the_kernel():
+    def shuffle(x, y):
+        joined = torch.cat([-x[:, 5:], y, x[:, :5].sin()], 1)
+        return F.pad(joined, (2, 1, 0, 3), value=0.5) * 2
+
+    result = steps_of(shuffle, lambda: (randn(29, 12, requires_grad=True), randn(7, 29).t()))
+    assert [step.executor for step in result.forward] == ["triton"] and result.forward[0].programs > 1
+
+
+LOOKUPS = {
+    "embedding": lambda table, ids: F.embedding(ids, table).tanh(),
+    "index": lambda table, ids: table[ids - 4] * 2,
+    "index_select": lambda table, ids: table.index_select(1, ids[0]).sum(1),
+    "gather": lambda table, ids: table.exp().gather(1, ids),
+    "sliced": lambda table, ids: table[ids][:, :1] + 1,
+    "cross_entropy": lambda table, ids: F.cross_entropy(table, ids[0], ignore_index=2),
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_lookups_stay_inside_the_kernel(name):
+    fused(LOOKUPS[name], lambda: (randn(9, 50, requires_grad=True), torch.randint(9, (5, 9), device=DEVICE)))
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="as in eager, a failed assert on the device ends the process's use of it")
+@pytest.mark.parametrize("bad", [99, -99])
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_an_index_out_of_range_is_eagers_error(name, bad):
+    def program(jit):
+        f = jit(LOOKUPS[name])
+        for last in (0, bad, 0, bad, 0):
+            ids = torch.randint(9, (5, 9))
+            ids[0, -1] = last
+            yield oracle.raised(lambda: f(randn(9, 50), ids))
+
+    (f,) = oracle.check(program, "triton")
+    assert cache_info(f) == (2, 1, 0)
+
+
+def test_broadcast_cotangents_are_read_in_place():
+    f = jit(lambda x: x.sin(), executors=["triton"], strict=True)
+    for _ in range(2):
+        f(x := randn(30, 40, requires_grad=True)).sum().backward()
+    (kernel,) = oracle.kernels(f)[1].values()
+    assert torch.allclose(x.grad, x.cos()) and "tl.load(in1)" in kernel.replace("in0)", "in1)")
+
+
+def test_a_result_takes_the_buffer_of_a_temporary_that_dies(monkeypatch):
+    shared, run = [], program.TritonProgram._run
+
+    def watched(self, variant, inputs):
+        outputs = run(self, variant, inputs)
+        shared.append(any(out is tensor for out in outputs for tensor in inputs))
+        return outputs
+
+    monkeypatch.setattr(program.TritonProgram, "_run", watched)
+    for fn, reuses in (
+        (lambda x: (x @ x).softmax(-1), True),
+        (lambda x: (y := x @ x) + y.t(), False),
+        (lambda x: ((y := x @ x).sin(), y), False),
+        (lambda x: x.sin(), False),
+    ):
+        oracle.check(oracle.calling(fn, lambda: (randn(40, 40),)), "triton")
+        assert shared[-1] == reuses
+
+
+def dropped(x):
+    return F.dropout(x * 2, 0.25).sin()
+
+
+def test_fast_random_redraws_the_mask_in_the_backward():
+    f, masks = jit(dropped, executors=["triton"], strict=True, fast_random=True), []
+    for seed in (0, 1, 2, 1):
+        torch.manual_seed(seed)
+        x = (torch.rand(50, 401, device=DEVICE) / 2 + 0.1).requires_grad_()
+        (out := f(x)).sum().backward()
+        masks.append(kept := out != 0)
+        assert abs(kept.float().mean() - 0.75) < 0.02
+        torch.testing.assert_close((out, x.grad), ((x * kept / 0.375).sin(), (x / 0.375).cos() * kept / 0.375))
+    assert torch.equal(masks[1], masks[3]) and abs((masks[1] == masks[2]).float().mean() - 0.625) < 0.02
+    result = plan(f, x)
+    assert (len(result.forward), len(result.backward)) == (1, 1) and result.saved_bytes <= x.nbytes + 8
+
+
+def test_torch_redraws_what_a_kernel_drew(monkeypatch):
+    f = jit(dropped, executors=["triton"], strict=True, fast_random=True)
+    x = torch.full((300,), 0.25, device=DEVICE, requires_grad=True)
+    out = [f(x), f(x)][1]
+    monkeypatch.setitem(operations._FLOAT32, "cos", "(")
+    with pytest.warns(oracle.jitcore.KernelWarning):
+        out.sum().backward()
+    assert torch.equal(x.grad != 0, out != 0)
+
+
+def test_fast_random_refuses_a_backward_that_would_draw_other_numbers():
+    f = jit(dropped, executors=["triton"], strict=True, fast_random=True)
+    x = randn(8, requires_grad=True)
+    with pytest.raises(RuntimeError, match="fast_random"):
+        torch.autograd.grad([f(x), f(x)][1].sum(), x, create_graph=True)
+
+
+def test_tuning_picks_the_fastest_and_remembers_it(monkeypatch, tmp_path):
+    timed = []
+
+    def time(run):
+        timed.append(run())
+        return 1.0 if len(timed) == 3 else 2.0
+
+    monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(program, "_worth_tuning", lambda _: True)
+    monkeypatch.setattr(program, "_time", time)
+    sources = []
+    for _ in range(2):
+        (f,) = oracle.check(oracle.calling(lambda x: x.add_(1) * 2, lambda: (randn(1500),)), "triton")
+        sources += oracle.kernels(f)[0].values()
+    assert len(timed) == 6 and sources[0] == sources[1] != plan(f, randn(1500)).forward[0].source
+
+
+def test_a_damaged_or_unwritable_tuning_cache_only_costs_time(monkeypatch, tmp_path):
+    monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
+    assert tuning.fastest("key", 3, [3.0, 1.0, 2.0].__getitem__) == 1
+    (file,) = (tmp_path / "tuning").iterdir()
+    file.write_text("9 garbage")
+    assert tuning.fastest("key", 3, [3.0, 2.0, 1.0].__getitem__) == 2
+    monkeypatch.setenv("JITCORE_CACHE_DIR", str(file))
+    assert tuning.fastest("key", 2, [1.0, 0.99].__getitem__) == 0
