@@ -102,4 +102,4 @@ class Graphed:
         replay()
         for n in self.written & self.buffers.keys():
             _memory(inputs[n]).copy_(_memory(self.buffers[n]))
-        return tuple(map(_copy, results))
+        return tuple(result if result is None else _copy(result) for result in results)  # attention leaves some out

@@ -49,7 +49,9 @@ class Section:
 
     @cached_property
     def reduces(self) -> bool:
-        return any(scalar.op in (*REDUCTIONS, "across") for scalar in self.scalars)
+        """Whether a row has to stay in one program: for a reduction, or for a store that is made once for the row."""
+        once = self.r.size > 1 and any(self.r not in store.index.variables() for store in self.stores)
+        return once or bool(self.group) or any(scalar.op in REDUCTIONS for scalar in self.scalars)
 
     @cached_property
     def depends(self) -> dict[Scalar, frozenset[Variable]]:

@@ -18,6 +18,8 @@ from jitcore.ir.values import Proxy, Storage
 
 _MAX_DEPTH, _MAX_LOADS = 48, 16
 _RECOMPUTE_LIMIT = 4  # how often a transcendental may be evaluated for each of its results
+_WORTH_A_LAUNCH = 1 << 20  # evaluations
+_COSTLY = frozenset(prims.TRANSCENDENTAL) - {"rsqrt"}
 
 Coordinates = tuple[Index, ...]
 
@@ -206,7 +208,9 @@ def _cheaper_inlined(node: Node, loads: set[Proxy], users: list[Node]) -> bool:
     out = node.result
     if out.numel == 1:
         return True
-    costly = prims.short_name(node.op) in prims.TRANSCENDENTAL
-    if costly and any((user.result or user.args[0]).numel > _RECOMPUTE_LIMIT * out.numel for user in users):
+    costly = prims.short_name(node.op) in _COSTLY
+    if costly and any(
+        (u.result or u.args[0]).numel > max(_RECOMPUTE_LIMIT * out.numel, _WORTH_A_LAUNCH) for u in users
+    ):
         return False
     return len(users) < 2 or sum(min(t.nbytes, out.numel * t.dtype.itemsize) for t in loads) <= 2 * out.nbytes

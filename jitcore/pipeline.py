@@ -66,11 +66,11 @@ class Pipeline:
         backward = recompute(stages[-1], forward, saved, cotangents)
         return None if backward is None else _run(stages, lambda _: backward)
 
-    def execute(self, stages: list[Trace]) -> list[Trace]:
+    def execute(self, stages: list[Trace], doubtful_inputs: Collection[Proxy] = ()) -> list[Trace]:
         is_backward = stages[-1].boxed
         to_kernels: list[Pass] = [partial(fuse, launcher=self.executors.launcher), reuse_buffers] if self.fusing else []
         to_graph = [capture] if self.executors.cuda_graphs else []
-        conform = partial(conform_layouts, results=not is_backward)
+        conform = partial(conform_layouts, outputs=not is_backward, doubtful_inputs=doubtful_inputs)
         # The forward's values are freed once its regions are spliced together.
         return _run(stages, *to_kernels, conform, *to_graph, *[free_dead_values] * is_backward)
 

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from jitcore.ir.checks import CONFORM
-from jitcore.ir.trace import Kind, Node, Renaming, Trace, is_view
+from jitcore.ir.trace import Kind, Location, Node, Renaming, Trace, is_view
+from jitcore.ir.values import Proxy
 
 
-def conform_layouts(trace: Trace, *, results: bool) -> Trace:
-    """With `results`, the layouts of the trace's results are relied on too."""
-    relied = {value.storage for value in trace.results} if results else set()
+def unverified(trace: Trace) -> set[Proxy]:
+    return {out for node in trace.nodes if node.unverified for out in node.outputs}
+
+
+def conform_layouts(trace: Trace, *, outputs: bool, doubtful_inputs: Collection[Proxy] = ()) -> Trace:
+    """With `outputs`, their layouts are relied on too. What is only saved is left to the backward."""
+    relied = {value.storage for value in trace.outputs} if outputs else set()
     for node in trace.nodes:
         if node.op.kind is not Kind.LIBRARY or is_view(node):
             relied.update(value.storage for value in node.inputs)
-    nodes: list[Node] = []
-    for node in trace.nodes:
-        doubtful = [out for out in node.outputs if out.storage in relied] if node.unverified else []
-        unchecked = {out: replace(out, name=trace.names.fresh(f"{out.name}_raw")) for out in doubtful}
-        nodes.append(replace(node, result=Renaming(unchecked.items())(node.result)) if doubtful else node)
-        nodes += [
-            Node(CONFORM, (raw, out.dtype, *out.layout), {}, out, (), node.location) for out, raw in unchecked.items()
+
+    def checks(values: Iterable[Proxy], location: Location | None) -> tuple[Renaming, list[Node]]:
+        raw = {v: replace(v, name=trace.names.fresh(f"{v.name}_raw")) for v in values if v.storage in relied}
+        return Renaming(raw.items()), [
+            Node(CONFORM, (r, v.dtype, *v.layout), {}, v, (), location) for v, r in raw.items()
         ]
-    return trace.derive("conform layouts", nodes)
+
+    to_raw, nodes = checks((value for value in trace.inputs if value in doubtful_inputs), None)
+    inputs = to_raw(trace.inputs)
+    for node in trace.nodes:
+        to_raw, after = checks(node.outputs if node.unverified else (), node.location)
+        nodes += [replace(node, result=to_raw(node.result)) if after else node, *after]
+    return replace(trace.derive("conform layouts", nodes), inputs=inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -202,4 +203,5 @@ def fuse(trace: Trace, launcher: Callable[[Kernel], Callable[..., object]]) -> T
 
 def _label(nodes: list[Node]) -> str:
     names = [node.origin or prims.short_name(node.op) for node in nodes if node.op.kind is not Kind.VIEW]
-    return "_".join(list(dict.fromkeys(name.strip("_") for name in names))[:4])
+    distinct = dict.fromkeys(name.strip("_").removeprefix("native_") for name in names)
+    return textwrap.shorten(" ".join(distinct), 48, placeholder="").replace(" ", "_")

@@ -125,7 +125,7 @@ def check(program, executor="torch", *, may_fall_back=False, exact_strides=False
     assert len(got) == len(expected)
     for step, pair in enumerate(zip(expected, got)):
         assert_same(*pair, f"observation {step}")
-    assert kernel_watch.new_fault(launches) is None
+    assert (fault := kernel_watch.new_fault(launches)) is None, fault
     if not may_fall_back:
         hits, misses, fallbacks = map(sum, zip(*map(jitcore.cache_info, jitted)))
         assert hits and 2 * hits >= misses and not fallbacks, "\n".join(map(jitcore.explain, jitted))

@@ -112,6 +112,15 @@ def test_softmax_and_the_norms_are_one_kernel(name, dtype):
     fused(NORMS[name], arguments, forward=1)
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_fuses_with_its_activation(training):
+    def arguments():
+        x = randn(4, 5, 3, 6, dtype=torch.bfloat16).permute(0, 3, 1, 2)
+        return x, randn(6), randn(6).abs() + 1, randn(6), randn(6)
+
+    fused(lambda *args: F.batch_norm(*args, training=training).relu(), arguments, forward=1)
+
+
 def test_views_are_read_in_place():
     def views(x, y):
         return (x.permute(2, 0, 1).reshape(10, 6)[1:9:3].exp() + y.unfold(0, 6, 2)).t().sum(0)

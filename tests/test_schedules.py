@@ -48,9 +48,18 @@ def test_long_rows_take_welfords_variance():
     assert step.programs == 3 and step.source.count("for ") == 1 and not step.bytes_reread
 
 
+def test_a_row_stays_in_one_program_when_its_reduction_is_overwritten():
+    def overwrite(x, counts):
+        peak = x.amax(1)
+        counts.add_(peak.fill_(2))
+        return x * peak[:, None]
+
+    fused(overwrite, lambda: (randn(5, 300), randn(5)))
+
+
 def test_columns():
     (step,) = fused(lambda x: (x.amax(0), x.sum(0)), lambda: (randn(203, 70),))
-    assert step.programs == 3 and "for " in step.source
+    assert step.programs == 5 and "for " in step.source
 
 
 @pytest.mark.parametrize("dim", [0, 1, None])

@@ -13,6 +13,7 @@ from jitcore.ir.trace import Renaming, Trace
 from jitcore.ir.values import Proxy, Storage
 from jitcore.lowering import Region, Unlowerable
 from jitcore.lowering.tape import Cotangents, Derivative
+from jitcore.passes.conform_layouts import unverified
 from jitcore.pipeline import Pipeline
 
 _MAX_BACKWARDS = 64
@@ -24,10 +25,11 @@ class Backward:
     joined: list[Trace]
     held: tuple[Proxy, ...]  # the saved values and region inputs that it takes, before the cotangents
     guards: list[Callable[[], Any]]
+    doubtful: Collection[Proxy]  # those whose layout nothing has checked
 
     @cached_property
     def stages(self) -> list[Trace]:
-        return self.pipeline.execute(self.joined)
+        return self.pipeline.execute(self.joined, self.doubtful)
 
     @cached_property
     def run(self) -> Callable[[list[Any]], tuple[Any, ...]]:
@@ -62,7 +64,9 @@ class CompiledRegion:
         joined = self.pipeline.join(stages, self._whole, self.saved, cotangents)
         if joined is None:
             return None
-        return Backward(self.pipeline, joined, joined[-1].inputs[: -len(cotangents)], derivative.guards)
+        return Backward(
+            self.pipeline, joined, joined[-1].inputs[: -len(cotangents)], derivative.guards, unverified(self._whole)
+        )
 
     def backward_for(self, cotangents: Cotangents) -> Backward | None:
         """None if it cannot be compiled from what the forward saved."""

@@ -26,12 +26,13 @@ def _claimed(node: Node, claims: Callable[[torch.device], bool]) -> bool:
         return False
     if any(isinstance(leaf, (torch.Tensor, complex)) for leaf in leaves((node.args, node.kwargs))):
         return False
-    return claims(tensors[0].device) and all(t.dtype in prims.DTYPES and t.numel and not t.lazy for t in tensors)
+    supported = all(t.dtype in prims.DTYPES and not t.lazy for t in tensors)
+    return claims(tensors[0].device) and supported and all(t.numel for t in (*node.inputs, *node.outputs[:1]))
 
 
 def _as_views(node: Node, bases: dict[Proxy, Proxy]) -> list[Node] | None:
     base = bases.get(node.inputs[0], node.inputs[0])
-    if any(out.dtype is not base.dtype or out.storage is not base.storage for out in node.outputs):
+    if any(not out.numel or out.dtype is not base.dtype or out.storage is not base.storage for out in node.outputs):
         return None
     bases.update(dict.fromkeys(node.outputs, base))
     view = prims.OPS["strided"]

@@ -144,6 +144,14 @@ def _batch_norm(
     return _affine(normal, _by_channel(weight, x), _by_channel(bias, x)), mean, scale
 
 
+@rule("cudnn_batch_norm")
+def _cudnn_batch_norm(
+    e: Emitter, x: Term, weight: Any, bias: Any, means: Any, variances: Any, training: bool, *rest: float
+) -> Any:
+    require(not training)  # cuDNN's backward needs the workspace of its own forward
+    return *_batch_norm(e, x, weight, bias, means, variances, False, *rest), None
+
+
 @rule("native_batch_norm_backward")
 def _batch_norm_backward(
     e: Emitter,

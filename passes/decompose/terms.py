@@ -14,7 +14,7 @@ import torch
 from jitcore import _torch
 from jitcore.ir import layout, prims
 from jitcore.ir.layout import Shape
-from jitcore.ir.trace import Kind, Node, Renaming
+from jitcore.ir.trace import Kind, Node, Op, Renaming
 from jitcore.ir.values import Names, Proxy, Storage, leaves, map_leaves
 
 # Called with an Emitter, then the op's arguments with terms for tensors. Returns a term for each result.
@@ -27,6 +27,7 @@ _SPLIT_WHOLE_ROWS_ABOVE = 1 << 21
 _PARTS, _LONG_ROW = 256, 512
 _ENOUGH_RESULTS = {"along memory": 264, "across memory": 8448}
 _LEAST_PART = {"along memory": 4096, "across memory": 4}
+_EMPTY = Op("aten.empty_strided.default", torch.ops.aten.empty_strided.default, Kind.LIBRARY)
 
 
 class Decline(Exception):
@@ -256,7 +257,9 @@ class Emitter:
             self.write(args[0], results)
         else:
             for out, term in zip(leaves(self.node.result), leaves(results), strict=True):
-                if out is not None:
+                if out is not None and not out.numel:
+                    self.nodes.append(Node(_EMPTY, out.layout, {"dtype": out.dtype, "device": out.device}, out))
+                elif out is not None:
                     require(term is not None)
                     self._define(out, term.to(out.dtype))
         require(not self._unwritten)
