@@ -36,11 +36,13 @@ def _as_function(forward: Any, backward: Any, marks: dict[str, Any]) -> Any:
     """The autograd.Function that Dynamo took apart into two graphs."""
     run_forward, run_backward = forward.forward, backward.forward
     dirty, constant = (tuple(marks.get(name, ())) for name in ("dirty_idx", "non_differentiable_idx"))
+    # In torch 2.10 both graphs take an unused `ctx`, and the backward leaves out what the forward closed over.
+    unused = (None,) * ("args_tensor_mask" in marks)
 
     class Traced(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *args: Any) -> Any:
-            result, kept = run_forward(*args)
+            result, kept = run_forward(*unused, *args)
             results = result if isinstance(result, tuple) else (result,)
             ctx.mark_dirty(*[results[index] for index in dirty])
             ctx.mark_non_differentiable(*[results[index] for index in constant])
@@ -51,8 +53,9 @@ def _as_function(forward: Any, backward: Any, marks: dict[str, Any]) -> Any:
         @staticmethod
         def backward(ctx: Any, *grads: Any) -> Any:
             kept = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others)]
-            result = run_backward(*grads, *kept)
-            return tuple(result) if isinstance(result, list) else result
+            result = run_backward(*unused, *grads, *kept)
+            results = tuple(result) if isinstance(result, (list, tuple)) else (result,)
+            return results + (None,) * (len(ctx.needs_input_grad) - len(results))
 
     return Traced
 

@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from types import BuiltinFunctionType
 from typing import Any
 
 from torch.autograd import Function
@@ -18,13 +19,14 @@ from jitcore import codegen, modes
 from jitcore.frontend import data, kinds
 from jitcore.frontend.builder import Watch, opaque
 from jitcore.frontend.recorder import Recorder
-from jitcore.frontend.registry import lookaside
+from jitcore.frontend.registry import family, lookaside
 from jitcore.ir.trace import Kind, Node, Op, Trace, free_values
 from jitcore.ir.values import Proxy, Value, leaves, map_leaves, values_in
 
 # What a forward leaves on `ctx` for `apply` to take.
 _MARKS = ("to_save", "dirty_tensors", "non_differentiable")
 _MATERIALIZE = "materialize_grads"
+_APPLY = getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"])
 
 
 def _shim(cls: Any, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
@@ -147,7 +149,15 @@ def _is_self_contained(cls: Any) -> bool:
     return cls.__bases__ == (Function,) and all(kinds.is_atom(part) or type(part) in kinds.C_SLOTS for part in parts)
 
 
-@lookaside(vars(Function)["apply"].__func__)
+@family(
+    lambda fn: type(fn) is BuiltinFunctionType and fn.__name__ == "apply" and kinds.is_a(fn.__self__, type(Function))
+)
+def _apply_builtin(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Where `apply` is written in C, it arrives already bound to its class."""
+    return _apply(rec, _APPLY, fn.__self__, *args, **kwargs)
+
+
+@lookaside(_APPLY)
 def _apply(rec: Recorder, fn: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     builder = rec.builder
     forward, setup = (rec.call(getattr, cls, name) for name in ("forward", "setup_context"))

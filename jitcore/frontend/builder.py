@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import marshal
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -23,14 +25,24 @@ MAX_NODES = 200_000
 _MAX_RESULTS = 4096
 
 
+class _Unshared(int):
+    __slots__ = ()
+
+
+def _distinct_int(value: int) -> int:
+    if abs(value) >> sys.int_info.bits_per_digit:
+        return int(_Unshared(value))
+    # Every way to make a small int gives the shared one, so a new int of one digit is overwritten before anyone has it.
+    copy, source, header = int(_Unshared(1 << 14)), _Unshared(value), object.__basicsize__
+    ctypes.memmove(id(copy) + header, id(source) + header, int.__basicsize__ + int.__itemsize__ - header)
+    return copy
+
+
 def distinct_copy(value: Any) -> Any:
     """An equal object with an identity of its own, or None where CPython shares them all."""
     if type(value) is int:
-        digits = [abs(value) >> shift & 0x7FFF for shift in range(0, value.bit_length(), 15)]
-        size = (-len(digits) if value < 0 else len(digits)).to_bytes(4, "little", signed=True)
-        encoded = b"l" + size + b"".join(digit.to_bytes(2, "little") for digit in digits)  # skips the small-int cache
-        copy, again = marshal.loads(encoded), marshal.loads(encoded)
-    elif type(value) is str:
+        return _distinct_int(value)
+    if type(value) is str:
         copy, again = "".join([*value]), "".join([*value])
     else:
         copy, again = (marshal.loads(marshal.dumps(value)) for _ in range(2))
