@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._library.custom_ops import CustomOpDef
+from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._device import DeviceContext
@@ -27,6 +27,7 @@ FunctionBase: type = C._FunctionBase
 InferenceGuard: type = C._InferenceMode
 OPERATOR_NAMESPACES = (C._VariableFunctions, C._nn, C._fft, C._linalg, C._special)
 
+make_subclass = torch.Tensor._make_subclass
 set_grad_enabled = C._set_grad_enabled
 keeps_graph = C._autograd._get_current_graph_task_keep_graph
 current_autograd_node = C._current_autograd_node
@@ -174,6 +175,18 @@ def written_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Iter
 
 def schema(op: Any) -> Any:
     return op._schema
+
+
+def operator_name(fn: Any) -> str:
+    """Such as "aten::add" for one of `torch.ops`, and empty for any other callable."""
+    if isinstance(fn, OpOverload):
+        return fn._schema.name
+    return fn._qualified_op_name if isinstance(fn, OpOverloadPacket) else ""
+
+
+def custom_op_body(name: str) -> Any:
+    """The function that `torch.library.custom_op` made an operator of, or None."""
+    return getattr(OPDEFS.get(name), "_init_fn", None)
 
 
 def only_disables_dynamo(fn: Any) -> bool:

@@ -1,11 +1,11 @@
 import copy
 import gc
 import inspect
+import os
 import pickle
 import subprocess
 import sys
 import threading
-import time
 import traceback
 import warnings
 import weakref
@@ -133,7 +133,7 @@ def test_an_error_in_compiled_code_shows_the_users_line(writes_first):
 
 def impure(x, log):
     log.append("before")
-    return x * (time.time() > 0)
+    return x * (os.getpid() > 0)
 
 
 def test_what_cannot_be_recorded_runs_in_eager_with_one_warning():
@@ -141,9 +141,7 @@ def test_what_cannot_be_recorded_runs_in_eager_with_one_warning():
     with pytest.warns(FallbackWarning) as caught:
         results = [f(torch.ones(size), log) for size in (2, 2, 3)]
     line = impure.__code__.co_firstlineno + 2
-    assert (
-        len(caught) == 1 and "time.time" in str(caught[0].message) and f"test_api.py:{line}" in str(caught[0].message)
-    )
+    assert len(caught) == 1 and "getpid" in str(caught[0].message) and f"test_api.py:{line}" in str(caught[0].message)
     assert [r.tolist() for r in results] == [[1, 1], [1, 1], [1, 1, 1]] and log == ["before"] * 3
     assert cache_info(f) == (0, 0, 3) and last_traces(f) == last_backward_traces(f) == []
 
@@ -156,7 +154,7 @@ def test_strict_raises_past_the_programs_handlers():
             except Exception:
                 return None
 
-    with pytest.raises(TraceError, match="time.time"):
+    with pytest.raises(TraceError, match="getpid"):
         jit(swallows, strict=True)(torch.ones(2))
     assert torch.is_grad_enabled() and not issubclass(TraceError, RuntimeError)
 
@@ -324,3 +322,15 @@ print(jitcore.cache_info(f).hits, *[w.message for w in caught if w.category is j
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert output.startswith("1 ") and "pip install triton" in output
+
+
+def test_strict_raises_even_if_cleanup_code_fails_over_it():
+    def program(x):
+        try:
+            handle = os.getpid()
+        finally:
+            x = x * handle
+        return x
+
+    with pytest.raises(TraceError, match="getpid"):
+        jit(program, strict=True)(torch.ones(2))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from torch.nn.attention import SDPBackend
 
 from jitcore import _torch
-from jitcore.frontend import kinds, tensors
+from jitcore.frontend import data, kinds, tensors
 from jitcore.frontend.registry import family, lookaside, methods
 from jitcore.interpreter import MISSING
 
@@ -36,7 +36,7 @@ def _absent(obj: Any, name: str) -> AttributeError:
 def _checked(rec: Recorder, name: Any) -> str:
     if not isinstance(name, str):
         raise TypeError(f"attribute name must be string, not {type(name).__name__!r}")
-    rec.builder.settle(name)
+    data.settled(rec, name)
     return name
 
 

@@ -123,15 +123,16 @@ def _set_materialize(rec: Recorder, fn: Any, ctx: Any, value: bool) -> None:
     vars(ctx)[_MATERIALIZE] = value  # the real field cannot be read back
 
 
-def _symbolic(rec: Recorder, value: Any) -> Any:
-    """New tuples, lists and dicts are copied; any other object is handed to the trace whole."""
+def _symbolic(rec: Recorder, value: Any, given: tuple[Any, ...]) -> Any:
+    """New tuples, lists and dicts are copied, unless the caller has them too. All else is handed to the trace whole."""
     cls, builder = type(value), rec.builder
-    if cls in (tuple, list, dict) and not rec.effects.outlives(value):
-        return (
-            {k: _symbolic(rec, v) for k, v in value.items()} if cls is dict else cls(_symbolic(rec, v) for v in value)
-        )
     if cls is tuple:
-        return _symbolic(rec, (*rec.call(list, value),))
+        return tuple(_symbolic(rec, item, given) for item in rec.call(list, value))
+    if cls in (list, dict) and not rec.effects.outlives(value) and not any(value is arg for arg in given):
+        rec.effects.copied[id(value)] = value
+        if cls is list:
+            return [_symbolic(rec, item, given) for item in value]
+        return {key: _symbolic(rec, item, given) for key, item in value.items()}
     if not kinds.is_tensor(value) and not (kinds.is_singleton(value) and rec.shadows.get(value)):
         rec.publish(value)
     return builder.known(value) or builder.symbolic(value)
@@ -173,6 +174,7 @@ def _apply(rec: Recorder, fn: Any, cls: Any, /, *args: Any, **kwargs: Any) -> An
     arguments = tuple(builder.value_of(arg) if kinds.is_tensor(arg) else None for arg in args)
     if rec.refusal:
         return fn(cls, *args, **kwargs)
+    builder.backwards.add(_backward_of(cls))
     watch = Watch(builder, [arg for arg in args if kinds.is_tensor(arg)])
     seen: dict[str, Any] = {}
     pending = [rec]
@@ -186,7 +188,7 @@ def _apply(rec: Recorder, fn: Any, cls: Any, /, *args: Any, **kwargs: Any) -> An
             rec.call(setup, ctx, inputs, result)
         if not rec.refusal:
             state = {**vars(ctx), **{name: value for name in _MARKS if (value := getattr(ctx, name)) is not None}}
-            seen["state"] = {name: _symbolic(rec, value) for name, value in state.items()}
+            seen["state"] = {name: _symbolic(rec, value, inputs) for name, value in state.items()}
             parts = data.unpacked(rec, result)
             if not all(
                 kinds.is_tensor(part) or kinds.is_atom(part) for part in (parts if type(result) is tuple else [result])

@@ -49,6 +49,10 @@ def distinct_copy(value: Any) -> Any:
     return None if copy is again else copy
 
 
+def type_name(obj: Any) -> str:
+    return type(obj).__name__
+
+
 def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), _torch.storage_id(tensor)
 
@@ -71,6 +75,7 @@ class Builder:
         self.extents: dict[Proxy, aliasing.Extent] = {}  # where the inputs lay when first used
         self.checkpointed = False
         self.has_hooks = False
+        self.backwards: set[Any] = set()  # of the autograd.Functions that were applied
         self.around: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # gets each call's arguments
         self.read_autocast = False
         self.cast_lifetime = 0
@@ -133,6 +138,12 @@ class Builder:
         if type(obj) in kinds.SCALARS and (value := self.known(obj)):
             del self.table[id(obj)]
             self.append(Node(checks.CHECK, (value, obj)))
+
+    def check_type(self, obj: Any) -> None:
+        """For a run-time number whose type depends on values."""
+        if value := self.known(obj):
+            self.append(Node(self.op(type_name, Kind.OPAQUE), (value,), result=(found := Value(self.names.fresh()))))
+            self.append(Node(checks.CHECK, (found, type_name(obj))))
 
     # Nodes
 

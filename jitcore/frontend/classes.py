@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import abc
 import copyreg
+import dataclasses
 import functools
 import types
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict, deque, namedtuple
 from typing import TYPE_CHECKING, Any
 
 from jitcore.frontend import data, kinds
@@ -46,12 +47,25 @@ def _holds_only(fn: Any) -> bool:
 
 
 @family(_holds_only)
-@lookaside(type.__init__, callable, *methods(property, "getter setter deleter"))
+@lookaside(type.__init__, vars(abc)["_abc_init"], callable, *methods(property, "getter setter deleter"))
 @lookaside(*methods(BaseException, "with_traceback add_note"))
 def _harmless(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if fn is not callable and args and not kinds.is_a(args[0], type) and rec.effects.outlives(args[0]):
+    if (
+        fn not in (callable, object.__init__)
+        and args
+        and not kinds.is_a(args[0], type)
+        and rec.effects.outlives(args[0])
+    ):
         rec.stop(f"it calls {kinds.describe(fn)} on an older object")
     return fn(*args, **kwargs)
+
+
+@lookaside(types.MappingProxyType)
+def _new_view(rec: Recorder, fn: Any, mapping: Any, /) -> Any:
+    if type(mapping) not in kinds.MAPPINGS:
+        return rec.give_up(f"it makes a read-only view of {kinds.describe(mapping)}", fn, mapping)
+    rec.shadows.expand(mapping)
+    return fn(mapping)
 
 
 @lookaside(functools.partial.__new__)
@@ -101,11 +115,35 @@ def _prepare(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 @lookaside(type.__new__)
 def _new_class(rec: Recorder, fn: Any, meta: type, name: str, bases: Any, names: Any, /, **kwargs: Any) -> Any:
     bases, names = rec.call(tuple, bases), rec.call(dict, names)
-    hooks = [rec.class_attribute(base, "__init_subclass__") for base in bases]
-    hooks += [rec.class_attribute(type(value), "__set_name__") for value in names.values()]
-    if any(type(hook) in (classmethod, types.FunctionType) for hook in hooks):
-        rec.stop(f"it defines the class {name}, which runs `__init_subclass__` or `__set_name__`")
-    cls = fn(meta, name, bases, {"__module__": rec.frames[-1].globals.get("__name__"), **names}, **kwargs)
+    names = {"__module__": rec.frames[-1].globals.get("__name__"), **names}
+    if any(type(rec.class_attribute(base, "__init_subclass__")) is classmethod for base in bases):
+        return rec.give_up(
+            f"it defines the class {name}, which runs `__init_subclass__`", fn, meta, name, bases, names, **kwargs
+        )
+    # These are held back, so that CPython does not call their `__set_name__` out of sight.
+    named = {k: v for k, v in names.items() if type(rec.class_attribute(type(v), "__set_name__")) is types.FunctionType}
+    cls = fn(meta, name, bases, names | dict.fromkeys(named), **kwargs)
+    rec.shadows.fresh_classes[id(cls)] = cls
+    for key, value in named.items():
+        type.__setattr__(cls, key, value)
+    for key, value in named.items():
+        rec.call(rec.special(value, "__set_name__"), cls, key)
+    return cls
+
+
+@lookaside(namedtuple)
+def _new_record_class(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    cls = data.pure(rec, fn, *args, **{"module": rec.frames[-1].globals.get("__name__"), **kwargs})
+    rec.shadows.fresh_classes[id(cls)] = cls
+    return cls
+
+
+@lookaside(vars(dataclasses)["_process_class"])
+def _new_dataclass(rec: Recorder, fn: Any, cls: Any, /, *args: Any) -> Any:
+    """It generates methods from source text, and reads little but the new class."""
+    if rec.shadows.get(cls):
+        return rec.give_up(f"it makes a dataclass of {cls.__name__}", fn, cls, *args)
+    cls = fn(cls, *args)
     rec.shadows.fresh_classes[id(cls)] = cls
     return cls
 

@@ -113,13 +113,13 @@ def _initialise_default(
 
 @lookaside(*methods(_MAPPINGS, "get __contains__"))
 def _look_up(rec: Recorder, fn: Any, mapping: Any, key: Any, /, *default: Any) -> Any:
-    rec.shadows.entry(mapping, data.key(rec, key))
+    rec.shadows.entry(mapping, data.key_in(rec, mapping, key))
     return fn(mapping, key, *default)
 
 
 @lookaside(*methods(_MAPPINGS, "__getitem__"))
 def _subscript(rec: Recorder, fn: Any, mapping: Any, key: Any, /) -> Any:
-    if (value := rec.shadows.entry(mapping, data.key(rec, key))) is not MISSING:
+    if (value := rec.shadows.entry(mapping, data.key_in(rec, mapping, key))) is not MISSING:
         return value
     if (missing := rec.special(mapping, "__missing__")) is MISSING:
         raise KeyError(key)
@@ -142,8 +142,8 @@ def _store(rec: Recorder, fn: Any, mapping: Any, key: Any, value: Any, /) -> Non
 
 
 @lookaside(*methods(_MAPPINGS, "__delitem__ pop setdefault move_to_end"))
-def _edit(rec: Recorder, fn: Any, mapping: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
-    absent = rec.shadows.entry(mapping, data.key(rec, key)) is MISSING
+def _edit(rec: Recorder, fn: Any, mapping: Any, /, key: Any, *args: Any, **kwargs: Any) -> Any:
+    absent = rec.shadows.entry(mapping, data.key_in(rec, mapping, key)) is MISSING
     if fn is OrderedDict.setdefault and absent:  # it calls a subclass's `__setitem__`
         rec.call(operator.setitem, mapping, key, value := next(iter((*args, *kwargs.values())), None))
         return value
@@ -170,6 +170,13 @@ def _compare_mappings(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
     ordered = fn.__objclass__ is OrderedDict and kinds.is_a(b, OrderedDict)
     matching = list(ours) == list(theirs) if ordered else ours.keys() == theirs.keys()
     return (matching and all(equal(rec, v, theirs[k]) for k, v in ours.items())) == (fn.__name__ == "__eq__")
+
+
+@lookaside(*methods(types.SimpleNamespace, "__eq__ __ne__"))
+def _compare_namespaces(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
+    if not kinds.is_a(b, types.SimpleNamespace):
+        return NotImplemented
+    return rec.call(getattr(dict, fn.__name__), rec.call(vars, a), rec.call(vars, b))
 
 
 @lookaside(*methods(data.VIEWS, "__iter__ __reversed__ __len__"))
@@ -276,7 +283,7 @@ def _compare_sequences(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
 
 @lookaside(*methods(_SETS, "__contains__"))
 def _member(rec: Recorder, fn: Any, container: Any, item: Any, /) -> bool:
-    data.key(rec, item)
+    data.key_in(rec, container, item)
     if (shadow := rec.shadows.get(container)) and shadow.original is None and rec.shadows.reachable(item):
         return rec.shadows.read_call(fn, container, item)
     rec.shadows.expand(container)

@@ -8,6 +8,8 @@ import weakref
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
+from torch.torch_version import TorchVersion
+
 from jitcore.frontend import kinds
 from jitcore.frontend.builder import Watch
 from jitcore.interpreter import MISSING
@@ -26,6 +28,15 @@ def _overrides(rec: Recorder, cls: type, names: tuple[str, ...]) -> bool:
     return any(type(rec.class_attribute(cls, name)) is types.FunctionType for name in names)
 
 
+def _hashes_purely(rec: Recorder, value: Any) -> bool:
+    """Whether an object's `__hash__` only reads. Its equality is then taken to follow from its fields."""
+    if not _overrides(rec, type(value), ("__hash__",)):
+        return False
+    before = len(rec.effects.log), len(rec.builder.nodes)
+    rec.call(hash, value)
+    return before == (len(rec.effects.log), len(rec.builder.nodes))
+
+
 def is_data(rec: Recorder, value: Any, numbers: list[Any], *, by_identity: bool = False, depth: int = 0) -> bool:
     """Guard all of `value` that C code could look at, and collect the run-time numbers in it.
 
@@ -37,12 +48,16 @@ def is_data(rec: Recorder, value: Any, numbers: list[Any], *, by_identity: bool 
         return True
     if depth > 50:
         return False
-    if kinds.is_a(value, _OBJECTS) or kinds.is_foreign_enum(value):
+    if kinds.is_a(value, _OBJECTS) or kinds.is_foreign_enum(value) or (by_identity and kinds.is_singleton(value)):
         if cls in kinds.TYPE_FORMS and rec.shadows.get(value):
             rec.shadows.pin(value)
         return True
     if cls is slice:
         parts: Any = [rec.shadows.attribute(value, name) for name in ("start", "stop", "step")]
+    elif cls is types.MethodType and by_identity:
+        for name in ("__func__", "__self__"):
+            rec.shadows.attribute(value, name)
+        return True
     elif cls is weakref.ref:
         parts = [rec.call(value)]
     elif cls in VIEWS:
@@ -55,9 +70,10 @@ def is_data(rec: Recorder, value: Any, numbers: list[Any], *, by_identity: bool 
         parts = [*held, *held.values()] if type(held) is dict else held
     elif (base := kinds.builtin_base(cls)) in kinds.SCALARS:
         rec.shadows.read_call(base.__getnewargs__, value) if rec.shadows.get(value) else None
-        return not _overrides(rec, cls, _COMPARING)
-    elif by_identity and getattr(vars(cls).get("__dataclass_params__"), "frozen", False) and cls.__dictoffset__:
-        parts = [rec.call(vars, value)]
+        return cls is TorchVersion or not _overrides(rec, cls, _COMPARING)
+    elif by_identity and base is object and _overrides(rec, cls, ("__eq__",)) and _hashes_purely(rec, value):
+        slots = (d for owner in cls.__mro__ for d in vars(owner).values() if type(d) is types.MemberDescriptorType)
+        parts = [rec.call(getattr, value, "__dict__", None), *(rec.shadows.slot(value, slot) for slot in slots)]
     else:
         return by_identity and (kinds.is_tensor(value) or rec.class_attribute(cls, "__eq__") is object.__eq__)
     return all(is_data(rec, part, numbers, by_identity=by_identity, depth=depth + 1) for part in parts)
@@ -77,6 +93,16 @@ def key(rec: Recorder, value: Any) -> Any:
     """A value that C code is about to hash."""
     if not settled(rec, value, by_identity=True) and rec.class_attribute(type(value), "__hash__") is not None:
         rec.stop(f"it hashes {kinds.describe(value)}, whose equality is its own code")
+    return value
+
+
+def key_in(rec: Recorder, container: Any, value: Any) -> Any:
+    """A key to be looked up. The prologue cannot look up a new object, so it guards all that this could equal."""
+    key(rec, value)
+    if rec.shadows.get(container) and not rec.shadows.reachable(value):
+        rec.shadows.expand(container)
+        for other in kinds.contents(container):
+            key(rec, other)
     return value
 
 

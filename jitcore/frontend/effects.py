@@ -41,10 +41,15 @@ class Effects:
         self.log: list[Effect] = []
         self.undo: list[Callable[[], Any]] = []
         self.context: dict[ContextVar[Any], Any] = {}  # the context variables that were set, and their first values
+        self.copied: dict[int, Any] = {}  # new containers that a `ctx` in the trace has a copy of
 
     def outlives(self, obj: Any) -> bool:
         """Whether the object exists before the epilogue runs, which then has to repeat writes to it."""
         return bool(self.recorder.shadows.get(obj) or self.recorder.builder.known(obj))
+
+    def refuse_if_copied(self, obj: Any) -> None:
+        if id(obj) in self.copied:
+            self.recorder.stop(f"it changes or keeps a {type(obj).__name__} that it shares with a Function's ctx")
 
     def permit(self) -> None:
         """Called before an effect takes place."""
@@ -61,6 +66,7 @@ class Effects:
 
     def mutate(self, method: Any, container: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call a builtin method that writes to a container."""
+        self.refuse_if_copied(container)
         if not self.outlives(container):
             return method(container, *args, **kwargs)
         shadow = self.recorder.shadows.get(container)

@@ -73,6 +73,7 @@ class Rebuilder:
         self.replay(Effect(fn, args, {}))
 
     def _rebuild(self, obj: Any) -> str:
+        self.recorder.effects.refuse_if_copied(obj)
         cls = type(obj)
         base = kinds.builtin_base(cls)
         recipe = _RECIPES.get(

@@ -33,7 +33,8 @@ MAPPINGS = (OrderedDict, defaultdict, dict, types.MappingProxyType)
 CONTAINERS = (*MAPPINGS, list, tuple, deque, set, frozenset)
 C_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 C_SLOTS = (types.GetSetDescriptorType, types.MemberDescriptorType)
-C_BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
+# The last is for C methods that are told their defining class.
+C_BOUND = (types.BuiltinFunctionType, types.MethodWrapperType, type(re.compile("").match))
 TYPE_FORMS = (types.UnionType, types.GenericAlias, typing.TypeVar)
 _SINGLETONS = (
     type,
@@ -90,6 +91,11 @@ def _is_capsule(owner: Any) -> bool:
 def is_foreign_enum(value: Any) -> bool:
     """A member of an enum that pybind11 made."""
     return "__entries" in vars(type(value))
+
+
+def is_tensor_type(value: Any) -> bool:
+    """A class such as `torch.FloatTensor`."""
+    return type(value) is type(torch.FloatTensor)
 
 
 def is_singleton(value: Any) -> bool:

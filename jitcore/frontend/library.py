@@ -10,12 +10,13 @@ import functools
 import inspect
 import math
 import operator
+import os
 import re
 import sys
 import threading
 import types
 import weakref
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -34,27 +35,44 @@ _PURE = (
     bin,
     hex,
     oct,
-    divmod,
     bytes,
     torch.device,
     torch.finfo,
     torch.iinfo,
     sys.intern,
+    os.fspath,
     re.compile,
     re.escape,
 )
 _PURE_MODULES = (math, cmath)
-_MATCHERS = (re.match, re.fullmatch, re.search, re.findall, re.split, re.sub)
+_NUMPY_FUNCTIONS = ("prod", "sum", "mean", "max", "min", "clip", "round", "argmax", "argmin", "median", "std")
+_MATCHERS = (re.match, re.fullmatch, re.search, re.findall, re.split)
 
 
 def _is_pure(fn: Any) -> bool:
     if type(fn) in kinds.C_DESCRIPTORS:
         owner = fn.__objclass__
-        numpy_scalar = owner.__module__ == "numpy" and owner.__name__ != "ndarray"
+        numpy_scalar = owner.__module__ == "numpy" and any(base.__name__ == "generic" for base in owner.__mro__)
         return fn.__name__ != "__getattribute__" and (owner in (*kinds.ATOMS, slice, *kinds.TYPE_FORMS) or numpy_scalar)
     return type(fn) is types.BuiltinFunctionType and any(
         fn.__self__ is owner for owner in (*_PURE_MODULES, *kinds.SCALARS)
     )
+
+
+def _as_number(rec: Recorder, value: Any) -> Any:
+    """An argument for `math`, with its own conversion already run."""
+    if kinds.is_atom(value) or kinds.is_a(value, kinds.SCALARS):
+        return value
+    if kinds.is_tensor(value):  # an integer has to stay one for `gcd` or `comb`
+        return rec.call(float if rec.call(getattr, value, "dtype").is_floating_point else int, value)
+    return (
+        data.index(rec, value) if rec.class_attribute(type(value), "__float__") is MISSING else rec.call(float, value)
+    )
+
+
+@lookaside(math.fsum, math.dist)
+def _reduce_numbers(rec: Recorder, fn: Any, /, *iterables: Any) -> Any:
+    return data.pure(rec, fn, *([_as_number(rec, item) for item in iterate(rec, items)] for items in iterables))
 
 
 @family(_is_pure)
@@ -62,7 +80,7 @@ def _is_pure(fn: Any) -> bool:
 def _compute(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if fn is torch.device or getattr(fn, "__name__", "") not in ("__enter__", "__exit__"):
         if getattr(fn, "__self__", None) is math:
-            args = tuple(rec.call(float, arg) if kinds.is_tensor(arg) else arg for arg in args)
+            args = tuple(_as_number(rec, arg) for arg in args)
         return data.pure(rec, fn, *args, **kwargs)
     return rec.give_up("it changes the default device", fn, *args, **kwargs)
 
@@ -70,7 +88,7 @@ def _compute(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _is_numpy_arithmetic(fn: Any) -> bool:
     if type(fn).__name__ == "ufunc" or (type(fn) is type and fn.__module__ == "numpy" and hasattr(fn, "is_integer")):
         return True
-    return type(fn).__name__ == "_ArrayFunctionDispatcher" and fn.__name__ in ("prod", "sum", "mean", "max", "min")
+    return type(fn).__name__ == "_ArrayFunctionDispatcher" and fn.__name__ in _NUMPY_FUNCTIONS
 
 
 @family(_is_numpy_arithmetic)
@@ -81,6 +99,23 @@ def _numpy_on_numbers(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> A
     if not kinds.is_atom(result := fn(*args, **kwargs)):
         rec.stop("it computes with NumPy arrays")
     return result
+
+
+@lookaside(*methods((str, bytes, range, torch.Size), "__getitem__ __mul__ __rmul__"))
+def _count_with(rec: Recorder, fn: Any, sequence: Any, index: Any, /) -> Any:
+    return data.pure(rec, fn, sequence, index if kinds.is_atom(index) else data.index(rec, index))
+
+
+@lookaside(re.sub, re.Pattern.sub)
+def _substitute(rec: Recorder, fn: Any, pattern: Any, replacement: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not callable(replacement) or not data.settled(rec, (pattern, args, kwargs)):
+        return data.pure(rec, fn, pattern, replacement, *args, **kwargs)
+
+    def replace(match: re.Match[str]) -> Any:
+        rec.builder.settle(text := rec.call(replacement, match))
+        return text
+
+    return fn(pattern, replace, *args, **kwargs)
 
 
 @lookaside(*methods(re.Match, "group groups groupdict start end span __getitem__"))
@@ -94,12 +129,36 @@ def _size(rec: Recorder, fn: Any, sizes: Any = (), /) -> Any:
     return fn([data.index(rec, size) for size in iterate(rec, sizes)])
 
 
+@lookaside(operator.concat)
+def _concatenate(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
+    return rec.call(operator.add, a, b) if type(a) in (list, tuple, str) else data.pure(rec, fn, a, b)
+
+
 @lookaside(operator.call)
 def _call(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     return rec.call(*args, **kwargs)
 
 
-@lookaside(sys.exc_info, sys.exception, operator.itemgetter, operator.attrgetter, operator.methodcaller)
+@lookaside(dir)
+def _list_attributes(rec: Recorder, fn: Any, obj: Any, /) -> list[str]:
+    if not rec.shadows.reachable(obj) or rec.effects.log:
+        return rec.give_up("it lists the attributes of an object that it may have changed", fn, obj)
+    return list(rec.shadows.read_call(_attribute_names, obj))
+
+
+def _attribute_names(obj: Any) -> tuple[str, ...]:
+    return tuple(dir(obj))
+
+
+@lookaside(
+    ContextVar,
+    copy_context,
+    sys.exc_info,
+    sys.exception,
+    operator.itemgetter,
+    operator.attrgetter,
+    operator.methodcaller,
+)
 def _native(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     return fn(*args, **kwargs)
 
@@ -188,3 +247,10 @@ def _write_context(rec: Recorder, fn: Any, variable: Any, value: Any, /) -> Any:
             _read_context(rec, ContextVar.get, variable)
         effects.context[variable] = variable.get(MISSING)
     return fn(variable, value)
+
+
+@lookaside(Context.run)
+def _run_in_context(rec: Recorder, fn: Any, context: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if rec.shadows.get(context):
+        return rec.give_up("it enters a context that is older than the call", fn, context, *args, **kwargs)
+    return fn(context, rec.call, *args, **kwargs)

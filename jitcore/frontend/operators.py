@@ -6,7 +6,7 @@ import math
 import operator
 import types
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
 
 from jitcore.frontend import data, kinds, tensors
 from jitcore.frontend.registry import lookaside, methods
@@ -29,17 +29,24 @@ _MIRRORED = {
     "ne": ("ne", ""),
 }
 _SEQUENCES = (list, tuple, deque, str, bytes)
+# These modules take addresses only to tell objects apart, which is guarded anyway.
+_MEMO_KEEPERS = ("copy", "dataclasses", "reprlib", "pprint")
 
 
 def _name(fn: Any) -> str:
     return fn.__name__.rstrip("_")
 
 
-def _operands_of_tensor_op(*operands: Any) -> bool:
-    numbers = (x for x in operands if not kinds.is_tensor(x))
-    return any(map(kinds.is_tensor, operands)) and all(
-        type(x) in (bool, int, float, complex) or kinds.is_numpy_scalar(x) for x in numbers
-    )
+def _is_tensor_op(rec: Recorder, a: Any, b: Any, name: str, mirrored: str) -> bool:
+    """Whether an operator goes straight to one of torch's own methods, which a program may have replaced."""
+    tensor, other, method = (a, b, name) if kinds.is_tensor(a) else (b, a, mirrored)
+    number = type(other) in (bool, int, float, complex) or kinds.is_numpy_scalar(other)
+    return kinds.is_tensor(tensor) and (number or kinds.is_tensor(other)) and not _is_replaced(rec, tensor, method)
+
+
+def _is_replaced(rec: Recorder, tensor: Any, name: str) -> bool:
+    method = rec.class_attribute(type(tensor), f"__{name}__")
+    return type(method) is types.FunctionType and not tensors.is_operator(method)
 
 
 def _attempt(rec: Recorder, obj: Any, name: str, other: Any) -> Any:
@@ -51,9 +58,11 @@ def _attempt(rec: Recorder, obj: Any, name: str, other: Any) -> Any:
         return data.pure(rec, method, obj, other) if data.is_data(rec, other, []) else NotImplemented
     if builtin and kinds.is_a(obj, (int, float, complex)) and not data.is_data(rec, other, []):
         return NotImplemented
-    if kinds.is_tensor(obj) and not tensors.is_argument(rec, other):
-        return NotImplemented
-    return rec.call(rec.bind_descriptor(method, obj, type(obj)), other)
+    if kinds.is_tensor(obj) and not _is_replaced(rec, obj, name) and not tensors.is_argument(rec, other):
+        protocols = (rec.class_attribute(type(other), hook) for hook in ("__torch_function__", "__array__"))
+        if all(found is MISSING for found in protocols):
+            return NotImplemented
+    return rec.call(rec.special(obj, f"__{name}__"), other)
 
 
 def _either(rec: Recorder, a: Any, b: Any, name: str, mirrored: str) -> Any:
@@ -75,11 +84,14 @@ def _either(rec: Recorder, a: Any, b: Any, name: str, mirrored: str) -> Any:
 
 @lookaside(*(getattr(operator, f"__{prefix}{name}__") for name in _SYMBOLS for prefix in ("", "i")))
 def _arithmetic(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
-    if _operands_of_tensor_op(a, b):
+    name = _name(fn)
+    if _is_tensor_op(rec, a, b, name, f"r{name.removeprefix('i')}"):
         return tensors.call(rec, fn, a, b)
     if kinds.is_atom(a) and kinds.is_atom(b) and tuple not in (type(a), type(b)):
-        return data.pure(rec, fn, a, b)
-    name = _name(fn)
+        result = data.pure(rec, fn, a, b)
+        if name.endswith("pow"):  # a negative exponent gives a float, and a negative base a complex number
+            rec.builder.check_type(result)
+        return result
     if name not in _SYMBOLS:
         if (result := _attempt(rec, a, name, b)) is not NotImplemented:
             return result
@@ -92,11 +104,11 @@ def _arithmetic(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
 
 @lookaside(*(getattr(operator, name) for name in _MIRRORED))
 def _compare(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
-    if _operands_of_tensor_op(a, b):
+    mirrored, symbol = _MIRRORED[fn.__name__]
+    if _is_tensor_op(rec, a, b, fn.__name__, mirrored):
         return tensors.call(rec, fn, a, b)
     if kinds.is_atom(a) and kinds.is_atom(b):
         return data.pure(rec, fn, a, b)
-    mirrored, symbol = _MIRRORED[fn.__name__]
     if (result := _either(rec, a, b, fn.__name__, mirrored)) is not NotImplemented:
         return result
     if symbol:
@@ -104,21 +116,21 @@ def _compare(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
     return (a is b) == (fn is operator.eq)
 
 
-@lookaside(*methods(object, "__eq__ __lt__ __le__ __gt__ __ge__"), *methods(type, "__or__ __ror__"))
+@lookaside(*methods((object, type(None)), "__eq__ __lt__ __le__ __gt__ __ge__"), *methods(type, "__or__ __ror__"))
 def _by_identity(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
     return fn(a, b)
 
 
-@lookaside(object.__ne__)
+@lookaside(*methods((object, type(None)), "__ne__"))
 def _default_unequal(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
     result = _attempt(rec, a, "eq", b)
     return result if result is NotImplemented else not rec.truth(result)
 
 
-@lookaside(*methods(types.MethodType, "__eq__ __ne__"))
+@lookaside(*methods((types.MethodType, *kinds.C_BOUND), "__eq__ __ne__"))
 def _compare_methods(rec: Recorder, fn: Any, /, *operands: Any) -> Any:
-    for method in (m for m in operands if type(m) is types.MethodType):
-        for field in ("__func__", "__self__"):
+    for method in (m for m in operands if type(m) is types.MethodType or kinds.is_bound_builtin(m)):
+        for field in ("__func__" if type(method) is types.MethodType else "__qualname__", "__self__"):
             rec.shadows.attribute(method, field)
     return fn(*operands)
 
@@ -138,8 +150,8 @@ def equal(rec: Recorder, a: Any, b: Any) -> bool:
 
 # Each function, and the special methods that it tries in turn.
 _UNARY: dict[Any, tuple[str, ...]] = {
-    operator.neg: ("neg",), operator.pos: ("pos",), operator.invert: ("invert",), operator.abs: ("abs",),
-    abs: ("abs",), round: ("round",), operator.index: ("index",),
+    operator.neg: ("neg",), operator.pos: ("pos",), operator.invert: ("invert",), operator.inv: ("invert",),
+    operator.abs: ("abs",), abs: ("abs",), round: ("round",), operator.index: ("index",),
     int: ("int", "index"), float: ("float", "index"), complex: ("complex", "float"),
     math.floor: ("floor",), math.ceil: ("ceil",), math.trunc: ("trunc",),
 }  # fmt: skip
@@ -154,6 +166,15 @@ def _unary(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
             if (method := rec.special(args[0], f"__{name}__")) is not MISSING:
                 return rec.call(method, *args[1:], **kwargs)
     return data.pure(rec, fn, *args, **kwargs)
+
+
+@lookaside(divmod)
+def _divide(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
+    if kinds.is_atom(a) and kinds.is_atom(b):
+        return data.pure(rec, fn, a, b)
+    if (result := _either(rec, a, b, "divmod", "rdivmod")) is NotImplemented:
+        raise TypeError(f"unsupported operand type(s) for divmod(): {type(a).__name__!r} and {type(b).__name__!r}")
+    return result
 
 
 @lookaside(pow)
@@ -186,12 +207,15 @@ _PROTOCOLS: dict[Any, str] = {
 
 @lookaside(*_PROTOCOLS)
 def _protocol(rec: Recorder, fn: Any, obj: Any, /, *args: Any) -> Any:
-    if kinds.is_tensor(obj) and fn in (operator.getitem, operator.setitem):
+    if kinds.is_tensor(obj) and fn in (operator.getitem, operator.setitem) and not _is_replaced(rec, obj, fn.__name__):
         return tensors.call(rec, fn, obj, *args)
     if (method := rec.special(obj, _PROTOCOLS[fn])) is not MISSING and method is not None:
         return rec.call(method, *args)
-    if fn is operator.getitem and kinds.is_a(obj, type):  # a generic alias, such as list[int]
-        return data.pure(rec, fn, obj, *args)
+    if fn is operator.getitem and kinds.is_a(obj, type):
+        own = rec.class_attribute(obj, "__class_getitem__")
+        if type(own) is classmethod and Generic not in obj.__mro__:
+            return rec.call(rec.bind_descriptor(own, None, obj), *args)
+        return data.pure(rec, fn, obj, *args)  # a generic alias, such as list[int]
     return fn(obj, *args)  # raises
 
 
@@ -208,4 +232,5 @@ def _contains(rec: Recorder, fn: Any, container: Any, item: Any, /) -> bool:
 
 @lookaside(id, object.__hash__)
 def _address(rec: Recorder, fn: Any, obj: Any, /) -> int:
-    return rec.shadows.read_call(fn, obj) if rec.shadows.get(obj) else fn(obj)
+    memo_key = rec.frames and rec.frames[-1].globals.get("__name__") in _MEMO_KEEPERS
+    return rec.shadows.read_call(fn, obj) if rec.shadows.get(obj) and not memo_key else fn(obj)

@@ -6,16 +6,18 @@ import io
 import logging
 import re
 import string
+import sys
+import threading
 import types
 import warnings
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from jitcore.frontend import data, kinds, tensors
+from jitcore.frontend.epilogue import Effect
 from jitcore.frontend.iteration import iterate
 from jitcore.frontend.registry import family, lookaside, methods
-from jitcore.ir.values import leaves, map_leaves
+from jitcore.ir.values import leaves
 
 if TYPE_CHECKING:
     from jitcore.frontend.recorder import Recorder
@@ -77,7 +79,15 @@ def _container_repr(rec: Recorder, fn: Any, container: Any, /) -> str:
     return data.pure(rec, _show, template, *(rec.call(repr, item) for item in items))
 
 
-@lookaside(*methods((set, frozenset, *data.VIEWS, *kinds.MAPPINGS[:2]), "__repr__"))
+@lookaside(types.SimpleNamespace.__repr__)
+def _namespace_repr(rec: Recorder, fn: Any, namespace: Any, /) -> str:
+    held = rec.call(dict, rec.call(vars, namespace))
+    name = "namespace" if type(namespace) is types.SimpleNamespace else type(namespace).__name__
+    template = ", ".join(f"{key}=\0" for key in held)
+    return data.pure(rec, _show, f"{name}({template})", *(rec.call(repr, item) for item in held.values()))
+
+
+@lookaside(*methods((set, frozenset, deque, *data.VIEWS, *kinds.MAPPINGS[:2]), "__repr__"))
 def _data_repr(rec: Recorder, fn: Any, container: Any, /) -> str:
     return data.pure(rec, fn, container)
 
@@ -120,8 +130,12 @@ def _format_method(rec: Recorder, fn: Any, template: str, /, *args: Any, **kwarg
 
 @lookaside(str.__mod__)
 def _percent(rec: Recorder, fn: Any, template: str, values: Any, /) -> str:
-    values = data.unpacked(rec, values) if type(values) in (tuple, dict) else (values,)
     codes = [code for code in _PLACEHOLDER.findall(template) if code != "%"]
+    if kinds.is_a(values, tuple):
+        rec.shadows.expand(values)
+        values = kinds.contents(values)
+    elif codes and "%(" not in template:
+        values = (values,)
     if type(values) is tuple and len(codes) == len(values):
         rec.builder.settle(template)
         convert = {"s": str, "r": repr, "a": ascii, **dict.fromkeys("dixXoc", int)}
@@ -143,7 +157,20 @@ def _say(rec: Recorder, depth: int, fn: Any, /, *args: Any, **kwargs: Any) -> An
 
 @lookaside(print)
 def _print(rec: Recorder, fn: Any, /, *values: Any, **options: Any) -> None:
-    _say(rec, 0, print, *[rec.call(str, value) for value in values], **options)
+    texts, stream = [rec.call(str, value) for value in values], options.get("file")
+    if stream is None and (scope := rec.shadows.get(vars(sys))) and scope.original is not None:  # maybe redirected
+        stream = rec.call(getattr, sys, "stdout")
+    if stream is None or rec.effects.outlives(stream):
+        _say(rec, 0, print, *texts, **options)
+        return
+    # The epilogue rebuilds a stream that the call made as it ends up, so its writes must not be replayed as well.
+    between, end = (
+        usual if options.get(name) is None else options[name] for name, usual in (("sep", " "), ("end", "\n"))
+    )
+    for piece in (*[part for text in texts for part in (between, text)][1:], end):
+        rec.call(rec.call(getattr, stream, "write"), piece)
+    if options.get("flush"):
+        rec.call(rec.call(getattr, stream, "flush"))
 
 
 @lookaside(*methods((io.TextIOWrapper, io.StringIO), "flush"))
@@ -162,6 +189,51 @@ def _warn(rec: Recorder, fn: Any, /, message: Any, category: Any = None, stackle
     _say(rec, max(stacklevel - 1, 0), fn, message, category, **options)
 
 
+class _OpenScopes(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Any] = []
+
+
+_SCOPES = _OpenScopes()
+
+
+def _open_warning_scope(*args: Any) -> None:
+    _SCOPES.stack.append(scope := warnings.catch_warnings())
+    scope.__enter__()
+    if args:
+        warnings.simplefilter(*args)
+
+
+def _close_warning_scope() -> None:
+    _SCOPES.stack.pop().__exit__(None, None, None)
+
+
+@lookaside(warnings.catch_warnings.__enter__)
+def _catch_warnings(rec: Recorder, fn: Any, manager: Any, /) -> Any:
+    settings = rec.call(vars, manager)
+    if settings["_record"] or rec.effects.outlives(manager):
+        return rec.give_up("it collects warnings", fn, manager)
+    fn(manager)  # the recording may stop before the block ends, and then the manager's own `__exit__` runs
+    if not rec.dry:
+        rec.effects.permit()
+        rec.effects.log.append(Effect(_open_warning_scope, settings["_filter"] or (), {}))
+    return None
+
+
+@lookaside(warnings.catch_warnings.__exit__)
+def _stop_catching(rec: Recorder, fn: Any, manager: Any, /, *error: Any) -> None:
+    if rec.effects.outlives(manager):
+        rec.stop("it leaves a `catch_warnings` block that began before the call")
+    fn(manager, *error)
+    if not rec.dry:
+        rec.effects.log.append(Effect(_close_warning_scope, (), {}))
+
+
+@lookaside(warnings.simplefilter, warnings.filterwarnings)
+def _filter_warnings(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> None:
+    _say(rec, 0, fn, *args, **kwargs)
+
+
 _LEVELS = ("debug", "info", "warning", "error", "critical", "log")
 
 
@@ -170,12 +242,16 @@ def _log(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> None:
     if kwargs.get("exc_info") or kwargs.get("stack_info"):
         rec.give_up("it logs a traceback", fn, *args, **kwargs)
         return
-
-    def as_of_now(leaf: Any) -> Any:
-        # A handler formats its arguments in the epilogue, after any later writes.
-        return tensors.call(rec, torch.Tensor.clone, leaf) if kinds.is_tensor(leaf) and rec.dry is False else leaf
-
-    args, kwargs = map_leaves(as_of_now, data.unpacked(rec, (args, kwargs)))
+    logger = args[0] if fn.__qualname__.startswith("Logger.") else rec.call(logging.getLogger)
+    head = (logger is args[0]) + (fn.__name__ == "log")
+    if not all(map(kinds.is_atom, args[head:])):
+        # A handler would format the objects in the epilogue, after any later writes to them.
+        level = args[head - 1] if fn.__name__ == "log" else getattr(logging, fn.__name__.upper())
+        if not rec.call(logging.Logger.isEnabledFor, logger, level):
+            return
+        text, values = rec.call(str, args[head]), args[head + 1 :]
+        named = len(values) == 1 and type(values[0]) is dict and "%(" in text
+        args = (*args[:head], rec.call(str.__mod__, text, values[0] if named else values) if values else text)
     _say(rec, max(kwargs.pop("stacklevel", 1) - 1, 0), fn, *args, **kwargs)
 
 

@@ -11,11 +11,16 @@ from jitcore.interpreter import MISSING
 from jitcore.ir.printer import literal, tuple_source
 from jitcore.ir.values import RESERVED, Names
 
+# A trace may take these names for its values, but a script calls the builtins.
+_UNRESERVED = [name for name in vars(builtins) if Names().fresh(name) == name]
+
 
 class Script:
     def __init__(self, name: str) -> None:
         self.name = name
         self.names = Names((*RESERVED, *vars(builtins), name, "MISSING"))
+        for builtin in _UNRESERVED:
+            self.names.fresh(builtin)
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"MISSING": MISSING}
         self._constants: dict[int, str] = {id(MISSING): "MISSING"}

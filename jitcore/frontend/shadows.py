@@ -7,7 +7,7 @@ The prologue runs before any of the call's writes, so a guard always describes a
 from __future__ import annotations
 
 import types
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -23,6 +23,8 @@ from jitcore.ir.trace import Location
 _PLUMBING = ("", "_modules", "_parameters", "_buffers")
 # Types whose instances are interchangeable, so that it does not matter whether two paths lead to the same one.
 _VALUE_LIKE = (tuple, frozenset, slice, types.MappingProxyType, types.MethodType, *kinds.C_BOUND)
+# What a copy of a container takes from it besides its contents.
+_SETTINGS: dict[type, Any] = {deque: vars(deque)["maxlen"], defaultdict: vars(defaultdict)["default_factory"]}
 
 
 class Guard(NamedTuple):
@@ -235,6 +237,8 @@ class Shadows:
         if shadow is None or shadow.expanded:
             return
         shadow.expanded = True
+        if setting := _SETTINGS.get(kinds.container_base(container)):
+            self.slot(container, setting)
         held = kinds.contents(container) if shadow.original is None else shadow.original
         base = self.script.constant(kinds.container_base(container))
         read, items = f"tuple({base}.__iter__({shadow.variable}))", tuple(held)

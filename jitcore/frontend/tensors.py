@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import operator
 import types
@@ -10,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from jitcore import _torch
-from jitcore.frontend import data, kinds
+from jitcore.frontend import data, kinds, reach
 from jitcore.frontend.builder import needs_value, opaque
-from jitcore.frontend.registry import family, lookaside, methods
+from jitcore.frontend.registry import family, lookaside
 from jitcore.interpreter import MISSING
 from jitcore.ir.trace import Kind
 from jitcore.ir.values import Proxy, leaves, map_leaves
@@ -52,12 +53,11 @@ _UNRECORDABLE = _names(
 _GRAPH_EDITS = _names("requires_grad_ detach_ retain_grad register_hook setattr set_")
 _READ_OFFSET = _names("storage_offset set_ as_strided as_strided_ as_strided_copy as_strided_scatter")
 _IN_PLACE_OPERATORS = _names("setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift")
-_LEGACY_TYPES = _names("Float Double Half BFloat16 Long Int Bool Byte")
 _KEEP_STATISTICS = ("batch_norm", "instance_norm")
 _SIDE_EFFECTS = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "profiler")
 
 
-def _is_operator(fn: Any) -> bool:
+def is_operator(fn: Any) -> bool:
     if type(fn) is types.FunctionType:
         home = fn.__module__ if fn.__globals__.get("__name__", "").startswith("torch") else None
         return home in _PYTHON_HOMES and fn.__name__ not in _INTERPRETED and not _is_helper(fn)
@@ -71,8 +71,8 @@ def _is_helper(fn: Any) -> bool:
 
 
 def _is_leaf(leaf: Any) -> bool:
-    python_dtype = any(leaf is cls for cls in (bool, int, float, complex))
-    return needs_value(leaf) or kinds.is_atom(leaf) or kinds.is_a(leaf, enum.Enum) or python_dtype
+    names_dtype = any(leaf is cls for cls in (bool, int, float, complex, torch.Tensor)) or kinds.is_tensor_type(leaf)
+    return needs_value(leaf) or kinds.is_atom(leaf) or kinds.is_a(leaf, (enum.Enum, *kinds.SCALARS)) or names_dtype
 
 
 def is_argument(rec: Recorder, value: Any) -> bool:
@@ -111,23 +111,28 @@ def _guard_offsets(rec: Recorder, tensor: Any) -> None:
             rec.shadows.guard_value(f"{shadow.variable}.storage_offset()", value.offset, f"the offset of {shadow.path}")
 
 
-@family(_is_operator)
-@lookaside(
-    torch.Tensor,
-    *(getattr(torch, f"{kind}Tensor") for kind in _LEGACY_TYPES),
-)
+@family(is_operator)
+@family(kinds.is_tensor_type)
+@lookaside(torch.Tensor)
 def call(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     builder, name = rec.builder, getattr(fn, "__name__", "")
-    if (
-        name in _UNRECORDABLE
-        or str(getattr(fn, "_qualified_op_name", getattr(fn, "namespace", ""))).split("::")[0] in _SIDE_EFFECTS
-    ):
+    qualified = _torch.operator_name(fn)
+    if name in _UNRECORDABLE or qualified.partition("::")[0] in _SIDE_EFFECTS:
         return rec.give_up(f"it calls {name}, which a trace cannot replay", fn, *args, **kwargs)
+    if (body := _torch.custom_op_body(qualified)) and reach.sees_writes(rec, body):
+        reason = f"the custom op {qualified} may read Python state that the call has written"
+        return rec.give_up(reason, fn, *args, **kwargs)
+    if name in ("size", "stride"):  # the answer is a constant, so a dimension given as a tensor has to be one too
+        args = (*args[:1], *(data.index(rec, dim) for dim in args[1:]))
+        kwargs = {key: data.index(rec, dim) for key, dim in kwargs.items()}
     plain = data.unpacked(rec, (args, kwargs))
     if odd := [leaf for leaf in leaves(plain) if not _is_leaf(leaf)]:
         if type(fn) is types.FunctionType:
             return rec.enter(fn, *args, **kwargs)
         return rec.give_up(f"it passes {kinds.describe(odd[0])} to {name}", fn, *args, **kwargs)
+    for leaf in leaves(plain):
+        if kinds.is_a(leaf, kinds.SCALARS) and not kinds.is_atom(leaf):  # the trace holds it, so its value is guarded
+            data.settled(rec, leaf)
     if name in _READ_OFFSET:
         _guard_offsets(rec, next(filter(kinds.is_tensor, leaves(plain))))
     if name in _METADATA or name == "storage_offset" or (name == "type" and len(args) + len(kwargs) == 1):
@@ -204,19 +209,49 @@ def _remove_hook(rec: Recorder, fn: Any, handle: Any, /) -> None:
 def _differentiate(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if rec.builder.has_hooks or not is_argument(rec, (args, kwargs)):
         return rec.give_up("it takes gradients through its own hooks", fn, *args, **kwargs)
+    if any(reach.sees_writes(rec, backward) for backward in rec.builder.backwards):
+        return rec.give_up(
+            "it runs a backward that may read Python state that the call has written", fn, *args, **kwargs
+        )
     result = call_opaque(rec, fn, *args, **kwargs)
     if any(not t.is_leaf for t in rec.builder.inputs.values() if kinds.is_tensor(t)):
         _mark_irreversible(rec)  # it may have freed part of the caller's graph
     return result
 
 
-@lookaside(
-    torch.Generator, torch.manual_seed, *methods(torch.Generator, "manual_seed get_state set_state initial_seed")
-)
-def _use_generator(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if fn is torch.manual_seed:
-        rec.shadows.pin(torch.default_generator)
+@lookaside(torch.autograd.Variable, _torch.make_subclass)
+def _wrap(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A new tensor object, such as a Parameter, on another's memory."""
     return call_opaque(rec, fn, *args, **kwargs)
+
+
+def _deep_copy(tensor: torch.Tensor, shared: types.SimpleNamespace) -> torch.Tensor:
+    return copy.deepcopy(tensor, shared.memo)
+
+
+@lookaside(torch.Tensor.__deepcopy__, torch.nn.Parameter.__deepcopy__)
+def _copy_deeply(rec: Recorder, fn: Any, tensor: Any, memo: Any, /) -> Any:
+    if (
+        rec.effects.outlives(memo)
+        or rec.truth(rec.call(vars, tensor))
+        or (tensor.is_leaf and rec.call(getattr, tensor, "grad") is not None)
+    ):
+        return rec.give_up("it deep-copies a tensor that has a gradient or attributes", fn, tensor, memo)
+    # Copies of views share their memory, so each run has a memo of its own.
+    return call_opaque(rec, _deep_copy, tensor, memo.setdefault(_deep_copy, types.SimpleNamespace(memo={})))
+
+
+@lookaside(torch.utils.hooks.BackwardHook.setup_input_hook, torch.utils.hooks.BackwardHook.setup_output_hook)
+def _hook_module(rec: Recorder, fn: Any, hook: Any, values: Any, /) -> Any:
+    """A module's backward hooks hang on graph nodes that pass its arguments and results through."""
+    many = kinds.is_a(values, tuple)
+    parts = rec.call(list, values) if many else [values]
+    passed = call_opaque(rec, fn, hook, tuple(part if kinds.is_tensor(part) else None for part in parts))
+    rec.builder.has_hooks = True
+    parts = [new if kinds.is_tensor(old) else old for old, new in zip(parts, passed)]
+    if all(new is None or not new.requires_grad for new in passed):
+        return values
+    return parts[0] if not many else tuple(parts) if type(values) is tuple else rec.call(type(values), *parts)
 
 
 def format_tensor(rec: Recorder, fn: Any, tensor: Any, /, *spec: Any) -> Any:
@@ -244,6 +279,12 @@ def read_attribute(rec: Recorder, tensor: Any, descriptor: Any) -> Any:
         rec.shadows.attribute(tensor, "is_leaf")
         if name == "is_leaf" or tensor.is_leaf:
             return descriptor.__get__(tensor)
+        if not builder.is_input_storage(builder.known(tensor).storage) and kinds.is_builtin_type(type(tensor.grad_fn)):
+            return (
+                tensor.grad_fn
+            )  # its class follows from the trace; to keep it or call its methods stops the recording
+        if rec.shadows.get(tensor) and not any(builder.known(tensor) in node.writes for node in builder.nodes):
+            return rec.shadows.slot(tensor, descriptor)
     return rec.give_up(f"it reads a tensor's {name}", descriptor.__get__, tensor)
 
 

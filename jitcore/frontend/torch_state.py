@@ -44,6 +44,9 @@ def _inference_mode(rec: Recorder, fn: Any, manager: Any, /, *args: Any) -> Any:
 
 @lookaside(
     torch.get_autocast_dtype,
+    torch.get_autocast_cpu_dtype,
+    torch.get_autocast_gpu_dtype,
+    torch.is_autocast_cpu_enabled,
     torch.set_autocast_dtype,
     torch.is_autocast_cache_enabled,
     torch.set_autocast_cache_enabled,
@@ -90,7 +93,11 @@ def _group_tensors(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     return fn(*args, **kwargs)
 
 
-@family(lambda fn: type(fn) is types.BuiltinFunctionType and fn.__name__ in _ENUM_METHODS)
+def _is_enum_method(fn: Any) -> bool:
+    return type(fn) is types.BuiltinFunctionType and fn.__name__ in _ENUM_METHODS and not kinds.is_bound_builtin(fn)
+
+
+@family(_is_enum_method)
 def _enum_method(rec: Recorder, fn: Any, /, *args: Any) -> Any:
     """A method of an enum that is defined in C++, such as an attention backend."""
     if not kinds.is_foreign_enum(args[0]) or not data.settled(rec, args):
@@ -126,8 +133,8 @@ def _undecorated(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _checkpoint(rec: Recorder, fn: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("use_reentrant") is not False:
         return _undecorated(rec, fn, function, *args, **kwargs)
-    if "context_fn" in kwargs or not kwargs.get("preserve_rng_state", True):
-        return rec.give_up("it checkpoints with a context_fn or without the RNG state", fn, function, *args, **kwargs)
+    if "context_fn" in kwargs:
+        return rec.give_up("it checkpoints with a context_fn", fn, function, *args, **kwargs)
     pending = [rec]
 
     def recorded_once(*inner_args: Any, **inner_kwargs: Any) -> Any:
@@ -140,4 +147,14 @@ def _checkpoint(rec: Recorder, fn: Any, function: Any, /, *args: Any, **kwargs: 
         finally:
             builder.checkpointed = outer
 
-    return fn.__wrapped__(recorded_once, *args, **kwargs)
+    if kwargs.get("preserve_rng_state", True):
+        return fn.__wrapped__(recorded_once, *args, **kwargs)
+    before, result = _random_states(), fn.__wrapped__(recorded_once, *args, **kwargs)
+    if _random_states() != before:
+        rec.stop("it checkpoints random ops without the RNG state, so that eager draws again in the backward")
+    return result
+
+
+def _random_states() -> list[Any]:
+    with _torch.without_modes():
+        return [source.get_state().tolist() for source in (torch.default_generator, *torch.cuda.default_generators)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Generator
+from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -55,6 +56,8 @@ class Interpreter:
     def special(self, obj: Any, name: str) -> Any:
         """A special method, looked up on the type and bound to `obj`, or MISSING."""
         found = self.class_attribute(type(obj), name)
+        if obj is None and callable(found):  # `__get__` takes None to mean that there is no instance
+            return partial(found, None)
         return found if found is MISSING else self.bind_descriptor(found, obj, type(obj))
 
     def bind_descriptor(self, found: Any, obj: Any, owner: type) -> Any:

@@ -133,7 +133,6 @@ COMMON |= {
     "MATCH_KEYS": lambda vm, f, step: f.stack.append(patterns.match_keys(vm, *f.stack[-2:])),
     "MATCH_CLASS": pushing(3, lambda vm, step, *operands: patterns.match_class(vm, step.arg, *operands)),
     "RERAISE": lambda vm, f, step: Reraise(f.stack.pop()),
-    "CHECK_EXC_MATCH": lambda vm, f, step: f.stack.append(exceptions.matches(f.stack[-2], f.stack.pop())),
 }
 
 
@@ -418,9 +417,19 @@ def _pop_exception(vm: VM, f: Frame, step: Step) -> None:
     exceptions.set_handled(f.handled)
 
 
+def _classes(vm: VM, expected: Any) -> Any:
+    return vm.call(tuple, expected) if isinstance(expected, tuple) else expected
+
+
+@opcode("CHECK_EXC_MATCH")
+def _match_exception(vm: VM, f: Frame, step: Step) -> None:
+    f.stack[-1] = exceptions.matches(f.stack[-2], _classes(vm, f.stack[-1]))
+
+
 @opcode("CHECK_EG_MATCH")
 def _match_group(vm: VM, f: Frame, step: Step) -> None:
-    match, rest = exceptions.split_group(*f.pop_many(2))
+    error, expected = f.pop_many(2)
+    match, rest = exceptions.split_group(error, _classes(vm, expected))
     f.stack += [rest, match]
     if match is not None:
         exceptions.set_handled(match)

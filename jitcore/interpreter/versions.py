@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import importlib
 import operator
 import sys
@@ -98,6 +99,22 @@ INTRINSICS: dict[str, Callable[..., Any]] = {
     "INTRINSIC_STOPITERATION_ERROR": lambda vm, error: error,  # the real generator around the frame converts it
     "INTRINSIC_PREP_RERAISE_STAR": lambda vm, *operands: exceptions.merge_group(*operands),
 }
+
+
+def _native_intrinsic(stub: Any, placeholder: str, number: int) -> Callable[..., Any]:
+    """An intrinsic that Python has no name for, run by a function whose one operator is replaced with it."""
+    code, count = bytearray(stub.__code__.co_code), stub.__code__.co_argcount
+    at = next(step.offset for step in dis.get_instructions(stub) if step.opname == placeholder)
+    code[at : at + 2] = dis.opmap[f"CALL_INTRINSIC_{count}"], number
+    run = FunctionType(stub.__code__.replace(co_code=bytes(code)), {})
+    return lambda vm, *operands: run(*operands)
+
+
+# Type parameters and `type` statements only make new objects, and evaluate nothing of the program's.
+for _count, _stub, _placeholder in ((1, lambda a: -a, "UNARY_NEGATIVE"), (2, lambda a, b: a is b, "IS_OP")):
+    for _number, _name in enumerate(getattr(dis, f"_intrinsic_{_count}_descs", ())):
+        if any(word in _name for word in ("TYPE", "PARAMSPEC", "GENERIC")):
+            INTRINSICS[_name] = _native_intrinsic(_stub, _placeholder, _number)
 
 
 def _discarding(run: Opcode) -> Opcode:

@@ -99,9 +99,10 @@ class Cache:
         try:
             result = recorder.run(fn, args, kwargs)
             recording = recorder.finish(result)
-        except Stopped as stopped:
-            raise self._error(stopped.args[0]) from None
         except BaseException as error:
+            # Cleanup code that was not meant to run yet may have raised over the Stopped.
+            if recorder.strict and recorder.refusal and isinstance(error, (Stopped, Exception)):
+                raise self._error(recorder.refusal) from None
             exceptions.blame(error, None)
             raise
         finally:

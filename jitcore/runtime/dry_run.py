@@ -30,7 +30,7 @@ class DryRun:
 
     def _around(self, arguments: Any) -> _Writes:
         for leaf in leaves(arguments):
-            if isinstance(leaf, torch.Generator):
+            if isinstance(leaf, rng.SOURCES):
                 with _torch.without_modes():
                     self._states[:0] = rng.save([leaf])
             elif isinstance(leaf, torch.Tensor) and self.recorder.shadows.get(leaf) and id(leaf) not in self._inputs:

@@ -1,15 +1,18 @@
-"""The state of the default random number generators."""
+"""The state of random number generators."""
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from jitcore.ir.trace import Trace
 from jitcore.ir.values import Proxy
 
-States = list[tuple[torch.Generator, torch.Tensor]]
+SOURCES = (torch.Generator, random.Random)
+States = list[tuple[Any, Any]]
 
 
 def devices_of(trace: Trace) -> set[torch.device]:
@@ -22,10 +25,10 @@ def generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
     return [torch.default_generator, *(gpus[d.index] for d in devices if d.type == "cuda" and d.index < len(gpus))]
 
 
-def save(sources: Iterable[torch.Generator]) -> States:
-    return [(generator, generator.get_state()) for generator in sources]
+def save(sources: Iterable[Any]) -> States:
+    return [(g, g.getstate() if isinstance(g, random.Random) else g.get_state()) for g in sources]
 
 
 def restore(states: States) -> None:
     for generator, state in states:
-        generator.set_state(state)
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)

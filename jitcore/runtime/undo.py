@@ -13,6 +13,10 @@ from jitcore.ir.trace import Kind, Node, Trace
 from jitcore.ir.values import Proxy
 from jitcore.runtime import rng
 
+# Ops that reject some floating-point values: on the CPU, and on any device.
+_VALIDATING = ("multinomial", "bernoulli", "normal", "poisson", "binary_cross_entropy", "assert", "hist", "quantile")
+_RAISING = ("linalg", "cholesky", "inverse", "torch.ops.")
+
 
 def memory_of(tensor: torch.Tensor) -> torch.Tensor:
     """All that lies between a tensor's first and last element. Unlike the tensor, it never overlaps itself."""
@@ -23,14 +27,21 @@ def is_check(node: Node) -> bool:
     return node.op in checks.CHECKS or any(is_check(inner) for body in node.op.bodies for inner in body.nodes)
 
 
-def _may_raise_on_values(node: Node) -> bool:
+def _rejects_values_on_host(node: Node) -> bool:
+    """Whether Python or a CPU kernel may raise for some values. On a GPU such an error is fatal to the process."""
     tensors = [value for value in node.inputs if isinstance(value, Proxy)]
+    if len(tensors) < len(node.inputs):  # it computes with run-time numbers
+        return True
+    if any(tensor.device.type != "cpu" for tensor in tensors):
+        return False
     indexes = any(not tensor.dtype.is_floating_point for tensor in tensors)
-    # On a GPU such an error is fatal to the process, so there is nothing to prepare for.
-    on_host = all(tensor.device.type == "cpu" for tensor in tensors)
-    return (indexes and on_host) or any(
-        word in node.op.name for word in ("linalg", "cholesky", "inverse", "torch.ops.")
-    )
+    return indexes or node.op.name == "int" or any(word in node.op.name for word in _VALIDATING)
+
+
+def _may_raise_on_values(node: Node, has_effects: bool) -> bool:
+    if _rejects_values_on_host(node) or (has_effects and any(word in node.op.name for word in _RAISING)):
+        return True
+    return any(_may_raise_on_values(inner, has_effects) for body in node.op.bodies for inner in body.nodes)
 
 
 class Undo:
@@ -44,7 +55,7 @@ class Undo:
             return (
                 is_check(node)
                 or bool(node.observed and node.observed.caught)
-                or (has_effects and _may_raise_on_values(node))
+                or _may_raise_on_values(node, has_effects)
             )
 
         last = max((index for index, node in enumerate(nodes) if must_survive(node)), default=-1)
@@ -68,7 +79,7 @@ class Undo:
         )
 
     def save(self, inputs: Sequence[Any]) -> Any:
-        private = [inputs[n] for n in self.objects if isinstance(inputs[n], torch.Generator)]
+        private = [inputs[n] for n in self.objects if isinstance(inputs[n], rng.SOURCES)]
         with _torch.raw():
             copies = [(inputs[n], memory_of(inputs[n]).clone(), _torch.version(inputs[n])) for n in self.tensors]
         return rng.save([*self.generators, *private]), copies

@@ -306,7 +306,7 @@ def hooks_inside_close_over_new_objects(jit):
         yield seen, hidden.grad, x.grad
 
 
-@case(may_fall_back=True)
+@case
 def module_backward_hooks_fire(jit):
     model, seen = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1)), []
     f = jit(model)
