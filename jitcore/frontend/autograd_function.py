@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from types import BuiltinFunctionType
 from typing import Any
 
 from torch.autograd import Function
@@ -18,13 +19,14 @@ from jitcore import codegen, modes
 from jitcore.frontend import data, kinds
 from jitcore.frontend.builder import Watch, opaque
 from jitcore.frontend.recorder import Recorder
-from jitcore.frontend.registry import lookaside
+from jitcore.frontend.registry import family, lookaside
 from jitcore.ir.trace import Kind, Node, Op, Trace, free_values
 from jitcore.ir.values import Proxy, Value, leaves, map_leaves, values_in
 
 # What a forward leaves on `ctx` for `apply` to take.
 _MARKS = ("to_save", "dirty_tensors", "non_differentiable")
 _MATERIALIZE = "materialize_grads"
+_APPLY = getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"])
 
 
 def _shim(cls: Any, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
@@ -121,15 +123,16 @@ def _set_materialize(rec: Recorder, fn: Any, ctx: Any, value: bool) -> None:
     vars(ctx)[_MATERIALIZE] = value  # the real field cannot be read back
 
 
-def _symbolic(rec: Recorder, value: Any) -> Any:
-    """New tuples, lists and dicts are copied; any other object is handed to the trace whole."""
+def _symbolic(rec: Recorder, value: Any, given: tuple[Any, ...]) -> Any:
+    """New tuples, lists and dicts are copied, unless the caller has them too. All else is handed to the trace whole."""
     cls, builder = type(value), rec.builder
-    if cls in (tuple, list, dict) and not rec.effects.outlives(value):
-        return (
-            {k: _symbolic(rec, v) for k, v in value.items()} if cls is dict else cls(_symbolic(rec, v) for v in value)
-        )
     if cls is tuple:
-        return _symbolic(rec, (*rec.call(list, value),))
+        return tuple(_symbolic(rec, item, given) for item in rec.call(list, value))
+    if cls in (list, dict) and not rec.effects.outlives(value) and not any(value is arg for arg in given):
+        rec.effects.copied[id(value)] = value
+        if cls is list:
+            return [_symbolic(rec, item, given) for item in value]
+        return {key: _symbolic(rec, item, given) for key, item in value.items()}
     if not kinds.is_tensor(value) and not (kinds.is_singleton(value) and rec.shadows.get(value)):
         rec.publish(value)
     return builder.known(value) or builder.symbolic(value)
@@ -147,7 +150,15 @@ def _is_self_contained(cls: Any) -> bool:
     return cls.__bases__ == (Function,) and all(kinds.is_atom(part) or type(part) in kinds.C_SLOTS for part in parts)
 
 
-@lookaside(vars(Function)["apply"].__func__)
+@family(
+    lambda fn: type(fn) is BuiltinFunctionType and fn.__name__ == "apply" and kinds.is_a(fn.__self__, type(Function))
+)
+def _apply_builtin(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Where `apply` is written in C, it arrives already bound to its class."""
+    return _apply(rec, _APPLY, fn.__self__, *args, **kwargs)
+
+
+@lookaside(_APPLY)
 def _apply(rec: Recorder, fn: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     builder = rec.builder
     forward, setup = (rec.call(getattr, cls, name) for name in ("forward", "setup_context"))
@@ -163,6 +174,7 @@ def _apply(rec: Recorder, fn: Any, cls: Any, /, *args: Any, **kwargs: Any) -> An
     arguments = tuple(builder.value_of(arg) if kinds.is_tensor(arg) else None for arg in args)
     if rec.refusal:
         return fn(cls, *args, **kwargs)
+    builder.backwards.add(_backward_of(cls))
     watch = Watch(builder, [arg for arg in args if kinds.is_tensor(arg)])
     seen: dict[str, Any] = {}
     pending = [rec]
@@ -176,7 +188,7 @@ def _apply(rec: Recorder, fn: Any, cls: Any, /, *args: Any, **kwargs: Any) -> An
             rec.call(setup, ctx, inputs, result)
         if not rec.refusal:
             state = {**vars(ctx), **{name: value for name in _MARKS if (value := getattr(ctx, name)) is not None}}
-            seen["state"] = {name: _symbolic(rec, value) for name, value in state.items()}
+            seen["state"] = {name: _symbolic(rec, value, inputs) for name, value in state.items()}
             parts = data.unpacked(rec, result)
             if not all(
                 kinds.is_tensor(part) or kinds.is_atom(part) for part in (parts if type(result) is tuple else [result])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import marshal
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -23,18 +25,32 @@ MAX_NODES = 200_000
 _MAX_RESULTS = 4096
 
 
+class _Unshared(int):
+    __slots__ = ()
+
+
+def _distinct_int(value: int) -> int:
+    if abs(value) >> sys.int_info.bits_per_digit:
+        return int(_Unshared(value))
+    # Every way to make a small int gives the shared one, so a new int of one digit is overwritten before anyone has it.
+    copy, source, header = int(_Unshared(1 << 14)), _Unshared(value), object.__basicsize__
+    ctypes.memmove(id(copy) + header, id(source) + header, int.__basicsize__ + int.__itemsize__ - header)
+    return copy
+
+
 def distinct_copy(value: Any) -> Any:
     """An equal object with an identity of its own, or None where CPython shares them all."""
     if type(value) is int:
-        digits = [abs(value) >> shift & 0x7FFF for shift in range(0, value.bit_length(), 15)]
-        size = (-len(digits) if value < 0 else len(digits)).to_bytes(4, "little", signed=True)
-        encoded = b"l" + size + b"".join(digit.to_bytes(2, "little") for digit in digits)  # skips the small-int cache
-        copy, again = marshal.loads(encoded), marshal.loads(encoded)
-    elif type(value) is str:
+        return _distinct_int(value)
+    if type(value) is str:
         copy, again = "".join([*value]), "".join([*value])
     else:
         copy, again = (marshal.loads(marshal.dumps(value)) for _ in range(2))
     return None if copy is again else copy
+
+
+def type_name(obj: Any) -> str:
+    return type(obj).__name__
 
 
 def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -59,6 +75,7 @@ class Builder:
         self.extents: dict[Proxy, aliasing.Extent] = {}  # where the inputs lay when first used
         self.checkpointed = False
         self.has_hooks = False
+        self.backwards: set[Any] = set()  # of the autograd.Functions that were applied
         self.around: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # gets each call's arguments
         self.read_autocast = False
         self.cast_lifetime = 0
@@ -121,6 +138,12 @@ class Builder:
         if type(obj) in kinds.SCALARS and (value := self.known(obj)):
             del self.table[id(obj)]
             self.append(Node(checks.CHECK, (value, obj)))
+
+    def check_type(self, obj: Any) -> None:
+        """For a run-time number whose type depends on values."""
+        if value := self.known(obj):
+            self.append(Node(self.op(type_name, Kind.OPAQUE), (value,), result=(found := Value(self.names.fresh()))))
+            self.append(Node(checks.CHECK, (found, type_name(obj))))
 
     # Nodes
 
