@@ -16,7 +16,7 @@ from torch import Tensor
 
 from jitcore import codegen
 from jitcore.errors import KernelWarning
-from jitcore.ir import layout
+from jitcore.ir.checks import memory_of
 from jitcore.ir.trace import Trace
 
 _MAX_CAPTURES = 8
@@ -43,12 +43,8 @@ def _record(run: Callable[[], tuple[Tensor, ...]], device: torch.device) -> tupl
     return graph.replay, results
 
 
-def _memory(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((layout.span(tuple(tensor.shape), tensor.stride()),), (1,))
-
-
 def _copy(tensor: Tensor) -> Tensor:
-    return _memory(tensor).clone().as_strided(tensor.shape, tensor.stride())
+    return memory_of(tensor).clone().as_strided(tensor.shape, tensor.stride())
 
 
 class Graphed:
@@ -98,8 +94,8 @@ class Graphed:
         assert self.graph
         replay, results = self.graph
         for n, buffer in self.buffers.items():
-            _memory(buffer).copy_(_memory(inputs[n]))
+            memory_of(buffer).copy_(memory_of(inputs[n]))
         replay()
         for n in self.written & self.buffers.keys():
-            _memory(inputs[n]).copy_(_memory(self.buffers[n]))
+            memory_of(inputs[n]).copy_(memory_of(self.buffers[n]))
         return tuple(result if result is None else _copy(result) for result in results)  # attention leaves some out

@@ -1,4 +1,4 @@
-import random
+import os
 
 import kernel_watch
 import oracle
@@ -40,9 +40,9 @@ def test_what_cannot_be_planned_raises_and_is_undone():
 
     def program(x):
         log.append(1)
-        return x.add_(1) * random.random()
+        return x.add_(1) * os.getpid()
 
-    with pytest.raises(TraceError, match="random"):
+    with pytest.raises(TraceError, match="getpid"):
         plan(program, x := torch.zeros(2))
     assert not log and not x.any()
 

@@ -26,6 +26,8 @@ def same(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(same, a, b))
     if kind is slice:
         return same((a.start, a.stop, a.step), (b.start, b.stop, b.step))
+    if kind.__module__ == "numpy":
+        return a.tobytes() == b.tobytes()
     return repr(a) == repr(b) if kind in (float, complex, range, frozenset) else a == b
 
 
@@ -60,6 +62,11 @@ def conform(tensor: Tensor, dtype: torch.dtype, shape: Shape, strides: Shape) ->
     result = tensor.new_empty_strided(shape, strides)
     result[distinct].copy_(tensor[distinct])
     return result
+
+
+def memory_of(tensor: Tensor) -> Tensor:
+    """All that lies between a tensor's first and last element. Unlike the tensor, it never overlaps itself."""
+    return tensor.as_strided((layout.span(tuple(tensor.shape), tensor.stride()),), (1,))
 
 
 def rebind(tensor: Tensor) -> Tensor:

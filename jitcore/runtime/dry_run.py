@@ -8,6 +8,7 @@ import torch
 
 from jitcore import _torch
 from jitcore.frontend import Recorder
+from jitcore.ir.checks import memory_of
 from jitcore.ir.values import leaves
 from jitcore.runtime import rng, undo
 
@@ -45,7 +46,7 @@ class DryRun:
             self.recorder.stop("planning cannot undo an in-place op on an argument that has a history")
         if not tensor.is_meta and not isinstance(tensor, _torch.FakeTensor):
             with _torch.raw():
-                self._copies.append((alias := undo.memory_of(tensor), alias.clone(), 0))
+                self._copies.append((alias := memory_of(tensor), alias.clone(), 0))
 
     def __exit__(self, *exception: Any) -> None:
         with _torch.without_modes():

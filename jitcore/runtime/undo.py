@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore.ir import checks, layout
+from jitcore.ir import checks
+from jitcore.ir.checks import memory_of
 from jitcore.ir.trace import Kind, Node, Trace
 from jitcore.ir.values import Proxy
 from jitcore.runtime import rng
@@ -16,11 +17,6 @@ from jitcore.runtime import rng
 # Ops that reject some floating-point values: on the CPU, and on any device.
 _VALIDATING = ("multinomial", "bernoulli", "normal", "poisson", "binary_cross_entropy", "assert", "hist", "quantile")
 _RAISING = ("linalg", "cholesky", "inverse", "torch.ops.")
-
-
-def memory_of(tensor: torch.Tensor) -> torch.Tensor:
-    """All that lies between a tensor's first and last element. Unlike the tensor, it never overlaps itself."""
-    return tensor.as_strided((layout.span(tuple(tensor.shape), tensor.stride()),), (1,))
 
 
 def is_check(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 import types
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from oracle import case
@@ -209,3 +210,10 @@ def a_library_function_is_monkeypatched(jit):
     for activation in (cube, torch.tanh, lambda x: -x) * 2:
         library.activation = activation
         yield f(torch.randn(3))
+
+
+@case
+def numpy_zeros_differ_by_sign(jit):
+    f = jit(lambda x, zero: x / zero)
+    for zero in (0.0, -0.0) * 2:
+        yield f(torch.ones(2), np.float32(zero))
