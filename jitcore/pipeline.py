@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
+from jitcore import lowering
 from jitcore.executors.selection import Selection
-from jitcore.ir.trace import Renaming, Trace
+from jitcore.ir.trace import Node, Renaming, Trace
 from jitcore.ir.values import Proxy, Storage
 from jitcore.ir.verifier import verify
 from jitcore.lowering.tape import Derivative
@@ -27,11 +28,15 @@ from jitcore.passes.reuse_buffers import reuse_buffers
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Each method takes the stages of a trace so far, and returns them with its own appended."""
+    """Each method but `lower` takes the stages of a trace so far, and returns them with its own appended."""
 
     executors: Selection
     user_passes: tuple[Pass, ...]
     fusing: bool
+
+    def lower(self, source: Trace) -> list[lowering.Region | Node]:
+        """The source trace as regions of ATen ops, and the opaque nodes between them."""
+        return lowering.lower(source)
 
     def simplify(self, stages: list[Trace]) -> list[Trace]:
         to_primitives: list[Pass] = [

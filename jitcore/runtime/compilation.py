@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 
-from jitcore import _torch, lowering
+from jitcore import _torch
 from jitcore.executors.selection import Selection
 from jitcore.ir.trace import Kind, Mode, Node, Op, Renaming, Trace
 from jitcore.ir.values import Proxy, Storage, Value
@@ -32,13 +32,12 @@ class Compilation:
     ) -> None:
         """Without `hold_inputs`, a backward relies on no input that eager's would not rely on."""
         self.source, self._on_overwritten_input = source, on_overwritten_input
-        lowered = lowering.lower(source)
         devices = rng.devices_of(source)
         pipeline = Pipeline(executors, passes, any([executors.fuses(device) for device in devices]))
         self.generators = rng.generators(devices)
         volatile: set[Storage] = set() if hold_inputs else {v.storage for v in source.inputs if isinstance(v, Proxy)}
         self.parts: list[CompiledRegion | Node] = []
-        for part in reversed(lowered):
+        for part in reversed(pipeline.lower(source)):
             self.parts.append(part if isinstance(part, Node) else CompiledRegion(part, pipeline, volatile))
             volatile |= {proxy.storage for proxy in part.writes} if isinstance(part, Node) else part.forward.written()
         self.parts.reverse()
