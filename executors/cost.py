@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from jitcore.executors.loops import Access
 from jitcore.executors.placement import ROW_IN_REGISTERS, Placement, fastest_digit, tiled
+from jitcore.ir.sizes import hint
 from jitcore.ir.values import Proxy
 
 # An H100's.
@@ -20,8 +21,8 @@ def _bytes(access: Access, points: int) -> int:
 
 def _programs(placement: Placement, by_columns: bool) -> int:
     if placement.r.size == 1:
-        return placement.x.size // 256
-    return placement.x.size // (placement.group or (32 if by_columns else 1))
+        return hint(placement.x.size) // 256
+    return hint(placement.x.size) // (placement.group or (32 if by_columns else 1))
 
 
 def _loaded_again(placement: Placement) -> set[Proxy]:
@@ -34,25 +35,26 @@ def _loaded_again(placement: Placement) -> set[Proxy]:
 
 
 def cost(placement: Placement) -> float:
-    reduces, placement = placement.r.size > 1, tiled(placement)
+    reduces, placement = placement.r.size != 1, tiled(placement)
     x, r = placement.x, placement.r
+    rows, extent = hint(x.size), hint(r.size)
     accesses = {(a.tensor, a.index): a for a in placement.accesses}.values()
-    main = fastest_digit(max(accesses, key=lambda access: _bytes(access, x.size * r.size)).index)
+    main = fastest_digit(max(accesses, key=lambda access: _bytes(access, rows * extent)).index)
     by_columns = main is not None and main.base == x
     # A block spans both axes, unless it is one long row.
-    axes = (r,) if reduces and not by_columns and r.size >= 256 else (x, r)
+    axes = (r,) if reduces and not by_columns and extent >= 256 else (x, r)
     total = 0
     for access in accesses:
-        size, digit = _bytes(access, x.size * r.size), fastest_digit(access.index)
+        size, digit = _bytes(access, rows * extent), fastest_digit(access.index)
         along_row = r in access.index.variables() or r.size == 1
         scattered = (
-            digit is not None and along_row and digit.base in (x, r) and (digit.divisor > 1 or digit.base not in axes)
+            digit is not None and along_row and digit.base in (x, r) and (digit.divisor != 1 or digit.base not in axes)
         )
         total += size * _SECTOR // access.tensor.dtype.itemsize if scattered else size
     # A row too long for registers is loaded again after its reduction, and the rows in flight may not fit in cache.
-    again = _loaded_again(placement) if r.size > ROW_IN_REGISTERS else set()
-    reread = sum(_bytes(a, x.size * r.size) for a in accesses if a.tensor in again and r in a.index.variables())
-    if reread // x.size * min(x.size, _RESIDENT * MULTIPROCESSORS) > _CACHE:
+    again = _loaded_again(placement) if extent > ROW_IN_REGISTERS else set()
+    reread = sum(_bytes(a, rows * extent) for a in accesses if a.tensor in again and r in a.index.variables())
+    if reread // rows * min(rows, _RESIDENT * MULTIPROCESSORS) > _CACHE:
         total += reread
     filled = min(1.0, max(_programs(placement, by_columns), 1) / MULTIPROCESSORS) if reduces else 1.0
     # One multiprocessor can draw several times its share of the bandwidth.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,9 +18,9 @@ from torch import Tensor
 from jitcore import codegen
 from jitcore.errors import KernelWarning
 from jitcore.ir.checks import memory_of
-from jitcore.ir.trace import Trace
+from jitcore.ir.trace import Trace, specialise
 
-_MAX_CAPTURES = 8
+_MAX_CAPTURES, _MAX_SIZES = 8, 16
 Replay = Callable[[], Any]
 
 
@@ -99,3 +100,22 @@ class Graphed:
         for n in self.written & self.buffers.keys():
             memory_of(inputs[n]).copy_(memory_of(self.buffers[n]))
         return tuple(result if result is None else _copy(result) for result in results)  # attention leaves some out
+
+
+class GraphedBySize:
+    """A graph has its sizes baked in too, so each of the first few that recur gets its own."""
+
+    def __init__(self, body: Trace, device: torch.device) -> None:
+        self.body, self.device, self.function = body, device, codegen.to_function(body)
+        self.graphs: dict[str, Graphed] = {}
+        self._seen: deque[str] = deque(maxlen=_MAX_SIZES)
+
+    def __call__(self, *arguments: Any) -> tuple[Tensor, ...]:
+        tensors, numbers = arguments[: len(self.body.inputs)], arguments[len(self.body.inputs) :]
+        key = repr(numbers)  # tells 0.0 from -0.0
+        if key not in self.graphs:
+            if key not in self._seen or len(self.graphs) >= _MAX_SIZES:
+                self._seen.append(key)
+                return self.function(*arguments)
+            self.graphs[key] = Graphed(specialise(self.body, dict(zip(self.body.symbols, numbers))), self.device)
+        return self.graphs[key](*tensors)

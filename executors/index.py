@@ -6,10 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+from jitcore.ir.sizes import Size, below, divides, hint
+
 
 class Variable(NamedTuple):
     name: str
-    size: int
+    size: Size
     source: Any = None  # for an indirect index, the scalar expression that gives its value
 
 
@@ -17,16 +19,16 @@ class Digit(NamedTuple):
     """`base // divisor % size`, where the base is a Variable or, if nothing simpler will do, an Index."""
 
     base: Any
-    divisor: int
-    size: int
+    divisor: Size
+    size: Size
 
 
 class Index(NamedTuple):
-    constant: int = 0
-    terms: tuple[tuple[Digit, int], ...] = ()  # each with a positive coefficient
+    constant: Size = 0
+    terms: tuple[tuple[Digit, Size], ...] = ()  # each with a positive coefficient
 
     @property
-    def largest(self) -> int:
+    def largest(self) -> Size:
         return self.constant + sum((digit.size - 1) * scale for digit, scale in self.terms)
 
     @property
@@ -38,36 +40,36 @@ class Index(NamedTuple):
         return set().union(*found)
 
     def distinct(self) -> int:
-        """How many values it takes, or a bound on that."""
-        return min(prod(digit.size for digit, _ in self.terms), self.largest - self.constant + 1)
+        """How many values it takes in the recorded call, or a bound on that."""
+        reach = sum((hint(digit.size) - 1) * hint(scale) for digit, scale in self.terms)
+        return min(prod(hint(digit.size) for digit, _ in self.terms), reach + 1)
 
     def sources(self) -> tuple[Any, ...]:
         """The expressions behind its indirect variables."""
         found = (((d.base.source,) if type(d.base) is Variable else d.base.sources()) for d, _ in self.terms)
         return tuple(dict.fromkeys(source for sources in found for source in sources if source))
 
-    def _divide(self, divisor: int) -> tuple[Index, Index]:
+    def _divide(self, divisor: Size) -> tuple[Index, Index]:
         """`high` and `low` such that this is `high * divisor + low`."""
         high, low = [], []
         for digit, scale in self.terms:
-            ratio = divisor // scale
-            if scale % divisor == 0:
+            if divides(divisor, scale):
                 high.append((digit, scale // divisor))
-            elif divisor % scale == 0 and digit.size % ratio == 0:
+            elif divides(scale, divisor) and divides(ratio := divisor // scale, digit.size):
                 low.append((digit._replace(size=ratio), scale))
                 high.append((Digit(digit.base, digit.divisor * ratio, digit.size // ratio), 1))
             else:
                 low.append((digit, scale))
         return _normal(self.constant // divisor, high), _normal(self.constant % divisor, low)
 
-    def digit(self, divisor: int, size: int) -> Index:
+    def digit(self, divisor: Size, size: Size) -> Index:
         if size == 1:
             return Index()
         quotient, rest = self._divide(divisor)
-        if rest.largest >= divisor:
+        if not below(rest.largest, divisor):
             return _normal(0, [(Digit(self, divisor, size), 1)])
         low = quotient._divide(size)[1]
-        return low if low.largest < size else _normal(0, [(Digit(low, 1, size), 1)])
+        return low if below(low.largest, size) else _normal(0, [(Digit(low, 1, size), 1)])
 
     def substitute(self, values: Mapping[Variable, Index]) -> Index:
         def value(digit: Digit) -> Index:
@@ -83,25 +85,25 @@ def of(variable: Variable) -> Index:
     return _normal(0, [(Digit(variable, 1, variable.size), 1)])
 
 
-def combine(parts: Sequence[Index], scales: Sequence[int], constant: int = 0) -> Index:
+def combine(parts: Sequence[Index], scales: Sequence[Size], constant: Size = 0) -> Index:
     terms = [(digit, own * scale) for part, scale in zip(parts, scales) for digit, own in part.terms]
     return _normal(constant + sum(part.constant * scale for part, scale in zip(parts, scales)), terms)
 
 
-def unravel(index: Index, sizes: Sequence[int], strides: Sequence[int]) -> tuple[Index, ...]:
+def unravel(index: Index, sizes: Sequence[Size], strides: Sequence[Size]) -> tuple[Index, ...]:
     """The coordinates of an offset into a dense tensor."""
     return tuple(index.digit(stride, size) for size, stride in zip(sizes, strides))
 
 
-def _normal(constant: int, terms: Iterable[tuple[Digit, int]]) -> Index:
-    scales: dict[Digit, int] = {}
+def _normal(constant: Size, terms: Iterable[tuple[Digit, Size]]) -> Index:
+    scales: dict[Digit, Size] = {}
     for digit, scale in terms:
-        if digit.size > 1 and scale:
+        if digit.size != 1 and scale != 0:
             scales[digit] = scales.get(digit, 0) + scale
     if len(scales) < 2:
         return Index(constant, tuple(scales.items()))
-    merged: list[tuple[Digit, int]] = []
-    for digit, scale in sorted(scales.items(), key=lambda term: (str(term[0].base), term[0].divisor, term[0].size)):
+    merged: list[tuple[Digit, Size]] = []
+    for digit, scale in sorted(scales.items(), key=lambda t: (str(t[0].base), hint(t[0].divisor), hint(t[0].size))):
         last, last_scale = merged[-1] if merged else (Digit(None, 0, 0), 0)
         if last.base == digit.base and digit.divisor == last.divisor * last.size and scale == last_scale * last.size:
             merged[-1] = last._replace(size=last.size * digit.size), last_scale

@@ -15,6 +15,7 @@ from jitcore.executors.index import Index, Variable
 from jitcore.executors.placement import Placement, tiled
 from jitcore.executors.scalars import REDUCTIONS, Scalar, Scalars, in_order
 from jitcore.ir import layout, prims
+from jitcore.ir.sizes import hint
 from jitcore.ir.trace import Trace
 from jitcore.ir.values import Proxy
 
@@ -50,7 +51,7 @@ class Section:
     @cached_property
     def reduces(self) -> bool:
         """Whether a row has to stay in one program: for a reduction, or for a store that is made once for the row."""
-        once = self.r.size > 1 and any(self.r not in store.index.variables() for store in self.stores)
+        once = self.r.size != 1 and any(self.r not in store.index.variables() for store in self.stores)
         return once or bool(self.group) or any(scalar.op in REDUCTIONS for scalar in self.scalars)
 
     @cached_property
@@ -66,7 +67,7 @@ class Section:
 
     def traffic(self, loads: Iterable[Scalar]) -> list[tuple[Proxy, int]]:
         """How many distinct elements each load reads. For an indirect one it is an upper bound."""
-        points = {load: prod(variable.size for variable in self.depends[load]) for load in loads}
+        points = {load: prod(hint(variable.size) for variable in self.depends[load]) for load in loads}
         return [(load.tensor, min(load.index.distinct(), count)) for load, count in points.items() if load.tensor]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from jitcore.executors import index as indices
 from jitcore.executors.index import Index, Variable
 from jitcore.executors.scalars import Scalar, Scalars, in_order
 from jitcore.ir import layout, prims
+from jitcore.ir.sizes import below, hint
 from jitcore.ir.trace import Kind, Node, Trace
 from jitcore.ir.values import Proxy, Storage
 
@@ -77,7 +79,7 @@ class LoopNest:
             ]
             horizon[node.result] = max([self.position[node], *ends])
         views = (node.result for node in trace.nodes if node.op.kind is Kind.VIEW)
-        partly_read = {self.base(view) for view in views if view.nbytes < self.base(view).nbytes}
+        partly_read = {self.base(view) for view in views if not _covers(view, self.base(view))}
         partly_read.update(self.base(node.args[0]) for node in pointwise if node.op is prims.OPS["take"])
         validating: set[Proxy] = set()
         loads: dict[Proxy, set[Proxy]] = {}
@@ -136,14 +138,16 @@ class LoopNest:
     def _embed(self, at: Coordinates, x: Proxy, rest: Any, shape: Any, starts: Any) -> Scalar:
         # Coordinates wrap around, so every load is in bounds even where its value is not used.
         own = tuple(
-            i._replace(constant=i.constant + -start % size).digit(1, size) if size < full else i
+            i._replace(constant=i.constant + -start % size).digit(1, size) if size != full else i
             for i, start, size, full in zip(at, starts, x.shape, shape)
         )
         value, other = self._value(x, own), self._operand(rest, at, x.dtype)
         for index, start, size in zip(at, starts, x.shape):
-            if index.constant < start or index.largest >= start + size:
+            if below(index.largest, start) or below(start + size - 1, index.constant):
+                value = other
+            elif not (below(start - 1, index.constant) and below(index.largest, start + size)):
                 test = self._scalars.make("inside", torch.bool, index=index, value=(start, start + size))
-                value = self._scalars.make("where", x.dtype, (test, value, other)) if index.terms else other
+                value = self._scalars.make("where", x.dtype, (test, value, other))
         return value
 
     def _take(self, at: Coordinates, x: Proxy, index: Proxy, dim: int) -> Scalar:
@@ -172,7 +176,7 @@ class LoopNest:
             body = self._operand(source, at, source.dtype)
         target = self._offset(node.result or node.args[0], tuple(Index() if d in dims else i for d, i in enumerate(at)))
         loads = [Access(scalar.tensor, scalar.index) for scalar in in_order([body]) if scalar.tensor]
-        kept = tuple(variable for variable in variables if variable.size > 1)
+        kept = tuple(variable for variable in variables if variable.size != 1)
         return Loop(
             node,
             self.position[node],
@@ -203,14 +207,21 @@ _MOVERS: dict[str, Callable[..., Scalar]] = {
 }
 
 
+def _covers(view: Proxy, base: Proxy) -> bool:
+    """Whether a view shows every element of a dense tensor."""
+    kept = [(size, stride) for size, stride in zip(*view.layout) if stride != 0]
+    shape, strides = tuple(size for size, _ in kept), tuple(stride for _, stride in kept)
+    return prod(shape) == base.numel and layout.is_dense(shape, strides)
+
+
 def _cheaper_inlined(node: Node, loads: set[Proxy], users: list[Node]) -> bool:
     """A loop of its own costs nothing if it ends up in its users' kernel, and else a store and loads."""
-    out = node.result
-    if out.numel == 1:
+    out, count = node.result, hint(node.result.numel)
+    if count == 1:
         return True
     costly = prims.short_name(node.op) in _COSTLY
     if costly and any(
-        (u.result or u.args[0]).numel > max(_RECOMPUTE_LIMIT * out.numel, _WORTH_A_LAUNCH) for u in users
+        hint((u.result or u.args[0]).numel) > max(_RECOMPUTE_LIMIT * count, _WORTH_A_LAUNCH) for u in users
     ):
         return False
-    return len(users) < 2 or sum(min(t.nbytes, out.numel * t.dtype.itemsize) for t in loads) <= 2 * out.nbytes
+    return len(users) < 2 or sum(min(t.nbytes, count * t.dtype.itemsize) for t in loads) <= 2 * out.nbytes

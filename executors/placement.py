@@ -14,6 +14,7 @@ from jitcore.executors import index as indices
 from jitcore.executors.index import Digit, Index, Variable
 from jitcore.executors.loops import Access, Loop
 from jitcore.ir import layout, prims
+from jitcore.ir.sizes import Size, below, divides, hint
 from jitcore.ir.trace import Kind
 
 Assignment = dict[Variable, Index]
@@ -32,18 +33,19 @@ class Placement:
     across: frozenset[Loop] = frozenset()
 
 
-def _size(variables: Sequence[Variable]) -> int:
+def _size(variables: Sequence[Variable]) -> Size:
     return prod(variable.size for variable in variables)
 
 
-def _strides(access: Access) -> dict[Variable, int]:
-    """The step of an access along each variable that it is simply linear in."""
-    return {d.base: scale for d, scale in access.index.terms if type(d.base) is Variable and d.size == d.base.size}
+def _strides(access: Access) -> dict[Variable, Size]:
+    """The step of an access along each loop variable that it is simply linear in."""
+    direct = ((d, scale) for d, scale in access.index.terms if type(d.base) is Variable and not d.base.source)
+    return {d.base: scale for d, scale in direct if d.size == d.base.size}
 
 
-def _spread(flat: Index, variables: Sequence[Variable], strides: dict[Variable, int]) -> Assignment:
+def _spread(flat: Index, variables: Sequence[Variable], strides: dict[Variable, Size]) -> Assignment:
     """Run through `variables` in memory order as `flat` counts up."""
-    inner_first = sorted(reversed(variables), key=lambda variable: strides.get(variable, 1 << 62))
+    inner_first = sorted(reversed(variables), key=lambda variable: hint(strides.get(variable, 1 << 62)))
     sizes = [variable.size for variable in inner_first]
     return dict(
         zip(inner_first, indices.unravel(flat, sizes, layout.strides_in_order(tuple(sizes), range(len(sizes)))))
@@ -90,7 +92,12 @@ def _covers(assignment: Assignment, variables: Sequence[Variable], *spaces: Digi
     for variable in variables:
         index = assignment[variable]
         sizes, scales = tuple(d.size for d, _ in index.terms), tuple(scale for _, scale in index.terms)
-        if index.constant or not index.is_flat or prod(sizes) != variable.size or not layout.is_dense(sizes, scales):
+        if (
+            index.constant != 0
+            or not index.is_flat
+            or prod(sizes) != variable.size
+            or not layout.is_dense(sizes, scales)
+        ):
             return False
         digits += [digit for digit, _ in index.terms]
     return _together(digits) == _together(spaces)
@@ -105,15 +112,17 @@ def _independent(a: Access, b: Access) -> bool:
     if a.tensor.storage is not b.tensor.storage or not (a.stores or b.stores):
         return True
     return a.tensor is b.tensor and (
-        a.index == b.index or a.index.largest < b.index.constant or b.index.largest < a.index.constant
+        a.index == b.index or below(a.index.largest, b.index.constant) or below(b.index.largest, a.index.constant)
     )
 
 
 def _sums_across(loop: Loop, assignment: Assignment, placement: Placement) -> bool:
     x, r, group = placement.x, placement.r, _size(loop.reduced)
-    if loop.node.op is not prims.OPS["sum"] or placement.group not in (0, group) or x.size % group or r.size == 1:
+    if loop.node.op is not prims.OPS["sum"] or placement.group not in (0, group) or r.size == 1:
         return False
-    fits = r.size <= ROW_IN_REGISTERS or group <= GROUP_IN_ONE_BLOCK
+    if type(group) is not int or not divides(group, x.size):
+        return False
+    fits = below(r.size, ROW_IN_REGISTERS + 1) or group <= GROUP_IN_ONE_BLOCK
     return (
         fits and _covers(assignment, loop.reduced, Digit(x, 1, group)) and _by_group(loop, assignment, placement, group)
     )
@@ -169,7 +178,7 @@ def _along_memory(loop: Loop) -> bool:
 
 def place(loops: Sequence[Loop], earlier: Placement | None = None) -> Placement | None:
     """`earlier` is a placement of some of the loops, to build on if it can be."""
-    leader = max(loops, key=lambda loop: (bool(loop.reduced), _along_memory(loop), _size(loop.variables)))
+    leader = max(loops, key=lambda loop: (bool(loop.reduced), _along_memory(loop), hint(_size(loop.variables))))
     extent = _size(leader.reduced)
     placement = Placement(Variable("x", _size(leader.variables) // extent), Variable("r", extent))
     if earlier and leader in earlier.assignments and (earlier.x, earlier.r) == (placement.x, placement.r):
@@ -196,15 +205,16 @@ def _fit(loop: Loop, placement: Placement) -> bool:
 
 def fastest_digit(index: Index) -> Digit | None:
     """The digit along which an access moves through memory in the smallest steps."""
-    return min(index.terms, key=lambda term: term[1])[0] if index.terms else None
+    return min(index.terms, key=lambda term: hint(term[1]))[0] if index.terms else None
 
 
 def tiled(placement: Placement) -> Placement:
     """An elementwise kernel with a transposed operand, as rows and columns, so that each operand is read in runs."""
     x = placement.x
-    digits = (fastest_digit(a.index) for a in placement.accesses if 2 * a.index.distinct() >= x.size)
-    runs = (d.divisor for d in digits if d and d.base == x and min(d.divisor, d.size) >= 8 and x.size % d.divisor == 0)
-    if placement.r.size > 1 or (width := next(runs, 0)) == 0:
+    digits = (fastest_digit(a.index) for a in placement.accesses if 2 * a.index.distinct() >= hint(x.size))
+    wide = (d for d in digits if d and d.base == x and min(hint(d.divisor), hint(d.size)) >= 8)
+    runs = (d.divisor for d in wide if divides(d.divisor, x.size))
+    if placement.r.size != 1 or (width := next(runs, 0)) == 0:
         return placement
     rows, columns = Variable("x", x.size // width), Variable("r", width)
     split = {x: indices.combine([indices.of(rows), indices.of(columns)], [width, 1])}

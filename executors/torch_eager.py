@@ -10,14 +10,23 @@ import torch
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.protocol import Executor, Program
 from jitcore.ir.checks import conform
-from jitcore.ir.trace import Node, Trace
+from jitcore.ir.trace import Node, Trace, specialise
 from jitcore.ir.values import Value
+
+
+def concrete(region: Trace, arguments: Any) -> tuple[Trace, Any]:
+    """A region for the numbers that follow the tensors in `arguments`, and those tensors."""
+    if not region.symbols:
+        return region, arguments
+    count = len(region.inputs)
+    return specialise(region, dict(zip(region.symbols, arguments[count:]))), arguments[:count]
 
 
 def evaluate(
     region: Trace, inputs: Any, adjust: Callable[[Node, list[Any], Any], Any] | None = None
 ) -> tuple[Any, ...]:
     """Run primitives one by one. `adjust` may change each result."""
+    region, inputs = concrete(region, inputs)
     values = dict(zip(region.inputs, inputs))
     last_use = {value: node for node in region.nodes for value in node.inputs if value not in region.outputs}
     for node in region.nodes:

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -64,6 +65,16 @@ def has_lazy_bits(tensor: torch.Tensor) -> bool:
 def fingerprint(t: torch.Tensor) -> tuple[Any, ...]:
     """What a trace assumes of an input. The dispatch keys stand for layout, lazy bits and inference."""
     return t.dtype, t.device, t.shape, t.stride(), t.requires_grad, C._dispatch_keys(t).raw_repr()
+
+
+def unsized_fingerprint(t: torch.Tensor) -> tuple[Any, ...]:
+    return t.dtype, t.device, t.ndim, t.requires_grad, C._dispatch_keys(t).raw_repr()
+
+
+def marked_dynamic(tensor: torch.Tensor) -> tuple[bool, ...]:
+    """For each dimension, whether it was given to `mark_dynamic` or `maybe_mark_dynamic`."""
+    marks = [vars(tensor).get(name, ()) for name in ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices")]
+    return tuple(any(dim in each for each in marks) for dim in range(tensor.ndim))
 
 
 def untied_alias(tensor: torch.Tensor) -> torch.Tensor:
@@ -195,17 +206,57 @@ def only_disables_dynamo(fn: Any) -> bool:
     return fn.__code__.co_filename.endswith(files) and "__wrapped__" in vars(fn)
 
 
+def tags_modules_for_dynamo(fn: Any) -> bool:
+    """Once torch.compile has run, `Module.__init__` is patched to call this."""
+    return (
+        type(fn) is FunctionType and fn.__qualname__ == "GenerationTracker.tag" and fn.__module__.startswith("torch.")
+    )
+
+
 def graph_task() -> int:
     """Which backward pass is running."""
     return C._current_graph_task_id()
 
 
-def fake_like(mode: FakeTensorMode, proxy: Any) -> torch.Tensor:
-    """A fake tensor with a proxy's layout, in a storage of its own."""
-    size = proxy.offset + 1 + sum((n - 1) * stride for n, stride in zip(proxy.shape, proxy.strides) if n)
+def fake_like(mode: FakeTensorMode, proxy: Any, shape: Any, strides: Any, offset: Any) -> torch.Tensor:
+    """A fake tensor with a proxy's dtype and device, in a storage of its own."""
+    size = offset + 1 + sum((n - 1) * stride for n, stride in zip(shape, strides) if type(n) is not int or n)
     with _disable_current_modes(), raw():
-        meta = torch.empty(size, dtype=proxy.dtype, device="meta").as_strided(proxy.shape, proxy.strides, proxy.offset)
+        meta = torch.empty(size, dtype=proxy.dtype, device="meta").as_strided(shape, strides, offset)
     return FakeTensor(mode, meta, proxy.device)
+
+
+def python_dispatcher() -> AbstractContextManager[None]:
+    """Lets the meta kernels that are written in Python, and keep sizes symbolic, take the place of C++ ones."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
+
+
+def shape_environment() -> Any:
+    """It has no sizes that depend on values: an op that makes one has to raise."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+
+
+def new_symbol(env: Any, name: str, hint: Any, *, is_size: bool) -> Any:
+    """A float has no hint there, so that an op which needs its value raises."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    if type(hint) is float:
+        with env.ignore_fresh_unbacked_symbols():
+            return env.create_unbacked_symfloat()
+    create = env.create_symbol if is_size else env.create_unspecified_symbol
+    return env.create_symintnode(create(hint, ConstantSource(name), DimDynamic.DYNAMIC), hint=hint)
+
+
+def python_source(expression: Any) -> str:
+    """Of a SymPy expression. It may use `math` and `torch`."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(expression)
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:

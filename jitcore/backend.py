@@ -25,7 +25,16 @@ def backend(
         if recompile := getattr(module, "real_recompile", None):  # a lazy graph has no code yet
             recompile()
     jitted = wrap(graph.forward, option_parser.parse(options or {}))
+    jitted._cache.sizes_seen.declared = _symbolic_inputs(graph)
     return lambda *args: jitted(*args)
+
+
+def _symbolic_inputs(graph: torch.fx.GraphModule) -> dict[int, tuple[bool, ...]]:
+    """What Dynamo has made symbolic, after a change or for `mark_dynamic`, is so from the first recording."""
+    examples = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
+    numbers = [example.shape if isinstance(example, torch.Tensor) else (example,) for example in examples]
+    flags = [tuple(isinstance(number, torch.SymInt) for number in each) for each in numbers]
+    return {position: each for position, each in enumerate(flags) if any(each)}
 
 
 def _is_higher_order(name: str) -> Callable[[Any], bool]:

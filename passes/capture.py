@@ -6,7 +6,7 @@ from collections import Counter
 
 from jitcore.executors import graphs
 from jitcore.ir import prims
-from jitcore.ir.trace import Kind, Node, Op, Trace
+from jitcore.ir.trace import Kind, Node, Op, Trace, symbols_in
 from jitcore.passes.free_dead_values import free_dead_values
 
 
@@ -25,7 +25,11 @@ def capture(trace: Trace) -> Trace:
     results = tuple(value for value in trace.results if value not in trace.inputs)
     name = trace.names.fresh("cuda_graph")
     body = free_dead_values(Trace(name, trace.inputs, trace.nodes, results, trace.names))
+    body.symbols = symbols_in(trace.nodes, trace.inputs)
+    graphed = (graphs.GraphedBySize if body.symbols else graphs.Graphed)(body, devices.pop())
     random = any(node.op.random for node in trace.nodes)
-    op = Op(name, graphs.Graphed(body, devices.pop()), Kind.GRAPH, ordered=True, random=random, bodies=(body,))
+    op = Op(name, graphed, Kind.GRAPH, ordered=True, random=random, bodies=(body,))
     writes = tuple(value for value in trace.inputs if value.storage in written)
-    return trace.derive("capture", [Node(op, trace.inputs, {}, results, writes, trace.nodes[0].location)])
+    return trace.derive(
+        "capture", [Node(op, (*trace.inputs, *body.symbols), {}, results, writes, trace.nodes[0].location)]
+    )

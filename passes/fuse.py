@@ -14,7 +14,8 @@ from jitcore.executors.kernel import Kernel, build_kernel
 from jitcore.executors.loops import Loop, LoopNest
 from jitcore.executors.placement import Placement, place
 from jitcore.ir import prims
-from jitcore.ir.trace import Kind, Node, Op, Trace, free_values
+from jitcore.ir.sizes import hint
+from jitcore.ir.trace import Kind, Node, Op, Trace, free_values, symbols_in
 from jitcore.ir.values import Proxy, Storage
 from jitcore.passes.dead_code import dead_code
 
@@ -37,7 +38,7 @@ class Group:
 
     @property
     def large(self) -> list[Placement]:
-        return [placement for placement in self.sections if placement.x.size * placement.r.size > _SMALL]
+        return [placement for placement in self.sections if hint(placement.x.size * placement.r.size) > _SMALL]
 
     def current(self) -> Group:
         group = self
@@ -194,10 +195,12 @@ def fuse(trace: Trace, launcher: Callable[[Kernel], Callable[..., object]]) -> T
         inputs = free_values(body)
         label = _label(body)
         region = Trace(trace.names.fresh(f"fused_{label}"), inputs, body, outputs, trace.names, "fuse")
+        region.symbols = symbols_in(body, inputs)
         kernel = build_kernel(f"fused_{label}", region, group.sections)
         op = Op(region.name, launcher(kernel), Kind.KERNEL, bodies=(region,))
         writes = tuple(store.tensor for part in kernel.sections for store in part.stores if store.tensor not in outputs)
-        nodes.append(Node(op, inputs, {}, outputs, tuple(dict.fromkeys(writes)), group.loops[-1].node.location))
+        arguments, location = (*inputs, *region.symbols), group.loops[-1].node.location
+        nodes.append(Node(op, arguments, {}, outputs, tuple(dict.fromkeys(writes)), location))
     return replace(dead_code(trace.derive("fuse", nodes)), stage="fuse")
 
 

@@ -26,7 +26,7 @@ def overwrites(trace: Trace) -> Trace:
                 renaming.add(target, new)
         for out in original.outputs:
             aliases[out.storage].append(out)
-            if not is_view(original) and not out.offset and layout.is_dense(*out.layout):
+            if not is_view(original) and out.offset == 0 and layout.is_dense(*out.layout):
                 owners.add(out)
         nodes.append(node)
     return trace.derive("overwrites", nodes, renaming)

@@ -32,7 +32,7 @@ def reuse_buffers(trace: Trace) -> Trace:
     for node in trace.nodes:
         if isinstance(launcher := node.op.fn, Launcher) and not launcher.kernel.validates:
             storages = [value.storage for value in node.inputs]
-            free = (t for t in node.inputs if t in temporaries and t not in node.writes and not t.offset)
+            free = (t for t in node.inputs if t in temporaries and t not in node.writes and t.offset == 0)
             dying = [t for t in free if last_use[t.storage] is node and storages.count(t.storage) == 1]
             if reuse := _pairs(launcher.kernel, dying):
                 fn = Launcher(replace(launcher.kernel, reuse=reuse), launcher.executors)

@@ -136,12 +136,15 @@ def check(program, executor="torch", *, may_fall_back=False, exact_strides=False
 
 
 def calling(fn, make_args, calls=3):
-    """A program that calls `fn` on new arguments each time, and differentiates whatever can be."""
+    """A program that calls `fn` on new arguments each time, and differentiates whatever can be.
+
+    `make_args` may also be a list, with a function for each call.
+    """
 
     def program(jit):
         f = jit(fn)
-        for _ in range(calls):
-            args = make_args()
+        for make in make_args if isinstance(make_args, list) else [make_args] * calls:
+            args = make()
             out = f(*args)
             yield args, out
             results, inputs = ([t for t in tensors_in(tree) if t.requires_grad] for tree in (out, args))

@@ -3,7 +3,9 @@
 A program is grown one line at a time on sample tensors, keeping the lines that eager accepts. All values are small
 multiples of a power of two wherever a step function could see them, so any difference from eager is a fault.
 
-    python tests/random_programs.py COUNT [FIRST_SEED]
+One program in ten is also called with other sizes, 0 and 1 among them; with STEP = 10, only those are run.
+
+    python tests/random_programs.py COUNT [FIRST_SEED] [STEP]
 """
 
 import contextlib
@@ -61,13 +63,14 @@ WRITES = [
 
 
 def draw_input(rng, shape):
-    """A function that makes a tensor of one layout with new values."""
-    shape = [1 if rng.random() < 0.15 else size for size in shape[rng.choice([0, 0, 0, 1]) :]]
-    dtype, order = getattr(torch, rng.choice(DTYPES)), rng.sample(range(len(shape)), len(shape))
+    """A function that makes a tensor of one layout with new values, for any sizes of the same rank."""
+    kept = [rng.random() >= 0.15 for _ in shape[rng.choice([0, 0, 0, 1]) :]]
+    dtype, order = getattr(torch, rng.choice(DTYPES)), rng.sample(range(len(kept)), len(kept))
     style = rng.choice(["contiguous", "contiguous", "permuted", "permuted", "gaps", "expanded"])
     tracked = dtype in (torch.float32, torch.float64) and rng.random() < 0.4
 
-    def make():
+    def make(sizes):
+        shape = [size if keep else 1 for size, keep in zip(sizes[len(sizes) - len(kept) :], kept)]
         values = torch.randint(0 if dtype is torch.uint8 else -3, 4, shape, device=oracle.DEVICE).to(dtype)
         if style == "permuted":
             values = values.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
@@ -85,14 +88,14 @@ def _memory(tensor):
 
 
 def generate(rng):
-    """The source of a function, and a function that makes its arguments."""
+    """The source of a function, a function that makes its arguments, and the sizes that it was grown on."""
     rank = rng.choice([1, 2, 2, 3, 3, 4])
     shape = [rng.choice([2, 3, 4, 4, 6] + [8, 9, 12] * (rank < 3)) for _ in range(rank)]
     makers = [draw_input(rng, shape) for _ in range(rng.randint(1, 3))]
     aliased = rng.random() < 0.15
 
-    def make_args():
-        args = [make() for make in makers]
+    def make_args(sizes=shape):
+        args = [make(sizes) for make in makers]
         return [*args, args[0].detach()[..., 1:] if args[0].ndim else args[0]] if aliased else args
 
     def run(lines):
@@ -137,7 +140,7 @@ def generate(rng):
         values, inexact = after, inexact | {target} if fuzzy else inexact
     results = ", ".join(rng.sample(list(values), min(len(values), rng.randint(1, 3))) + list(values)[-1:])
     body = "".join(f"    {line}\n" for line in [*lines, f"return {results}"])
-    return f"def program({', '.join(parameters)}):\n{body}", make_args
+    return f"def program({', '.join(parameters)}):\n{body}", make_args, shape
 
 
 def _is_ill_defined(template, kind, a, b, result, fuzzy):
@@ -166,37 +169,64 @@ def _is_ill_defined(template, kind, a, b, result, fuzzy):
 def small_blocks(rng):
     """Make small tensors take the paths of large ones: many programs, loops, ragged edges and split reductions."""
 
-    def blocks(section):
+    def choose(kernel, extents):
+        return schedule.Schedule(1, tuple(map(blocks, kernel.sections, extents)))
+
+    def blocks(section, extents):
         x, r = (rng.choice([2, 4, 8]) for _ in range(2))
-        whole_group, whole_row = (1 << (max(size, 1) - 1).bit_length() for size in (section.group, section.r.size))
+        whole_group, whole_row = (1 << (max(size, 1) - 1).bit_length() for size in (section.group, extents[1]))
         if section.group:
             return schedule.Blocks(*rng.choice([(whole_group, min(r, whole_row)), (min(x, whole_group), whole_row)]))
-        points = section.x.size * section.r.size
+        points = extents[0] * extents[1]
         return schedule.Blocks(x * (1 << (points // 256).bit_length()), min(r, whole_row))
 
     limits = {"_SPLIT_ABOVE": 8, "_PARTS": 3, "_LEAST_PART": dict.fromkeys(terms._LEAST_PART, 2)}
     with (
-        mock.patch.object(schedule, "choose", lambda kernel: schedule.Schedule(1, tuple(map(blocks, kernel.sections)))),
+        mock.patch.object(schedule, "choose", choose),
         mock.patch.multiple(terms, **limits),
     ):
         yield
 
 
-def check(rng):
+def check(rng, vary=False):
     with small_blocks(rng) if rng.random() < 0.5 else contextlib.nullcontext():
-        _check(rng)
+        _check(rng, vary)
 
 
-def _check(rng):
+def _other_sizes(rng, shape):
+    """Sizes for later calls, in which the same dimensions change."""
+    moving = rng.sample(range(len(shape)), min(len(shape), rng.choice([1, 1, 2])))
+
+    def sizes(first):
+        return [first if d == moving[0] else rng.randint(2, 9) if d in moving else n for d, n in enumerate(shape)]
+
+    base = shape[moving[0]]
+    return [sizes(first) for first in (base + 2, base + 4, 1, base + 1, 0, 2, base + 6)]
+
+
+def _calling(fn, make_args, all_sizes):
+    """Leaves out the sizes that eager rejects."""
+
+    def program(sizes):
+        return oracle.calling(fn, [lambda each=each: make_args(each) for each in sizes])
+
+    def accepted(sizes):
+        return oracle.raised(lambda: oracle.observe(program([sizes]), lambda fn: fn)) == "nothing raised"
+
+    return program([all_sizes[0], *filter(accepted, all_sizes[1:])])
+
+
+def _check(rng, vary):
     torch.manual_seed(0)
-    source, make_args = generate(rng)
+    source, make_args, shape = generate(rng)
     scope = {"torch": torch, "F": F}
     exec(source, scope)
-    program = oracle.calling(scope["program"], make_args, calls=4 if " if " in source else 2)
+    sizes = [shape] * (4 if " if " in source else 2) + (_other_sizes(rng, shape) if vary else [])
+    program = _calling(scope["program"], make_args, sizes)
     try:
         oracle.observe(program, lambda fn: fn)
     except RuntimeError:  # it overwrote something that its backward needs
-        program = oracle.calling(torch.no_grad()(scope["program"]), lambda: [t.detach() for t in make_args()])
+        program = _calling(torch.no_grad()(scope["program"]), lambda each: [t.detach() for t in make_args(each)], sizes)
     for executor in ("torch", "triton"):
         try:
             jitted = oracle.check(program, executor, may_fall_back=True)
@@ -204,17 +234,17 @@ def _check(rng):
                 assert "failed" not in jitcore.explain(f), jitcore.explain(f)
         except Exception as error:
             layouts = [(t.dtype, t.shape, t.stride(), t.requires_grad) for t in make_args()]
-            error.add_note(f"under {executor}, with {layouts}\n{source}")
+            error.add_note(f"under {executor}, with {layouts} and sizes {sizes}\n{source}")
             raise
 
 
-def main(count, first=0):
+def main(count, first=0, step=1):
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", jitcore.KernelWarning)
     failures = 0
-    for seed in range(first, first + count):
+    for seed in range(first, first + count * step, step):
         try:
-            check(random.Random(seed))
+            check(random.Random(seed), vary=seed % 10 == 0)
         except Exception as error:
             failures += 1
             print(

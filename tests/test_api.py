@@ -170,7 +170,7 @@ def test_explain_names_the_guard_and_the_line():
 
 def test_limit_on_entries(monkeypatch):
     monkeypatch.setattr(cache, "MAX_ENTRIES", 3)
-    f = jit(lambda x: x + 1)
+    f = jit(lambda x: x + 1, dynamic=False)
     with pytest.warns(FallbackWarning, match="recorded 3 times") as caught:
         for size in (1, 2, 3, 4, 5, 1):
             assert f(torch.zeros(size)).tolist() == [1] * size

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import signal
 import subprocess
 import sys
 import unittest
@@ -45,6 +46,7 @@ def cases_in(suite):
 
 
 def run_suites():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
     result = unittest.TestResult()
     for name in SUITES:
         module = importlib.import_module(f"test.test_{name}")

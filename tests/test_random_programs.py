@@ -9,3 +9,10 @@ hypothesis = pytest.importorskip("hypothesis")
 @hypothesis.given(hypothesis.strategies.randoms(use_true_random=True))
 def test_a_random_program_matches_eager(rng):
     random_programs.check(rng)
+
+
+@pytest.mark.filterwarnings("ignore:An output with", "ignore:var")
+@hypothesis.settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@hypothesis.given(hypothesis.strategies.randoms(use_true_random=True))
+def test_a_random_program_matches_eager_as_its_sizes_change(rng):
+    random_programs.check(rng, vary=True)

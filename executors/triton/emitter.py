@@ -2,51 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from jitcore.executors.index import Index, Variable
-from jitcore.executors.kernel import Kernel, Section, Store, distinct_bytes
+from jitcore.executors.kernel import Kernel, Store, distinct_bytes
 from jitcore.executors.scalars import REDUCTIONS, Scalar
 from jitcore.executors.triton import operations
 from jitcore.executors.triton.reductions import Reduction, one_pass
-from jitcore.executors.triton.schedule import Blocks, Schedule, programs
-from jitcore.executors.triton.writer import Writer
+from jitcore.executors.triton.schedule import Blocks, Extents, Schedule, blocks_in, programs
+from jitcore.executors.triton.writer import Numbers, Writer
+from jitcore.ir.sizes import Size, divides
 from jitcore.ir.values import Proxy
 
-
-def _reach(index: Index) -> int:
-    inner = [_reach(digit.base) for digit, _ in index.terms if type(digit.base) is Index]
-    return max([abs(index.constant), index.largest, *inner])
+_LARGEST_BLOCK = 1 << 14
 
 
-def _needs_64_bits(section: Section, blocks: Blocks) -> bool:
-    indices = [scalar.index for scalar in section.scalars] + [store.index for store in section.stores]
-    return max(section.x.size + blocks.x, section.r.size + blocks.r, *map(_reach, indices)) >= 2**31
+def _reach(index: Index) -> Iterator[Size]:
+    yield from (index.constant, index.largest)
+    yield from (size for digit, _ in index.terms if type(digit.base) is Index for size in _reach(digit.base))
+
+
+def reaches(kernel: Kernel) -> list[Size]:
+    """The extremes of a kernel's indices."""
+    found: list[Size] = []
+    for section in kernel.sections:
+        indices = [scalar.index for scalar in section.scalars] + [store.index for store in section.stores]
+        found += (section.x.size + _LARGEST_BLOCK, section.r.size + _LARGEST_BLOCK)
+        found += (size for index in indices for size in _reach(index))
+    return list(dict.fromkeys(found))
+
+
+def needs_64_bits(extremes: Iterable[int]) -> bool:
+    return max(map(abs, extremes)) >= 2**31
 
 
 class _SectionEmitter:
-    def __init__(self, writer: Writer, blocks: Blocks, reuse: dict[Proxy, Proxy]) -> None:
+    def __init__(self, writer: Writer, blocks: Blocks, extent: int, reuse: dict[Proxy, Proxy]) -> None:
         self.reuse = reuse
         self.writer, self.section, self.blocks = writer, writer.section, blocks
-        self.looped = self.section.reduces and blocks.r < self.section.r.size
+        self.looped = self.section.reduces and blocks.r < extent
         self.bytes_loaded = 0  # by the loops over r, each counted apart
         self.across = [scalar for scalar in self.section.scalars if scalar.op == "across"]
         self._loops = 0
 
-    def _lanes(self, variable: Variable, start: str, block: int, limit: int) -> tuple[str, bool]:
+    def _lanes(self, variable: Variable, start: str, block: int, limit: Size) -> tuple[str, bool]:
         axis = "" if self.section.r.size == 1 else "[:, None]" if variable == self.section.x else "[None, :]"
-        return f"{start}tl.arange(0, {block}){self.writer.widen}{axis}", bool(limit % block)
+        return f"{start}tl.arange(0, {block}){self.writer.widen}{axis}", not divides(block, limit)
 
     def _define(self, variable: Variable, start: str, block: int) -> None:
         text, ragged = self._lanes(variable, start, block, variable.size)
-        self.writer.define(variable, text, f"{self.writer.variable(variable)} < {variable.size}" if ragged else None)
+        valid = f"{self.writer.variable(variable)} < {self.writer.size(variable.size)}" if ragged else None
+        self.writer.define(variable, text, valid)
 
     @contextmanager
-    def _loop(self, size: int, step: int) -> Iterator[str]:
+    def _loop(self, size: Size, step: int) -> Iterator[str]:
         self._loops += 1
         start = f"start{self._loops}{self.writer.suffix}"
-        with self.writer.block(f"for {start} in range(0, {size}, {step}):"):
+        with self.writer.block(f"for {start} in range(0, {self.writer.size(size)}, {step}):"):
             yield start
 
     @contextmanager
@@ -144,41 +157,52 @@ class _SectionEmitter:
 
     def emit(self, program: str) -> None:
         section, blocks = self.section, self.blocks
-        tiles = 1 if section.reduces else -(-section.r.size // blocks.r)
-        if section.r.size > 1 and not self.looped:
-            self._define(section.r, f"{program} % {tiles} * {blocks.r} + " if tiles > 1 else "", blocks.r)
+        tiles = self.writer.size(1 if section.reduces else blocks_in(section.r.size, blocks.r))
+        if section.r.size != 1 and not self.looped:
+            self._define(section.r, f"{program} % {tiles} * {blocks.r} + " if tiles != "1" else "", blocks.r)
         if section.group:
             self._group(program)
         else:
-            self._define(section.x, f"{program}{f' // {tiles}' * (tiles > 1)} * {blocks.x} + ", blocks.x)
+            self._define(section.x, f"{program}{f' // {tiles}' * (tiles != '1')} * {blocks.x} + ", blocks.x)
             self._rows({})
 
 
 class Emitter:
-    """`parameters` are the region's inputs that the kernel takes, then its outputs. It takes `seeds` by value."""
+    """`parameters` are the region's inputs that the kernel takes, then its outputs; `numbers` follow them.
 
-    def __init__(self, kernel: Kernel, schedule: Schedule) -> None:
+    It takes `seeds` by value.
+    """
+
+    def __init__(self, kernel: Kernel, schedule: Schedule, extents: Extents, wide: bool) -> None:
         scalars = [scalar for section in kernel.sections for scalar in section.scalars]
         touched = {s.tensor for s in scalars} | {s.tensor for section in kernel.sections for s in section.stores}
         self.seeds = {scalar.tensor for scalar in scalars if scalar.op == "seed"}
         inputs = [proxy for proxy in kernel.region.inputs if proxy in touched]
         self.parameters: dict[Proxy, str] = {proxy: f"in{n}" for n, proxy in enumerate(inputs)}
         self.parameters |= {proxy: f"out{n}" for n, proxy in enumerate(kernel.region.outputs)}
-        self.programs = self.bytes_reread = 0
-        lines = ["@triton.jit", f"def {kernel.name}({', '.join(self.parameters.values())}):"]
+        self.programs: Size = 0
+        self.bytes_reread = 0
+        numbers, lines = Numbers(), list[str]()
         for number, (section, blocks) in enumerate(zip(kernel.sections, schedule.blocks)):
             alone = len(kernel.sections) == 1
-            writer = Writer(
-                section, self.parameters, lines, "" if alone else f"_{number}", _needs_64_bits(section, blocks)
+            writer = Writer(section, self.parameters, numbers, lines, "" if alone else f"_{number}", wide)
+            first, self.programs = numbers.size(self.programs), self.programs + programs(section, blocks)
+            header = (
+                ""
+                if alone
+                else f"if (tl.program_id(0) >= {first}) & (tl.program_id(0) < {numbers.size(self.programs)}):"
             )
-            first, self.programs = self.programs, self.programs + programs(section, blocks)
-            header = f"if (tl.program_id(0) >= {first}) & (tl.program_id(0) < {self.programs}):"
             with nullcontext() if alone else writer.block(header):
-                emitter = _SectionEmitter(writer, blocks, kernel.reuse)
+                emitter = _SectionEmitter(writer, blocks, extents[number][1], kernel.reuse)
                 emitter.emit(
-                    f"(tl.program_id(0) - {first}){writer.widen}" if first else f"tl.program_id(0){writer.widen}"
+                    f"(tl.program_id(0) - {first}){writer.widen}" if number else f"tl.program_id(0){writer.widen}"
                 )
             if emitter.looped:
                 once = section.traffic(load for load in section.loads if section.r in section.depends[load])
                 self.bytes_reread += emitter.bytes_loaded - distinct_bytes(once)
-        self.source = "\n".join([*lines, ""])
+        self.numbers = [*numbers.factors.items(), *numbers.values.items()]
+        # Triton would take a bare float for a float32.
+        typed = (f"{name}: tl.float64" if type(number.hint) is float else name for number, name in self.numbers)
+        widened = (f"    {name} = tl.full([], {name}, tl.int64)" for name in numbers.factors.values() if wide)
+        header = f"def {kernel.name}({', '.join((*self.parameters.values(), *typed))}):"
+        self.source = "\n".join(["@triton.jit", header, *widened, *lines, ""])

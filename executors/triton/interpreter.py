@@ -48,6 +48,13 @@ def _assert(condition: Any, message: str) -> None:
         raise AssertionError(message)
 
 
+def _argument(value: Any, convert: Callable[[Any], Any] = interpreter._implicit_cvt) -> Any:
+    """It would leave a float as a constant, whose zero has no sign."""
+    if type(value) is not float:
+        return convert(value)
+    return tl.tensor(interpreter.TensorHandle(np.array([value]), tl.float64), tl.float64)
+
+
 @contextmanager
 def like_a_gpu() -> Iterator[None]:
     builder = interpreter.interpreter_builder
@@ -56,7 +63,9 @@ def like_a_gpu() -> Iterator[None]:
         before = dict(vars(builder))
         builder.options = replace(builder.options, debug=True, sanitize_overflow=False)
         builder.cast_impl, builder.binary_op, builder.create_assert = _cast, _binary, _assert
+        convert, interpreter._implicit_cvt = interpreter._implicit_cvt, _argument
         try:
             yield
         finally:
+            interpreter._implicit_cvt = convert
             builder.__dict__ = before

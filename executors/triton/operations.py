@@ -56,9 +56,11 @@ _FLOAT32 = {
 _TABLES = {torch.float32: _FLOAT32, torch.float64: _FLOAT64}
 
 
-def constant(value: float, dtype: torch.dtype, shape: str = "[]") -> str:
+def constant(value: float | str, dtype: torch.dtype, shape: str = "[]") -> str:
     """Typed, since Triton would take a bare float for a float32."""
     wide = prims.compute_dtype(dtype)
+    if isinstance(value, str):  # an argument of the kernel
+        return f"tl.full({shape}, {value}, {TYPES[wide]})"
     if wide.is_floating_point and value == 0 and math.copysign(1, value) < 0:  # `tl.full` drops the sign
         return f"tl.full({shape}, 0.0, {TYPES[wide]}) * -1.0"
     text = (

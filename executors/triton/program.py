@@ -16,7 +16,9 @@ from jitcore.executors import first_launch
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.protocol import Program
 from jitcore.executors.triton import schedule, tuning
-from jitcore.executors.triton.emitter import Emitter
+from jitcore.executors.triton.emitter import Emitter, needs_64_bits, reaches
+from jitcore.ir.sizes import hint, hints
+from jitcore.ir.trace import Trace
 
 _HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n\n"
 # Eager neither contracts a multiply and an add across ops nor flushes denormals.
@@ -46,15 +48,31 @@ def _load(name: str, source: str) -> Any:
     return function
 
 
+def _calculator(kernel: Kernel, tree: Any) -> Callable[..., Any]:
+    """A function from the values of the kernel's symbols to those of the expressions in `tree`."""
+    if not kernel.region.symbols:
+        return lambda: tree
+    return codegen.to_function(Trace("sizes", (), [], tree, kernel.region.names, symbols=kernel.region.symbols))
+
+
+def _specialisation(argument: Any) -> Any:
+    """What Triton builds a kernel apart for."""
+    return type(argument) is int and (argument == 1, argument & 15 == 0, -(2**31) <= argument < 2**31)
+
+
 class Variant:
     """A kernel under one schedule."""
 
-    def __init__(self, kernel: Kernel, chosen: schedule.Schedule) -> None:
-        self.name, self.emitter = kernel.name, Emitter(kernel, chosen)
+    def __init__(self, kernel: Kernel, chosen: schedule.Schedule, extents: schedule.Extents, wide: bool) -> None:
+        self.name, self.emitter = kernel.name, Emitter(kernel, chosen, extents, wide)
+        self.schedule, self.extents, self.wide = chosen, extents, wide
         self.source = _HEADER + self.emitter.source
         # `debug` keeps the asserts on indices, and would add others on every integer op.
         self.wanted = {**_OPTIONS, "num_warps": chosen.warps, "debug": kernel.validates, "sanitize_overflow": False}
-        self._direct: Any = None
+        numbers = tuple(number for number, _ in self.emitter.numbers)
+        layouts = tuple(out.layout for out in kernel.region.outputs)
+        self.measure = _calculator(kernel, (self.emitter.programs, numbers, layouts))
+        self._compiled: dict[Any, Any] = {}
 
     @cached_property
     def function(self) -> Any:
@@ -66,22 +84,28 @@ class Variant:
 
         return {name: value for name, value in self.wanted.items() if hasattr(CUDAOptions, name)}
 
-    def launch(self, arguments: list[Any]) -> None:
+    def launch(self, programs: int, pointers: list[Any], numbers: tuple[Any, ...]) -> None:
         """On the current device and its current stream."""
-        grid = (self.emitter.programs, 1, 1)
+        grid, key = (programs, 1, 1), numbers and tuple(map(_specialisation, numbers))
         # Triton specialises on which pointers are multiples of 16. While they all are, skip its argument binding.
-        aligned = not any(type(argument) is not int and argument.data_ptr() & 15 for argument in arguments)
-        if aligned and self._direct:
-            self._direct(*arguments)
-        elif (compiled := self.function[grid](*arguments, **self.options)) and aligned:
-            self._direct = compiled[grid]
+        aligned = not any(type(pointer) is not int and pointer.data_ptr() & 15 for pointer in pointers)
+        if aligned and key in self._compiled:
+            self._compiled[key][grid](*pointers, *numbers)
+        elif (compiled := self.function[grid](*pointers, *numbers, **self.options)) and aligned:
+            self._compiled[key] = compiled
 
 
 class TritonProgram(Program):
+    """`variant` serves the recorded sizes. Sizes that call for another schedule get a variant of their own."""
+
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.device, self.interpreted = kernel, kernel.device, interpreting()
-        self.schedule = schedule.choose(kernel)
-        self._use(Variant(kernel, self.schedule))
+        self._count = len(kernel.region.inputs)
+        sizes = tuple((section.x.size, section.r.size) for section in kernel.sections)
+        self._measure = _calculator(kernel, (sizes, tuple(reaches(kernel))))
+        key = self._key(hints(kernel.region.symbols))
+        self._use(Variant(kernel, schedule.choose(kernel, key[0]), *key))
+        self._variants: dict[Any, Variant] = {}
         emitter = self.variant.emitter
         inputs = enumerate(kernel.region.inputs)
         self._taken = [(position, proxy in emitter.seeds) for position, proxy in inputs if proxy in emitter.parameters]
@@ -90,7 +114,26 @@ class TritonProgram(Program):
 
     def _use(self, variant: Variant) -> None:
         self.variant, self.source = variant, variant.source
-        self.programs, self.bytes_reread = variant.emitter.programs, variant.emitter.bytes_reread
+        self.programs, self.bytes_reread = hint(variant.emitter.programs), variant.emitter.bytes_reread
+
+    def _key(self, numbers: Sequence[Any]) -> tuple[schedule.Extents, bool]:
+        sizes, extremes = self._measure(*numbers)
+        return schedule.extents(self.kernel, sizes), needs_64_bits(extremes)
+
+    def _variant_for(self, inputs: Sequence[Any]) -> Variant:
+        key = self._key(inputs[self._count :])
+        if key == (self.variant.extents, self.variant.wide):
+            return self.variant
+        if key not in self._variants:
+            new = Variant(self.kernel, schedule.choose(self.kernel, key[0]), *key)
+            twins = (v for v in self._variants.values() if (v.source, v.wanted) == (new.source, new.wanted))
+            if (twin := next(twins, None)) is None:
+                self._check(new, inputs)
+            self._variants[key] = twin or new
+        return self._variants[key]
+
+    def _check(self, variant: Variant, inputs: Sequence[Any]) -> None:
+        first_launch.check(lambda *args: self._run(variant, args, reuse=False), self.kernel.region, inputs)
 
     def _surroundings(self) -> AbstractContextManager[Any]:
         if self.interpreted:
@@ -99,31 +142,36 @@ class TritonProgram(Program):
             return interpreter.like_a_gpu()
         return nullcontext() if self.device.index == torch.cuda.current_device() else torch.cuda.device(self.device)
 
-    def _run(self, variant: Variant, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    def _run(self, variant: Variant, inputs: Sequence[Any], reuse: bool) -> tuple[torch.Tensor, ...]:
+        programs, numbers, layouts = variant.measure(*inputs[self._count :])
         outputs = [
             inputs[donor]
-            if donor is not None and self.verified
-            else torch.empty_strided(*p.layout, dtype=p.dtype, device=p.device)
-            for p, donor in self._outputs
+            if donor is not None and reuse
+            else torch.empty_strided(*layout, dtype=p.dtype, device=p.device)
+            for (p, donor), layout in zip(self._outputs, layouts)
         ]
+        pointers = [int(inputs[n]) if by_value else inputs[n] for n, by_value in self._taken]
         with self._surroundings():
-            variant.launch([int(inputs[n]) if by_value else inputs[n] for n, by_value in self._taken] + outputs)
+            variant.launch(programs, pointers + outputs, numbers)
         return tuple(outputs)
 
-    def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self._run(self.variant, inputs)
+    def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        return self._run(
+            self._variant_for(inputs) if len(inputs) > self._count else self.variant, inputs, self.verified
+        )
 
-    def tune(self, inputs: Sequence[torch.Tensor]) -> None:
-        others = list(schedule.alternatives(self.kernel, self.schedule))
-        if not others or not _worth_tuning(self):
+    def tune(self, inputs: Sequence[Any]) -> None:
+        first = self.variant
+        others = list(schedule.alternatives(self.kernel, first.schedule))
+        if not others or not _worth_tuning(self) or self._key(inputs[self._count :]) != (first.extents, first.wide):
             return
-        variants = [self.variant, *(Variant(self.kernel, other) for other in others)]
+        variants = [first, *(Variant(self.kernel, other, first.extents, first.wide) for other in others)]
         copies, _ = first_launch.scratch(self.kernel.region, inputs)
-        key = repr((_identify(self.device), [p.dtype for p in self.variant.emitter.parameters], self.source, others))
+        key = repr((_identify(self.device), [p.dtype for p in first.emitter.parameters], self.source, others))
         with self._surroundings():
-            best = tuning.fastest(key, len(variants), lambda n: _time(lambda: self._run(variants[n], copies)))
+            best = tuning.fastest(key, len(variants), lambda n: _time(lambda: self._run(variants[n], copies, False)))
         if best:
-            first_launch.check(lambda *args: self._run(variants[best], args), self.kernel.region, inputs)
+            self._check(variants[best], inputs)
             self._use(variants[best])
 
     def build(self, capability: int) -> Any:
@@ -135,9 +183,16 @@ class TritonProgram(Program):
             raise RuntimeError("Triton cannot compile in a process that has TRITON_INTERPRET set")
         parameters, seeds = self.variant.emitter.parameters, self.variant.emitter.seeds
         signature = {name: "i64" if p in seeds else _POINTERS[p.dtype] for p, name in parameters.items()}
-        aligned = [n for n, p in enumerate(parameters) if p not in seeds and p.offset * p.dtype.itemsize % 16 == 0]
-        hints = {(n,): [["tt.divisibility", 16]] for n in aligned}  # as a launch would find them
-        source = ASTSource(self.variant.function, signature, {}, hints)
+        numbers = {name: number.hint for number, name in self.variant.emitter.numbers}
+        signature |= {
+            name: "fp64" if type(n) is float else "i64" if abs(n) >> 31 else "i32" for name, n in numbers.items()
+        }
+        values = [*(1 if p in seeds else hint(p.offset) * p.dtype.itemsize for p in parameters), *numbers.values()]
+        # As a launch with the recorded sizes would find them.
+        facts = {
+            (n,): [["tt.divisibility", 16]] for n, value in enumerate(values) if type(value) is int and value % 16 == 0
+        }
+        source = ASTSource(self.variant.function, signature, {}, facts)
         return compile_kernel(source, target=GPUTarget("cuda", capability, 32), options=self.variant.options)
 
 

@@ -33,7 +33,7 @@ class Reduction:
     def apply(self, op: str, *operands: str) -> str:
         return operations.apply(Scalar(op, self.scalar.dtype, (self.operand,)), list(operands))
 
-    def constant(self, value: float, shape: str = "[]") -> str:
+    def constant(self, value: float | str, shape: str = "[]") -> str:
         return operations.constant(value, self.scalar.dtype, shape)
 
     def block(self, outside: str) -> str:
@@ -107,9 +107,9 @@ class Welford(Reduction):
 
     def finish(self) -> str:
         writer, size, width = self.writer, self.writer.section.r.size, self.blocks.r
-        counts = f"{size // width} + (tl.arange(0, {width}) < {size % width}).to(tl.int32)"
+        counts = f"{writer.size(size // width)} + (tl.arange(0, {width}) < {writer.size(size % width)}).to(tl.int32)"
         counts = writer.assign(f"({counts})[None, :].to({operations.TYPES[self.scalar.dtype]})")
-        mean = self.apply("div", self.collapse("sum", f"{self.mean} * {counts}"), self.constant(float(size)))
+        mean = self.apply("div", self.collapse("sum", f"{self.mean} * {counts}"), self.constant(writer.value(size)))
         between = writer.assign(f"{self.mean} - {mean}")
         return self.collapse("sum", f"{self.total} + {counts} * {between} * {between}")
 

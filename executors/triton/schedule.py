@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jitcore.executors.cost import MULTIPROCESSORS
 from jitcore.executors.kernel import Kernel, Section
 from jitcore.executors.placement import GROUP_IN_ONE_BLOCK, ROW_IN_REGISTERS, fastest_digit
+from jitcore.ir.sizes import Size, hint
 
 _MOST_PER_WARP = 512  # elements of a block; more would spill
 _MOST_WARPS = 16
+_LEAST_BLOCK, _LEAST_ROWS, _LEAST_ROW = 256, 16, 64  # below these, symbolic sizes get no schedule of their own
 
 
 class Blocks(NamedTuple):
@@ -21,6 +23,9 @@ class Blocks(NamedTuple):
 class Schedule(NamedTuple):
     warps: int
     blocks: tuple[Blocks, ...]  # for each section
+
+
+Extents = tuple[tuple[int, int], ...]  # for each section, the sizes of `x` and `r` that a schedule is made for
 
 
 def _power_of_two(n: int) -> int:
@@ -34,9 +39,26 @@ def _reduces_columns(section: Section) -> bool:
     return digit is not None and digit.base == section.x
 
 
-def _blocks(section: Section, most: int) -> Blocks:
-    rows, extent = _power_of_two(section.x.size), _power_of_two(section.r.size)
-    spread = _power_of_two(section.x.size // MULTIPROCESSORS + 1) // 2  # the largest block that fills the chip
+def extents(kernel: Kernel, sizes: Iterable[tuple[int, int]]) -> Extents:
+    """Symbolic sizes are rounded, so that few schedules serve them all. A row is never longer than its extent."""
+    return tuple(
+        (
+            x
+            if type(section.x.size) is int
+            else max(_power_of_two(x + 1) // 2, _LEAST_BLOCK if r == 1 else _LEAST_ROWS),
+            r if type(section.r.size) is int else max(_power_of_two(r), _LEAST_ROW),
+        )
+        for section, (x, r) in zip(kernel.sections, sizes)
+    )
+
+
+def recorded_extents(kernel: Kernel) -> Extents:
+    return extents(kernel, [(hint(section.x.size), hint(section.r.size)) for section in kernel.sections])
+
+
+def _blocks(section: Section, sizes: tuple[int, int], most: int) -> Blocks:
+    rows, extent = map(_power_of_two, sizes)
+    spread = _power_of_two(sizes[0] // MULTIPROCESSORS + 1) // 2  # the largest block that fills the chip
     # Each tensor that runs along the row takes registers.
     streams = sum(section.r in section.depends[load] for load in section.loads)
     fits = extent <= most and extent * max(streams, 2) <= 2 * ROW_IN_REGISTERS
@@ -56,18 +78,22 @@ def _blocks(section: Section, most: int) -> Blocks:
     return Blocks(min(rows, max(1, 256 // r_block, min(spread, min(most, 2048) // r_block))), r_block)
 
 
-def choose(kernel: Kernel) -> Schedule:
+def choose(kernel: Kernel, sizes: Extents = ()) -> Schedule:
     """The largest section gets what suits it, and the others make do with its warps."""
-    largest = max(kernel.sections, key=lambda section: section.x.size * section.r.size)
-    x, r = _blocks(largest, _MOST_WARPS * _MOST_PER_WARP)
+    sections = list(zip(kernel.sections, sizes or recorded_extents(kernel)))
+    x, r = _blocks(*max(sections, key=lambda pair: pair[1][0] * pair[1][1]), _MOST_WARPS * _MOST_PER_WARP)
     warps = min(_MOST_WARPS, max(1, min(4, x * r // 32), x * r // 256))
-    return Schedule(warps, tuple(_blocks(section, warps * _MOST_PER_WARP) for section in kernel.sections))
+    return Schedule(warps, tuple(_blocks(*pair, warps * _MOST_PER_WARP) for pair in sections))
 
 
-def programs(section: Section, blocks: Blocks) -> int:
+def blocks_in(size: Size, block: int) -> Size:
+    return (size + block - 1) // block
+
+
+def programs(section: Section, blocks: Blocks) -> Size:
     if section.group:
         return section.x.size // section.group
-    return -(-section.x.size // blocks.x) * (1 if section.reduces else -(-section.r.size // blocks.r))
+    return blocks_in(section.x.size, blocks.x) * (1 if section.reduces else blocks_in(section.r.size, blocks.r))
 
 
 def alternatives(kernel: Kernel, schedule: Schedule) -> Iterator[Schedule]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from jitcore.executors.index import Digit, Index, Variable
 from jitcore.executors.kernel import Section, Store
 from jitcore.executors.scalars import REDUCTIONS, Scalar, in_order
 from jitcore.executors.triton import operations
 from jitcore.ir import prims
+from jitcore.ir.sizes import Expression, Size, Sym, below, hint
 from jitcore.ir.values import Proxy
 
 Condition = tuple[Scalar, bool]
@@ -28,9 +30,30 @@ def _conditions(section: Section) -> dict[Scalar, frozenset[Condition]]:
     return found
 
 
+class Numbers:
+    """The kernel's numeric parameters. An index multiplies factors itself, so that Triton sees what divides it."""
+
+    def __init__(self) -> None:
+        self.factors: dict[Expression, str] = {}
+        self.values: dict[Expression, str] = {}
+
+    def size(self, size: Size) -> str:
+        if type(size) is not Sym:
+            return str(size)
+        text = size.source(lambda factor: self.factors.setdefault(factor, f"size{len(self.factors)}"))
+        return text if text.isidentifier() else f"({text})"
+
+    def value(self, number: Any) -> Any:
+        """A constant as it is, or the name of a parameter that the host computes."""
+        return self.values.setdefault(number, f"number{len(self.values)}") if isinstance(number, Expression) else number
+
+
 class Writer:
-    def __init__(self, section: Section, pointers: dict[Proxy, str], lines: list[str], suffix: str, wide: bool) -> None:
+    def __init__(
+        self, section: Section, pointers: dict[Proxy, str], numbers: Numbers, lines: list[str], suffix: str, wide: bool
+    ) -> None:
         self.section, self.pointers, self.lines, self.suffix = section, pointers, lines, suffix
+        self.size, self.value = numbers.size, numbers.value
         self.widen = ".to(tl.int64)" if wide else ""
         self.ragged: set[Variable] = set()
         self.names: dict[Scalar, str] = {}
@@ -72,13 +95,13 @@ class Writer:
         text, bound = (
             (self.variable(base), base.size) if type(base) is Variable else (f"({self.index(base)})", base.largest + 1)
         )
-        text += f" // {digit.divisor}" if digit.divisor > 1 else ""
-        return text + (f" % {digit.size}" if digit.divisor * digit.size < bound else "")
+        text += f" // {self.size(digit.divisor)}" if digit.divisor != 1 else ""
+        return text + ("" if below(bound - 1, digit.divisor * digit.size) else f" % {self.size(digit.size)}")
 
     def index(self, index: Index) -> str:
-        terms = sorted(index.terms, key=lambda term: -term[1])
-        parts = [self._digit(digit) + (f" * {scale}" if scale > 1 else "") for digit, scale in terms]
-        return " + ".join([*parts, *([str(index.constant)] if index.constant or not parts else [])])
+        terms = sorted(index.terms, key=lambda term: -hint(term[1]))
+        parts = [self._digit(digit) + (f" * {self.size(scale)}" if scale != 1 else "") for digit, scale in terms]
+        return " + ".join([*parts, *([self.size(index.constant)] if index.constant != 0 or not parts else [])])
 
     def _address(self, tensor: Proxy, index: Index) -> str:
         return self.pointers[tensor] + (f" + ({self.index(index)})" if index != Index() else "")
@@ -98,20 +121,24 @@ class Writer:
 
     def _position(self, scalar: Scalar) -> str:
         index = scalar.index
-        return f"({self.index(index)})" if index.terms else operations.constant(index.constant, prims.INTEGERS[-1])
+        return (
+            f"({self.index(index)})"
+            if index.terms
+            else operations.constant(self.value(index.constant), prims.INTEGERS[-1])
+        )
 
     def _inside(self, scalar: Scalar) -> str:
         (low, high), text = scalar.value, self._position(scalar)
-        if low and scalar.index.largest >= high:
-            return f"({text} >= {low}) & ({text} < {high})"
-        return f"{text} >= {low}" if low else f"{text} < {high}"
+        if low != 0 and not below(scalar.index.largest, high):
+            return f"({text} >= {self.size(low)}) & ({text} < {self.size(high)})"
+        return f"{text} >= {self.size(low)}" if low != 0 else f"{text} < {self.size(high)}"
 
     def _in_range(self, scalar: Scalar) -> str:
-        (low, size), index = scalar.value, self.names[scalar.operands[0]]
+        (low, size), index = map(self.size, scalar.value), self.names[scalar.operands[0]]
         valid = self.assign(f"({index} >= {low}) & ({index} < {size})")
         masks = _keyword(self.mask(self.section.depends[scalar]))
         self.line(f'tl.device_assert({valid}, "an index is out of range for a dimension of size {size}"{masks})')
-        wrapped = f"tl.where({index} < 0, {index} + {size}, {index})" if low else index
+        wrapped = f"tl.where({index} < 0, {index} + {size}, {index})" if low != "0" else index
         return f"tl.where({valid}, {wrapped}, 0)"  # never a stray read
 
     def _expression(self, scalar: Scalar) -> str:
@@ -142,7 +169,7 @@ def _keyword(masks: list[str]) -> str:
 _SPECIAL: dict[str, Callable[[Writer, Scalar], str]] = {
     "load": Writer._load,
     "seed": lambda writer, scalar: writer.pointers[scalar.tensor] if scalar.tensor else "",
-    "constant": lambda writer, scalar: operations.constant(scalar.value, scalar.dtype),
+    "constant": lambda writer, scalar: operations.constant(writer.value(scalar.value), scalar.dtype),
     "index": lambda writer, scalar: f"{writer._position(scalar)}.to(tl.int64)",
     "inside": Writer._inside,
     "in_range": Writer._in_range,

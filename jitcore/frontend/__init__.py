@@ -15,6 +15,7 @@ from jitcore.frontend import (  # noqa: F401
     torch_state,
     twins,
 )
+from jitcore.frontend.history import History
 from jitcore.frontend.recorder import Recorder, Recording, Refusal, Stopped
 
-__all__ = ["Recorder", "Recording", "Refusal", "Stopped"]
+__all__ = ["History", "Recorder", "Recording", "Refusal", "Stopped"]

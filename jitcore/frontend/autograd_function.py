@@ -219,6 +219,7 @@ def _close(
     defined = {value for node in inner for value in node.outputs}
     returned = {id(part) for part in leaves(result)}
     alive = {value: obj for ref, value in builder.table.values() if value in defined and (obj := ref()) is not None}
+    builder.escaped = {id(obj): obj for obj in alive.values() if type(obj) in kinds.SCALARS}
     for obj in alive.values():
         del builder.table[id(obj)]
     # A saved tensor is alive too, and costs nothing if nobody outside uses it.

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
-import marshal
-import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -14,39 +11,17 @@ import torch
 
 from jitcore import _torch, codegen, modes
 from jitcore.frontend import aliasing, kinds
+from jitcore.frontend.numbers import distinct_copy
 from jitcore.ir import checks
 from jitcore.ir.trace import Kind, Node, Observed, Op
 from jitcore.ir.values import Names, Proxy, Storage, Value, leaves, map_leaves, values_in
 
 if TYPE_CHECKING:
     from jitcore.frontend.recorder import Recorder
+    from jitcore.frontend.shadows import Shadow
 
 MAX_NODES = 200_000
 _MAX_RESULTS = 4096
-
-
-class _Unshared(int):
-    __slots__ = ()
-
-
-def _distinct_int(value: int) -> int:
-    if abs(value) >> sys.int_info.bits_per_digit:
-        return int(_Unshared(value))
-    # Every way to make a small int gives the shared one, so a new int of one digit is overwritten before anyone has it.
-    copy, source, header = int(_Unshared(1 << 14)), _Unshared(value), object.__basicsize__
-    ctypes.memmove(id(copy) + header, id(source) + header, int.__basicsize__ + int.__itemsize__ - header)
-    return copy
-
-
-def distinct_copy(value: Any) -> Any:
-    """An equal object with an identity of its own, or None where CPython shares them all."""
-    if type(value) is int:
-        return _distinct_int(value)
-    if type(value) is str:
-        copy, again = "".join([*value]), "".join([*value])
-    else:
-        copy, again = (marshal.loads(marshal.dumps(value)) for _ in range(2))
-    return None if copy is again else copy
 
 
 def type_name(obj: Any) -> str:
@@ -73,6 +48,7 @@ class Builder:
         self.inputs: dict[Value, Any] = {}  # with the objects that they stand for in this call
         self.table: dict[int, tuple[Callable[[], Any], Value]] = {}
         self.extents: dict[Proxy, aliasing.Extent] = {}  # where the inputs lay when first used
+        self.escaped: dict[int, Any] = {}  # what outlives the body of the Function that is being closed
         self.checkpointed = False
         self.has_hooks = False
         self.backwards: set[Any] = set()  # of the autograd.Functions that were applied
@@ -97,7 +73,7 @@ class Builder:
         reference: Callable[[], Any] = weakref.ref(obj) if kinds.is_tensor(obj) else lambda: obj
         if kinds.is_tensor(obj):
             storage = self._storages.setdefault(obj.untyped_storage(), Storage())
-            layout = tuple(obj.shape), obj.stride(), int(obj.storage_offset())
+            layout = tuple(obj.shape), obj.stride(), obj.storage_offset()
             value = Proxy(name, obj.dtype, obj.device, *layout, storage, _torch.has_lazy_bits(obj))
         if not hint:
             self._unnamed.add(value)
@@ -123,12 +99,24 @@ class Builder:
         self.inputs[value] = obj
         if shadow and isinstance(value, Proxy):
             self.extents[value] = aliasing.extent(obj)
-            script, facts = recorder.shadows.script, _torch.fingerprint(obj)
-            expected = script.constant([facts], f"{value.name}_facts")
-            claim = f"{shadow.path}{value.describe().removeprefix(value.name).replace(':', ' is', 1)}"
-            failure = f"{script.constant(_torch.fingerprint)}({shadow.variable}) not in {expected}"
-            recorder.shadows.guard(failure, claim + (", requiring grad" if obj.requires_grad else ""))
+            self._guard_tensor(value, obj, shadow)
         return value
+
+    def _guard_tensor(self, proxy: Proxy, tensor: torch.Tensor, shadow: Shadow) -> None:
+        shadows, facts = self.recorder.shadows, proxy.describe().removeprefix(f"{proxy.name}: ")
+        summary = _torch.fingerprint
+        if self.recorder.varying.input_tensor(proxy, tensor, shadow):
+            summary, facts = _torch.unsized_fingerprint, f"{facts.partition('[')[0]} with {proxy.ndim} dimensions"
+        expected = shadows.script.constant([summary(tensor)], f"{proxy.name}_facts")
+        failure = f"{shadows.script.constant(summary)}({shadow.variable}) not in {expected}"
+        shadows.guard(failure, f"{shadow.path} is {facts}" + (", requiring grad" if tensor.requires_grad else ""))
+
+    def number_kind(self, values: Iterable[Value]) -> Kind:
+        """For a node that only computes with these numbers."""
+        return Kind.NUMBER if all(value in self.recorder.varying.values for value in values) else Kind.OPAQUE
+
+    def _check(self, value: Value, expected: Any, kind: Kind) -> Node:
+        return Node(checks.CHECK_NUMBER if kind is Kind.NUMBER else checks.CHECK, (value, expected))
 
     def is_input_storage(self, storage: Storage) -> bool:
         return any(isinstance(value, Proxy) and value.storage is storage for value in self.inputs)
@@ -137,13 +125,13 @@ class Builder:
         """Turn a run-time number into a constant, by a check."""
         if type(obj) in kinds.SCALARS and (value := self.known(obj)):
             del self.table[id(obj)]
-            self.append(Node(checks.CHECK, (value, obj)))
+            self.append(self._check(value, obj, self.number_kind([value])))
 
     def check_type(self, obj: Any) -> None:
         """For a run-time number whose type depends on values."""
         if value := self.known(obj):
-            self.append(Node(self.op(type_name, Kind.OPAQUE), (value,), result=(found := Value(self.names.fresh()))))
-            self.append(Node(checks.CHECK, (found, type_name(obj))))
+            op = self.op(type_name, self.number_kind([value]))
+            self.settle(self.finish(Node(op, (value,)), Watch(self, []), type_name(obj)))
 
     # Nodes
 
@@ -188,6 +176,8 @@ class Builder:
     def finish(self, node: Node, watch: Watch, result: Any) -> Any:
         """Name the results of a call that has run, and append its node. Returns what the program gets."""
         after: list[Node] = []
+        numbers: dict[Value, Any] = {}
+        varying = self.recorder.varying
         tracked: set[Proxy] = set()
 
         def capture(item: Any) -> tuple[Any, Any]:
@@ -199,7 +189,7 @@ class Builder:
                 proxy = self.define(item)
                 tracked.update([proxy] if item.requires_grad else [])
                 return proxy, item
-            if kinds.is_a(item, (tuple, list)) and type(item) is not torch.Size:
+            if kinds.is_a(item, (tuple, list)):
                 if len(item) > _MAX_RESULTS:
                     return self.recorder.stop(f"{node.op} returns more than {_MAX_RESULTS} values"), item
                 pairs = [capture(part) for part in item]
@@ -207,11 +197,14 @@ class Builder:
                 return tuple(pattern for pattern, _ in pairs), type(item)(new for _, new in pairs) if changed else item
             if item is None or (not kinds.is_atom(item) and (self.known(item) or self.recorder.shadows.get(item))):
                 return None, item
-            if type(item) in kinds.SCALARS and (copy := distinct_copy(item)) is not None:
-                return self.define(copy), copy
+            # The program may already hold a number that the body of a Function made.
+            own = node.op.bodies and self.escaped.pop(id(item), None) is item
+            if type(item) in kinds.SCALARS and (copy := item if own else distinct_copy(item)) is not None:
+                numbers[value := self.define(copy)] = copy
+                return value, copy
             if kinds.is_atom(item):
-                value = Value(self.names.fresh())
-                after.append(Node(checks.CHECK, (value, item)))
+                numbers[value := Value(self.names.fresh())] = item
+                after.append(self._check(value, item, node.op.kind))
                 return value, item
             return self.define(item), item
 
@@ -222,16 +215,23 @@ class Builder:
         old += [self.known(tensor) for tensor in reshaped]
         irreversible = any(self.is_input_storage(proxy.storage) for proxy in old)
         node.observed = Observed(watch.tracked, frozenset(tracked), self.recorder.may_catch(), irreversible)
-        if reshaped or not all(isinstance(value, Proxy) for value in (*node.inputs, *node.outputs)):
-            node.op = node.op if node.op.kind is Kind.OPAQUE else opaque(node.op)
+        objects = [out for out in node.outputs if not isinstance(out, Proxy)]
+        # A Function that stays a source node has computed its numbers from sizes alone.
+        returns_objects = bool(objects) and not (
+            node.op.bodies and varying.observer and not after and numbers.keys() >= set(objects)
+        )
+        if node.op.kind is Kind.SOURCE and (reshaped or returns_objects or not varying.takes(node.inputs)):
+            node.op = opaque(node.op)
         for tensor in reshaped:
             before = self.known(tensor)
             now = self.define(tensor, before.name)
             after.append(Node(checks.REBIND, (before,), result=now))
+            varying.frozen |= any(value in varying.values for value in node.inputs)
             if _sizes_may_follow_values(node):
-                after.append(Node(checks.CHECK_LAYOUT, (now, now.dtype, *now.layout)))
+                after.append(Node(checks.CHECK_LAYOUT, (now, now.dtype, *now.layout, now.name)))
         for item in (node, *after):
             self.append(item)
+            varying.follow(item, numbers if item is node else {})
         if self.checkpointed and any(self.is_input_storage(proxy.storage) for proxy in node.writes):
             self.recorder.stop("a checkpointed function writes to an older tensor, which eager would do twice")
         return result
@@ -255,13 +255,20 @@ def needs_value(obj: Any) -> bool:
     return kinds.is_a(obj, (torch.Tensor, torch.Generator))
 
 
+def _is_leaf(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # one of several views whose base was overwritten, which can still be detached
+        return False
+
+
 class Watch:
     """The tensor arguments of a call as they were before it."""
 
     def __init__(self, builder: Builder, tensors: list[torch.Tensor]) -> None:
         self.mode = modes.current(builder.cast_lifetime)
         self._before = {builder.known(t): (t, _torch.version(t), _geometry(t)) for t in tensors}
-        self.tracked = {proxy: t.is_leaf for proxy, (t, _, _) in self._before.items() if t.requires_grad}
+        self.tracked = {proxy: _is_leaf(t) for proxy, (t, _, _) in self._before.items() if t.requires_grad}
         if self.mode.casts is not None:  # autocast caches the casts of leaves alone
             for proxy in self.tracked.keys() & builder.inputs.keys():
                 builder.recorder.shadows.attribute(self._before[proxy][0], "is_leaf")

@@ -103,7 +103,7 @@ def _new_scalar(rec: Recorder, fn: Any, cls: type, /, *args: Any, **kwargs: Any)
 @lookaside(type)
 def _type(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 3:
-        return type(*args, **kwargs)
+        return kinds.SYMBOLIC.get(cls := type(*args, **kwargs), cls)
     return _instantiate(rec, fn, type, *args, **kwargs)
 
 
@@ -150,6 +150,7 @@ def _new_dataclass(rec: Recorder, fn: Any, cls: Any, /, *args: Any) -> Any:
 
 @lookaside(isinstance, issubclass)
 def _is_instance(rec: Recorder, fn: Any, subject: Any, classes: Any, /) -> bool:
+    subject = kinds.SYMBOLIC[type(subject)]() if type(subject) in kinds.SYMBOLIC else subject
     if kinds.is_a(classes, (tuple, types.UnionType)):
         data.settled(rec, classes)
         return any(rec.call(fn, subject, cls) for cls in getattr(classes, "__args__", classes))

@@ -7,6 +7,8 @@ import types
 from collections import OrderedDict, defaultdict, deque
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from jitcore.frontend import data, kinds
 from jitcore.frontend.iteration import iterate
 from jitcore.frontend.operators import equal
@@ -16,8 +18,8 @@ from jitcore.interpreter import MISSING
 if TYPE_CHECKING:
     from jitcore.frontend.recorder import Recorder
 
-_MAPPINGS, _SEQUENCES, _SETS = kinds.MAPPINGS, (list, tuple, deque), (set, frozenset)
-_ALL = kinds.CONTAINERS
+_MAPPINGS, _SEQUENCES, _SETS = kinds.MAPPINGS, (list, tuple, deque, torch.Size), (set, frozenset)
+_ALL = (*kinds.CONTAINERS, torch.Size)
 _COMPARISONS = "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"
 
 
@@ -27,7 +29,7 @@ def _length(rec: Recorder, fn: Any, container: Any, /) -> int:
 
 
 @lookaside(*methods(_ALL, "__iter__ __reversed__ copy __copy__ keys values items __getnewargs__"))
-@lookaside(*methods(_SEQUENCES, "__add__"), *methods(_MAPPINGS, "__or__ __ror__"))
+@lookaside(*methods(_SEQUENCES, "__add__ __radd__"), *methods(_MAPPINGS, "__or__ __ror__"))
 def _read_all(rec: Recorder, fn: Any, /, *containers: Any) -> Any:
     for container in filter(kinds.container_base, containers):
         rec.shadows.expand(container)
@@ -235,6 +237,10 @@ def _sort(rec: Recorder, fn: Any, sequence: Any, /, **kwargs: Any) -> None:
     rec.call(list.__setitem__, sequence, slice(None), rec.call(sorted, kinds.contents(sequence), **kwargs))
 
 
+def _builtin(method: Any) -> Any:
+    return tuple if method.__objclass__ is torch.Size else method.__objclass__
+
+
 class _Sought:
     """Finds its equal in a copy of a sequence, with the comparisons going through the recorder."""
 
@@ -251,7 +257,7 @@ class _Sought:
 @lookaside(*methods(_SEQUENCES, "__contains__ index count remove"))
 def _search(rec: Recorder, fn: Any, sequence: Any, item: Any, /, *bounds: Any) -> Any:
     rec.shadows.expand(sequence)
-    base = fn.__objclass__
+    base = _builtin(fn)
     boxes = base([candidate] for candidate in kinds.contents(sequence))
     if fn.__name__ != "remove":
         return fn(boxes, _Sought(rec, item), *(data.index(rec, bound) for bound in bounds))
@@ -260,11 +266,11 @@ def _search(rec: Recorder, fn: Any, sequence: Any, item: Any, /, *bounds: Any) -
 
 @lookaside(*methods(_SEQUENCES, _COMPARISONS))
 def _compare_sequences(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
-    if not kinds.is_a(b, fn.__objclass__):
+    if not kinds.is_a(b, _builtin(fn)):
         return NotImplemented
     compare = getattr(operator, fn.__name__)
     if (
-        fn.__objclass__ is not tuple
+        _builtin(fn) is not tuple
         and compare in (operator.eq, operator.ne)
         and rec.shadows.length(a) != rec.shadows.length(b)
     ):

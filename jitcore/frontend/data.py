@@ -8,12 +8,13 @@ import weakref
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.torch_version import TorchVersion
 
 from jitcore.frontend import kinds
 from jitcore.frontend.builder import Watch
 from jitcore.interpreter import MISSING
-from jitcore.ir.trace import Kind, Node
+from jitcore.ir.trace import Node
 from jitcore.ir.values import leaves, values_in
 
 if TYPE_CHECKING:
@@ -32,9 +33,9 @@ def _hashes_purely(rec: Recorder, value: Any) -> bool:
     """Whether an object's `__hash__` only reads. Its equality is then taken to follow from its fields."""
     if not _overrides(rec, type(value), ("__hash__",)):
         return False
-    before = len(rec.effects.log), len(rec.builder.nodes)
+    effects, nodes = len(rec.effects.log), len(rec.builder.nodes)
     rec.call(hash, value)
-    return before == (len(rec.effects.log), len(rec.builder.nodes))
+    return effects == len(rec.effects.log) and all(n.op.kind is Kind.NUMBER for n in rec.builder.nodes[nodes:])
 
 
 def is_data(rec: Recorder, value: Any, numbers: list[Any], *, by_identity: bool = False, depth: int = 0) -> bool:
@@ -125,12 +126,14 @@ def pure(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = MISSING
     try:
         result = fn(*args, **kwargs)
+        result = bool(result) if type(result) is torch.SymBool else result
         if numbers and type(result) in (*kinds.SCALARS, bool) and all(map(kinds.is_atom, leaves((args, kwargs)))):
             builder = rec.builder
             symbols = builder.symbolic((args, kwargs))
             if set(values_in(symbols)) == set(map(builder.known, numbers)):
                 numbers = []
-                return builder.finish(Node(builder.op(fn, Kind.OPAQUE), *symbols), Watch(builder, []), result)
+                op = builder.op(fn, builder.number_kind(values_in(symbols)))
+                return builder.finish(Node(op, *symbols), Watch(builder, []), result)
         return result
     finally:
         for number in numbers:
@@ -142,7 +145,7 @@ def unpacked(rec: Recorder, tree: Any) -> Any:
     cls = type(tree)
     if cls is slice:
         return slice(*(rec.shadows.attribute(tree, name) for name in ("start", "stop", "step")))
-    if cls in kinds.ATOMS or (base := kinds.container_base(tree)) not in (tuple, list, dict):
+    if cls in kinds.ATOMS or cls is torch.Size or (base := kinds.container_base(tree)) not in (tuple, list, dict):
         return tree
     rec.shadows.expand(tree)
     held = kinds.contents(tree)

@@ -9,6 +9,8 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
+
 from jitcore.frontend import kinds
 from jitcore.frontend.script import Script
 from jitcore.interpreter import MISSING
@@ -44,7 +46,7 @@ class Rebuilder:
             return self.made[id(obj)][0]
         builder, shadows = self.recorder.builder, self.recorder.shadows
         value = builder.known(obj)
-        if value is None and kinds.is_atom(obj) and type(obj) not in (tuple, frozenset, slice):
+        if value is None and kinds.is_atom(obj) and not kinds.is_a(obj, (tuple, frozenset, slice)):
             return self.script.constant(obj)
         shadow = shadows.get(obj)
         if shadow and shadow.pinned:
@@ -57,6 +59,8 @@ class Rebuilder:
             return name
         if type(obj) is tuple:
             return tuple_source([*map(self.expression, obj)])
+        if type(obj) is torch.Size:
+            return f"torch.Size({self.expression(tuple(obj))})"
         return self._rebuild(obj)
 
     def _remember(self, obj: Any, name: str) -> str:

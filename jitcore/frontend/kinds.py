@@ -23,11 +23,13 @@ ATOMS = frozenset(
         torch.layout,
         torch.memory_format,
         torch.qscheme,
-        torch.Size,
         torch.finfo,
         torch.iinfo,
     )
 )
+# What stands for a number while a backward is interpreted on fake tensors, and for which type.
+SYMBOLIC: dict[Any, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+ATOMS |= frozenset(SYMBOLIC)
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 MAPPINGS = (OrderedDict, defaultdict, dict, types.MappingProxyType)
 CONTAINERS = (*MAPPINGS, list, tuple, deque, set, frozenset)
@@ -67,7 +69,7 @@ def is_numpy_scalar(value: Any) -> bool:
 def is_atom(value: Any) -> bool:
     """Immutable all the way down, so that a guard can compare it and a trace can hold it."""
     kind = type(value)
-    if kind is tuple or kind is frozenset:
+    if kind is tuple or kind is frozenset or kind is torch.Size:
         return all(map(is_atom, value))
     if kind is slice:
         return is_atom((value.start, value.stop, value.step))

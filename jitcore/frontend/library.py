@@ -101,7 +101,7 @@ def _numpy_on_numbers(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> A
     return result
 
 
-@lookaside(*methods((str, bytes, range, torch.Size), "__getitem__ __mul__ __rmul__"))
+@lookaside(*methods((str, bytes, range), "__getitem__ __mul__ __rmul__"))
 def _count_with(rec: Recorder, fn: Any, sequence: Any, index: Any, /) -> Any:
     return data.pure(rec, fn, sequence, index if kinds.is_atom(index) else data.index(rec, index))
 
@@ -126,7 +126,17 @@ def _read_match(rec: Recorder, fn: Any, match: Any, /, *args: Any) -> Any:
 
 @lookaside(torch.Size)
 def _size(rec: Recorder, fn: Any, sizes: Any = (), /) -> Any:
-    return fn([data.index(rec, size) for size in iterate(rec, sizes)])
+    return fn([size if type(size) is int else data.index(rec, size) for size in iterate(rec, sizes)])
+
+
+@lookaside(torch.Size.numel)
+def _count_elements(rec: Recorder, fn: Any, sizes: Any, /) -> Any:
+    return data.pure(rec, math.prod, sizes)
+
+
+@lookaside(*methods(torch.Size, "__repr__ __reduce__ __hash__"))
+def _read_sizes(rec: Recorder, fn: Any, sizes: Any, /) -> Any:
+    return data.pure(rec, fn, sizes)
 
 
 @lookaside(operator.concat)

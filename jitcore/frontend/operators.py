@@ -87,7 +87,7 @@ def _arithmetic(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
     name = _name(fn)
     if _is_tensor_op(rec, a, b, name, f"r{name.removeprefix('i')}"):
         return tensors.call(rec, fn, a, b)
-    if kinds.is_atom(a) and kinds.is_atom(b) and tuple not in (type(a), type(b)):
+    if kinds.is_atom(a) and kinds.is_atom(b) and not any(kinds.is_a(x, tuple) for x in (a, b)):
         result = data.pure(rec, fn, a, b)
         if name.endswith("pow"):  # a negative exponent gives a float, and a negative base a complex number
             rec.builder.check_type(result)

@@ -6,6 +6,7 @@ import os
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,9 @@ from jitcore.frontend import aliasing, kinds, registry
 from jitcore.frontend.builder import Builder
 from jitcore.frontend.effects import Effects
 from jitcore.frontend.epilogue import Rebuilder
+from jitcore.frontend.history import History
 from jitcore.frontend.shadows import Guard, Shadows
+from jitcore.frontend.varying import Varying
 from jitcore.interpreter import MISSING, Frame, Interpreter, introspection, unsupported
 from jitcore.interpreter.stack import MAX_DEPTH, deep_stack
 from jitcore.ir.printer import tuple_source
@@ -58,12 +61,15 @@ def _is_library(frame: Frame) -> bool:
 class Recorder(Interpreter):
     """Runs one call for real. Once it has to stop, the call goes on in eager, or unwinds if `strict`."""
 
-    def __init__(self, *, strict: bool = False, dry: bool = False, pure: bool = False) -> None:
+    def __init__(
+        self, *, strict: bool = False, dry: bool = False, pure: bool = False, history: History | None = None
+    ) -> None:
         super().__init__()
         self.strict = strict or dry or pure
         self.dry = dry  # its effects will be undone, so output is held back
         self.pure = pure  # it may have no effects, and its tensors come from the caller
-        self.shadows = Shadows(self.location)
+        self.varying = Varying(self, history)
+        self.shadows = Shadows(self.location, self.varying.input_number)
         self.builder = Builder(self)
         self.effects = Effects(self)
         self.refusal: Refusal | None = None
@@ -86,15 +92,16 @@ class Recorder(Interpreter):
         if isinstance(state[0], str) and not self.dry:
             self.stop(f"it runs under {state[0]}")
             return fn(*args, **kwargs)
+        given, kwargs = list(args), dict(kwargs)
         for position, arg in enumerate(args):
-            shadows.track(arg, f"args[{position}]", None, f"arg{position}")
+            shadows.track(arg, f"args[{position}]", None, f"arg{position}", partial(given.__setitem__, position))
             if (shadow := shadows.by_id.get(id(arg))) and shadow.step == f"arg{position}":
                 shadow.provisional = True
         for key, arg in kwargs.items():
-            shadows.track(arg, f"kwargs[{key!r}]", None, key)
+            shadows.track(arg, f"kwargs[{key!r}]", None, key, partial(kwargs.__setitem__, key))
         try:
             with deep_stack():
-                return self.call(fn, *args, **kwargs)
+                return self.call(fn, *given, **kwargs)
         except Stopped:
             torch.set_grad_enabled(self.ambient.grad)
             raise
@@ -114,18 +121,24 @@ class Recorder(Interpreter):
         shadows.guard_distinct()
         old = {name: shadow.variable for name, obj in rebuilder.parameters.items() if (shadow := shadows.get(obj))}
         new = {name: builder.known(obj) for name, obj in rebuilder.parameters.items() if name not in old}
-        inputs = [shadows.expression(obj) for obj in builder.inputs.values()]
+        inputs = [self.varying.variables.get(value) or shadows.expression(obj) for value, obj in builder.inputs.items()]
         handover = f"{tuple_source(inputs)}, {tuple_source([*old.values()])}"
         prologue, prologue_source = shadows.script.finish(self._parameters, handover)
         epilogue, epilogue_source = rebuilder.script.finish([*old, *new], returned)
         names = builder.names
         trace = Trace(names.fresh(self.name), tuple(builder.inputs), builder.nodes, tuple(new.values()), names)
         trace.ambient, trace.prologue, trace.epilogue = self.ambient, prologue_source, epilogue_source
+        trace.varying, trace.frozen = self.varying.values, self.varying.frozen
+        if self.varying.observer:
+            self.varying.observer.commit()
         return Recording(prologue, shadows.guards, None, trace, epilogue, bool(self.effects.log))
 
     def refused(self) -> Recording:
         """Guards under which a call would be refused again."""
         del self.shadows.script.lines[self._stopped_at :]
+        for line, failure in self.varying.exact:  # other values may take another path
+            if line <= self._stopped_at:
+                self.shadows.guard(failure, "the sizes and numbers are the same")
         return Recording(self.shadows.script.finish(self._parameters, "(), ()")[0], self.shadows.guards, self.refusal)
 
     def release(self) -> None:
@@ -228,6 +241,8 @@ class Recorder(Interpreter):
             for name, arg in zip(code.co_varnames[: code.co_argcount], args):
                 if (shadow := shadows.by_id.get(id(arg))) and shadow.provisional:
                     shadow.step, shadow.provisional = name, False
+                elif self.builder.known(arg) in self.varying.variables:
+                    self.builder.suggest_name(arg, name)
         return self.interpret(fn, args, kwargs)
 
     def class_attribute(self, cls: type, name: str) -> Any:

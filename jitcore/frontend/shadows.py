@@ -10,6 +10,7 @@ import types
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from jitcore.frontend import kinds
@@ -25,6 +26,7 @@ _PLUMBING = ("", "_modules", "_parameters", "_buffers")
 _VALUE_LIKE = (tuple, frozenset, slice, types.MappingProxyType, types.MethodType, *kinds.C_BOUND)
 # What a copy of a container takes from it besides its contents.
 _SETTINGS: dict[type, Any] = {deque: vars(deque)["maxlen"], defaultdict: vars(defaultdict)["default_factory"]}
+Store = Callable[[Any], Any]
 
 
 class Guard(NamedTuple):
@@ -40,6 +42,7 @@ class Shadow:
     variable: str  # its name in the prologue
     parent: Shadow | None
     step: str
+    source: str = ""  # the expression that it was read by
     provisional: bool = False  # an argument that no parameter has named yet
     pinned: bool = False
     original: Any = None  # its contents before the call's first write
@@ -52,9 +55,15 @@ class Shadow:
         steps = (self.parent.path if self.parent else "", "" if self.step in _PLUMBING else self.step)
         return ".".join(filter(None, steps))
 
+    @property
+    def is_module_state(self) -> bool:
+        return self.parent is not None and self.parent.step in _PLUMBING[2:]
+
 
 class Shadows:
-    def __init__(self, locate: Callable[[], Location | None]) -> None:
+    def __init__(self, locate: Callable[[], Location | None], vary: Callable[[Any, str, str, Store], Any]) -> None:
+        """`vary` may make a number an input of the trace, and then returns what the program gets in its place."""
+        self._vary = vary
         self.script = Script("prologue")
         self.guards: list[Guard] = []
         self.fresh_classes: dict[int, type] = {}
@@ -97,16 +106,22 @@ class Shadows:
         shadow.pinned = True
         return shadow
 
-    def track(self, value: Any, expression: str, parent: Shadow | None, step: str) -> Any:
-        """Note that the prologue's `expression` gave `value`."""
+    def track(self, value: Any, expression: str, parent: Shadow | None, step: str, store: Store | None = None) -> Any:
+        """Note that the prologue's `expression` gave `value`. With `store`, an equal value can be put in its place."""
         subject = Shadow(None, "", parent, step).path or step
+        if (
+            store
+            and type(value) in (int, float)
+            and (copy := self._vary(value, expression, subject, store)) is not None
+        ):
+            return copy
         if kinds.is_atom(value):
             self.guard_value(expression, value, subject)
         elif shadow := self.get(value):
             self.guard(f"{expression} is not {shadow.variable}", f"{subject} is {shadow.path or 'the same object'}")
         else:
             variable, cls = self.script.bind(step or type(value).__name__, expression), type(value)
-            self.by_id[id(value)] = Shadow(value, variable, parent, step)
+            self.by_id[id(value)] = Shadow(value, variable, parent, step, expression)
             self.guard(f"type({variable}) is not {self.script.constant(cls)}", f"{subject} is a {cls.__name__}")
         return value
 
@@ -150,7 +165,11 @@ class Shadows:
             if name in ("__dict__", "cell_contents") and value is not MISSING and self._plain_access(obj):
                 read = f"{shadow.variable}.{name}"
             step = "" if name in ("__dict__", "cell_contents") else name
-            shadow.opened[descriptor] = self.track(value, read, shadow, step)
+            slotted = type(descriptor) is types.MemberDescriptorType and not kinds.is_builtin_type(
+                descriptor.__objclass__
+            )
+            store = partial(descriptor.__set__, obj) if slotted or type(obj) is types.CellType else None
+            shadow.opened[descriptor] = self.track(value, read, shadow, step, store)
         return shadow.opened[descriptor]
 
     def _plain_access(self, obj: Any) -> bool:
@@ -179,17 +198,17 @@ class Shadows:
 
     # Containers
 
-    def _entry(self, shadow: Shadow, key: Any, value: Any) -> None:
+    def _entry(self, shadow: Shadow, key: Any, value: Any) -> Any:
         shadow.settled.add(key)
         box, text = shadow.variable, self.expression(key)
         exact = type(shadow.value) in (dict, types.MappingProxyType)
         step = key if type(key) is str else text
         if value is MISSING and exact:
             self.guard(f"{text} in {box}", f"{Shadow(None, '', shadow, step).path} is absent")
-        else:
-            self.track(
-                value, f"{box}.get({text}, MISSING)" if exact else f"dict.get({box}, {text}, MISSING)", shadow, step
-            )
+            return value
+        in_place = kinds.is_a(shadow.value, dict) and dict.get(shadow.value, key, MISSING) is value
+        read = f"{box}.get({text}, MISSING)" if exact else f"dict.get({box}, {text}, MISSING)"
+        return self.track(value, read, shadow, step, partial(dict.__setitem__, shadow.value, key) if in_place else None)
 
     def entry(self, mapping: Any, key: Any) -> Any:
         """The value under a key, or MISSING."""
@@ -199,9 +218,9 @@ class Shadows:
         shadow = self.by_id.get(id(mapping))
         if shadow and not shadow.expanded and key not in shadow.settled:
             if self.reachable(key):
-                self._entry(shadow, key, value)
-            else:
-                self.expand(mapping)
+                return self._entry(shadow, key, value)
+            self.expand(mapping)
+            return self.entry(mapping, key)
         return value
 
     def item(self, sequence: Any, index: int) -> None:
@@ -212,9 +231,9 @@ class Shadows:
         base, size = kinds.container_base(sequence), self.length(sequence)
         if not shadow.expanded and -size <= index < size and (index := index % size) not in shadow.settled:
             shadow.settled.add(index)
-            self.track(
-                base.__getitem__(sequence, index), self._method(shadow, "__getitem__", index), shadow, str(index)
-            )
+            store = partial(base.__setitem__, sequence, index) if base is not tuple else None
+            read = self._method(shadow, "__getitem__", index)
+            self.track(base.__getitem__(sequence, index), read, shadow, str(index), store)
 
     def _method(self, shadow: Shadow, name: str, *args: Any) -> str:
         """Source that calls a container's builtin method, whatever its subclass overrides."""

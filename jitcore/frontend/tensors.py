@@ -12,10 +12,10 @@ import torch
 
 from jitcore import _torch
 from jitcore.frontend import data, kinds, reach
-from jitcore.frontend.builder import needs_value, opaque
+from jitcore.frontend.builder import Watch, needs_value, opaque
 from jitcore.frontend.registry import family, lookaside
 from jitcore.interpreter import MISSING
-from jitcore.ir.trace import Kind
+from jitcore.ir.trace import Kind, Node
 from jitcore.ir.values import Proxy, leaves, map_leaves
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ _METADATA = _names(
     "element_size get_device is_conj is_neg is_inference is_same_size result_type promote_types can_cast dim_order "
     "broadcast_shapes has_names _is_zerotensor _parse_to"
 )
+_ABOUT_SIZES = _names("size stride numel nelement __len__ is_contiguous is_same_size dim_order broadcast_shapes")
 _METADATA_FIELDS = _names(
     "shape dtype device ndim layout requires_grad itemsize nbytes names is_cpu is_cuda is_meta is_mps is_xpu is_xla "
     "is_ipu is_mtia is_maia is_vulkan is_mkldnn is_nested is_quantized is_sparse is_sparse_csr"
@@ -106,6 +107,7 @@ def _guard_offsets(rec: Recorder, tensor: Any) -> None:
     """A tensor's offset is left unguarded unless the program depends on it."""
     builder = rec.builder
     proxy = builder.value_of(tensor)
+    rec.varying.frozen |= tensor in rec.varying
     for value, obj in builder.inputs.items():
         if proxy and isinstance(value, Proxy) and value.storage is proxy.storage and (shadow := rec.shadows.get(obj)):
             rec.shadows.guard_value(f"{shadow.variable}.storage_offset()", value.offset, f"the offset of {shadow.path}")
@@ -135,6 +137,8 @@ def call(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
             data.settled(rec, leaf)
     if name in _READ_OFFSET:
         _guard_offsets(rec, next(filter(kinds.is_tensor, leaves(plain))))
+    if name in _ABOUT_SIZES and rec.varying.observer and (found := _ask_about_sizes(rec, fn, plain)) is not MISSING:
+        return found
     if name in _METADATA or name == "storage_offset" or (name == "type" and len(args) + len(kwargs) == 1):
         map_leaves(lambda leaf: builder.value_of(leaf) if kinds.is_tensor(leaf) else builder.settle(leaf), plain)
         return fn(*args, **kwargs)
@@ -152,6 +156,22 @@ def call(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if name in _GRAPH_EDITS and rec.shadows.get(args[0]):
         _mark_irreversible(rec)
     return result
+
+
+def _ask_about_sizes(rec: Recorder, fn: Any, plain: Any) -> Any:
+    """The answer as run-time numbers, or MISSING if it is a constant."""
+    builder, (args, kwargs) = rec.builder, plain
+    for leaf in leaves(plain):
+        if kinds.is_tensor(leaf):
+            builder.value_of(leaf)
+        elif leaf not in rec.varying:
+            builder.settle(leaf)
+    if not any(leaf in rec.varying for leaf in leaves(plain)):
+        return MISSING
+    result = fn(*args, **kwargs)
+    fn, args = (torch.Tensor.size, (*args, 0)) if fn.__name__ == "__len__" else (fn, args)
+    node = Node(builder.op(fn, Kind.NUMBER), *builder.symbolic((args, kwargs)))
+    return builder.finish(node, Watch(builder, []), result)
 
 
 def _needs_values(error: Exception) -> bool:
@@ -267,6 +287,10 @@ def read_attribute(rec: Recorder, tensor: Any, descriptor: Any) -> Any:
     name, builder = descriptor.__name__, rec.builder
     if name in _METADATA_FIELDS:
         builder.value_of(tensor)
+        if name == "shape" and tensor in rec.varying:
+            return call(rec, torch.Tensor.size, tensor)
+        if name == "nbytes" and tensor in rec.varying:
+            return rec.call(operator.mul, call(rec, torch.Tensor.numel, tensor), tensor.itemsize)
         return descriptor.__get__(tensor)
     if name in _VIEW_FIELDS:
         return call(rec, getattr, tensor, name)

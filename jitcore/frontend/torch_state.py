@@ -112,6 +112,7 @@ def _has_override(rec: Recorder, fn: Any, /, *args: Any) -> bool:
     return fn(*args)
 
 
+@family(_torch.tags_modules_for_dynamo)
 @lookaside(_torch.C._log_api_usage_once, *methods(torch.profiler.record_function, "__enter__ __exit__"))
 def _annotation(rec: Recorder, fn: Any, /, *args: Any) -> Any:
     """Only tools see these, and fused code has no such ranges."""

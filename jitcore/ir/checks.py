@@ -36,9 +36,14 @@ def check(value: Any, expected: Any) -> None:
         raise CheckFailed(f"a value was {expected!r} and is now {value!r}")
 
 
-def check_layout(tensor: Any, dtype: torch.dtype, shape: Shape, strides: Shape) -> None:
+def assume(holds: bool, claim: str) -> None:
+    if not holds:
+        raise CheckFailed(f"it is no longer true that {claim}")
+
+
+def check_layout(tensor: Any, dtype: torch.dtype, shape: Shape, strides: Shape, name: str) -> None:
     if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.shape, tensor.stride()) != (dtype, shape, strides):
-        raise CheckFailed(f"a result no longer has shape {list(shape)} and strides {strides}")
+        raise CheckFailed(f"{name} no longer has shape {list(shape)} and strides {strides}")
 
 
 def check_raises(kind: type, message: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -74,8 +79,16 @@ def rebind(tensor: Tensor) -> Tensor:
     return tensor
 
 
-CHECK, CHECK_LAYOUT, CHECK_RAISES = CHECKS = tuple(
-    Op(f"prims.{fn.__name__}", fn, Kind.OPAQUE, ordered=True) for fn in (check, check_layout, check_raises)
+def name(number: Any) -> Any:
+    """Gives an expression a name."""
+    return number
+
+
+TESTS = (check, assume, check_layout, check_raises)
+CHECK, ASSUME, CHECK_LAYOUT, CHECK_RAISES = CHECKS = tuple(
+    Op(f"prims.{fn.__name__}", fn, Kind.OPAQUE, ordered=True) for fn in TESTS
 )
+CHECK_NUMBER = Op(CHECK.name, check, Kind.NUMBER, ordered=True)
+NAME = Op("prims.name", name, Kind.OPAQUE)
 CONFORM = Op("prims.conform", conform, Kind.LIBRARY)
 REBIND = Op("prims.rebind", rebind, Kind.OPAQUE)

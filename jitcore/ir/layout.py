@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 
-Shape = tuple[int, ...]
+from jitcore.ir.sizes import Size, below, hints
+
+# A symbolic size of a tensor is never 0 or 1.
+Shape = tuple[Size, ...]
 Layout = tuple[Shape, Shape]  # sizes and strides
 
 
@@ -14,7 +17,7 @@ def strides_in_order(shape: Shape, inner_first: Sequence[int]) -> Shape:
     strides, step = [0] * len(shape), 1
     for dim in inner_first:
         strides[dim] = step
-        step *= max(shape[dim], 1)
+        step *= shape[dim] if shape[dim] != 0 else 1
     return tuple(strides)
 
 
@@ -24,10 +27,10 @@ def contiguous_strides(shape: Shape) -> Shape:
 
 def equivalent(shape: Shape, a: Shape, b: Shape) -> bool:
     """Whether two sets of strides address the same elements in the same order."""
-    return 0 in shape or all(x == y for size, x, y in zip(shape, a, b) if size > 1)
+    return 0 in shape or all(x == y for size, x, y in zip(shape, a, b) if size != 1)
 
 
-def span(shape: Shape, strides: Shape) -> int:
+def span(shape: Shape, strides: Shape) -> Size:
     """How many elements lie from the first to the last, both included."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
 
@@ -35,8 +38,8 @@ def span(shape: Shape, strides: Shape) -> int:
 def may_overlap(shape: Shape, strides: Shape) -> bool:
     """False only if every element has an address of its own."""
     reach = 0
-    for stride, size in sorted((stride, size) for size, stride in zip(shape, strides) if size > 1):
-        if stride <= reach:
+    for stride, size in sorted(((s, n) for n, s in zip(shape, strides) if n not in (0, 1)), key=hints):
+        if stride != reach + 1 and not below(reach, stride):
             return True
         reach += (size - 1) * stride
     return False
@@ -48,7 +51,22 @@ def is_dense(shape: Shape, strides: Shape) -> bool:
 
 
 def distinct_elements(shape: Shape, strides: Shape) -> int:
+    """In the recorded call."""
+    shape, strides = hints(shape), hints(strides)
     return min(prod(size for size, stride in zip(shape, strides) if stride), span(shape, strides))
+
+
+def explain_strides(shape: Shape, sizes: Shape, strides: Shape, gap: Callable[[int], Size]) -> Shape:
+    """The `strides` of a tensor with concrete `sizes`, in terms of its symbolic `shape`.
+
+    `gap` gives the stride of a dimension that does not start where another ends.
+    """
+    known: dict[int, Size] = {0: 0, 1: 1}
+    for dim in sorted(range(len(shape)), key=strides.__getitem__):
+        if strides[dim] not in known:
+            known[strides[dim]] = gap(dim)
+        known.setdefault(strides[dim] * sizes[dim], known[strides[dim]] * shape[dim])
+    return tuple(known[stride] for stride in strides)
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
@@ -66,6 +84,7 @@ def broadcast_strides(layout: Layout, shape: Shape) -> Shape:
 
 def _dimension_order(shape: Shape, operands: Sequence[Shape]) -> list[int]:
     """Innermost first. The first operand with an opinion on a pair of dimensions decides."""
+    shape, operands = hints(shape), [hints(strides) for strides in operands]
 
     def compare(a: int, b: int) -> int:
         for strides in operands:

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from jitcore.ir.sizes import Expression
 from jitcore.ir.trace import Location, Mode, Node, Op, Trace
-from jitcore.ir.values import Proxy, Value
+from jitcore.ir.values import Proxy, Sizes, Value
 
 _SELF_NAMING = (bool, int, str, bytes, range, type(None), torch.dtype, torch.layout, torch.memory_format)
 
@@ -36,6 +37,8 @@ def literal(value: Any) -> str | None:
         return f"complex({literal(value.real)}, {literal(value.imag)})"
     if kind is torch.device:
         return f"torch.device({str(value)!r})"
+    if isinstance(value, Expression):
+        return repr(value)
     if kind is torch.Size:
         return f"torch.Size({list(value)})"
     return "..." if value is Ellipsis else None
@@ -57,7 +60,8 @@ class Printer:
 
     def function(self, trace: Trace) -> str:
         names = [value.name for value in trace.inputs]
-        lines = [f"# stage: {trace.stage}", f"def {trace.name}({'boxed' if trace.boxed else ', '.join(names)}):"]
+        parameters = [*(["boxed"] if trace.boxed else names), *(symbol.name for symbol in trace.symbols)]
+        lines = [f"# stage: {trace.stage}", f"def {trace.name}({', '.join(parameters)}):"]
         if trace.boxed:
             lines += [f"    {tuple_source(names)} = boxed", "    boxed.clear()"]
         lines += [f"    # {value.describe()}" for value in trace.inputs if isinstance(value, Proxy)]
@@ -102,6 +106,8 @@ class Printer:
             return tuple_source([self.expression(item) for item in value])
         if kind is list:
             return f"[{', '.join(map(self.expression, value))}]"
+        if kind is Sizes:
+            return f"torch.Size({self.expression(list(value))})"
         if kind is dict:
             return f"{{{', '.join(f'{self.expression(k)}: {self.expression(v)}' for k, v in value.items())}}}"
         if kind is slice:

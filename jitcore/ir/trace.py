@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitcore.ir.values import Names, Proxy, Storage, Value, map_leaves, values_in
+from jitcore.ir import sizes
+from jitcore.ir.sizes import Symbol
+from jitcore.ir.values import Names, Proxy, Storage, Value, leaves, map_leaves, values_in
 
 
 class Location(NamedTuple):
@@ -44,9 +46,22 @@ class Observed(NamedTuple):
     irreversible: bool = False  # it changed an input in a way that cannot be undone
 
 
+class Variation(NamedTuple):
+    """A tensor or a number that may differ in another call.
+
+    For each size and stride it counts the other values that earlier calls had, with -1 where the user expects some.
+    It is None where no earlier call tells. A number counts as one size.
+    """
+
+    seen: Any = None  # a number's value
+    sizes: tuple[int, ...] | None = None
+    strides: tuple[int, ...] | None = None
+
+
 class Kind(enum.Enum):
     SOURCE = enum.auto()  # a torch API call, which lowering may replace
     OPAQUE = enum.auto()  # runs as it is, in order, under eager autograd
+    NUMBER = enum.auto()  # reads, computes or checks numbers that vary between calls; lowering resolves it
     LIBRARY = enum.auto()  # a dispatcher op
     POINTWISE = enum.auto()
     REDUCTION = enum.auto()
@@ -114,6 +129,9 @@ class Trace:
     ambient: Mode | None = None
     boxed: bool = False  # takes its inputs in a list and empties it, so that it can free them
     siblings: tuple[Trace, ...] = ()  # the backward traces of the call's other regions
+    symbols: tuple[Symbol, ...] = ()  # further parameters
+    varying: dict[Value, Variation] = field(default_factory=dict)  # of a source trace; all else is the same each call
+    frozen: bool = False  # it depends on them in a way that only exact guards cover
     prologue: str = ""
     epilogue: str = ""
 
@@ -188,3 +206,31 @@ def is_view(node: Node) -> bool:
     """Whether all of a node's results are aliases of its arguments."""
     storages = {value.storage for value in node.inputs if isinstance(value, Proxy)}
     return bool(node.outputs) and all(isinstance(out, Proxy) and out.storage in storages for out in node.outputs)
+
+
+def symbols_in(nodes: Iterable[Node], values: Iterable[Any] = ()) -> tuple[Symbol, ...]:
+    """The symbols in the arguments and layouts of some nodes, and in `values`."""
+    found = [*leaves(tuple(values))]
+    for node in nodes:
+        found += (*leaves((node.args, node.kwargs)), *node.outputs)
+    layouts = (size for p in found if isinstance(p, Proxy) for size in (*p.shape, *p.strides, p.offset))
+    return tuple(sorted(sizes.symbols_of((*found, *layouts)), key=lambda symbol: symbol.serial))
+
+
+def specialise(trace: Trace, values: dict[Symbol, Any] | None) -> Trace:
+    """A copy of a trace for one value of each symbol: by default, the recorded one."""
+    copies: dict[Proxy, Proxy] = {}
+
+    def concrete(leaf: Any) -> Any:
+        if not isinstance(leaf, Proxy):
+            return sizes.hint(leaf) if values is None else sizes.evaluate(leaf, values)
+        if leaf not in copies:
+            shape, strides, offset = map_leaves(concrete, (*leaf.layout, leaf.offset))
+            copies[leaf] = replace(leaf, shape=shape, strides=strides, offset=offset)
+        return copies[leaf]
+
+    def fields(item: Any, *names: str) -> dict[str, Any]:
+        return {name: map_leaves(concrete, getattr(item, name)) for name in names}
+
+    nodes = [replace(node, **fields(node, "args", "kwargs", "result", "writes")) for node in trace.nodes]
+    return replace(trace, nodes=nodes, symbols=(), **fields(trace, "inputs", "outputs", "saved"))

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from jitcore.ir.layout import Layout, Shape, distinct_elements
+from jitcore.ir.sizes import Size
 
 # What generated code finds in its namespace.
 RESERVED = ("torch", "F", "aten", "prims", "operator", "math", "mode", "raw", "boxed", "_")
@@ -23,15 +24,15 @@ class Names:
 
     def __init__(self, reserved: tuple[str, ...] = RESERVED) -> None:
         self._taken = {*reserved, *keyword.kwlist, *vars(builtins)} - {"input", "id", "filter", "min", "max", "sum"}
-        self._counts: dict[str, int] = {}
+        self._counts: dict[tuple[str, str], int] = {}
 
-    def fresh(self, hint: str = "") -> str:
+    def fresh(self, hint: str = "", series: str = "t") -> str:
         """`hint` made into a new identifier; with no hint, t0, t1 and so on."""
         stem = re.sub(r"[^0-9A-Za-z]+", "_", hint).strip("_")[-60:].lstrip("_")
         name = stem = f"v{stem}" if stem[:1].isdigit() else stem
         while not name or name in self._taken:
-            count = self._counts[stem] = self._counts.get(stem, 0) + 1
-            name = f"{stem}_{count}" if stem else f"t{count - 1}"
+            count = self._counts[stem, series] = self._counts.get((stem, series), 0) + 1
+            name = f"{stem}_{count}" if stem else f"{series}{count - 1}"
         self._taken.add(name)
         return name
 
@@ -60,7 +61,7 @@ class Proxy(Value):
     device: torch.device
     shape: Shape
     strides: Shape
-    offset: int = 0
+    offset: Size = 0
     storage: Storage = field(default_factory=Storage)
     lazy: bool = False  # a conjugate or negative bit is set, so its memory is not its values
 
@@ -69,7 +70,7 @@ class Proxy(Value):
         return len(self.shape)
 
     @property
-    def numel(self) -> int:
+    def numel(self) -> Size:
         return prod(self.shape)
 
     @property
@@ -78,12 +79,16 @@ class Proxy(Value):
 
     @property
     def nbytes(self) -> int:
-        """The distinct bytes that its elements occupy."""
+        """The distinct bytes that its elements occupy in the recorded call."""
         return distinct_elements(self.shape, self.strides) * self.dtype.itemsize
 
     def describe(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
         return f"{self.name}: {self.device} {dtype}{list(self.shape)} strides {self.strides}"
+
+
+class Sizes(tuple[Any, ...]):
+    """A `torch.Size` whose items are not all numbers yet."""
 
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
@@ -93,6 +98,9 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
         return kind([map_leaves(fn, item) for item in tree])
     if kind is dict:
         return {key: map_leaves(fn, item) for key, item in tree.items()}
+    if kind is torch.Size or kind is Sizes:
+        items = [fn(item) for item in tree]
+        return torch.Size(items) if all(type(item) in (int, torch.SymInt) for item in items) else Sizes(items)
     if kind is slice:
         return slice(map_leaves(fn, tree.start), map_leaves(fn, tree.stop), map_leaves(fn, tree.step))
     return fn(tree)
@@ -103,6 +111,8 @@ def leaves(tree: Any) -> Iterator[Any]:
     if kind is tuple or kind is list or kind is dict:
         for item in tree.values() if kind is dict else tree:
             yield from leaves(item)
+    elif kind is torch.Size or kind is Sizes:
+        yield from tree
     elif kind is slice:
         yield from leaves((tree.start, tree.stop, tree.step))
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from jitcore import _torch, modes
 from jitcore.ir import layout
 from jitcore.ir.layout import Shape
+from jitcore.ir.sizes import hint, hints
 from jitcore.ir.values import Proxy, leaves, map_leaves, values_in
 
 aten = torch.ops.aten
@@ -25,7 +27,8 @@ _LARGEST = 1 << 28  # elements
 
 
 def _unusual(proxy: Proxy) -> bool:
-    return not layout.equivalent(proxy.shape, proxy.strides, layout.contiguous_strides(proxy.shape))
+    shape = hints(proxy.shape)
+    return not layout.equivalent(shape, hints(proxy.strides), layout.contiguous_strides(shape))
 
 
 def needs_eager_autograd(op: Any, fakes: Any, arguments: Any) -> bool:
@@ -41,9 +44,15 @@ def real_strides(op: Any, arguments: Any) -> tuple[Shape | None, ...]:
     usable = all(t.device.type == "cpu" or (t.device.type == "cuda" and torch.cuda.is_initialized()) for t in tensors)
     if not usable or not any(map(_unusual, tensors)):
         return ()
-    if torch.Tag.nondeterministic_seeded in op.tags or any(t.numel > _LARGEST or t.lazy for t in tensors):
+    if torch.Tag.nondeterministic_seeded in op.tags or any(hint(t.numel) > _LARGEST or t.lazy for t in tensors):
         return ()
-    return _run_on_zeros(op, _Arguments(arguments))
+    return _run_on_zeros(op, _Arguments(map_leaves(_as_recorded, arguments)))
+
+
+def _as_recorded(leaf: Any) -> Any:
+    return (
+        replace(leaf, shape=hints(leaf.shape), strides=hints(leaf.strides)) if isinstance(leaf, Proxy) else hint(leaf)
+    )
 
 
 class _Arguments:

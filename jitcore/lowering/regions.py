@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,14 +11,17 @@ import torch
 
 from jitcore import _torch, modes
 from jitcore.ir import checks
-from jitcore.ir.trace import Kind, Mode, Node, Trace, free_values
-from jitcore.ir.values import Proxy, values_in
+from jitcore.ir.sizes import Symbol
+from jitcore.ir.trace import Kind, Mode, Node, Trace, free_values, symbols_in
+from jitcore.ir.values import Proxy, Value, map_leaves, values_in
 from jitcore.lowering.escapes import find_exits
+from jitcore.lowering.numbers import Numbers
 from jitcore.lowering.replay import Replay
 from jitcore.lowering.tape import Tape
-from jitcore.lowering.tracer import Tracer, Unlowerable
+from jitcore.lowering.tracer import Specialised, Tracer, Unlowerable
 
 log = logging.getLogger(__name__)
+_MAX_RESTARTS = 8
 
 
 @dataclass(eq=False)
@@ -32,13 +36,39 @@ class Region:
     mode: Mode
     backward_sources: dict[Any, Trace]  # for each autograd.Function, the source trace of its backward
 
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """What its backward passes may need besides tensors."""
+        return self.source.symbols
 
-def _lower_span(trace: Trace, start: int, end: int, last_use: dict[Any, int]) -> Region:
-    nodes = trace.nodes[start:end]
-    inputs = free_values(nodes)
-    outputs, views = find_exits(nodes, inputs, lambda proxy: last_use.get(proxy, -1) >= end)
-    tracer = Tracer(trace.names)
-    replay = Replay(tracer, set(views))
+
+def _on_tensors(nodes: list[Node]) -> list[Node]:
+    """Without the numbers, which are resolved apart."""
+
+    def strip(tree: Any) -> Any:
+        return map_leaves(lambda leaf: None if type(leaf) is Value else leaf, tree)
+
+    return [
+        replace(node, args=strip(node.args), kwargs=strip(node.kwargs), result=strip(node.result))
+        if any(type(value) is Value for value in (*node.inputs, *node.outputs))
+        else node
+        for node in nodes
+    ]
+
+
+def _lower_span(trace: Trace, span: list[Node], used_later: Any, numbers: Numbers) -> Region:
+    nodes = [node for node in span if node.op.kind is not Kind.NUMBER]
+    plain = _on_tensors(nodes)
+    originals = dict(zip(plain, nodes))
+    inputs = free_values(plain)
+    try:
+        outputs, repeated = find_exits(plain, inputs, used_later)
+    except Unlowerable as error:
+        error.node = error.node and originals[error.node]
+        raise
+    views = [originals[node] for node in repeated]
+    tracer = Tracer(trace.names, numbers.symbols)
+    replay = Replay(tracer, numbers, set(views))
     tracked = {
         proxy: leaf for node in reversed(nodes) if node.observed for proxy, leaf in node.observed.tracked.items()
     }
@@ -47,12 +77,12 @@ def _lower_span(trace: Trace, start: int, end: int, last_use: dict[Any, int]) ->
         for proxy in inputs:
             fake = replay.fakes[proxy] = tracer.placeholder(proxy).requires_grad_(proxy in tracked)
             if caching and not tracked.get(proxy, True):
-                replay.fakes[proxy] = fake.as_strided(proxy.shape, proxy.strides, proxy.offset)
+                replay.fakes[proxy] = fake.as_strided(fake.shape, fake.stride(), fake.storage_offset())
                 tracer.bind(replay.fakes[proxy], proxy)
         histories = [replay.fakes[proxy].grad_fn for proxy in inputs]
         try:
             with tracer.active():
-                replay.run(nodes)
+                replay.run(span)
         finally:
             if caching:
                 torch.clear_autocast_cache()
@@ -71,7 +101,9 @@ def _lower_span(trace: Trace, start: int, end: int, last_use: dict[Any, int]) ->
 
 
 def _must_stay_opaque(node: Node) -> bool:
-    if node.op.kind is not Kind.SOURCE or any(value.lazy for value in node.inputs):
+    if node.op.kind is Kind.NUMBER:
+        return False
+    if node.op.kind is not Kind.SOURCE or any(isinstance(value, Proxy) and value.lazy for value in node.inputs):
         return True
     # The backward that a custom op registers is Python that nothing guards.
     return node.op.name.startswith("torch.ops.") and bool(
@@ -79,15 +111,18 @@ def _must_stay_opaque(node: Node) -> bool:
     )
 
 
-def _kept(node: Node, layout_known: bool) -> list[Node]:
-    """An opaque node, and checks on whatever about its results may depend on values."""
-    proxies = () if layout_known else (value for value in node.outputs if isinstance(value, Proxy))
-    tests = [Node(checks.CHECK_LAYOUT, (p, p.dtype, p.shape, p.strides), location=node.location) for p in proxies]
-    if node.op.bodies:
-        body = node.op.bodies[0]
-        inner = [] if layout_known else [kept for step in body.nodes for kept in _kept(step, False)]
-        body.nodes[:] = inner or body.nodes
-    return [replace(node, op=replace(node.op, kind=Kind.OPAQUE)) if node.op.kind is Kind.SOURCE else node, *tests]
+def _with_checks(nodes: list[Node], varying: Any) -> list[Node]:
+    """The body of an opaque Function, which checks the sizes that it has taken for constants."""
+    checked = []
+    for node in nodes:
+        if node.op.bodies:
+            node.op.bodies[0].nodes[:] = _with_checks(node.op.bodies[0].nodes, varying)
+        fixed = (out for out in node.outputs if isinstance(out, Proxy) and out not in varying)
+        checked += [
+            node,
+            *(Node(checks.CHECK_LAYOUT, (p, p.dtype, *p.layout, p.name), location=node.location) for p in fixed),
+        ]
+    return checked
 
 
 def _layout_follows_from_arguments(node: Node) -> bool:
@@ -97,31 +132,130 @@ def _layout_follows_from_arguments(node: Node) -> bool:
     return node.op.fn is getattr and all(isinstance(value, Proxy) for value in values_in(node.args))
 
 
-def lower(trace: Trace) -> list[Region | Node]:
-    nodes = trace.nodes
-    last_use = {value: index for index, node in enumerate(nodes) for value in node.inputs}
-    last_use.update(dict.fromkeys(trace.results, len(nodes)))
-    position = {node: index for index, node in enumerate(nodes)}
-    opaque = {node: _layout_follows_from_arguments(node) for node in nodes if _must_stay_opaque(node)}
-    parts: list[Region | Node] = []
-    start = 0
-    while start < len(nodes):
-        if nodes[start] in opaque:
-            parts += _kept(nodes[start], opaque[nodes[start]])
-            start += 1
-            continue
-        end = start + 1
-        while end < len(nodes) and nodes[end] not in opaque and _inference(nodes[end]) == _inference(nodes[start]):
-            end += 1
-        try:
-            parts.append(_lower_span(trace, start, end, last_use))
-            start = end
-        except Unlowerable as error:
-            culprits = [error.node] if error.node in position else nodes[start:end]
-            log.debug("%s at %s stays opaque: %s", culprits[0].op, culprits[0].location, error)
-            opaque.update((node, error.layout_known) for node in culprits if node)
-    return parts
-
-
 def _inference(node: Node) -> bool:
     return bool(node.mode and node.mode.inference)
+
+
+class _Lowering:
+    """One attempt, with symbols of its own."""
+
+    def __init__(self, trace: Trace, opaque: dict[Node, bool]) -> None:
+        """`opaque` says of each such node whether its results' layouts follow from its arguments."""
+        self.trace, self.opaque = trace, opaque
+        self.numbers = Numbers(trace, trace.frozen)
+        self.stages: list[list[Region | Node]] = [[]]  # each but the last ends with an opaque node
+        reads = ((v, n) for n, node in enumerate(trace.nodes) if node.op.kind is not Kind.NUMBER for v in node.inputs)
+        self.last_use = dict(reads) | dict.fromkeys(trace.results, len(trace.nodes))
+
+    def _replay(self) -> Replay:
+        return Replay(Tracer(self.trace.names, self.numbers.symbols), self.numbers, ())
+
+    def _end_of_span(self, start: int) -> int:
+        nodes, end = self.trace.nodes, start + 1
+        while end < len(nodes) and nodes[end] not in self.opaque:
+            if nodes[end].op.kind is not Kind.NUMBER and _inference(nodes[end]) != _inference(nodes[start]):
+                break
+            end += 1
+        return end
+
+    def _keep(self, node: Node) -> None:
+        known = self.opaque[node]
+        if node.op.fn is torch.Tensor.tolist:  # the number of its results is part of the trace
+            self.numbers.symbols.fix(node.args[0].shape, node.location)
+        varies = any(isinstance(out, Proxy) and out in self.trace.varying for out in node.outputs)
+        inferred = self._replay().infer(node) if known and varies and not self.trace.frozen else {}
+        self.numbers.after_opaque(node, inferred, checked=not known)
+        self.stages[-1].append(node)
+        self.stages.append([])
+
+    def run(self) -> None:
+        nodes, start = self.trace.nodes, 0
+        while start < len(nodes):
+            if (first := nodes[start]) in self.opaque or first.op.kind is Kind.NUMBER:
+                if first in self.opaque:
+                    self._keep(first)
+                else:
+                    self.numbers.evaluate(first, lambda proxy: self._replay().stand_in(proxy))
+                start += 1
+                continue
+            span = nodes[start : (end := self._end_of_span(start))]
+            try:
+                region = _lower_span(self.trace, span, lambda p, end=end: self.last_use.get(p, -1) >= end, self.numbers)
+            except Unlowerable as error:
+                culprits = [error.node] if error.node and error.node in span else span
+                log.debug("%s at %s stays opaque: %s", culprits[0].op, culprits[0].location, error)
+                self.opaque.update((n, error.layout_known) for n in culprits if n.op.kind is not Kind.NUMBER)
+                self.numbers.symbols.collect(culprits[0].location)
+                continue
+            self.stages[-1].append(region)
+            start = end
+
+    # Putting the parts together
+
+    def _resolved(self, node: Node, stage: int) -> Node:
+        """With expressions for its numbers."""
+        if not self.trace.varying:
+            return node
+        args, kwargs = self._simplified(self.numbers.resolve((node.args, node.kwargs)), stage)
+        result = _on_tensors([node])[0].result
+        self._simplify_layouts(node.outputs, stage)
+        return replace(node, args=args, kwargs=kwargs, result=result)
+
+    def _simplified(self, tree: Any, stage: int) -> Any:
+        return map_leaves(lambda leaf: self.numbers.symbols.simplify(leaf, stage), tree)
+
+    def _simplify_layouts(self, values: Any, stage: int) -> None:
+        for proxy in (value for value in values if isinstance(value, Proxy)):
+            proxy.shape, proxy.strides, proxy.offset = self._simplified((*proxy.layout, proxy.offset), stage)
+
+    def _finish_region(self, region: Region, stage: int) -> Region:
+        if not self.trace.varying:
+            return region
+        traces = [region.source, region.forward, *([region.tape.derivative.trace] if region.tape else [])]
+        for trace in traces:
+            trace.nodes = [self._resolved(node, stage) for node in trace.nodes]
+        if region.tape:
+            self._simplify_layouts(region.tape.cotangents, stage)
+        region.views = [self._resolved(node, stage) for node in region.views]
+        region.source.symbols = symbols_in([n for trace in traces for n in trace.nodes], region.source.inputs)
+        return region
+
+    def _finish_node(self, node: Node, stage: int) -> Node:
+        if node.op.bodies and not self.opaque[node]:
+            body = node.op.bodies[0]
+            body.nodes[:] = _with_checks([n for n in body.nodes if n.op is not checks.CHECK_LAYOUT], self.trace.varying)
+        self._simplify_layouts(node.outputs, stage + 1)
+        args, kwargs = self._simplified(self.numbers.resolve((node.args, node.kwargs)), stage)
+        op = replace(node.op, kind=Kind.OPAQUE) if node.op.kind is Kind.SOURCE else node.op
+        return replace(node, op=op, args=args, kwargs=kwargs)
+
+    def parts(self) -> Iterator[Region | Node]:
+        numbers, trace = self.numbers, self.trace
+        hoisted = numbers.nodes_by_stage()
+        self._simplify_layouts(trace.inputs, 0)
+        for stage, parts in enumerate(self.stages):
+            yield from hoisted.get(stage, ())
+            for part in parts:
+                yield self._finish_node(part, stage) if isinstance(part, Node) else self._finish_region(part, stage)
+        if numbers.symbols:
+            numbers.symbols.guards.clear()  # those that a later backward adds are its own
+        defined = {*trace.inputs, *(out for node in self.opaque for out in node.outputs)}
+        for value in (value for value in trace.results if value in numbers.values and value not in defined):
+            yield Node(checks.NAME, (numbers.values[value],), {}, value)
+
+
+def lower(trace: Trace) -> list[Region | Node]:
+    """It starts with the nodes that guard sizes and numbers, which alone are of kind NUMBER."""
+    opaque = {node: _layout_follows_from_arguments(node) for node in trace.nodes if _must_stay_opaque(node)}
+    for restarts in range(_MAX_RESTARTS + 1):
+        lowering = _Lowering(trace, dict(opaque))
+        lowering.numbers.symbols.tolerant = restarts == _MAX_RESTARTS
+        try:
+            lowering.run()
+            break
+        except Specialised as error:
+            culprit = error.args[0]
+            log.debug("%s at %s stays opaque: it cannot take a symbol", culprit.op, culprit.location)
+            alike = (n for n in trace.nodes if (n.op.fn, n.location) == (culprit.op.fn, culprit.location))
+            opaque.update(dict.fromkeys(alike, False))
+    return list(lowering.parts())

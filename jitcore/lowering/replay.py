@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from jitcore import _torch, modes
 from jitcore.ir import layout
-from jitcore.ir.trace import Node, Renaming, Trace
+from jitcore.ir.layout import Layout
+from jitcore.ir.sizes import hint, hints
+from jitcore.ir.trace import Kind, Node, Renaming, Trace, symbols_in
 from jitcore.ir.values import Proxy, Value, map_leaves
-from jitcore.lowering.tracer import Tracer, Unlowerable, aten, library_op
+from jitcore.lowering.indexing import KEEPING_SYMBOLS
+from jitcore.lowering.numbers import Numbers
+from jitcore.lowering.tracer import Specialised, Tracer, Unlowerable, aten, library_op, symbolic_strides
 
 
 def _pairs(pattern: Any, result: Any) -> list[tuple[Proxy, Any]]:
@@ -23,9 +29,17 @@ def _pairs(pattern: Any, result: Any) -> list[tuple[Proxy, Any]]:
     return [] if pattern is None else [(pattern, result)]
 
 
+def _facts(proxy: Proxy) -> tuple[Any, ...]:
+    return proxy.dtype, proxy.device, hints(proxy.shape), proxy.lazy
+
+
+def _has_many_results(node: Node) -> bool:
+    return any(word in node.op.name for word in ("unbind", "split", "chunk"))
+
+
 class Replay:
-    def __init__(self, tracer: Tracer, repeated: Collection[Node]) -> None:
-        self.tracer = tracer
+    def __init__(self, tracer: Tracer, numbers: Numbers, repeated: Collection[Node]) -> None:
+        self.tracer, self.numbers = tracer, numbers
         self.repeated = repeated  # nodes that also run outside the region, and define their proxies there
         self.fakes: dict[Value, torch.Tensor] = {}
         self.backward_guards: list[Callable[[], Any]] = []
@@ -53,10 +67,38 @@ class Replay:
                 raise Unlowerable(f"{type(error).__name__}: {error}", node) from error
             for lowered in self.tracer.nodes[start:]:
                 lowered.checkpointed = node.checkpointed
+            self.blame(node)
+
+    def blame(self, node: Node) -> None:
+        """Put the latest guards down to a node. One with a list of results has to fix their number."""
+        if self.tracer.symbols.collect(node.location) and not _has_many_results(node):
+            raise Specialised(node)
+
+    def stand_in(self, proxy: Proxy) -> torch.Tensor:
+        return self.tracer.placeholder(proxy)
+
+    def infer(self, node: Node) -> dict[Proxy, Layout]:
+        """The layouts of an opaque node's results, or nothing if fake tensors do not tell."""
+        assert node.mode
+        self.fakes = {value: self.stand_in(value) for value in node.inputs if isinstance(value, Proxy)}
+        found = {}
+        with contextlib.suppress(Exception), self.tracer.active():
+            for seen, fake in _pairs(node.result, self._call(replace(node, mode=node.mode._replace(grad=False)))):
+                if isinstance(seen, Proxy) and hints((got := self.tracer.geometry(fake))[0]) == hints(seen.shape):
+                    found[seen] = got[0], symbolic_strides(got[0], hints(seen.strides), got[1])
+        self.tracer.symbols.collect(node.location)
+        return found
+
+    def _fake(self, leaf: Any) -> Any:
+        if isinstance(leaf, Proxy):
+            return self.fakes[leaf]
+        if type(leaf) is Value and type(leaf := self.numbers.resolve(leaf)) is Value:
+            raise Unlowerable("it takes an object that is only known at run time")
+        return self.tracer.symbols.to_torch(leaf)
 
     def _call(self, node: Node) -> Any:
         assert node.mode
-        args, kwargs = map_leaves(lambda x: self.fakes[x] if isinstance(x, Value) else x, (node.args, node.kwargs))
+        args, kwargs = map_leaves(self._fake, (node.args, node.kwargs))
         self.tracer.locate = lambda: node.location
         if node.mode.casts is not None and node.mode.casts != self._casts:
             self._casts = node.mode.casts
@@ -65,14 +107,16 @@ class Replay:
         caching = node.mode.casts is not None
         with modes.mode(grad=grad, autocast=node.mode.autocast, cache=caching, attention=node.mode.attention):
             if not node.op.bodies:
-                return node.op.fn(*args, **kwargs)
+                return (KEEPING_SYMBOLS.get(node.op.fn, node.op.fn) if self.tracer.symbols else node.op.fn)(
+                    *args, **kwargs
+                )
             function: Any = node.op.fn
             return function.lowered(lambda *_: self._body(function.forward), args, self._note_backward)
 
     def _body(self, trace: Trace) -> list[torch.Tensor]:
         for node in trace.nodes:
             self._lower(node)
-        return [self.fakes[value] for value in trace.outputs]
+        return [self._fake(value) for value in trace.outputs]
 
     def _note_backward(self, function: Any, trace: Trace, guard: Callable[[], Any]) -> None:
         self.backward_traces.setdefault(function, trace)
@@ -80,8 +124,11 @@ class Replay:
 
     def _lower(self, node: Node) -> None:
         tracer = self.tracer
+        if node.op.kind is Kind.NUMBER:
+            self.numbers.evaluate(node, self.stand_in)
+            return
         start, fakes_start = len(tracer.nodes), len(tracer.fakes)
-        pairs = _pairs(node.result, self._call(node))
+        pairs = self._results(node)
         corrections = self._corrections(node, pairs, start)
         if corrections:
             if (
@@ -93,47 +140,58 @@ class Replay:
                 raise Unlowerable("its fake kernel gives wrong strides")
             del tracer.nodes[start:]
             tracer.corrections = corrections
-            pairs = _pairs(node.result, self._call(node))
+            pairs = self._results(node)
             tracer.corrections = {}
             if self._corrections(node, pairs, start):
                 raise Unlowerable("its fake kernel gives wrong strides")
         self._adopt(node, pairs, start, fakes_start, verified=not corrections)
 
+    def _results(self, node: Node) -> list[tuple[Proxy, Any]]:
+        pairs = _pairs(node.result, self._call(node))
+        numbers: dict[Value, Any] = {
+            seen: self.tracer.symbols.from_torch(got) for seen, got in pairs if not isinstance(seen, Proxy)
+        }
+        self.numbers.values.update(numbers)
+        return [(seen, fake) for seen, fake in pairs if seen not in numbers]
+
     def _corrections(self, node: Node, pairs: list[tuple[Proxy, Any]], start: int) -> dict[tuple[int, int], Any]:
         """The strides to force on ATen results so that they match the observed ones."""
         assert node.observed
         tracer, found = self.tracer, {}
-        given = {value.storage for value in node.inputs}
+        given = {value.storage for value in node.inputs if isinstance(value, Proxy)}
         for seen, fake in pairs:
             got = tracer.proxy_of(fake)
-            if not isinstance(got, Proxy) or (got.dtype, got.device, got.shape, got.lazy) != (
-                seen.dtype,
-                seen.device,
-                seen.shape,
-                seen.lazy,
-            ):
+            if not isinstance(got, Proxy) or _facts(got) != _facts(seen):
                 raise Unlowerable("its fake kernel gives another dtype or shape")
             aliases = seen.storage in given or got.storage in given
-            if (aliases and got.storage is not seen.storage) or (got.offset != seen.offset and seen.numel):
+            if (aliases and got.storage is not seen.storage) or (
+                hint(got.offset) != hint(seen.offset) and seen.numel != 0
+            ):
                 raise Unlowerable("its fake kernel aliases differently")
-            if any(fake is self.fakes[value] for value in node.inputs):
+            if any(fake is self.fakes.get(value) for value in node.inputs):
                 raise Unlowerable("its fake kernel returns its argument")
             if not node.op.bodies and fake.requires_grad != (seen in node.observed.tracked_results):
                 raise Unlowerable("it tracks gradients differently on fake tensors")
             if fake.requires_grad and fake.is_leaf and not aliases:
                 raise Unlowerable("it makes a leaf", layout_known=True)
-            if got.strides != seen.strides:
+            if (guessed := hints(got.strides)) != (strides := hints(seen.strides)):
                 index = next((i for i in range(start, len(tracer.nodes)) if got in tracer.nodes[i].outputs), None)
                 shared = index is None or any(value.storage is got.storage for value in tracer.nodes[index].inputs)
-                if index is None or (shared and not layout.equivalent(seen.shape, seen.strides, got.strides)):
+                if index is None or (shared and not layout.equivalent(hints(seen.shape), strides, guessed)):
                     raise Unlowerable("its fake kernel gives wrong strides")
-                found[index, tracer.nodes[index].outputs.index(got)] = seen.strides
+                found[index, tracer.nodes[index].outputs.index(got)] = strides
         return found
 
     def _adopt(self, node: Node, pairs: list[tuple[Proxy, Any]], start: int, fakes_start: int, verified: bool) -> None:
         """Let the ATen nodes define the source node's own proxies."""
         tracer = self.tracer
         self.fakes.update(pairs)
+        for seen, fake in pairs if self.numbers.varying else ():
+            got = tracer.proxy_of(fake)
+            if seen not in self.numbers.varying and got.layout != seen.layout:
+                raise Unlowerable("its sizes vary, though the recording took them for constants")
+            seen.shape, seen.strides = got.layout
+            seen.offset = got.offset if seen.numel != 0 else seen.offset
         if node in self.repeated:
             return
         makers = {out: lowered for lowered in tracer.nodes[start:] for out in lowered.outputs}
@@ -153,9 +211,10 @@ class Replay:
             )
             tracer.bind(fake, seen)
         for lowered in tracer.nodes[start:]:
-            # The fake kernel and eager agree, which is as good as a check.
+            # The fake kernel and eager agree, which is as good as a check, unless a library may differ for other sizes.
             if (
                 verified
+                and (torch.Tag.pointwise in getattr(lowered.op.fn, "tags", ()) or not symbols_in([lowered]))
                 and lowered.op.name.startswith("aten.")
                 and all(out.storage in observed for out in lowered.outputs)
             ):

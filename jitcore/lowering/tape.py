@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from jitcore import _torch, modes
 from jitcore.frontend import Stopped
 from jitcore.ir import layout
 from jitcore.ir.layout import Shape
-from jitcore.ir.trace import Location, Trace, free_values
+from jitcore.ir.sizes import Formula
+from jitcore.ir.trace import Location, Node, Trace, free_values
 from jitcore.ir.values import Proxy
 from jitcore.lowering.replay import Replay
-from jitcore.lowering.tracer import Unlowerable
+from jitcore.lowering.tracer import Specialised, Unlowerable
 
 # For each differentiable output, the strides of its cotangent, or None if it has none.
 Cotangents = tuple[Shape | None, ...]
@@ -26,6 +27,7 @@ class Derivative:
     trace: Trace  # from residuals, then cotangents, to a gradient or None for each differentiable input
     residuals: tuple[Proxy, ...]  # the forward values that eager's backward reads
     guards: list[Callable[[], Any]]  # each returns None while a custom backward would still do the same
+    conditions: list[Formula] = field(default_factory=list)  # on the symbols
 
 
 class Tape:
@@ -36,17 +38,33 @@ class Tape:
         graph = _graph([replay.fakes[output] for output in outputs])
         reached = {*graph, *(id(node.variable) for node in graph if hasattr(node, "variable"))}
         self.inputs = tuple(p for p in inputs if (replay.fakes[p].grad_fn or id(replay.fakes[p])) in reached)
-        self.natural: Cotangents = tuple(layout.preserved_strides(*output.layout) for output in outputs)
         self._saving: set[int] = set()
-        self.derivative = self.differentiate(self.natural)
+        self.derivative = self._differentiate(self.natural, blame=True)
         self.upstream, self.reach = self._structure()
 
+    @property
+    def natural(self) -> Cotangents:
+        return tuple(layout.preserved_strides(*output.layout) for output in self.outputs)
+
+    @property
+    def cotangents(self) -> tuple[Proxy, ...]:
+        return self.derivative.trace.inputs[len(self.derivative.residuals) :]
+
     def differentiate(self, layouts: Cotangents) -> Derivative:
+        """After the call's guards are fixed, so whatever it assumes of sizes has to be checked for itself."""
+        symbols = self.replay.tracer.symbols
+        derivative = self._differentiate(layouts, blame=False)
+        symbols.collect(None)
+        derivative.conditions = [condition for condition, _ in symbols.guards.values()]
+        return derivative
+
+    def _differentiate(self, layouts: Cotangents, blame: bool) -> Derivative:
         replay, tracer = self.replay, self.replay.tracer
         given = [(output, strides) for output, strides in zip(self.outputs, layouts) if strides is not None]
         cotangents = [Proxy(tracer.names.fresh(f"grad_{o.name}"), o.dtype, o.device, o.shape, s) for o, s in given]
         at: list[Any] = [None]
         steps: list[int] = []
+        fixing: list[Node] = []
 
         def locate() -> Location | None:
             steps.append(current._sequence_nr() if (current := _torch.current_autograd_node()) else -1)
@@ -54,6 +72,8 @@ class Tape:
             return at[0].location if at[0] else None
 
         def track(_: Any) -> None:
+            if tracer.symbols.collect(at[0] and at[0].location) and at[0]:
+                fixing.append(at[0])
             at[0] = replay.running_backward()
 
         roots = [replay.fakes[output] for output, _ in given]
@@ -75,6 +95,9 @@ class Tape:
                 for hook in hooks:
                     hook.remove()
             nodes, guards = tracer.nodes, replay.backward_guards
+        track(None)
+        if blame and fixing:
+            raise Specialised(fixing[0])
         residuals = tuple(value for value in free_values(nodes, outputs) if value not in cotangents)
         held = set(residuals)
         self._saving.update(step for step, node in zip(steps, nodes) if not held.isdisjoint(node.inputs))

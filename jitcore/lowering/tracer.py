@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -13,9 +13,11 @@ import torch
 from jitcore import _torch, codegen
 from jitcore.ir import layout, prims
 from jitcore.ir.layout import Shape
+from jitcore.ir.sizes import Size, hint, hints
 from jitcore.ir.trace import Kind, Location, Node, Op, Renaming, is_view
 from jitcore.ir.values import Names, Proxy, Storage, leaves, map_leaves
 from jitcore.lowering import gradient_layouts
+from jitcore.lowering.symbols import Symbols
 from jitcore.quiet import alone_and_quiet
 
 aten = torch.ops.aten
@@ -34,21 +36,33 @@ class Unlowerable(Exception):
         self.node, self.layout_known = node, layout_known
 
 
+class Specialised(BaseException):
+    """The source node in `args` needs the value of a symbol that keeps changing. No handler of torch's catches this."""
+
+
 @cache
 def library_op(overload: Any, effectful: bool = False) -> Op:
     random = torch.Tag.nondeterministic_seeded in overload.tags
     return Op(codegen.path_to(overload) or "", overload, Kind.LIBRARY, ordered=effectful or random, random=random)
 
 
-def _geometry(tensor: torch.Tensor) -> tuple[Shape, Shape, int]:
-    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+def symbolic_strides(shape: Shape, observed: Shape, guessed: Shape) -> Shape:
+    """Strides that eager gave, as expressions. `guessed` are those of the fake kernel."""
+
+    def gap(dim: int) -> Size:
+        equal = [stride for stride in guessed if hint(stride) == observed[dim]]
+        if not equal and hint(shape[dim]) > 1 and hints(shape) != shape:
+            raise Unlowerable("its fake kernel gives wrong strides")
+        return equal[0] if equal else observed[dim]
+
+    return layout.explain_strides(shape, hints(shape), observed, gap)
 
 
 class Tracer(_torch.TorchDispatchMode):
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: Names, symbols: Symbols) -> None:
         super().__init__()
-        self.names = names
-        self.fake_mode = _torch.FakeTensorMode(allow_fallback_kernels=False)
+        self.names, self.symbols = names, symbols
+        self.fake_mode = _torch.FakeTensorMode(allow_fallback_kernels=False, shape_env=symbols.env if symbols else None)
         self.nodes: list[Node] = []
         self.fakes: list[torch.Tensor] = []  # kept alive, since their ids are keys
         self.proxies: dict[int, Proxy] = {}
@@ -74,12 +88,22 @@ class Tracer(_torch.TorchDispatchMode):
         self.storages[_torch.storage_id(fake)] = proxy.storage
 
     def placeholder(self, proxy: Proxy) -> torch.Tensor:
-        self.bind(fake := _torch.fake_like(self.fake_mode, proxy), proxy)
+        geometry = map_leaves(self.symbols.to_torch, (*proxy.layout, proxy.offset))
+        with self._symbolically():
+            self.bind(fake := _torch.fake_like(self.fake_mode, proxy, *geometry), proxy)
         return fake
+
+    def _symbolically(self) -> AbstractContextManager[None]:
+        """Only below autograd, where it cannot swap a composite op for one that draws or rounds otherwise."""
+        return _torch.python_dispatcher() if self.symbols else nullcontext()
+
+    def geometry(self, fake: torch.Tensor) -> tuple[Shape, Shape, Size]:
+        shape = tuple(map(self.symbols.dimension, fake.shape))
+        return shape, tuple(map(self.symbols.from_torch, fake.stride())), self.symbols.from_torch(fake.storage_offset())
 
     def proxy_of(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
-            return leaf
+            return self.symbols.from_torch(leaf)
         if id(leaf) not in self.proxies:
             raise Unlowerable("it uses a tensor that is not among its arguments")
         return self.proxies[id(leaf)]
@@ -98,7 +122,7 @@ class Tracer(_torch.TorchDispatchMode):
             raise Unlowerable("it makes a tensor without strides")
         storage = self.storages.get(_torch.storage_id(fake)) or Storage()
         proxy = Proxy(
-            self.names.fresh(), fake.dtype, fake.device, *_geometry(fake), storage, _torch.has_lazy_bits(fake)
+            self.names.fresh(), fake.dtype, fake.device, *self.geometry(fake), storage, _torch.has_lazy_bits(fake)
         )
         self.bind(fake, proxy)
         return proxy
@@ -121,7 +145,7 @@ class Tracer(_torch.TorchDispatchMode):
 
     def _view(self, base: Proxy, fake: torch.Tensor) -> None:
         """Views by absolute offset become relative ones, since the offsets of inputs may change."""
-        shape, strides, offset = _geometry(fake)
+        shape, strides, offset = self.geometry(fake)
         self._emit(prims.OPS["strided"], (base, shape, strides, offset - base.offset), {}, fake)
 
     def _corrected(self, result: Any) -> Any:
@@ -133,7 +157,9 @@ class Tracer(_torch.TorchDispatchMode):
             )
             if strides is None:
                 return fake
-            same = layout.equivalent(tuple(fake.shape), fake.stride(), strides)
+            shape, own, _ = self.geometry(fake)
+            same = layout.equivalent(hints(shape), hints(own), strides)
+            strides = map_leaves(self.symbols.to_torch, symbolic_strides(shape, strides, own))
             return fake.as_strided(fake.shape, strides) if same else fake.new_empty_strided(fake.shape, strides)
 
         return map_leaves(correct, result)
@@ -145,14 +171,17 @@ class Tracer(_torch.TorchDispatchMode):
         wrong = (
             (n, real)
             for n, (fake, real) in enumerate(pairs)
-            if real and len(real) == fake.ndim and real != fake.stride()
+            if real and len(real) == fake.ndim and real != hints(self.geometry(fake)[1])
         )
         return {(len(self.nodes), n): real for n, real in wrong}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         if func.namespace == "prim":
-            return func(*args, **kwargs)
+            return func(*args, **kwargs or {})
+        with self._symbolically():
+            return self._trace(func, args, kwargs or {})
+
+    def _trace(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten.lift_fresh.default:
             return args[0] if id(args[0]) in self.proxies else self._constant(args[0])
         name = _torch.schema(func).name
@@ -171,7 +200,8 @@ class Tracer(_torch.TorchDispatchMode):
             self._view(symbols[0][0], result)
         elif result is None or any(isinstance(leaf, torch.Tensor) for leaf in leaves(result)):
             writes = tuple(self.proxies[id(fake)] for fake in written)
-            if any(_geometry(fake) != (*proxy.layout, proxy.offset) for fake, proxy in zip(written, writes)):
+            now, before = [*map(self.geometry, written)], [(*proxy.layout, proxy.offset) for proxy in writes]
+            if map_leaves(hint, now) != map_leaves(hint, before):
                 raise Unlowerable(f"{func} resizes an argument")
             validating = self.forward and any(word in name for word in _VALIDATING)
             op = library_op(func, func.namespace != "aten" or validating or (result is None and not writes))

@@ -40,6 +40,7 @@ class Attach:
     def __init__(self, compiled: CompiledRegion, on_overwritten_input: Callable[[], None]) -> None:
         assert compiled.tape
         self.compiled, self.tape = compiled, compiled.tape
+        self.natural = self.tape.natural
         self.on_overwritten_input = on_overwritten_input
         forward = compiled.stages[-1]
         self.tracked = [forward.inputs.index(proxy) for proxy in self.tape.inputs]
@@ -63,8 +64,11 @@ class Attach:
             )
         return Rerunner(self.compiled.region)
 
-    def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], saved: list[Any], seeds: Any = ()) -> None:
+    def __call__(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], saved: list[Any], seeds: Any = (), numbers: Any = ()
+    ) -> None:
         pending = Pending(self, inputs, outputs, saved, seeds)
+        pending.numbers = numbers
         results = [outputs[position] for position in self.differentiable]
         tracked = [inputs[position] for position in self.tracked]
         if len(results) == 1:
@@ -98,6 +102,7 @@ class Pending:
         # Kept for the backward passes that run the region again.
         self.inputs = [self.watched[n][0] if t.is_leaf else _torch.untied_alias(t) for n, t in enumerate(inputs)]
         self.spent = 0
+        self.numbers: Sequence[Any] = ()  # the values of the region's symbols
         self.observable: list[tuple[Any, dict[int, Any]]] = []
         self.task, self.exact = -1, False
         self.rerun: Rerun | None = None
@@ -122,7 +127,8 @@ class Pending:
         if self.rerun is None:
             if len(self.inputs) != len(self.attach.compiled.region.forward.inputs):
                 raise RuntimeError(_FREED)
-            self.rerun = self.attach.rerunner.run(self.inputs, self._overwritten(range(len(self.inputs))), self.seeds)
+            overwritten = self._overwritten(range(len(self.inputs)))
+            self.rerun = self.attach.rerunner.run(self.inputs, self.numbers, overwritten, self.seeds)
         return self.rerun
 
     def through_tap(self, index: int, grad: Tensor | None) -> Grads:
@@ -140,13 +146,13 @@ class Pending:
         if steps & self.spent:
             raise RuntimeError(_FREED)
         exact = self._is_observed()
-        backward = None
+        backward, laid_out = None, list(grads)
         if (
             not exact
             and not (torch.is_grad_enabled() and (steps or any(g.requires_grad for g in present)))
             and all(map(_is_plain, present))
         ):
-            backward = compiled.backward_for(tuple(None if grad is None else grad.stride() for grad in grads))
+            backward = compiled.backward_for_tensors(laid_out, self.numbers)
         if backward is None:
             result = self._run_again().to_inputs(grads, attach.tracked, attach.observable if exact else ())
             self.rerun = None
@@ -154,10 +160,10 @@ class Pending:
             return result
         self._check_versions(backward.held)
         compiled.last_backward = backward
-        boxed = [*(self.saved[attach.slots[proxy]] for proxy in backward.held), *present]
+        boxed = [*(self.saved[attach.slots[proxy]] for proxy in backward.held), *(g for g in laid_out if g is not None)]
         self._spend(steps)
         with _torch.raw():
-            return backward.run(boxed)
+            return backward.run(boxed, *self.numbers)
 
     def _check_versions(self, held: Sequence[Any]) -> None:
         attach = self.attach
@@ -175,11 +181,11 @@ class Pending:
         if _torch.keeps_graph() or not steps:
             return
         self.spent |= steps
-        tape = self.attach.tape
-        left = tuple(s if reach and not reach & self.spent else None for s, reach in zip(tape.natural, tape.reach))
+        pairs = zip(self.attach.natural, self.attach.tape.reach)
+        left = tuple(strides if reach and not reach & self.spent else None for strides, reach in pairs)
         if all(strides is None for strides in left):
             self.saved, self.inputs, self.watched = [], [], {}
-        elif backward := self.attach.compiled.backward_for(left):
+        elif backward := self.attach.compiled.backward_for(left, self.numbers):
             self.saved = [
                 tensor if proxy in backward.held else None for proxy, tensor in zip(self.attach.slots, self.saved)
             ]

@@ -6,13 +6,15 @@ import logging
 import warnings
 import weakref
 from collections import deque
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jitcore import _torch
 from jitcore.errors import FallbackWarning, KernelWarning, TraceError
 from jitcore.executors.selection import Selection
-from jitcore.frontend import Recorder, Recording, Refusal, Stopped
+from jitcore.frontend import History, Recorder, Recording, Refusal, Stopped
 from jitcore.interpreter import exceptions
+from jitcore.ir.trace import Trace, specialise
 from jitcore.ir.verifier import InvalidTrace
 from jitcore.options import Options
 from jitcore.runtime.compilation import Compilation
@@ -38,6 +40,7 @@ class Cache:
         self.hits = self.misses = self.fallbacks = 0
         self.last: Compilation | None = None
         self.history: deque[str] = deque(maxlen=4 * MAX_ENTRIES)
+        self.sizes_seen = History(options.dynamic)
         self._executors = Selection(options)
         self._hold_inputs = True
         self._warned: set[Refusal] = set()
@@ -47,6 +50,9 @@ class Cache:
         for entry in self.entries:
             if type(found := _admit(entry, fn, args, kwargs)) is not tuple:
                 rejections.append((entry, found))
+                continue
+            if entry.guard_sizes and (failure := entry.guard_sizes(found[0])):
+                rejections.append((entry, failure))
                 continue
             run = entry.run
             if entry.differentiates and _torch.saved_tensor_hooks():
@@ -95,7 +101,8 @@ class Cache:
     def _record(
         self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], rejections: list[tuple[Entry, Any]]
     ) -> Any:
-        recorder = Recorder(strict=self.options.strict)
+        self.sizes_seen.unsteady.update(why.location for _, why in rejections if type(why) is Failure and why.location)
+        recorder = Recorder(strict=self.options.strict, history=self.sizes_seen)
         try:
             result = recorder.run(fn, args, kwargs)
             recording = recorder.finish(result)
@@ -127,17 +134,25 @@ class Cache:
             # The same trace again, and eager ran it: the fault was the compiled code's.
             if (
                 type(failure) is Failure
+                and not failure.on_numbers
                 and failed.compilation
-                and str(failed.compilation.source) == str(recording.trace)
+                and _as_recorded(failed.compilation.source) == _as_recorded(recording.trace)
             ):
                 self.entries = tuple(entry for entry in self.entries if entry is not failed)
                 return Entry(
                     recording, None, Refusal(f"its compiled code failed with {failure.error}", failure.location)
                 )
+        entry = self._build(recording, recording.trace)
+        if entry.refusal and recording.trace.varying and not recording.trace.frozen:
+            self.history.append(f"kept its sizes fixed: {entry.refusal}")
+            entry = self._build(recording, replace(recording.trace, frozen=True))
+        return entry
+
+    def _build(self, recording: Recording, trace: Trace) -> Entry:
         forget = weakref.WeakMethod(self._stop_holding_inputs)
         try:
             compilation = Compilation(
-                recording.trace,
+                trace,
                 self._executors,
                 self.options.passes,
                 hold_inputs=self._hold_inputs,
@@ -150,7 +165,7 @@ class Cache:
             ):
                 raise
             log.debug("compiling %s failed", self.name, exc_info=True)
-            where = next((node.location for node in recording.trace.nodes), None)
+            where = next((node.location for node in trace.nodes), None)
             return Entry(recording, None, Refusal(f"compiling it failed with {type(error).__name__}: {error}", where))
 
     def _stop_holding_inputs(self) -> None:
@@ -165,9 +180,15 @@ def _admit(entry: Entry, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         return None
 
 
+def _as_recorded(source: Trace) -> str:
+    return str(specialise(source, None))
+
+
 def _why(entry: Entry, rejection: Any) -> str:
     if type(rejection) is Failure:
-        return f"{rejection.error.removeprefix('CheckFailed: ')} (at {rejection.location})"
+        return f"{rejection.error.removeprefix('CheckFailed: ')}" + (
+            f" (at {rejection.location})" if rejection.location else ""
+        )
     if rejection is None:
         return "something that it read is gone"
     guard = entry.guards[rejection]

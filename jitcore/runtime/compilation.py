@@ -8,8 +8,9 @@ from functools import cached_property, partial
 
 from jitcore import _torch
 from jitcore.executors.selection import Selection
+from jitcore.ir.sizes import symbols_of
 from jitcore.ir.trace import Kind, Mode, Node, Op, Renaming, Trace
-from jitcore.ir.values import Proxy, Storage, Value
+from jitcore.ir.values import Proxy, Storage, Value, leaves, values_in
 from jitcore.options import Pass
 from jitcore.passes.free_dead_values import free_dead_values
 from jitcore.pipeline import Pipeline
@@ -18,6 +19,11 @@ from jitcore.runtime.autograd import Attach
 from jitcore.runtime.region import CompiledRegion
 
 _COUNT_WRITES = Op("count_writes", _torch.bump_versions, Kind.OPAQUE)
+
+
+def _names_used(nodes: list[Node]) -> set[str]:
+    arguments = [leaf for node in nodes for leaf in leaves((node.args, node.kwargs))]
+    return {item.name for item in (*symbols_of(arguments), *values_in(arguments))}
 
 
 class Compilation:
@@ -37,10 +43,14 @@ class Compilation:
         self.generators = rng.generators(devices)
         volatile: set[Storage] = set() if hold_inputs else {v.storage for v in source.inputs if isinstance(v, Proxy)}
         self.parts: list[CompiledRegion | Node] = []
-        for part in reversed(pipeline.lower(source)):
+        lowered = pipeline.lower(source)
+        self._guards = [part for part in lowered if isinstance(part, Node) and part.op.kind is Kind.NUMBER]
+        for part in reversed(lowered[len(self._guards) :]):
             self.parts.append(part if isinstance(part, Node) else CompiledRegion(part, pipeline, volatile))
             volatile |= {proxy.storage for proxy in part.writes} if isinstance(part, Node) else part.forward.written()
         self.parts.reverse()
+        if self.guards:
+            self.source = replace(source, prologue=f"{source.prologue}\n\n{self.guards}")
         self.regions = [part for part in self.parts if isinstance(part, CompiledRegion)]
         self.executed = free_dead_values(self._splice(-1, "attach", self._attached))
 
@@ -62,7 +72,27 @@ class Compilation:
             for old, new in zip(region.forward.outputs, trace.outputs):
                 renaming.add(old, renaming(new))
             nodes += map(renaming.node, region.views)
-        return replace(self.source.derive(name, nodes, renaming), saved=tuple(saved))
+        return replace(self.source.derive(name, self._with_symbols(nodes), renaming), saved=tuple(saved))
+
+    def _with_symbols(self, nodes: list[Node]) -> list[Node]:
+        """Preceded by those of the guards' nodes that define a number which they use."""
+        if not self._guards:
+            return nodes
+        needed, first = _names_used(nodes), []
+        for node in reversed(self._guards):
+            if any(out.name in needed for out in node.outputs):
+                first.append(replace(node, op=replace(node.op, kind=Kind.OPAQUE)))
+                needed |= _names_used([node])
+        return [*reversed(first), *nodes]
+
+    @cached_property
+    def guards(self) -> Trace | None:
+        """Raises unless the sizes and numbers among the inputs suit this compilation."""
+        return (
+            replace(self.source.derive("guards", self._guards), name="guard_sizes", outputs=())
+            if self._guards
+            else None
+        )
 
     def _attached(self, compiled: CompiledRegion, nodes: list[Node]) -> list[Node]:
         """A region's nodes, with the bookkeeping that autograd would have done."""
@@ -80,7 +110,8 @@ class Compilation:
         op = Op(names.fresh("attach_backward"), Attach(compiled, self._on_overwritten_input), Kind.OPAQUE)
         assert self.source.ambient
         mode = self.source.ambient._replace(grad=True, inference=False)
-        return [*nodes, Node(op, (trace.inputs, trace.outputs, list(trace.saved), *seeds), mode=mode)]
+        numbers = {"numbers": region.symbols} if region.symbols else {}
+        return [*nodes, Node(op, (trace.inputs, trace.outputs, list(trace.saved), *seeds), numbers, mode=mode)]
 
     @cached_property
     def unlowered(self) -> Trace:
@@ -88,7 +119,7 @@ class Compilation:
         nodes = [
             node for part in self.parts for node in ([part] if isinstance(part, Node) else part.region.source.nodes)
         ]
-        return free_dead_values(self.source.derive("record", nodes))
+        return free_dead_values(self.source.derive("record", self._with_symbols(nodes)))
 
     @cached_property
     def forward_traces(self) -> list[Trace]:

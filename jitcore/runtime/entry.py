@@ -9,6 +9,7 @@ from jitcore import codegen
 from jitcore.errors import KernelWarning
 from jitcore.frontend import Recording, Refusal
 from jitcore.interpreter import exceptions
+from jitcore.ir import checks
 from jitcore.ir.printer import Printer
 from jitcore.ir.trace import Location, Trace
 from jitcore.runtime import undo
@@ -20,20 +21,22 @@ class Failure(NamedTuple):
 
     error: str
     location: Location | None
+    on_numbers: bool = False  # a guard on sizes or numbers, which the recorded trace does not show
 
 
 class Executable:
     def __init__(self, trace: Trace, log: undo.Undo, *, retries: bool = True) -> None:
         printer = Printer()
         self.function, self.log = codegen.to_function(trace, printer), log
-        self.nodes = printer.nodes_by_line
+        self.nodes, self.symbolic = printer.nodes_by_line, bool(trace.varying)
+        self.saves = retries and log.needed
         commits = (line for line, node in self.nodes.items() if log.commits(node))
         self.commit_line = min(commits, default=1 << 62) if retries else 0
 
     def __call__(self, inputs: tuple[Any, ...]) -> tuple[Any, ...] | Failure:
-        kept = self.log.save(inputs) if self.log.needed else None
+        kept = self.log.save(inputs) if self.saves else None
         try:
-            return self.function(*inputs)
+            return self.function(*inputs, kept[-1]) if kept and self.log.has_journal else self.function(*inputs)
         except Exception as error:
             step = error.__traceback__ and error.__traceback__.tb_next
             line = step.tb_lineno if step else 0
@@ -47,7 +50,23 @@ class Executable:
                 undo.restore(*kept)
             if isinstance(error, KernelWarning):  # the user's filter has made it an error
                 raise
-            return Failure(f"{type(error).__name__}: {error}", location)
+            on_numbers = line in self.nodes and self.symbolic and self.nodes[line].op.fn in checks.TESTS
+            return Failure(f"{type(error).__name__}: {error}", location, on_numbers)
+
+
+class SizeGuards:
+    def __init__(self, trace: Trace) -> None:
+        printer = Printer()
+        self.function, self.nodes = codegen.to_function(trace, printer), printer.nodes_by_line
+
+    def __call__(self, inputs: tuple[Any, ...]) -> Failure | None:
+        try:
+            self.function(*inputs)
+        except Exception as error:
+            step = error.__traceback__ and error.__traceback__.tb_next
+            node = self.nodes.get(step.tb_lineno if step else 0)
+            return Failure(f"{type(error).__name__}: {error}", node.location if node else None, on_numbers=True)
+        return None
 
 
 class Entry:
@@ -59,11 +78,13 @@ class Entry:
         if compilation is None:
             return
         self.log = undo.Undo(compilation.unlowered, compilation.executed, compilation.generators, recording.has_effects)
+        self.guard_sizes = compilation.guards and SizeGuards(compilation.guards)
         self.differentiates = any(node.observed and node.observed.tracked_results for node in compilation.source.nodes)
         if node := self.log.obstacle:
             reason = f"{node.op} changes an argument in a way that could not be undone if a later check failed"
             self.compilation, self.refusal = None, Refusal(reason, node.location)
         else:
+            compilation.executed = self.log.executed
             self.run = Executable(compilation.executed, self.log)
 
     @cached_property

@@ -33,7 +33,9 @@ class Rerunner:
         self.lost = [n for n in self.written if region.forward.inputs[n].storage in read]
         self.needed = {n for n, proxy in enumerate(region.forward.inputs) if proxy.storage in read}
 
-    def run(self, inputs: Sequence[Tensor], overwritten: Sequence[int], seeds: rng.States) -> Rerun:
+    def run(
+        self, inputs: Sequence[Tensor], numbers: Sequence[Any], overwritten: Sequence[int], seeds: rng.States
+    ) -> Rerun:
         for position in (*self.lost, *(n for n in overwritten if n in self.needed)):
             raise RuntimeError(
                 "this backward pass has to run a jitted call again, but one of its inputs has been modified by an "
@@ -51,7 +53,7 @@ class Rerunner:
         rng.restore(seeds)
         try:
             with modes.mode(inference=False, grad=ambient.grad, autocast=ambient.autocast, attention=ambient.attention):
-                return Rerun(aliases, self.function(*aliases))
+                return Rerun(aliases, self.function(*aliases, *numbers))
         finally:
             rng.restore(now)
 

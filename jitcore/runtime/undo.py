@@ -10,9 +10,11 @@ import torch
 from jitcore import _torch
 from jitcore.ir import checks
 from jitcore.ir.checks import memory_of
+from jitcore.ir.sizes import symbols_of
 from jitcore.ir.trace import Kind, Node, Trace
-from jitcore.ir.values import Proxy
+from jitcore.ir.values import Proxy, leaves
 from jitcore.runtime import rng
+from jitcore.runtime.journal import add_journal
 
 # Ops that reject some floating-point values: on the CPU, and on any device.
 _VALIDATING = ("multinomial", "bernoulli", "normal", "poisson", "binary_cross_entropy", "assert", "hist", "quantile")
@@ -20,14 +22,24 @@ _RAISING = ("linalg", "cholesky", "inverse", "torch.ops.")
 
 
 def is_check(node: Node) -> bool:
-    return node.op in checks.CHECKS or any(is_check(inner) for body in node.op.bodies for inner in body.nodes)
+    """The guards have settled the checks on numbers in a Function that was lowered."""
+    inner = (step for body in node.op.bodies for step in body.nodes) if node.op.kind is Kind.OPAQUE else ()
+    return node.op.fn in checks.TESTS or any(_checks_within(step) for step in inner)
+
+
+def _checks_within(node: Node) -> bool:
+    return node.op.fn in checks.TESTS or any(_checks_within(step) for body in node.op.bodies for step in body.nodes)
 
 
 def _rejects_values_on_host(node: Node) -> bool:
     """Whether Python or a CPU kernel may raise for some values. On a GPU such an error is fatal to the process."""
     tensors = [value for value in node.inputs if isinstance(value, Proxy)]
-    if len(tensors) < len(node.inputs):  # it computes with run-time numbers
-        return True
+    if node.op.kind is Kind.NUMBER or (node.observed is None and node.op.kind is Kind.OPAQUE):
+        return False  # it reads a size, or sits among the checks
+    if node.op.kind is Kind.OPAQUE and (
+        len(tensors) < len(node.inputs) or symbols_of(leaves((node.args, node.kwargs)))
+    ):
+        return True  # it computes with run-time numbers
     if any(tensor.device.type != "cpu" for tensor in tensors):
         return False
     indexes = any(not tensor.dtype.is_floating_point for tensor in tensors)
@@ -44,7 +56,7 @@ class Undo:
     """What an entry has to keep while it runs. Writes after the last point of failure need no copy."""
 
     def __init__(self, trace: Trace, executed: Trace, generators: list[torch.Generator], has_effects: bool) -> None:
-        """`trace` is the source trace with its checks."""
+        """`trace` is the source trace with its checks. What has to run is `self.executed`."""
         nodes = trace.nodes
 
         def must_survive(node: Node) -> bool:
@@ -59,9 +71,10 @@ class Undo:
         self.has_checks = last_check >= 0
         self.obstacle = next((n for n in nodes[: last_check + 1] if n.observed and n.observed.irreversible), None)
         self.storages = {proxy.storage for node in nodes[: last + 1] for proxy in node.writes}
-        self.tensors = [
-            n for n, value in enumerate(trace.inputs) if isinstance(value, Proxy) and value.storage in self.storages
-        ]
+        self.executed, journalled = add_journal(executed, self.storages)
+        self.has_journal = bool(journalled)
+        tensors = ((n, value.storage) for n, value in enumerate(trace.inputs) if isinstance(value, Proxy))
+        self.tensors = [(n, storage not in journalled) for n, storage in tensors if storage in self.storages]
         draws = any(node.op.random or (node.op.kind is Kind.OPAQUE and node.observed) for node in executed.nodes)
         self.generators = generators if draws else []
         self.objects = [n for n, value in enumerate(trace.inputs) if not isinstance(value, Proxy)]
@@ -77,14 +90,21 @@ class Undo:
     def save(self, inputs: Sequence[Any]) -> Any:
         private = [inputs[n] for n in self.objects if isinstance(inputs[n], rng.SOURCES)]
         with _torch.raw():
-            copies = [(inputs[n], memory_of(inputs[n]).clone(), _torch.version(inputs[n])) for n in self.tensors]
-        return rng.save([*self.generators, *private]), copies
+            copies = [
+                (inputs[n], memory_of(inputs[n]).clone() if whole else None, _torch.version(inputs[n]))
+                for n, whole in self.tensors
+            ]
+        return rng.save([*self.generators, *private]), copies, []
 
 
-def restore(states: rng.States, copies: Sequence[tuple[torch.Tensor, torch.Tensor, int]]) -> None:
+def restore(states: rng.States, copies: Sequence[tuple[torch.Tensor, Any, int]], journal: Sequence[Any] = ()) -> None:
     rng.restore(states)
+    with _torch.raw():
+        for step in reversed(journal):
+            step()
     for tensor, copy, version in reversed(copies):
-        with _torch.raw():
-            memory_of(tensor).copy_(copy)
+        if copy is not None:
+            with _torch.raw():
+                memory_of(tensor).copy_(copy)
         if not tensor.is_inference():
             _torch.set_versions((tensor,), (version,))

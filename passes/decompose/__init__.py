@@ -9,6 +9,7 @@ import torch
 
 from jitcore import _torch
 from jitcore.ir import layout, prims
+from jitcore.ir.sizes import Undecided, below
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.values import Proxy, leaves
 from jitcore.passes.decompose import activations, indexing, norms, pointwise, random, reductions  # noqa: F401  (they fill RULES)
@@ -27,12 +28,19 @@ def _claimed(node: Node, claims: Callable[[torch.device], bool]) -> bool:
     if any(isinstance(leaf, (torch.Tensor, complex)) for leaf in leaves((node.args, node.kwargs))):
         return False
     supported = all(t.dtype in prims.DTYPES and not t.lazy for t in tensors)
-    return claims(tensors[0].device) and supported and all(t.numel for t in (*node.inputs, *node.outputs[:1]))
+    filled = all(t.numel != 0 for t in (*node.inputs, *node.outputs[:1]))
+    return claims(tensors[0].device) and supported and filled and all(map(_is_bounded, tensors))
+
+
+def _is_bounded(tensor: Proxy) -> bool:
+    """Whether it can be shown of its symbolic sizes and strides what index arithmetic relies on."""
+    sizes = all(type(size) is int or below(1, size) for size in tensor.shape)
+    return sizes and all(below(-1, stride) for stride in tensor.strides)
 
 
 def _as_views(node: Node, bases: dict[Proxy, Proxy]) -> list[Node] | None:
     base = bases.get(node.inputs[0], node.inputs[0])
-    if any(not out.numel or out.dtype is not base.dtype or out.storage is not base.storage for out in node.outputs):
+    if any(out.numel == 0 or out.dtype is not base.dtype or out.storage is not base.storage for out in node.outputs):
         return None
     bases.update(dict.fromkeys(node.outputs, base))
     view = prims.OPS["strided"]
@@ -48,11 +56,11 @@ def _by_rule(node: Node, trace: Trace, rules: dict[str, Rule]) -> list[Node] | N
     rule = rules.get(name[:-1] if in_place else name)
     if rule is None or any(layout.may_overlap(*t.layout) for t in (*node.outputs, *node.writes)):
         return None
-    if any(t in node.writes for t in leaves(node.kwargs)) or any(out.offset for out in node.outputs):
+    if any(t in node.writes for t in leaves(node.kwargs)) or any(out.offset != 0 for out in node.outputs):
         return None
     try:
         return Emitter(node, name, trace.names, in_place).apply(rule)
-    except Decline:
+    except (Decline, Undecided):
         return None
 
 

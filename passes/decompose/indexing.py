@@ -49,12 +49,12 @@ def _pad(e: Emitter, x: Term, pad: list[int], value: Any = 0) -> Term:
 @rule("slice_backward")
 def _slice_backward(e: Emitter, grad: Term, sizes: Any, dim: int, start: int, end: int, step: int) -> Term:
     require(step == 1)
-    return _embed(e, grad, 0, _along(e, dim, slice(start, end).indices(sizes[dim])[0]))
+    return _embed(e, grad, 0, _along(e, dim, start if start >= 0 else max(start + sizes[dim], 0)))
 
 
 @rule("select_backward")
 def _select_backward(e: Emitter, grad: Term, sizes: Any, dim: int, index: int) -> Term:
-    return _embed(e, _with_unit(grad, dim), 0, _along(e, dim, index % sizes[dim]))
+    return _embed(e, _with_unit(grad, dim), 0, _along(e, dim, index if index >= 0 else index + sizes[dim]))
 
 
 def _take(e: Emitter, x: Term, index: Term, dim: int, *, wraps: bool = False) -> Term:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from jitcore.ir import prims
+from jitcore.ir.sizes import Expression, hint, hints
 from jitcore.ir.values import leaves, map_leaves
 from jitcore.passes.decompose.terms import RULES, Emitter, Term, require, rounded, rule
 
@@ -24,7 +25,7 @@ def common_dtype(*operands: Any) -> torch.dtype:
     tiers = (
         [x.dtype for x in operands if isinstance(x, Term) and x.ndim],
         [x.dtype for x in operands if isinstance(x, Term) and not x.ndim],
-        [of_number[type(x)] for x in operands if type(x) in of_number],
+        [of_number[type(x)] for x in hints(operands) if type(x) in of_number],
     )
     return max((functools.reduce(torch.promote_types, tier) for tier in tiers if tier), key=category)
 
@@ -78,6 +79,7 @@ def _scaled(x: Any, factor: Any) -> Any:
 
 
 def _power(base: Any, exponent: Any) -> Term:
+    require(not isinstance(exponent, Expression))  # eager has other formulas for some
     if exponent in _POWERS and (base.dtype.is_floating_point or exponent in (0, 1, 2, 3)):
         return _POWERS[exponent](base)
     require((base if isinstance(base, Term) else exponent).dtype.is_floating_point)
@@ -96,9 +98,13 @@ _POWERS: dict[Any, Callable[[Term], Term]] = {
 }
 
 
+def _is_safe_divisor(b: Any) -> bool:
+    """Eager raises on integer division by zero, and a kernel could not."""
+    return b > 0 if isinstance(b, Expression) else not isinstance(b, Term) and b not in (0, -1)
+
+
 def _fmod(a: Any, b: Any) -> Term:
-    # Eager raises on integer division by zero, and a kernel could not.
-    require(isinstance(a, Term) and (a.dtype.is_floating_point or (not isinstance(b, Term) and b not in (0, -1))))
+    require(isinstance(a, Term) and (a.dtype.is_floating_point or _is_safe_divisor(b)))
     return a.fmod(b)
 
 
@@ -139,7 +145,7 @@ def _division(e: Emitter, a: Any, b: Any, *, rounding_mode: str | None = None) -
 def _truncating(a: Term, b: Any) -> Term:
     if a.dtype.is_floating_point:
         return (a / b).trunc()
-    require(not isinstance(b, Term) and b not in (0, -1))
+    require(_is_safe_divisor(b))
     return a.quotient(b)
 
 
@@ -228,7 +234,7 @@ def _binary(e: Emitter, a: Any, b: Any, alpha: Any = 1) -> Term:
 def _comparison(e: Emitter, a: Term, b: Any) -> Term:
     dtype = common_dtype(a, b)
     dtype = torch.uint8 if dtype is torch.bool else dtype
-    require(isinstance(b, Term) or type(b) in (bool, int, float))
+    require(isinstance(b, Term) or type(hint(b)) in (bool, int, float))
     return e.pointwise(e.name.rstrip("_"), a.to(dtype), b.to(dtype) if isinstance(b, Term) else rounded(b, dtype))
 
 
@@ -253,9 +259,9 @@ def _select(e: Emitter, test: Term, a: Any, b: Any) -> Term:
 
 def _arange(e: Emitter, *bounds: Any, **options: Any) -> Term:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
-    require(type(start) is int is type(step))
+    require(type(hint(start)) is int is type(hint(step)))
     counted = _scaled(e.iota(e.out.shape, 0), step)
-    return counted + start if start else counted
+    return counted + start if start != 0 else counted
 
 
 def _triangle(e: Emitter, x: Term, diagonal: int = 0) -> Term:

@@ -14,6 +14,7 @@ import torch
 from jitcore import _torch
 from jitcore.ir import layout, prims
 from jitcore.ir.layout import Shape
+from jitcore.ir.sizes import Expression, Size, divides, hint, hints
 from jitcore.ir.trace import Kind, Node, Op, Renaming
 from jitcore.ir.values import Names, Proxy, Storage, leaves, map_leaves
 
@@ -49,6 +50,9 @@ def rule(*names: str, table: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
 
 def as_element(number: Any, dtype: torch.dtype) -> Any:
     """A Python number as an operand of a primitive. Eager's overflow rules vary by op, so it keeps those."""
+    if isinstance(number, Expression):
+        require(dtype.is_floating_point or (dtype is torch.int64 and type(number.hint) is int))
+        return number
     require(type(number) in (bool, int, float))
     if dtype is torch.bool:
         return bool(number)
@@ -117,8 +121,9 @@ class Term:
             source = self.emitter.emit("copy", self.proxy, self.shape, strides=contiguous)
         return source.view(shape, layout.contiguous_strides(tuple(shape)))
 
-    def split(self, dim: int, parts: int) -> Term:
+    def split(self, dim: int, parts: Size) -> Term:
         """One dimension as two, of which the outer has size `parts`."""
+        require(divides(parts, self.shape[dim]))
         (shape, strides), inner = self.proxy.layout, self.shape[dim] // parts
         return self.view(
             (*shape[:dim], parts, inner, *shape[dim + 1 :]), (*strides[:dim], strides[dim] * inner, *strides[dim:])
@@ -127,7 +132,7 @@ class Term:
     def reduce(self, name: str, dims: Sequence[int], *, whole_rows: bool = False) -> Term:
         """Keeps the reduced dimensions. With `whole_rows`, a row stays in one program, to be used again there."""
         dims = [dim for dim in dims if self.shape[dim] > 1]
-        parts, inner, outer = self.in_parts(dims, whole_rows)
+        parts, inner, outer = self.in_parts(dims, whole_rows, pad=name == "sum")
         return parts.reduce_once(name, inner).reduce_once(name, outer).reshape(self.reduced_shape(dims))
 
     def reduce_once(self, name: str, dims: Sequence[int]) -> Term:
@@ -137,36 +142,53 @@ class Term:
     def reduced_shape(self, dims: Sequence[int]) -> list[int]:
         return [1 if dim in dims else size for dim, size in enumerate(self.shape)]
 
-    def in_parts(self, dims: Sequence[int], whole_rows: bool) -> tuple[Term, list[int], list[int]]:
+    def in_parts(self, dims: Sequence[int], whole_rows: bool, pad: bool = False) -> tuple[Term, list[int], list[int]]:
         """A view, the dimensions of it to reduce first, and those that are left for a second step.
 
         Each part is a run of memory, so that a kernel over the rows can also make the first step of a column sum.
+        With `pad`, zeros may fill up the last parts of a symbolic size.
         """
-        strides, count, numel = self.proxy.strides, self.count(dims), self.proxy.numel
-        if numel <= (_SPLIT_WHOLE_ROWS_ABOVE if whole_rows else _SPLIT_ABOVE):
+        shape, strides = hints(self.shape), hints(self.proxy.strides)
+        count, numel = hint(self.count(dims)), math.prod(shape)
+        if not dims or numel <= (_SPLIT_WHOLE_ROWS_ABOVE if whole_rows else _SPLIT_ABOVE):
             return self, list(dims), []
-        innermost = min((d for d in range(self.ndim) if self.shape[d] > 1), key=lambda d: strides[d] or math.inf)
+        innermost = min((d for d in range(self.ndim) if shape[d] > 1), key=lambda d: strides[d] or math.inf)
         side = "along memory" if innermost in dims else "across memory"
         wanted = min(_PARTS * (1 if side == "across memory" else 4), count // _LEAST_PART[side])
         if (
             side == "along memory"
-            and self.shape[innermost] >= _LONG_ROW
-            and _PARTS <= count // self.shape[innermost] <= _SPLIT_ABOVE
+            and shape[innermost] >= _LONG_ROW
+            and _PARTS <= count // shape[innermost] <= _SPLIT_ABOVE
         ):
-            wanted = count // self.shape[innermost]  # one part a row, as the kernel that makes the rows has it
+            wanted = count // shape[innermost]  # one part a row, as the kernel that makes the rows has it
         if numel // count * (4 if whole_rows else 1) >= _ENOUGH_RESULTS[side]:
             return self, list(dims), []
         inner, outer = sorted(dims, key=lambda dim: -strides[dim]), []
-        while len(inner) > 1 and self.shape[inner[0]] <= wanted:
-            wanted //= self.shape[inner[0]]
+        while len(inner) > 1 and shape[inner[0]] <= wanted:
+            wanted //= shape[inner[0]]
             outer.append(inner.pop(0))
-        parts = max((n for n in range(2, wanted + 1) if self.shape[inner[0]] % n == 0), default=1)
+        cut = inner[0]
+        whole, parts = self._parts(cut, wanted, pad)
         if parts == 1:
             return self, inner, outer
-        cut = inner[0]
-        return self.split(cut, parts), [d + (d >= cut) for d in inner], [cut, *(d + (d > cut) for d in outer)]
+        return whole.split(cut, parts), [d + (d >= cut) for d in inner], [cut, *(d + (d > cut) for d in outer)]
 
-    def count(self, dims: Sequence[int]) -> int:
+    def _parts(self, dim: int, wanted: int, pad: bool) -> tuple[Term, Size]:
+        """This or a padded copy, and a number of parts near `wanted` that divides its size."""
+        size = self.shape[dim]
+        if type(size) is int:
+            return self, max((n for n in range(2, wanted + 1) if size % n == 0), default=1)
+        length = 1 << (size.hint // max(wanted, 1)).bit_length()
+        if wanted < 2 or not (pad or divides(length, size)):
+            return self, 1
+        if divides(length, size):
+            return self, size // length
+        parts = size // length + 2  # a symbolic size is never 1
+        shape = (*self.shape[:dim], parts * length, *self.shape[dim + 1 :])
+        zero, strides = as_element(0, self.dtype), layout.preserved_strides(shape, self.proxy.strides)
+        return self.emitter.emit("embed", self.proxy, zero, shape, (0,) * self.ndim, strides=strides), parts
+
+    def count(self, dims: Sequence[int]) -> Size:
         return math.prod(self.shape[dim] for dim in dims)
 
     def sum(self, dims: Sequence[int], *, whole_rows: bool = False) -> Term:
@@ -257,7 +279,7 @@ class Emitter:
             self.write(args[0], results)
         else:
             for out, term in zip(leaves(self.node.result), leaves(results), strict=True):
-                if out is not None and not out.numel:
+                if out is not None and out.numel == 0:
                     self.nodes.append(Node(_EMPTY, out.layout, {"dtype": out.dtype, "device": out.device}, out))
                 elif out is not None:
                     require(term is not None)
@@ -275,6 +297,7 @@ class Emitter:
         if fresh and not viewed and proxy.shape == out.shape and proxy not in self._renaming.values:
             self._renaming.add(proxy, out)
         else:
+            require(layout.broadcast_shape(proxy.shape, out.shape) == out.shape)
             self.append("copy", (proxy, out.shape), out)
 
 
@@ -282,5 +305,6 @@ def rounded(number: Any, dtype: torch.dtype) -> Any:
     """A number as a tensor of `dtype` would hold it."""
     if dtype not in prims.HALVES:
         return number
+    require(not isinstance(number, Expression))
     with _torch.without_modes():
         return torch.tensor(float(number), dtype=torch.float32, device="cpu").to(dtype).item()

@@ -1,0 +1,43 @@
+"""Subscripts with symbolic integers, whose values torch's own indexing would ask for."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _dimensions(item: Any) -> int:
+    """How many of the tensor's dimensions an item of a subscript stands for."""
+    if isinstance(item, list):
+        item = torch.tensor(item)
+    if isinstance(item, Tensor):
+        return item.ndim if item.dtype in (torch.bool, torch.uint8) else 1
+    return int(not (item is None or item is Ellipsis or isinstance(item, bool)))
+
+
+def _select(tensor: Tensor, subscript: Any) -> tuple[Tensor, Any]:
+    """Apply the symbolic integers, and return what is left of the subscript."""
+    items = list(subscript) if isinstance(subscript, tuple) else [subscript]
+    if not any(isinstance(item, torch.SymInt) for item in items):
+        return tensor, subscript
+    for position in reversed([n for n, item in enumerate(items) if isinstance(item, torch.SymInt)]):
+        from_end = any(item is Ellipsis for item in items[:position])
+        dim = -sum(map(_dimensions, items[position:])) if from_end else sum(map(_dimensions, items[:position]))
+        tensor = tensor.select(dim, items.pop(position))
+    return tensor, tuple(items) or Ellipsis
+
+
+def _get(tensor: Tensor, subscript: Any) -> Tensor:
+    selected, rest = _select(tensor, subscript)
+    return selected if rest is Ellipsis and selected is not tensor else selected[rest]
+
+
+def _set(tensor: Tensor, subscript: Any, value: Any) -> None:
+    selected, rest = _select(tensor, subscript)
+    selected[rest] = value
+
+
+KEEPING_SYMBOLS: dict[Any, Any] = {operator.getitem: _get, operator.setitem: _set}
