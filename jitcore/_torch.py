@@ -7,7 +7,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -184,6 +184,17 @@ def written_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Iter
         yield from (v for v in (value if isinstance(value, (list, tuple)) else [value]) if v is not None)
 
 
+@cache
+def composite_kernel(op: OpOverload) -> Any:
+    """For an ATen op on tensors that is only ever other ops, the function that calls those."""
+    has = partial(C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if op.namespace != "aten" or not C._dispatch_has_kernel(op.name()) or not has(_Key.CompositeImplicitAutograd):
+        return None
+    on_tensors = any("Tensor" in str(result.type) for result in op._schema.returns)
+    own_kernel = any(map(has, (_Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd)))
+    return partial(op._op_dk, _Key.CompositeImplicitAutograd) if on_tensors and not own_kernel else None
+
+
 def schema(op: Any) -> Any:
     return op._schema
 
@@ -262,3 +273,27 @@ def python_source(expression: Any) -> str:
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether a tensor is a batch of vmap's, or another wrapper of torch.func."""
     return C._functorch.is_legacy_batchedtensor(tensor) or C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
+_LOCAL = ("wait_tensor", "_wrap_tensor_autograd", "mesh_get_process_group", "check_for_nan")
+
+
+def is_collective(fn: Any) -> bool:
+    return isinstance(fn, OpOverload) and fn.namespace in _COLLECTIVES and fn._opname not in _LOCAL
+
+
+def wait_for(tensor: torch.Tensor) -> None:
+    torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+def is_dtensors_own_work() -> bool:
+    """Whether an op is one that DTensor runs to work out shardings, or on the ranks of a mesh."""
+    frame: Any = sys._getframe()
+    while frame and not frame.f_code.co_filename.endswith(("_sharding_prop.py", "device_mesh.py")):
+        frame = frame.f_back
+    return frame is not None
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base

@@ -18,7 +18,16 @@ from jitcore.ir.printer import Printer
 from jitcore.ir.trace import Trace
 
 _serial = itertools.count()
-_PRIMS = (*prims.OPS.values(), prims.SEED, *checks.CHECKS, checks.CONFORM, checks.REBIND, checks.NAME)
+_PRIMS = (
+    *prims.OPS.values(),
+    prims.SEED,
+    *checks.CHECKS,
+    checks.CONFORM,
+    checks.REBIND,
+    checks.NAME,
+    checks.UNWRAP,
+    checks.WAIT,
+)
 NAMESPACE = {
     "torch": torch,
     "F": torch.nn.functional,

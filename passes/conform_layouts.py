@@ -18,18 +18,20 @@ def conform_layouts(trace: Trace, *, outputs: bool, doubtful_inputs: Collection[
     """With `outputs`, their layouts are relied on too. What is only saved is left to the backward."""
     relied = {value.storage for value in trace.outputs} if outputs else set()
     for node in trace.nodes:
+        if node.op.name.startswith("torch.ops."):  # Python may have been told the sizes that its fake kernel gave
+            relied.update(value.storage for value in node.outputs)
         if node.op.kind is not Kind.LIBRARY or is_view(node):
             relied.update(value.storage for value in node.inputs)
 
-    def checks(values: Iterable[Proxy], location: Location | None) -> tuple[Renaming, list[Node]]:
+    def checks(values: Iterable[Proxy], location: Location | None, origin: str) -> tuple[Renaming, list[Node]]:
         raw = {v: replace(v, name=trace.names.fresh(f"{v.name}_raw")) for v in values if v.storage in relied}
         return Renaming(raw.items()), [
-            Node(CONFORM, (r, v.dtype, *v.layout), {}, v, (), location) for v, r in raw.items()
+            Node(CONFORM, (r, v.dtype, *v.layout, origin), {}, v, (), location) for v, r in raw.items()
         ]
 
-    to_raw, nodes = checks((value for value in trace.inputs if value in doubtful_inputs), None)
+    to_raw, nodes = checks((value for value in trace.inputs if value in doubtful_inputs), None, "the forward")
     inputs = to_raw(trace.inputs)
     for node in trace.nodes:
-        to_raw, after = checks(node.outputs if node.unverified else (), node.location)
+        to_raw, after = checks(node.outputs if node.unverified else (), node.location, node.op.name)
         nodes += [replace(node, result=to_raw(node.result)) if after else node, *after]
     return replace(trace.derive("conform layouts", nodes), inputs=inputs)

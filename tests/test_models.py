@@ -1,5 +1,8 @@
 """Unmodified Hugging Face models, whole in one trace."""
 
+import math
+import os
+
 import oracle
 import pytest
 import torch
@@ -48,3 +51,58 @@ def test_generate_calls_the_compiled_forward():
     for _ in range(2):
         assert torch.equal(*(m.generate(ids, max_new_tokens=4, do_sample=False) for m in (f, model)))
     assert jitcore.cache_info(f).hits >= 4
+
+
+def training(name, lengths, prepare=lambda model: None):
+    def program(jit):
+        model, make_kwargs = MODELS[name]()
+        prepare(model)
+        f = jit(model.to(DEVICE))
+        for length in lengths:
+            kwargs = {key: t.to(DEVICE) for key, t in make_kwargs(2, length).items()}
+            kwargs["input_ids"] = torch.randint_like(kwargs["input_ids"], 3, 100)
+            model.zero_grad()
+            (loss := f(**kwargs).loss).backward()
+            yield loss, [p.grad for p in model.parameters()]
+
+    return program
+
+
+@pytest.mark.parametrize("executor", ["torch", "triton"])
+def test_ten_sequence_lengths_record_twice(executor):
+    (f,) = oracle.check(training("llama", (8, 12, 17, 9, 24, 5, 10, 16, 20, 13)), executor)
+    assert jitcore.cache_info(f).misses == 2
+
+
+def test_experts_do_not_record_again_for_each_routing():
+    (f,) = oracle.check(training("mixtral", [16] * 20, lambda m: m.set_experts_implementation("eager")), "torch")
+    assert jitcore.cache_info(f).misses <= 3
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_pretrained_model_generates_eagers_tokens(cache):
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(DEVICE).eval()
+    except OSError:
+        if not os.environ.get("JITCORE_OFFLINE"):
+            raise
+        pytest.skip("the model cannot be downloaded")
+    f, prompt = jitcore.jit(model, strict=True), torch.tensor([[464, 3139, 286, 4881, 318]], device=DEVICE)
+    options = {"max_new_tokens": 40, "do_sample": False, "cache_implementation": cache, "disable_compile": True}
+    got, want = (m.generate(prompt, return_dict_in_generate=True, **options) for m in (f, model))
+    assert got.sequences.shape == (1, 45) and torch.equal(got.sequences, want.sequences)
+    assert jitcore.cache_info(f).misses <= 4
+
+
+def test_a_static_cache_is_written_in_place_and_never_copied():
+    model = MODELS["gpt2"]()[0].eval()
+    f, cache = jitcore.jit(model, strict=True), transformers.StaticCache(model.config, max_cache_len=64)
+    with torch.no_grad():
+        for _ in range(3):
+            f(torch.tensor([[5]]), past_key_values=cache)
+        keys, hits = cache.layers[0].keys, jitcore.cache_info(f).hits
+        with torch.profiler.profile(record_shapes=True) as profile:
+            f(torch.tensor([[6]]), past_key_values=cache)
+    assert jitcore.cache_info(f).hits == hits + 1 and cache.layers[0].keys is keys and keys[0, 0, 3].any()
+    copied = [event.input_shapes[0] for event in profile.events() if event.name in ("aten::copy_", "aten::clone")]
+    assert copied and all(math.prod(shape) < keys.numel() for shape in copied)

@@ -145,8 +145,8 @@ def test_broadcast_cotangents_are_read_in_place():
 def test_a_result_takes_the_buffer_of_a_temporary_that_dies(monkeypatch):
     shared, run = [], program.TritonProgram._run
 
-    def watched(self, variant, inputs):
-        outputs = run(self, variant, inputs)
+    def watched(self, variant, inputs, reuse):
+        outputs = run(self, variant, inputs, reuse)
         shared.append(any(out is tensor for out in outputs for tensor in inputs))
         return outputs
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from jitcore._torch import FakeTensor
+from jitcore.ir import wrapping
 from jitcore.ir.printer import tuple_source
-from jitcore.ir.trace import Node
-from jitcore.ir.values import Proxy, Storage
+from jitcore.ir.values import Proxy, plain_of, storages_of
 
 if TYPE_CHECKING:
     from jitcore.frontend.recorder import Recorder
@@ -46,20 +46,22 @@ def sharing(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[tup
     return overlaps([extent(tensor) for tensor in tensors], written)
 
 
-def _written(nodes: list[Node]) -> set[Storage]:
-    return {proxy.storage for node in nodes for proxy in node.writes}
+def sharing_within(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[tuple[int, int, int]]:
+    return sharing([part for tensor in tensors for part in wrapping.plain_tensors(tensor)], written)
 
 
 def guard(recorder: Recorder) -> None:
     builder, shadows = recorder.builder, recorder.shadows
-    proxies = [value for value in builder.inputs if isinstance(value, Proxy)]
-    storages = _written(builder.nodes)
+    inputs = [value for value in builder.inputs if isinstance(value, Proxy)]
+    proxies = plain_of(inputs)
+    storages = storages_of(proxy for node in builder.nodes for proxy in node.writes)
     written = tuple(i for i, proxy in enumerate(proxies) if proxy.storage in storages)
     if not written or len(proxies) < 2:
         return
     pattern = overlaps([builder.extents[proxy] for proxy in proxies], written)
     if any(proxies[first].storage is not proxies[other].storage for first, other, _ in pattern):
         recorder.stop("it writes to memory that two separate storages share")
-    tensors = tuple_source([shadows.expression(builder.inputs[proxy]) for proxy in proxies])
-    failure = f"{shadows.script.constant(sharing)}({tensors}, {written}) != {pattern}"
+    tensors = tuple_source([shadows.expression(builder.inputs[proxy]) for proxy in inputs])
+    find = sharing_within if any(proxy.wrapping for proxy in inputs) else sharing
+    failure = f"{shadows.script.constant(find)}({tensors}, {written}) != {pattern}"
     shadows.guard(failure, "the tensors that it writes overlap the others as before")

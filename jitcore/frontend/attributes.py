@@ -17,6 +17,7 @@ from jitcore import _torch
 from jitcore.frontend import data, kinds, tensors
 from jitcore.frontend.registry import family, lookaside, methods
 from jitcore.interpreter import MISSING
+from jitcore.ir import wrapping
 
 if TYPE_CHECKING:
     from jitcore.frontend.recorder import Recorder
@@ -61,12 +62,14 @@ def _is_data_descriptor(rec: Recorder, found: Any) -> bool:
 @lookaside(getattr)
 def get_attribute(rec: Recorder, fn: Any, obj: Any, name: str, /, *default: Any) -> Any:
     name = _checked(rec, name)
-    if type(obj) in kinds.ATOMS or kinds.is_a(obj, kinds.TYPE_FORMS) or kinds.is_numpy_scalar(obj):
+    if type(obj) in kinds.ATOMS or kinds.is_a(obj, kinds.TYPE_FORMS) or kinds.is_foreign_value(obj):
         if not callable(value := getattr(obj, name, *default)):
             rec.builder.settle(obj)
         if rec.shadows.get(obj):
             rec.shadows.pin(obj)
         return value
+    if kinds.is_tensor(obj) and (found := tensors.read_wrapper(rec, obj, name)) is not MISSING:
+        return found
     try:
         try:
             return rec.call(rec.class_attribute(type(obj), "__getattribute__"), obj, name)
@@ -234,7 +237,9 @@ def _write_class(cls: type, name: str, value: Any) -> None:
 def _setattr(rec: Recorder, fn: Any, obj: Any, name: str, /, *value: Any) -> None:
     shadows, effects = rec.shadows, rec.effects
     found = rec.class_attribute(type(obj), name)
-    if fn.__objclass__ in weakref.ProxyTypes:
+    if wrapping.is_wrapper(obj) and getattr(found, "__objclass__", None) is not _torch.TensorBase:
+        rec.give_up(f"it sets an attribute of a {type(obj).__name__}", fn, obj, name, *value)
+    elif fn.__objclass__ in weakref.ProxyTypes:
         rec.give_up(f"it writes to {kinds.describe(obj)}", fn, obj, name, *value)
     elif found is not MISSING and _is_data_descriptor(rec, found):
         if (write := rec.special(found, "__set__" if value else "__delete__")) is MISSING:

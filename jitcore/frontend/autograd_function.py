@@ -112,6 +112,8 @@ def _finish_backward(recorder: Recorder, cls: Any, result: Any) -> tuple[Trace, 
         node.op.kind is Kind.OPAQUE and not all(isinstance(v, Proxy) for v in node.outputs) for node in builder.nodes
     ):
         recorder.stop("it depends on values")
+    if any(node.op.kind is Kind.OPAQUE and node.observed and node.observed.communicates for node in builder.nodes):
+        recorder.stop("it communicates in place")
     name = builder.names.fresh(f"{cls.__name__}_backward")
     trace = Trace(name, tuple(builder.inputs), builder.nodes, outputs, builder.names)
     return trace, shadows.script.finish([], "None")[0]
@@ -232,6 +234,7 @@ def _close(
     op = Op(builder.names.fresh(f"{cls.__name__}_apply"), call, Kind.SOURCE, bodies=(forward,))
     if any(node.op.kind is Kind.OPAQUE for node in inner):
         op = opaque(op)
+    watch.communicates |= any(node.observed and node.observed.communicates for node in inner)
     written = {proxy.storage for node in inner for proxy in node.writes}
     writes = tuple(value for value in inputs if isinstance(value, Proxy) and value.storage in written)
     result, _ = builder.finish(Node(op, inputs, writes=writes), watch, (result, tuple(extras.values())))

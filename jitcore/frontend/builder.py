@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from jitcore import _torch, codegen, modes
-from jitcore.frontend import aliasing, kinds
+from jitcore.frontend import aliasing, kinds, subclasses
 from jitcore.frontend.numbers import distinct_copy
-from jitcore.ir import checks
+from jitcore.ir import checks, wrapping
 from jitcore.ir.trace import Kind, Node, Observed, Op
 from jitcore.ir.values import Names, Proxy, Storage, Value, leaves, map_leaves, values_in
 
@@ -29,15 +29,12 @@ def type_name(obj: Any) -> str:
 
 
 def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), _torch.storage_id(tensor)
-
-
-def unsupported_tensor(tensor: torch.Tensor) -> str | None:
-    if type(tensor) not in kinds.PLAIN_TENSORS:
-        return f"the tensor subclass {type(tensor).__name__}"
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        return "a sparse, nested or quantized tensor"
-    return None
+    wrapped = (
+        (wrapping.state(tensor), subclasses.fingerprint(tensor)[1:])
+        if wrapping.is_wrapper(tensor)
+        else _torch.storage_id(tensor)
+    )
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), wrapped
 
 
 class Builder:
@@ -72,13 +69,23 @@ class Builder:
         # Tensors are held weakly, so that recording frees activations when eager would.
         reference: Callable[[], Any] = weakref.ref(obj) if kinds.is_tensor(obj) else lambda: obj
         if kinds.is_tensor(obj):
-            storage = self._storages.setdefault(obj.untyped_storage(), Storage())
-            layout = tuple(obj.shape), obj.stride(), obj.storage_offset()
-            value = Proxy(name, obj.dtype, obj.device, *layout, storage, _torch.has_lazy_bits(obj))
+            value = self._proxy(obj, name)
         if not hint:
             self._unnamed.add(value)
         self.table[id(obj)] = reference, value
         return value
+
+    def _proxy(self, tensor: Any, name: str) -> Proxy:
+        layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+        if not wrapping.is_wrapper(tensor):
+            storage = self._storages.setdefault(tensor.untyped_storage(), Storage())
+            return Proxy(name, tensor.dtype, tensor.device, *layout, storage, _torch.has_lazy_bits(tensor))
+        recipe = wrapping.Wrapping(tensor).keep(tensor)
+        inner = tuple(self._proxy(getattr(tensor, part), self.names.fresh(f"{name}_{part}")) for part in recipe.names)
+        # A wrapper has no memory, and need not share its storage object with its views.
+        storage = self._storages.setdefault(_torch.view_base(tensor).untyped_storage(), Storage())
+        storage = inner[0].storage if recipe.pending else storage
+        return Proxy(name, tensor.dtype, tensor.device, *layout, storage, wrapping=recipe, inner=inner)
 
     def suggest_name(self, obj: Any, name: str) -> None:
         if (value := self.known(obj)) in self._unnamed and name.strip("_"):
@@ -91,22 +98,27 @@ class Builder:
             return value
         recorder = self.recorder
         shadow = recorder.shadows.get(obj)
-        if kinds.is_tensor(obj) and (problem := unsupported_tensor(obj)):
+        if kinds.is_tensor(obj) and (problem := subclasses.unsupported(obj)):
             return recorder.stop(f"it uses {problem}")
         if shadow is None and not recorder.pure:
             return recorder.stop(f"it uses {kinds.describe(obj)} that was made out of the interpreter's sight")
         value = self.define(obj, shadow.path.removeprefix("self.") if shadow else "")
         self.inputs[value] = obj
         if shadow and isinstance(value, Proxy):
-            self.extents[value] = aliasing.extent(obj)
+            self.extents.update(zip(value.plain, map(aliasing.extent, wrapping.plain_tensors(obj))))
             self._guard_tensor(value, obj, shadow)
         return value
 
     def _guard_tensor(self, proxy: Proxy, tensor: torch.Tensor, shadow: Shadow) -> None:
         shadows, facts = self.recorder.shadows, proxy.describe().removeprefix(f"{proxy.name}: ")
-        summary = _torch.fingerprint
+        if proxy.wrapping and all(member.wrapping.complete for member in proxy.family if member.wrapping):
+            expected = shadows.script.constant(subclasses.attributes(tensor), f"{proxy.name}_attributes")
+            failure = f"{shadows.script.constant(subclasses.attributes)}({shadow.variable}) != {expected}"
+            shadows.guard(failure, f"the attributes of {shadow.path} are the same")
+        home: Any = subclasses if proxy.wrapping else _torch
+        summary = home.fingerprint
         if self.recorder.varying.input_tensor(proxy, tensor, shadow):
-            summary, facts = _torch.unsized_fingerprint, f"{facts.partition('[')[0]} with {proxy.ndim} dimensions"
+            summary, facts = home.unsized_fingerprint, f"{facts.partition('[')[0]} with {proxy.ndim} dimensions"
         expected = shadows.script.constant([summary(tensor)], f"{proxy.name}_facts")
         failure = f"{shadows.script.constant(summary)}({shadow.variable}) not in {expected}"
         shadows.guard(failure, f"{shadow.path} is {facts}" + (", requiring grad" if tensor.requires_grad else ""))
@@ -119,7 +131,7 @@ class Builder:
         return Node(checks.CHECK_NUMBER if kind is Kind.NUMBER else checks.CHECK, (value, expected))
 
     def is_input_storage(self, storage: Storage) -> bool:
-        return any(isinstance(value, Proxy) and value.storage is storage for value in self.inputs)
+        return any(isinstance(value, Proxy) and storage in value.storages for value in self.inputs)
 
     def settle(self, obj: Any) -> None:
         """Turn a run-time number into a constant, by a check."""
@@ -152,7 +164,9 @@ class Builder:
         """Arguments with values in place of tensors and run-time objects."""
         return map_leaves(lambda x: self.known(x) or (self.value_of(x) if needs_value(x) else x), tree)
 
-    def record(self, op: Op, arguments: Any, run: Callable[[], Any], writes: Any = ()) -> Any:
+    def record(
+        self, op: Op, arguments: Any, run: Callable[[], Any], writes: Any = (), *, communicates: bool = False
+    ) -> Any:
         """Run a call and append its node. `arguments` is `(args, kwargs)`, of tensors, atoms and run-time objects.
 
         `writes` names the tensors that it writes without counting a new version.
@@ -162,6 +176,10 @@ class Builder:
         if recorder.refusal:
             return run()
         watch = Watch(self, [leaf for leaf in leaves(arguments) if kinds.is_tensor(leaf)])
+        watch.communicates |= communicates
+        if watch.communicates and self.checkpointed:
+            recorder.stop("a checkpointed function may communicate, which eager would do again in the backward")
+            return run()
         try:
             with self.around(arguments):
                 result = run()
@@ -184,7 +202,7 @@ class Builder:
             if kinds.is_tensor(item):
                 if self.known(item):
                     return None, item
-                if problem := unsupported_tensor(item):
+                if problem := subclasses.unsupported(item):
                     return self.recorder.stop(f"{node.op} returns {problem}"), item
                 proxy = self.define(item)
                 tracked.update([proxy] if item.requires_grad else [])
@@ -212,9 +230,15 @@ class Builder:
         node.mode, node.writes = watch.mode, values_in((node.writes, watch.writes()))
         reshaped = watch.reshaped()
         old = [p for p in node.writes if watch.mode.grad and watch.after_requires_grad(p)]
-        old += [self.known(tensor) for tensor in reshaped]
+        old += [
+            *(self.known(t) for t in reshaped if not watch.has_only_new_attributes(t)),
+            *(p for p in node.writes if p.wrapping),
+        ]
         irreversible = any(self.is_input_storage(proxy.storage) for proxy in old)
-        node.observed = Observed(watch.tracked, frozenset(tracked), self.recorder.may_catch(), irreversible)
+        predictable = any(map(wrapping.is_wrapper, reshaped)) and _follows_from_layouts(node)
+        node.observed = Observed(
+            watch.tracked, frozenset(tracked), self.recorder.may_catch(), irreversible, watch.communicates, predictable
+        )
         objects = [out for out in node.outputs if not isinstance(out, Proxy)]
         # A Function that stays a source node has computed its numbers from sizes alone.
         returns_objects = bool(objects) and not (
@@ -235,6 +259,11 @@ class Builder:
         if self.checkpointed and any(self.is_input_storage(proxy.storage) for proxy in node.writes):
             self.recorder.stop("a checkpointed function writes to an older tensor, which eager would do twice")
         return result
+
+
+def _follows_from_layouts(node: Node) -> bool:
+    wrappers = (v.wrapping for v in node.inputs if isinstance(v, Proxy) and v.wrapping)
+    return all(recipe.complete for recipe in wrappers) and not _sizes_may_follow_values(node)
 
 
 def _sizes_may_follow_values(node: Node) -> bool:
@@ -268,7 +297,11 @@ class Watch:
     def __init__(self, builder: Builder, tensors: list[torch.Tensor]) -> None:
         self.mode = modes.current(builder.cast_lifetime)
         self._before = {builder.known(t): (t, _torch.version(t), _geometry(t)) for t in tensors}
+        self._wrapped = {
+            id(t): [(p, _torch.fingerprint(p)) for p in wrapping.family(t)] for t in tensors if wrapping.is_wrapper(t)
+        }
         self.tracked = {proxy: _is_leaf(t) for proxy, (t, _, _) in self._before.items() if t.requires_grad}
+        self.communicates = any(proxy.wrapping and proxy.wrapping.distributed for proxy in self._before if proxy)
         if self.mode.casts is not None:  # autocast caches the casts of leaves alone
             for proxy in self.tracked.keys() & builder.inputs.keys():
                 builder.recorder.shadows.attribute(self._before[proxy][0], "is_leaf")
@@ -278,6 +311,13 @@ class Watch:
 
     def reshaped(self) -> list[torch.Tensor]:
         return [t for t, _, geometry in self._before.values() if _geometry(t) != geometry]
+
+    def has_only_new_attributes(self, tensor: torch.Tensor) -> bool:
+        """For a wrapper that has changed: whether putting back its `__dict__` would undo that."""
+        parts = self._wrapped.get(id(tensor), [])
+        return bool(parts) and all(
+            _torch.fingerprint(p) == was and "__slots__" not in vars(type(p)) for p, was in parts
+        )
 
     def after_requires_grad(self, proxy: Proxy) -> bool:
         return proxy in self._before and self._before[proxy][0].requires_grad

@@ -14,7 +14,7 @@ from torch.torch_version import TorchVersion
 from jitcore.frontend import kinds
 from jitcore.frontend.builder import Watch
 from jitcore.interpreter import MISSING
-from jitcore.ir.trace import Node
+from jitcore.ir.trace import Kind, Node
 from jitcore.ir.values import leaves, values_in
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def is_data(rec: Recorder, value: Any, numbers: list[Any], *, by_identity: bool 
     With `by_identity`, objects that hash and compare by identity count as data, as in a dict key.
     """
     cls = type(value)
-    if cls in kinds.ATOMS or kinds.is_numpy_scalar(value):
+    if cls in kinds.ATOMS or kinds.is_foreign_value(value):
         numbers += [value] if rec.builder.known(value) else []
         return True
     if depth > 50:

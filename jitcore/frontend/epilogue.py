@@ -54,7 +54,7 @@ class Rebuilder:
         if shadow or value:
             name = self._remember(obj, self.script.names.fresh(shadow.variable if shadow else value.name))
             self.parameters[name] = obj
-            if not shadow and kinds.is_tensor(obj):
+            if not shadow and kinds.is_tensor(obj) and not value.wrapping:
                 self._fill_attributes(obj, name)
             return name
         if type(obj) is tuple:

@@ -13,6 +13,7 @@ import torch
 
 from jitcore._torch import FakeTensor, OpOverload, OpOverloadPacket
 from jitcore.interpreter import MISSING
+from jitcore.ir.wrapping import is_placement
 
 SCALARS = (int, float, complex, str)
 ATOMS = frozenset(
@@ -66,6 +67,11 @@ def is_numpy_scalar(value: Any) -> bool:
     )
 
 
+def is_foreign_value(value: Any) -> bool:
+    """Immutable, and compared by value, but of a class from a module that may never be imported."""
+    return is_numpy_scalar(value) or is_placement(value)
+
+
 def is_atom(value: Any) -> bool:
     """Immutable all the way down, so that a guard can compare it and a trace can hold it."""
     kind = type(value)
@@ -73,7 +79,7 @@ def is_atom(value: Any) -> bool:
         return all(map(is_atom, value))
     if kind is slice:
         return is_atom((value.start, value.stop, value.step))
-    return kind in ATOMS or is_numpy_scalar(value)
+    return kind in ATOMS or is_foreign_value(value)
 
 
 def is_bound_builtin(value: Any) -> bool:

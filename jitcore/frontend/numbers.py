@@ -12,6 +12,10 @@ class _Unshared(int):
     __slots__ = ()
 
 
+class _Text(str):
+    __slots__ = ()
+
+
 def _distinct_int(value: int) -> int:
     if abs(value) >> sys.int_info.bits_per_digit:
         return int(_Unshared(value))
@@ -26,7 +30,7 @@ def distinct_copy(value: Any) -> Any:
     if type(value) is int:
         return _distinct_int(value)
     if type(value) is str:
-        copy, again = "".join([*value]), "".join([*value])
+        copy, again = (str.__str__(_Text(value)) for _ in range(2))
     else:
         copy, again = (marshal.loads(marshal.dumps(value)) for _ in range(2))
     return None if copy is again else copy

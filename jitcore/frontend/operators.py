@@ -186,7 +186,7 @@ def _power(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _truth(rec: Recorder, fn: Any, value: Any = False, /) -> bool:
     if kinds.is_tensor(value):
         result = tensors.call(rec, operator.truth, value)
-    elif type(value) in kinds.ATOMS or kinds.is_numpy_scalar(value):
+    elif type(value) in kinds.ATOMS or kinds.is_foreign_value(value):
         result = data.pure(rec, operator.truth, value)
     elif (method := rec.special(value, "__bool__")) is not MISSING:
         if type(result := rec.call(method)) is not bool:

@@ -15,6 +15,7 @@ from jitcore.frontend import data, kinds, reach
 from jitcore.frontend.builder import Watch, needs_value, opaque
 from jitcore.frontend.registry import family, lookaside
 from jitcore.interpreter import MISSING
+from jitcore.ir import checks
 from jitcore.ir.trace import Kind, Node
 from jitcore.ir.values import Proxy, leaves, map_leaves
 
@@ -310,6 +311,22 @@ def read_attribute(rec: Recorder, tensor: Any, descriptor: Any) -> Any:
         if rec.shadows.get(tensor) and not any(builder.known(tensor) in node.writes for node in builder.nodes):
             return rec.shadows.slot(tensor, descriptor)
     return rec.give_up(f"it reads a tensor's {name}", descriptor.__get__, tensor)
+
+
+def read_wrapper(rec: Recorder, tensor: Any, name: str) -> Any:
+    """One of the tensors in a wrapper that the trace knows, or MISSING for any other attribute."""
+    proxy = rec.builder.known(tensor)
+    if proxy is None or proxy.wrapping is None:
+        return MISSING
+    if name in proxy.wrapping.names:
+        return call_opaque(rec, getattr, tensor, name)
+    if name not in (*getattr(type(tensor), "__slots__", ()), *vars(tensor), "__dict__"):
+        return MISSING
+    changed = any(node.op is checks.REBIND and node.result is proxy for node in rec.builder.nodes)
+    if changed or not (rec.shadows.get(tensor) or proxy.wrapping.complete):
+        rec.stop(f"it reads the {name} of a {type(tensor).__name__}, which an op has set")
+    rec.varying.frozen |= tensor in rec.varying and not rec.shadows.get(tensor)  # it may hold sizes
+    return MISSING
 
 
 def write_attribute(rec: Recorder, tensor: Any, name: str, value: Any) -> None:

@@ -47,16 +47,19 @@ class Varying:
         """Whether its layout is left to the trace's own guards."""
         if self.observer is None:
             return False
-        variation = self.observer.tensor(shadow.path, proxy.layout)
         is_state = isinstance(tensor, torch.nn.Parameter) or shadow.is_module_state
-        if self.everything and not is_state:
-            variation = Variation(None, tuple(count or -1 for count in variation.sizes or [0] * proxy.ndim))
-        elif any(declared := self.declared.get(shadow.source) or _torch.marked_dynamic(tensor)):
-            counts = zip(variation.sizes or [0] * proxy.ndim, declared)
-            variation = Variation(None, tuple(count or -wanted for count, wanted in counts))
-        if not _has_changed(variation, proxy):
+        declared = self.declared.get(shadow.source) or _torch.marked_dynamic(tensor)
+        found = {}
+        for position, member in enumerate(proxy.family):
+            variation = self.observer.tensor((shadow.path, position), member.layout)
+            alike = declared if member.ndim == proxy.ndim else ()
+            if any(wanted := (True,) * member.ndim if self.everything and not is_state else alike):
+                counts = zip(variation.sizes or [0] * member.ndim, wanted)
+                variation = Variation(None, tuple(count or -expected for count, expected in counts))
+            found[member] = variation if variation.sizes else Variation(None, (0,) * member.ndim, (0,) * member.ndim)
+        if not any(_has_changed(variation, member) for member, variation in found.items()):
             return False
-        self.values[proxy] = variation
+        self.values.update(found.items())
         self._note_exact(f"({shadow.variable}.shape, {shadow.variable}.stride()) != {proxy.layout}")
         return True
 
@@ -91,13 +94,13 @@ class Varying:
         for position, out in enumerate(node.outputs):
             key = node.location, node.op.name, position
             if isinstance(out, Proxy):
-                variation = self.observer.tensor(key, out.layout, node.location)
-                if inherited or _has_changed(variation, out):
-                    self.values[out] = variation
+                found = {m: self.observer.tensor((key, n), m.layout, node.location) for n, m in enumerate(out.family)}
+                if inherited or any(_has_changed(variation, member) for member, variation in found.items()):
+                    self.values.update(found.items())
             elif node.op.bodies and out in numbers and node.op.kind is Kind.SOURCE:
                 self.values[out] = Variation(numbers[out])
-            elif len(node.outputs) == 1 and (found := self.observer.number(key, numbers.get(out), node.location)):
-                self.values[out] = found
+            elif len(node.outputs) == 1 and (number := self.observer.number(key, numbers.get(out), node.location)):
+                self.values[out] = number
 
     def takes(self, values: Any) -> bool:
         """Whether lowering can give an op these arguments."""

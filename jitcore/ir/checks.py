@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitcore.ir import layout
+from jitcore.ir import layout, wrapping
 from jitcore.ir.layout import Shape
 from jitcore.ir.trace import Kind, Op
 
@@ -46,6 +46,11 @@ def check_layout(tensor: Any, dtype: torch.dtype, shape: Shape, strides: Shape, 
         raise CheckFailed(f"{name} no longer has shape {list(shape)} and strides {strides}")
 
 
+def check_wrapping(tensor: Any, expected: wrapping.Wrapping, name: str) -> None:
+    if not wrapping.is_wrapper(tensor) or wrapping.Wrapping(tensor) != expected:
+        raise CheckFailed(f"{name} is no longer a {expected.cls.__name__} with the same context")
+
+
 def check_raises(kind: type, message: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     try:
         fn(*args, **kwargs)
@@ -55,10 +60,10 @@ def check_raises(kind: type, message: str, fn: Callable[..., Any], /, *args: Any
     raise CheckFailed(f"an op no longer raises this {kind.__name__}")
 
 
-def conform(tensor: Tensor, dtype: torch.dtype, shape: Shape, strides: Shape) -> Tensor:
+def conform(tensor: Tensor, dtype: torch.dtype, shape: Shape, strides: Shape, origin: str = "an op") -> Tensor:
     """`tensor` with exactly these strides. It copies only where a fake kernel mispredicted a library's layout."""
     if tensor.shape != shape or tensor.dtype is not dtype:
-        raise CheckFailed(f"an op returned {tensor.dtype}{list(tensor.shape)}, its fake kernel {dtype}{list(shape)}")
+        raise CheckFailed(f"{origin} returned {tensor.dtype}{list(tensor.shape)}, its fake kernel {dtype}{list(shape)}")
     if tensor.stride() == strides:
         return tensor
     if layout.equivalent(shape, tensor.stride(), strides):
@@ -84,11 +89,12 @@ def name(number: Any) -> Any:
     return number
 
 
-TESTS = (check, assume, check_layout, check_raises)
-CHECK, ASSUME, CHECK_LAYOUT, CHECK_RAISES = CHECKS = tuple(
+TESTS = (check, assume, check_layout, check_wrapping, check_raises)
+CHECK, ASSUME, CHECK_LAYOUT, CHECK_WRAPPING, CHECK_RAISES = CHECKS = tuple(
     Op(f"prims.{fn.__name__}", fn, Kind.OPAQUE, ordered=True) for fn in TESTS
 )
 CHECK_NUMBER = Op(CHECK.name, check, Kind.NUMBER, ordered=True)
 NAME = Op("prims.name", name, Kind.OPAQUE)
+UNWRAP, WAIT = (Op(f"prims.{fn.__name__}", fn, Kind.OPAQUE) for fn in (wrapping.unwrap, wrapping.wait))
 CONFORM = Op("prims.conform", conform, Kind.LIBRARY)
 REBIND = Op("prims.rebind", rebind, Kind.OPAQUE)

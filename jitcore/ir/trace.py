@@ -44,6 +44,8 @@ class Observed(NamedTuple):
     tracked_results: frozenset[Proxy] = frozenset()
     caught: bool = False  # the program would handle an exception raised here
     irreversible: bool = False  # it changed an input in a way that cannot be undone
+    communicates: bool = False  # it may run a collective
+    predictable: bool = False  # it has to stay opaque, but the layouts of its results follow from its arguments'
 
 
 class Variation(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import keyword
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -64,6 +64,22 @@ class Proxy(Value):
     offset: Size = 0
     storage: Storage = field(default_factory=Storage)
     lazy: bool = False  # a conjugate or negative bit is set, so its memory is not its values
+    wrapping: Any = None  # for a subclass that wraps the tensors of `inner`, how to make it again
+    inner: tuple[Proxy, ...] = ()
+
+    @property
+    def family(self) -> tuple[Proxy, ...]:
+        """Itself and all that it wraps."""
+        return (self, *(member for part in self.inner for member in part.family))
+
+    @property
+    def plain(self) -> tuple[Proxy, ...]:
+        """The tensors that hold its elements."""
+        return tuple(member for member in self.family if member.wrapping is None)
+
+    @property
+    def storages(self) -> set[Storage]:
+        return {member.storage for member in self.family}
 
     @property
     def ndim(self) -> int:
@@ -84,7 +100,8 @@ class Proxy(Value):
 
     def describe(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
-        return f"{self.name}: {self.device} {dtype}{list(self.shape)} strides {self.strides}"
+        kind = f" in a {self.wrapping.cls.__name__}" if self.wrapping else ""
+        return f"{self.name}: {self.device} {dtype}{list(self.shape)} strides {self.strides}{kind}"
 
 
 class Sizes(tuple[Any, ...]):
@@ -122,3 +139,12 @@ def leaves(tree: Any) -> Iterator[Any]:
 def values_in(tree: Any) -> tuple[Any, ...]:
     """The distinct Values among the leaves, in order."""
     return tuple(dict.fromkeys(leaf for leaf in leaves(tree) if isinstance(leaf, Value)))
+
+
+def plain_of(proxies: Iterable[Any]) -> tuple[Any, ...]:
+    """With each wrapper replaced by the tensors that hold its elements. None stays."""
+    return tuple(part for proxy in proxies for part in (proxy.plain if proxy else [None]))
+
+
+def storages_of(values: Iterable[Any]) -> set[Storage]:
+    return {storage for value in values if isinstance(value, Proxy) for storage in value.storages}

@@ -23,6 +23,7 @@ from jitcore.ir.sizes import Expression, Size, Sym, hint, hints
 from jitcore.ir.trace import Kind, Location, Node, Op, Trace, Variation
 from jitcore.ir.values import Proxy, Value, leaves, map_leaves
 from jitcore.lowering.symbols import Symbols
+from jitcore.lowering.wrappers import unwrapping
 
 _ARITHMETIC = "add sub mul floordiv mod iadd isub imul ifloordiv imod neg pos abs eq ne lt le gt ge truth"
 _ON_INTEGERS: dict[Any, Callable[..., Any]] = {
@@ -53,8 +54,10 @@ class Numbers:
         self._stages: dict[Value, int] = {}
         for proxy in (value for value in self.varying if isinstance(value, Proxy)):  # after an earlier attempt
             proxy.shape, proxy.strides, proxy.offset = hints(proxy.shape), hints(proxy.strides), hint(proxy.offset)
-        for value in (value for value in trace.inputs if value in self.varying):
-            self._bind(value, [], None)
+        for value in trace.inputs:
+            for member in self._open(value, None, checked=False):
+                if member in self.varying:
+                    self._bind(member, [], None)
 
     def resolve(self, tree: Any) -> Any:
         return map_leaves(lambda leaf: self.values.get(leaf, leaf) if type(leaf) is Value else leaf, tree)
@@ -69,14 +72,22 @@ class Numbers:
         """Name what varies of an opaque node's results. `inferred` are the layouts that follow from its arguments."""
         self.symbols.stage += 1
         given = [*leaves(self.resolve((node.args, node.kwargs)))]
+        given = [member for leaf in given for member in (leaf.family if isinstance(leaf, Proxy) else [leaf])]
         near = [size for leaf in given for size in (leaf.shape if isinstance(leaf, Proxy) else [leaf])]
-        for out in node.outputs:
+        for out in (member for whole in node.outputs for member in self._open(whole, node.location, checked)):
             if out in inferred:
                 out.shape, out.strides = inferred[out]
             elif out in self.varying and not (self.frozen and isinstance(out, Proxy)):
                 self._bind(out, [size for size in near if type(size) in (int, Sym)], node.location)
             elif checked and isinstance(out, Proxy):
                 self._check_layout(out, node.location)
+
+    def _open(self, value: Value, location: Location | None, checked: bool) -> tuple[Any, ...]:
+        """A value and all that it wraps, which from here on have names."""
+        if not isinstance(value, Proxy):
+            return (value,)
+        self.hoisted[self.symbols.stage] += unwrapping(value, location, checked=checked)
+        return value.family
 
     def _check_layout(self, proxy: Proxy, location: Location | None) -> None:
         test = Node(checks.CHECK_LAYOUT, (proxy, proxy.dtype, *proxy.layout, proxy.name), location=location)

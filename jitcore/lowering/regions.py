@@ -13,12 +13,13 @@ from jitcore import _torch, modes
 from jitcore.ir import checks
 from jitcore.ir.sizes import Symbol
 from jitcore.ir.trace import Kind, Mode, Node, Trace, free_values, symbols_in
-from jitcore.ir.values import Proxy, Value, map_leaves, values_in
+from jitcore.ir.values import Proxy, Value, map_leaves, plain_of, values_in
 from jitcore.lowering.escapes import find_exits
 from jitcore.lowering.numbers import Numbers
 from jitcore.lowering.replay import Replay
 from jitcore.lowering.tape import Tape
 from jitcore.lowering.tracer import Specialised, Tracer, Unlowerable
+from jitcore.lowering.wrappers import is_portable
 
 log = logging.getLogger(__name__)
 _MAX_RESTARTS = 8
@@ -30,6 +31,7 @@ class Region:
 
     source: Trace
     forward: Trace  # its `saved` are the residuals of `tape.derivative`
+    outputs: tuple[Proxy, ...]  # like the inputs of `source` they may be wrappers, unlike those of `forward`
     tape: Tape | None
     views: list[Node]
     counted: tuple[Proxy, ...]  # the inputs whose version eager would bump
@@ -88,7 +90,9 @@ def _lower_span(trace: Trace, span: list[Node], used_later: Any, numbers: Number
                 torch.clear_autocast_cache()
     if any(replay.fakes[proxy].grad_fn is not step for proxy, step in zip(inputs, histories)):
         raise Unlowerable("it rewrites the history of an older tensor", layout_known=True)
-    forward = Trace("forward", inputs, tracer.nodes, outputs, trace.names, "lower")
+    if not all(is_portable(m.wrapping) for proxy in (*inputs, *outputs) for m in proxy.family if m.wrapping):
+        raise Unlowerable("a wrapper whose context holds tensors enters or leaves it")
+    forward = Trace("forward", plain_of(inputs), tracer.nodes, plain_of(outputs), trace.names, "lower")
     counted = tuple(proxy for proxy in inputs if _torch.version(replay.fakes[proxy]))
     differentiable = [proxy for proxy in outputs if replay.fakes[proxy].requires_grad]
     if any(replay.fakes[proxy].grad_fn is None for proxy in differentiable):
@@ -97,13 +101,18 @@ def _lower_span(trace: Trace, span: list[Node], used_later: Any, numbers: Number
     forward.saved = tape.derivative.residuals if tape else ()
     source = Trace("region", inputs, nodes, tuple(differentiable), trace.names, ambient=trace.ambient)
     assert nodes[0].mode
-    return Region(source, forward, tape, views, counted, nodes[0].mode, replay.backward_traces)
+    return Region(source, forward, outputs, tape, views, counted, nodes[0].mode, replay.backward_traces)
 
 
 def _must_stay_opaque(node: Node) -> bool:
     if node.op.kind is Kind.NUMBER:
         return False
     if node.op.kind is not Kind.SOURCE or any(isinstance(value, Proxy) and value.lazy for value in node.inputs):
+        return True
+    wrapped = (
+        m.wrapping for v in (*node.inputs, *node.outputs) if isinstance(v, Proxy) for m in v.family if m.wrapping
+    )
+    if any(recipe.differentiates_inside or not recipe.complete for recipe in wrapped):
         return True
     # The backward that a custom op registers is Python that nothing guards.
     return node.op.name.startswith("torch.ops.") and bool(
@@ -127,7 +136,7 @@ def _with_checks(nodes: list[Node], varying: Any) -> list[Node]:
 
 def _layout_follows_from_arguments(node: Node) -> bool:
     """For a node that was opaque from the start."""
-    if node.op is checks.REBIND:
+    if node.op is checks.REBIND or (node.observed and node.observed.predictable):
         return True
     return node.op.fn is getattr and all(isinstance(value, Proxy) for value in values_in(node.args))
 
@@ -205,7 +214,7 @@ class _Lowering:
         return map_leaves(lambda leaf: self.numbers.symbols.simplify(leaf, stage), tree)
 
     def _simplify_layouts(self, values: Any, stage: int) -> None:
-        for proxy in (value for value in values if isinstance(value, Proxy)):
+        for proxy in (member for value in values if isinstance(value, Proxy) for member in value.family):
             proxy.shape, proxy.strides, proxy.offset = self._simplified((*proxy.layout, proxy.offset), stage)
 
     def _finish_region(self, region: Region, stage: int) -> Region:
@@ -215,9 +224,12 @@ class _Lowering:
         for trace in traces:
             trace.nodes = [self._resolved(node, stage) for node in trace.nodes]
         if region.tape:
-            self._simplify_layouts(region.tape.cotangents, stage)
+            self._simplify_layouts((*region.tape.cotangents, *region.tape.derivative.gradients), stage)
         region.views = [self._resolved(node, stage) for node in region.views]
-        region.source.symbols = symbols_in([n for trace in traces for n in trace.nodes], region.source.inputs)
+        region.source.symbols = symbols_in(
+            [n for trace in traces for n in trace.nodes],
+            [m for proxy in (*region.source.inputs, *region.outputs) for m in proxy.family],
+        )
         return region
 
     def _finish_node(self, node: Node, stage: int) -> Node:

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 
 from jitcore import _torch, modes
-from jitcore.ir import layout
+from jitcore.ir import layout, wrapping
 from jitcore.ir.layout import Layout
 from jitcore.ir.sizes import hint, hints
 from jitcore.ir.trace import Kind, Node, Renaming, Trace, symbols_in
-from jitcore.ir.values import Proxy, Value, map_leaves
+from jitcore.ir.values import Proxy, Storage, Value, map_leaves, storages_of
 from jitcore.lowering.indexing import KEEPING_SYMBOLS
 from jitcore.lowering.numbers import Numbers
 from jitcore.lowering.tracer import Specialised, Tracer, Unlowerable, aten, library_op, symbolic_strides
+from jitcore.lowering.wrappers import members
 
 
 def _pairs(pattern: Any, result: Any) -> list[tuple[Proxy, Any]]:
@@ -27,6 +28,13 @@ def _pairs(pattern: Any, result: Any) -> list[tuple[Proxy, Any]]:
             raise Unlowerable("its fake kernel returns something else")
         return [pair for part, item in zip(pattern, result) for pair in _pairs(part, item)]
     return [] if pattern is None else [(pattern, result)]
+
+
+def _with_members(pairs: list[tuple[Proxy, Any]]) -> list[tuple[Proxy, Any]]:
+    found = [members(seen, fake) for seen, fake in pairs]
+    if None in found:
+        raise Unlowerable("it wraps its results differently on fake tensors")
+    return [pair for family in found for pair in family or ()]
 
 
 def _facts(proxy: Proxy) -> tuple[Any, ...]:
@@ -83,8 +91,9 @@ class Replay:
         self.fakes = {value: self.stand_in(value) for value in node.inputs if isinstance(value, Proxy)}
         found = {}
         with contextlib.suppress(Exception), self.tracer.active():
-            for seen, fake in _pairs(node.result, self._call(replace(node, mode=node.mode._replace(grad=False)))):
-                if isinstance(seen, Proxy) and hints((got := self.tracer.geometry(fake))[0]) == hints(seen.shape):
+            pairs = _pairs(node.result, self._call(replace(node, mode=node.mode._replace(grad=False))))
+            for seen, fake in _with_members([pair for pair in pairs if isinstance(pair[0], Proxy)]):
+                if hints((got := self.tracer.geometry(fake))[0]) == hints(seen.shape):
                     found[seen] = got[0], symbolic_strides(got[0], hints(seen.strides), got[1])
         self.tracer.symbols.collect(node.location)
         return found
@@ -128,6 +137,7 @@ class Replay:
             self.numbers.evaluate(node, self.stand_in)
             return
         start, fakes_start = len(tracer.nodes), len(tracer.fakes)
+        tracer.has_dtensors |= bool(node.observed and node.observed.communicates)
         pairs = self._results(node)
         corrections = self._corrections(node, pairs, start)
         if corrections:
@@ -147,19 +157,28 @@ class Replay:
         self._adopt(node, pairs, start, fakes_start, verified=not corrections)
 
     def _results(self, node: Node) -> list[tuple[Proxy, Any]]:
+        wrappers = [self.fakes[value] for value in node.inputs if isinstance(value, Proxy) and value.wrapping]
+        before = [*map(wrapping.state, wrappers)]
         pairs = _pairs(node.result, self._call(node))
+        if before != [*map(wrapping.state, wrappers)]:
+            raise Unlowerable("it changes a wrapper in place")
         numbers: dict[Value, Any] = {
             seen: self.tracer.symbols.from_torch(got) for seen, got in pairs if not isinstance(seen, Proxy)
         }
         self.numbers.values.update(numbers)
-        return [(seen, fake) for seen, fake in pairs if seen not in numbers]
+        return _with_members([(seen, fake) for seen, fake in pairs if seen not in numbers])
 
     def _corrections(self, node: Node, pairs: list[tuple[Proxy, Any]], start: int) -> dict[tuple[int, int], Any]:
         """The strides to force on ATen results so that they match the observed ones."""
-        assert node.observed
         tracer, found = self.tracer, {}
-        given = {value.storage for value in node.inputs if isinstance(value, Proxy)}
+        given = storages_of(node.inputs)
         for seen, fake in pairs:
+            if seen in node.outputs:
+                self._check_history(node, seen, fake, given)
+            if seen.wrapping:
+                if map_leaves(hint, tracer.geometry(fake)[:2]) != map_leaves(hint, seen.layout):
+                    raise Unlowerable("its fake kernel lays out a wrapper differently")
+                continue
             got = tracer.proxy_of(fake)
             if not isinstance(got, Proxy) or _facts(got) != _facts(seen):
                 raise Unlowerable("its fake kernel gives another dtype or shape")
@@ -168,12 +187,6 @@ class Replay:
                 hint(got.offset) != hint(seen.offset) and seen.numel != 0
             ):
                 raise Unlowerable("its fake kernel aliases differently")
-            if any(fake is self.fakes.get(value) for value in node.inputs):
-                raise Unlowerable("its fake kernel returns its argument")
-            if not node.op.bodies and fake.requires_grad != (seen in node.observed.tracked_results):
-                raise Unlowerable("it tracks gradients differently on fake tensors")
-            if fake.requires_grad and fake.is_leaf and not aliases:
-                raise Unlowerable("it makes a leaf", layout_known=True)
             if (guessed := hints(got.strides)) != (strides := hints(seen.strides)):
                 index = next((i for i in range(start, len(tracer.nodes)) if got in tracer.nodes[i].outputs), None)
                 shared = index is None or any(value.storage is got.storage for value in tracer.nodes[index].inputs)
@@ -182,18 +195,27 @@ class Replay:
                 found[index, tracer.nodes[index].outputs.index(got)] = strides
         return found
 
+    def _check_history(self, node: Node, seen: Proxy, fake: torch.Tensor, given: set[Storage]) -> None:
+        assert node.observed
+        if any(fake is self.fakes.get(value) for value in node.inputs):
+            raise Unlowerable("its fake kernel returns its argument")
+        if not node.op.bodies and fake.requires_grad != (seen in node.observed.tracked_results):
+            raise Unlowerable("it tracks gradients differently on fake tensors")
+        if fake.requires_grad and fake.is_leaf and seen.storage not in given:
+            raise Unlowerable("it makes a leaf", layout_known=True)
+
     def _adopt(self, node: Node, pairs: list[tuple[Proxy, Any]], start: int, fakes_start: int, verified: bool) -> None:
         """Let the ATen nodes define the source node's own proxies."""
         tracer = self.tracer
         self.fakes.update(pairs)
         for seen, fake in pairs if self.numbers.varying else ():
-            got = tracer.proxy_of(fake)
-            if seen not in self.numbers.varying and got.layout != seen.layout:
+            shape, strides, offset = tracer.geometry(fake)
+            if seen not in self.numbers.varying and (shape, strides) != seen.layout:
                 raise Unlowerable("its sizes vary, though the recording took them for constants")
-            seen.shape, seen.strides = got.layout
-            seen.offset = got.offset if seen.numel != 0 else seen.offset
+            seen.shape, seen.strides, seen.offset = shape, strides, offset if seen.numel != 0 else seen.offset
         if node in self.repeated:
             return
+        pairs = [pair for pair in pairs if not pair[0].wrapping]
         makers = {out: lowered for lowered in tracer.nodes[start:] for out in lowered.outputs}
         renaming = Renaming()
         aliases = []

@@ -11,7 +11,7 @@ import torch
 
 from jitcore import _torch
 from jitcore.ir import sizes
-from jitcore.ir.sizes import Expression, Factor, Formula, Size, Sym, Symbol
+from jitcore.ir.sizes import Factor, Formula, Size, Sym, Symbol
 from jitcore.ir.trace import Location
 from jitcore.ir.values import Names
 

@@ -14,12 +14,13 @@ from jitcore.ir import layout
 from jitcore.ir.layout import Shape
 from jitcore.ir.sizes import Formula
 from jitcore.ir.trace import Location, Node, Trace, free_values
-from jitcore.ir.values import Proxy
+from jitcore.ir.values import Proxy, plain_of
 from jitcore.lowering.replay import Replay
 from jitcore.lowering.tracer import Specialised, Unlowerable
+from jitcore.lowering.wrappers import Outline
 
-# For each differentiable output, the strides of its cotangent, or None if it has none.
-Cotangents = tuple[Shape | None, ...]
+# For each differentiable output, the strides of its cotangent or the outline of a wrapper, or None if it has none.
+Cotangents = tuple[Shape | Outline | None, ...]
 
 
 @dataclass
@@ -27,7 +28,20 @@ class Derivative:
     trace: Trace  # from residuals, then cotangents, to a gradient or None for each differentiable input
     residuals: tuple[Proxy, ...]  # the forward values that eager's backward reads
     guards: list[Callable[[], Any]]  # each returns None while a custom backward would still do the same
+    gradients: tuple[Any, ...]  # each a proxy or None, of whose plain tensors the trace's outputs consist
     conditions: list[Formula] = field(default_factory=list)  # on the symbols
+
+
+def _outline(proxy: Proxy) -> Outline:
+    if proxy.wrapping and proxy.wrapping.pending:
+        return _outline(proxy.inner[0])
+    strides = layout.preserved_strides(*proxy.layout)
+    return Outline(proxy.dtype, proxy.device, proxy.shape, strides, proxy.wrapping, tuple(map(_outline, proxy.inner)))
+
+
+def _natural(output: Proxy) -> Shape | Outline:
+    outline = _outline(output)
+    return outline if outline.wrapping else outline.strides
 
 
 class Tape:
@@ -44,7 +58,7 @@ class Tape:
 
     @property
     def natural(self) -> Cotangents:
-        return tuple(layout.preserved_strides(*output.layout) for output in self.outputs)
+        return tuple(map(_natural, self.outputs))
 
     @property
     def cotangents(self) -> tuple[Proxy, ...]:
@@ -61,7 +75,9 @@ class Tape:
     def _differentiate(self, layouts: Cotangents, blame: bool) -> Derivative:
         replay, tracer = self.replay, self.replay.tracer
         given = [(output, strides) for output, strides in zip(self.outputs, layouts) if strides is not None]
-        cotangents = [Proxy(tracer.names.fresh(f"grad_{o.name}"), o.dtype, o.device, o.shape, s) for o, s in given]
+        outlines = [(o, s if type(s) is Outline else Outline(o.dtype, o.device, o.shape, s)) for o, s in given]
+        wrapped = [outline.proxy(tracer.names, f"grad_{output.name}") for output, outline in outlines]
+        cotangents = plain_of(wrapped)
         at: list[Any] = [None]
         steps: list[int] = []
         fixing: list[Node] = []
@@ -76,7 +92,7 @@ class Tape:
                 fixing.append(at[0])
             at[0] = replay.running_backward()
 
-        roots = [replay.fakes[output] for output, _ in given]
+        roots, seeds = [replay.fakes[output] for output, _ in given], [*map(tracer.placeholder, wrapped)]
         with (
             tracer.active(),
             modes.mode(inference=False, autocast=()),
@@ -86,9 +102,8 @@ class Tape:
             hooks = [node.register_prehook(track) for node in _graph(roots)]
             try:
                 leaves = [replay.fakes[value] for value in self.inputs]
-                seeds = [tracer.placeholder(cotangent) for cotangent in cotangents]
                 grads = torch.autograd.grad(roots, leaves, seeds, retain_graph=True, allow_unused=True)
-                outputs = tuple(map(tracer.proxy_of, grads))
+                outputs = plain_of(gradients := tuple(map(tracer.proxy_of, grads)))
             except (Exception, Stopped) as error:
                 raise Unlowerable(f"its backward cannot be traced: {error}", at[0], layout_known=True) from error
             finally:
@@ -104,7 +119,7 @@ class Tape:
         trace = Trace("backward", (*residuals, *cotangents), nodes, outputs, tracer.names, "lower", boxed=True)
         if trace.written() & {value.storage for value in trace.inputs}:
             raise Unlowerable("a backward writes to a saved tensor or a cotangent", layout_known=True)
-        return Derivative(trace, residuals, guards)
+        return Derivative(trace, residuals, guards, gradients)
 
     def _structure(self) -> tuple[list[tuple[int, ...]], list[int]]:
         """For each output: the outputs that it was computed from, and a bit for each step that saves tensors."""

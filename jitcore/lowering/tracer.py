@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from jitcore import _torch, codegen
-from jitcore.ir import layout, prims
+from jitcore.ir import layout, prims, wrapping
 from jitcore.ir.layout import Shape
 from jitcore.ir.sizes import Size, hint, hints
 from jitcore.ir.trace import Kind, Location, Node, Op, Renaming, is_view
 from jitcore.ir.values import Names, Proxy, Storage, leaves, map_leaves
 from jitcore.lowering import gradient_layouts
 from jitcore.lowering.symbols import Symbols
+from jitcore.lowering.wrappers import is_portable
 from jitcore.quiet import alone_and_quiet
 
 aten = torch.ops.aten
@@ -68,6 +69,7 @@ class Tracer(_torch.TorchDispatchMode):
         self.proxies: dict[int, Proxy] = {}
         self.storages: dict[int, Storage] = {}
         self.forward = True
+        self.has_dtensors = False
         self.locate: Callable[[], Location | None] = lambda: None
         self.corrections: dict[tuple[int, int], Shape] = {}  # observed strides, by node and result number
 
@@ -89,6 +91,10 @@ class Tracer(_torch.TorchDispatchMode):
 
     def placeholder(self, proxy: Proxy) -> torch.Tensor:
         geometry = map_leaves(self.symbols.to_torch, (*proxy.layout, proxy.offset))
+        if proxy.wrapping:
+            inner = [self.placeholder(part) for part in proxy.inner]
+            self.has_dtensors |= proxy.wrapping.distributed
+            return inner[0] if proxy.wrapping.pending else proxy.wrapping(*geometry[:2], *inner)
         with self._symbolically():
             self.bind(fake := _torch.fake_like(self.fake_mode, proxy, *geometry), proxy)
         return fake
@@ -104,9 +110,18 @@ class Tracer(_torch.TorchDispatchMode):
     def proxy_of(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return self.symbols.from_torch(leaf)
+        if wrapping.is_wrapper(leaf):
+            return self._describe(leaf)
         if id(leaf) not in self.proxies:
             raise Unlowerable("it uses a tensor that is not among its arguments")
         return self.proxies[id(leaf)]
+
+    def _describe(self, fake: Any) -> Proxy:
+        """A wrapper, which no node defines."""
+        if not is_portable(recipe := wrapping.Wrapping(fake)):
+            raise Unlowerable(f"it makes a {type(fake).__name__} whose context holds tensors or sizes")
+        inner = tuple(map(self.proxy_of, wrapping.inner_tensors(fake)))
+        return Proxy(self.names.fresh(), fake.dtype, fake.device, *self.geometry(fake), wrapping=recipe, inner=inner)
 
     def rename(self, start: int, fakes_start: int, renaming: Renaming) -> None:
         """Apply a renaming to the nodes and fake tensors made since the given counts."""
@@ -176,8 +191,14 @@ class Tracer(_torch.TorchDispatchMode):
         return {(len(self.nodes), n): real for n, real in wrong}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace == "prim":
+        if any(hasattr(cls, "__tensor_flatten__") for cls in types):
+            self.has_dtensors |= any(cls.__name__ == "DTensor" for cls in types)
+            return NotImplemented  # the subclass goes first, and its ops on what it wraps come here
+        if func.namespace == "prim" or (self.has_dtensors and _torch.is_dtensors_own_work()):
             return func(*args, **kwargs or {})
+        if composite := _torch.composite_kernel(func):  # a subclass calls these below autograd, where they stay whole
+            with self:
+                return composite(*args, **kwargs or {})
         with self._symbolically():
             return self._trace(func, args, kwargs or {})
 
@@ -185,11 +206,13 @@ class Tracer(_torch.TorchDispatchMode):
         if func is aten.lift_fresh.default:
             return args[0] if id(args[0]) in self.proxies else self._constant(args[0])
         name = _torch.schema(func).name
-        if "rnn" in name or name in ("aten::set_", "aten::resize_", "aten::resize_as_"):
+        if "rnn" in name or func.namespace == "c10d" or name in ("aten::set_", "aten::resize_", "aten::resize_as_"):
             raise Unlowerable(f"{func} depends on more than its arguments")
         symbols = map_leaves(self.proxy_of, (args, kwargs))
         if self.forward and gradient_layouts.needs_eager_autograd(func, args, symbols):
             raise Unlowerable(f"{func} would give its gradient other strides", layout_known=True)
+        if self.has_dtensors and library_op(func).random:
+            raise Unlowerable("DTensor keeps the state of its generator in Python")
         written = list(_torch.written_arguments(func, args, kwargs))
         result = func(*args, **kwargs)
         if func is aten.detach.default:

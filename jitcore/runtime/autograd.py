@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 
 from jitcore import _torch
+from jitcore.ir import wrapping
+from jitcore.ir.values import storages_of
 from jitcore.runtime import rng
 from jitcore.runtime.region import CompiledRegion
 from jitcore.runtime.rerun import Rerun, Rerunner
@@ -42,21 +44,26 @@ class Attach:
         self.compiled, self.tape = compiled, compiled.tape
         self.natural = self.tape.natural
         self.on_overwritten_input = on_overwritten_input
-        forward = compiled.stages[-1]
-        self.tracked = [forward.inputs.index(proxy) for proxy in self.tape.inputs]
-        self.differentiable = [compiled.region.forward.outputs.index(proxy) for proxy in self.tape.outputs]
+        forward, region = compiled.stages[-1], compiled.region
+        self.tracked = [region.source.inputs.index(proxy) for proxy in self.tape.inputs]
+        self.differentiable = [region.outputs.index(proxy) for proxy in self.tape.outputs]
         self.slots = {proxy: slot for slot, proxy in enumerate(compiled.saved)}
         # What the caller can reach, and so overwrite, of the saved memory: inputs first, then outputs.
-        self.visible = (*forward.inputs, *forward.outputs)
-        self.watched = [
-            n for n, proxy in enumerate(self.visible) if proxy.storage in {p.storage for p in forward.saved}
-        ]
+        self.visible = (*region.source.inputs, *compiled.renaming(region.outputs))
+        self.memory = [storages_of(compiled.renaming(proxy.plain)) for proxy in self.visible]
+        saved = storages_of(forward.saved)
+        self.watched = [n for n, storages in enumerate(self.memory) if storages & saved]
         self.shared = [slot for slot, proxy in enumerate(forward.saved) if proxy in self.visible]
         self.observable = sorted({index for above in self.tape.upstream for index in above})
         self.order = sorted(range(len(self.differentiable)), key=lambda index: len(self.tape.upstream[index]))
 
     @cached_property
     def rerunner(self) -> Rerunner:
+        if self.compiled.communicates:
+            raise RuntimeError(
+                "this backward pass has to run a jitted call again in eager, which would repeat its collectives; "
+                "call the function without jit"
+            )
         if self.compiled.draws_in_kernels:
             raise RuntimeError(
                 "this backward pass has to run a jitted call again in eager, which cannot draw the numbers that its "
@@ -83,7 +90,13 @@ class Attach:
 
 def _alias(tensor: Tensor) -> Tensor:
     """The same memory and version, without a history that could come to refer to us."""
-    return tensor if tensor.is_leaf and tensor.requires_grad else tensor.detach()
+    if tensor.is_leaf and (tensor.requires_grad or type(tensor) is not Tensor):  # a subclass may lack `detach`
+        return tensor
+    return tensor.detach()
+
+
+def _untied(tensor: Tensor) -> Tensor:
+    return _torch.untied_alias(tensor) if type(tensor) is Tensor else tensor
 
 
 class Pending:
@@ -100,7 +113,7 @@ class Pending:
             n: (_alias(visible[n]), _torch.version(visible[n])) for n in (*range(len(inputs)), *attach.watched)
         }
         # Kept for the backward passes that run the region again.
-        self.inputs = [self.watched[n][0] if t.is_leaf else _torch.untied_alias(t) for n, t in enumerate(inputs)]
+        self.inputs = [self.watched[n][0] if t.is_leaf else _untied(t) for n, t in enumerate(inputs)]
         self.spent = 0
         self.numbers: Sequence[Any] = ()  # the values of the region's symbols
         self.observable: list[tuple[Any, dict[int, Any]]] = []
@@ -125,7 +138,7 @@ class Pending:
 
     def _run_again(self) -> Rerun:
         if self.rerun is None:
-            if len(self.inputs) != len(self.attach.compiled.region.forward.inputs):
+            if len(self.inputs) != len(self.attach.compiled.region.source.inputs):
                 raise RuntimeError(_FREED)
             overwritten = self._overwritten(range(len(self.inputs)))
             self.rerun = self.attach.rerunner.run(self.inputs, self.numbers, overwritten, self.seeds)
@@ -146,13 +159,13 @@ class Pending:
         if steps & self.spent:
             raise RuntimeError(_FREED)
         exact = self._is_observed()
-        backward, laid_out = None, list(grads)
+        backward, laid_out = None, present
         if (
             not exact
             and not (torch.is_grad_enabled() and (steps or any(g.requires_grad for g in present)))
             and all(map(_is_plain, present))
         ):
-            backward = compiled.backward_for_tensors(laid_out, self.numbers)
+            backward, laid_out = compiled.backward_for_tensors(grads, self.numbers)
         if backward is None:
             result = self._run_again().to_inputs(grads, attach.tracked, attach.observable if exact else ())
             self.rerun = None
@@ -160,7 +173,7 @@ class Pending:
             return result
         self._check_versions(backward.held)
         compiled.last_backward = backward
-        boxed = [*(self.saved[attach.slots[proxy]] for proxy in backward.held), *(g for g in laid_out if g is not None)]
+        boxed = [*(self.saved[attach.slots[proxy]] for proxy in backward.held), *laid_out]
         self._spend(steps)
         with _torch.raw():
             return backward.run(boxed, *self.numbers)
@@ -169,8 +182,8 @@ class Pending:
         attach = self.attach
         for position in self._overwritten(attach.watched) if held else ():
             proxy = attach.visible[position]
-            if any(value.storage is proxy.storage for value in held):
-                by_eager = any(value.storage is proxy.storage for value in attach.compiled.region.forward.saved)
+            if attach.memory[position] & storages_of(held):
+                by_eager = attach.memory[position] & storages_of(attach.compiled.region.forward.saved)
                 ours = not by_eager and position < len(self.inputs)
                 if ours:
                     attach.on_overwritten_input()
@@ -192,6 +205,9 @@ class Pending:
 
 
 def _is_plain(grad: Tensor) -> bool:
+    """Whether compiled code can take it, or what it wraps."""
+    if wrapping.is_wrapper(grad):
+        return all(map(_is_plain, wrapping.inner_tensors(grad)))
     plain = (
         type(grad) in (Tensor, torch.nn.Parameter) and grad.layout is torch.strided and not _torch.has_lazy_bits(grad)
     )

@@ -6,6 +6,7 @@ import logging
 import warnings
 import weakref
 from collections import deque
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from jitcore.interpreter import exceptions
 from jitcore.ir.trace import Trace, specialise
 from jitcore.ir.verifier import InvalidTrace
 from jitcore.options import Options
+from jitcore.runtime.collectives import Exchanges
 from jitcore.runtime.compilation import Compilation
 from jitcore.runtime.entry import Entry, Failure
 
@@ -47,6 +49,7 @@ class Cache:
 
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rejections: list[tuple[Entry, Any]] = []
+        exchanges = None
         for entry in self.entries:
             if type(found := _admit(entry, fn, args, kwargs)) is not tuple:
                 rejections.append((entry, found))
@@ -57,10 +60,13 @@ class Cache:
             run = entry.run
             if entry.differentiates and _torch.saved_tensor_hooks():
                 if entry.log.has_checks:  # the hooks would also see what a failed attempt saved
-                    return self._in_eager(Refusal("it checks values under saved-tensor hooks", None), fn, args, kwargs)
+                    refusal = Refusal("it checks values under saved-tensor hooks", None)
+                    return self._in_eager(refusal, fn, args, kwargs, exchanges)
                 run = entry.run_unlowered
-            if type(outputs := run(found[0])) is Failure:
+            outputs = run.exchanging(found[0], exchanges) if exchanges or run.takes_exchanges else run(found[0])
+            if type(outputs) is Failure:
                 rejections.append((entry, outputs))
+                exchanges = outputs.exchanges
                 continue
             result = entry.epilogue(*found[1], *outputs)
             self.hits += 1
@@ -70,16 +76,19 @@ class Cache:
             return result
         for entry in self.refusals:
             if entry.refusal and type(_admit(entry, fn, args, kwargs)) is tuple:
-                return self._in_eager(entry.refusal, fn, args, kwargs)
+                return self._in_eager(entry.refusal, fn, args, kwargs, exchanges)
         if len(self.entries) + len(self.refusals) >= MAX_ENTRIES:
             limit = Refusal(f"it has been recorded {MAX_ENTRIES} times; explain() says why", None)
-            return self._in_eager(limit, fn, args, kwargs)
-        return self._record(fn, args, kwargs, rejections)
+            return self._in_eager(limit, fn, args, kwargs, exchanges)
+        return self._record(fn, args, kwargs, rejections, exchanges)
 
-    def _in_eager(self, refusal: Refusal, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _in_eager(
+        self, refusal: Refusal, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], exchanges: Exchanges | None
+    ) -> Any:
         if self.options.strict:
             raise self._error(refusal)
-        result = fn(*args, **kwargs)
+        with exchanges.rewound().while_behind() if exchanges else nullcontext():
+            result = fn(*args, **kwargs)
         self._fell_back(refusal)
         return result
 
@@ -99,10 +108,17 @@ class Cache:
                 warnings.warn(message, FallbackWarning, stacklevel=5)
 
     def _record(
-        self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], rejections: list[tuple[Entry, Any]]
+        self,
+        fn: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        rejections: list[tuple[Entry, Any]],
+        exchanges: Exchanges | None,
     ) -> Any:
         self.sizes_seen.unsteady.update(why.location for _, why in rejections if type(why) is Failure and why.location)
         recorder = Recorder(strict=self.options.strict, history=self.sizes_seen)
+        if exchanges:
+            recorder.builder.around = exchanges.rewound().while_behind
         try:
             result = recorder.run(fn, args, kwargs)
             recording = recorder.finish(result)

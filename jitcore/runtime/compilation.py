@@ -8,9 +8,11 @@ from functools import cached_property, partial
 
 from jitcore import _torch
 from jitcore.executors.selection import Selection
+from jitcore.ir import checks
 from jitcore.ir.sizes import symbols_of
 from jitcore.ir.trace import Kind, Mode, Node, Op, Renaming, Trace
-from jitcore.ir.values import Proxy, Storage, Value, leaves, values_in
+from jitcore.ir.values import Proxy, Storage, Value, leaves, storages_of, values_in
+from jitcore.lowering.wrappers import rewrapping, unwrapping
 from jitcore.options import Pass
 from jitcore.passes.free_dead_values import free_dead_values
 from jitcore.pipeline import Pipeline
@@ -41,13 +43,13 @@ class Compilation:
         devices = rng.devices_of(source)
         pipeline = Pipeline(executors, passes, any([executors.fuses(device) for device in devices]))
         self.generators = rng.generators(devices)
-        volatile: set[Storage] = set() if hold_inputs else {v.storage for v in source.inputs if isinstance(v, Proxy)}
+        volatile: set[Storage] = set() if hold_inputs else storages_of(source.inputs)
         self.parts: list[CompiledRegion | Node] = []
         lowered = pipeline.lower(source)
         self._guards = [part for part in lowered if isinstance(part, Node) and part.op.kind is Kind.NUMBER]
         for part in reversed(lowered[len(self._guards) :]):
             self.parts.append(part if isinstance(part, Node) else CompiledRegion(part, pipeline, volatile))
-            volatile |= {proxy.storage for proxy in part.writes} if isinstance(part, Node) else part.forward.written()
+            volatile |= storages_of(part.writes) if isinstance(part, Node) else part.forward.written()
         self.parts.reverse()
         if self.guards:
             self.source = replace(source, prologue=f"{source.prologue}\n\n{self.guards}")
@@ -67,11 +69,16 @@ class Compilation:
             region, trace = part.region, part.stages[stage]
             mode = Mode(False, region.mode.inference, raw=True)
             inner = [replace(node, mode=mode) for node in trace.nodes]
+            local = Renaming(zip(region.forward.outputs, trace.outputs))
+            inner += [node for output in region.outputs for node in rewrapping(output, local, self.source.names)]
             nodes += map(renaming.node, surround(part, inner) if surround else inner)
             saved += [] if surround else renaming(trace.saved)
             for old, new in zip(region.forward.outputs, trace.outputs):
                 renaming.add(old, renaming(new))
-            nodes += map(renaming.node, region.views)
+            for view in region.views:
+                nodes += map(
+                    renaming.node, (view, *(n for out in view.outputs for n in unwrapping(out, view.location)))
+                )
         return replace(self.source.derive(name, self._with_symbols(nodes), renaming), saved=tuple(saved))
 
     def _with_symbols(self, nodes: list[Node]) -> list[Node]:
@@ -90,7 +97,7 @@ class Compilation:
         """Raises unless the sizes and numbers among the inputs suit this compilation."""
         return (
             replace(self.source.derive("guards", self._guards), name="guard_sizes", outputs=())
-            if self._guards
+            if any(node.op.fn in checks.TESTS for node in self._guards)
             else None
         )
 
@@ -98,7 +105,7 @@ class Compilation:
         """A region's nodes, with the bookkeeping that autograd would have done."""
         region, trace, names = compiled.region, compiled.stages[-1], self.source.names
         if region.counted:
-            nodes.append(Node(_COUNT_WRITES, (region.counted,), mode=nodes[-1].mode if nodes else None))
+            nodes.append(Node(_COUNT_WRITES, (region.counted,), mode=nodes[0].mode if nodes else None))
         if not compiled.tape:
             return nodes
         seeds: tuple[Value, ...] = ()
@@ -111,7 +118,15 @@ class Compilation:
         assert self.source.ambient
         mode = self.source.ambient._replace(grad=True, inference=False)
         numbers = {"numbers": region.symbols} if region.symbols else {}
-        return [*nodes, Node(op, (trace.inputs, trace.outputs, list(trace.saved), *seeds), numbers, mode=mode)]
+        return [
+            *nodes,
+            Node(
+                op,
+                (region.source.inputs, compiled.renaming(region.outputs), list(trace.saved), *seeds),
+                numbers,
+                mode=mode,
+            ),
+        ]
 
     @cached_property
     def unlowered(self) -> Trace:

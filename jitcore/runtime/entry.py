@@ -13,6 +13,7 @@ from jitcore.ir import checks
 from jitcore.ir.printer import Printer
 from jitcore.ir.trace import Location, Trace
 from jitcore.runtime import undo
+from jitcore.runtime.collectives import Exchanges
 from jitcore.runtime.compilation import Compilation
 
 
@@ -22,6 +23,7 @@ class Failure(NamedTuple):
     error: str
     location: Location | None
     on_numbers: bool = False  # a guard on sizes or numbers, which the recorded trace does not show
+    exchanges: Exchanges | None = None  # the collectives that it ran, which the next attempt must not repeat
 
 
 class Executable:
@@ -29,14 +31,26 @@ class Executable:
         printer = Printer()
         self.function, self.log = codegen.to_function(trace, printer), log
         self.nodes, self.symbolic = printer.nodes_by_line, bool(trace.varying)
-        self.saves = retries and log.needed
+        self.saves, self.takes_exchanges = retries and log.needed, retries and log.has_exchanges
         commits = (line for line, node in self.nodes.items() if log.commits(node))
         self.commit_line = min(commits, default=1 << 62) if retries else 0
 
-    def __call__(self, inputs: tuple[Any, ...]) -> tuple[Any, ...] | Failure:
+    def exchanging(self, inputs: tuple[Any, ...], exchanges: Exchanges | None) -> tuple[Any, ...] | Failure:
+        """For a trace that may fail after a collective, or that follows one which has."""
+        exchanges = exchanges or Exchanges()
+        exchanges.start()
+        try:
+            outputs = self(inputs, *[exchanges] * self.takes_exchanges)
+        finally:
+            exchanges.stop()
+        return outputs._replace(exchanges=exchanges) if isinstance(outputs, Failure) else outputs
+
+    def __call__(self, inputs: tuple[Any, ...], *more: Any) -> tuple[Any, ...] | Failure:
         kept = self.log.save(inputs) if self.saves else None
         try:
-            return self.function(*inputs, kept[-1]) if kept and self.log.has_journal else self.function(*inputs)
+            if kept and self.log.has_journal:
+                return self.function(*inputs, kept[-1], *more)
+            return self.function(*inputs, *more)
         except Exception as error:
             step = error.__traceback__ and error.__traceback__.tb_next
             line = step.tb_lineno if step else 0

@@ -21,6 +21,8 @@ class JittedModule:
     _jitcore_call: JittedFunction
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_sharded(self):
+            return nn.Module.__call__(self, *args, **kwargs)
         result = self._jitcore_call(*args, **kwargs)
         if type(self).__bases__[0] is not type(self._jitcore_original):  # a lazy module changes class as it runs
             _follow_original(self)
@@ -60,6 +62,11 @@ class JittedModule:
 
     def _replicate_for_data_parallel(self) -> Any:
         return self._jitcore_original._replicate_for_data_parallel()
+
+
+def _is_sharded(module: Any) -> bool:
+    """FSDP's hooks gather and free parameters, on streams of their own. They run in eager, around the forward."""
+    return hasattr(type(module._jitcore_original), "_get_fsdp_state")
 
 
 class _Slotted(JittedModule):

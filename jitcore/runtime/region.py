@@ -4,22 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
+import torch
+
 from jitcore import codegen
-from jitcore.ir import layout, prims
-from jitcore.ir.layout import Shape
-from jitcore.ir.sizes import Formula
+from jitcore.ir import prims
+from jitcore.ir.sizes import Formula, evaluate
 from jitcore.ir.trace import Renaming, Trace, symbols_in
-from jitcore.ir.values import Proxy, Storage
+from jitcore.ir.values import Proxy, Storage, map_leaves
 from jitcore.lowering import Region, Unlowerable
 from jitcore.lowering.tape import Cotangents, Derivative
 from jitcore.passes.conform_layouts import unverified
 from jitcore.pipeline import Pipeline
+from jitcore.runtime.collectives import communicates
+from jitcore.runtime.cotangents import Matcher, Undescribable
 
 _MAX_BACKWARDS = 64
-_GAP = -1
 
 
 @dataclass(eq=False)
@@ -29,6 +31,7 @@ class Backward:
     held: tuple[Proxy, ...]  # the saved values and region inputs that it takes, before the cotangents
     guards: list[Callable[[], Any]]
     conditions: list[Formula]
+    gradients: tuple[Any, ...]
     doubtful: Collection[Proxy]  # those whose layout nothing has checked
 
     @cached_property
@@ -37,7 +40,22 @@ class Backward:
 
     @cached_property
     def run(self) -> Callable[..., tuple[Any, ...]]:
-        return codegen.to_function(self.stages[-1])
+        function = codegen.to_function(self.stages[-1])
+        if not any(gradient and gradient.wrapping for gradient in self.gradients):
+            return function
+
+        def rewrapping(boxed: list[Any], *numbers: Any) -> tuple[Any, ...]:
+            plain, values = iter(function(boxed, *numbers)), dict(zip(self.joined[-1].symbols, numbers))
+
+            def wrap(proxy: Any) -> Any:
+                if proxy is None or proxy.wrapping is None:
+                    return next(plain)
+                layout = map_leaves(lambda size: evaluate(size, values), proxy.layout)
+                return proxy.wrapping(*layout, *map(wrap, proxy.inner))
+
+            return tuple(map(wrap, self.gradients))
+
+        return rewrapping
 
     @cached_property
     def returns_cotangent(self) -> bool:
@@ -63,6 +81,9 @@ class CompiledRegion:
         self.stages = pipeline.execute(stages)
         self.saved = stages[-1].saved
         self.draws_in_kernels = any(node.op is prims.SEED for node in stages[-1].nodes)
+        self.communicates = any(map(communicates, region.forward.nodes))
+        # From the lowered forward's outputs to those of the one that runs.
+        self.renaming = Renaming(zip(region.forward.outputs, self.stages[-1].outputs))
         self._backwards: dict[Cotangents, list[Backward | None]] = {}
         self.natural = self.last_backward = None
         if self.tape and backward:
@@ -77,7 +98,8 @@ class CompiledRegion:
             return None
         joined = [replace(trace, symbols=symbols) for trace in joined]
         held = joined[-1].inputs[: -len(cotangents)]
-        return Backward(self.pipeline, joined, held, derivative.guards, derivative.conditions, unverified(self._whole))
+        facts = derivative.guards, derivative.conditions, derivative.gradients
+        return Backward(self.pipeline, joined, held, *facts, unverified(self._whole))
 
     def backward_for(self, cotangents: Cotangents, numbers: Sequence[Any]) -> Backward | None:
         """None if it cannot be compiled from what the forward saved."""
@@ -98,29 +120,15 @@ class CompiledRegion:
             known.append(None)
         return known[-1] if known[-1] and known[-1].holds(numbers) else None
 
-    def backward_for_tensors(self, grads: list[Any], numbers: Sequence[Any]) -> Backward | None:
-        """It may replace one of `grads` by a copy, if no expression gives its strides."""
+    def backward_for_tensors(self, grads: Sequence[Any], numbers: Sequence[Any]) -> tuple[Backward | None, list[Any]]:
+        """And the plain tensors that it takes for these cotangents."""
         assert self.tape
-        if not numbers:
-            return self.backward_for(tuple(None if grad is None else grad.stride() for grad in grads), numbers)
-        layouts, copied = [], False
-        for position, (output, grad) in enumerate(zip(self.tape.outputs, grads)):
-            strides = None if grad is None else _explained(output.shape, tuple(grad.shape), grad.stride())
-            if grad is not None and strides is None:
-                grad, copied = grad.clone(), True
-                grads[position], strides = grad, _explained(output.shape, tuple(grad.shape), grad.stride())
-            layouts.append(strides)
-        backward = self.backward_for(tuple(layouts), numbers)
-        return None if copied and backward and backward.returns_cotangent else backward
-
-
-@lru_cache(maxsize=1024)
-def _explained(shape: Shape, sizes: Shape, strides: Shape) -> Shape | None:
-    if shape == sizes:
-        return strides
-    # A dimension of size one can have any stride, and is given a plain one.
-    plain = tuple(stride if size > 1 else 1 for size, stride in zip(sizes, strides))
-    explained = layout.explain_strides(shape, sizes, strides, lambda dim: _GAP)
-    if _GAP not in explained:
-        return explained
-    return None if plain == strides else _explained(shape, sizes, plain)
+        if not numbers and all(grad is None or type(grad) is torch.Tensor for grad in grads):
+            layouts = tuple(None if grad is None else grad.stride() for grad in grads)
+            return self.backward_for(layouts, numbers), [grad for grad in grads if grad is not None]
+        cotangents = Matcher(dict(zip(self.region.symbols, numbers)))
+        try:
+            backward = self.backward_for(tuple(map(cotangents.describe, self.tape.outputs, grads)), numbers)
+        except Undescribable:
+            return None, []
+        return None if cotangents.copied and backward and backward.returns_cotangent else backward, cotangents.tensors

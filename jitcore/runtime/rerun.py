@@ -22,7 +22,7 @@ class Rerunner:
         self.source = region.source
         self.function = codegen.to_function(region.source)
         nodes, written = region.forward.nodes, region.forward.written()
-        self.written = {n for n, proxy in enumerate(region.forward.inputs) if proxy.storage in written}
+        self.written = {n for n, proxy in enumerate(self.source.inputs) if proxy.storages & written}
         # An input that the region overwrites is lost. That is no matter if, like a running mean, it feeds only itself.
         read = {
             value.storage
@@ -30,8 +30,8 @@ class Rerunner:
             for value in node.inputs
             if not is_view(node) and all(value.storage is not proxy.storage for proxy in node.writes)
         }
-        self.lost = [n for n in self.written if region.forward.inputs[n].storage in read]
-        self.needed = {n for n, proxy in enumerate(region.forward.inputs) if proxy.storage in read}
+        self.lost = [n for n in self.written if self.source.inputs[n].storages & read]
+        self.needed = {n for n, proxy in enumerate(self.source.inputs) if proxy.storages & read}
 
     def run(
         self, inputs: Sequence[Tensor], numbers: Sequence[Any], overwritten: Sequence[int], seeds: rng.States

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore.ir import checks
+from jitcore.ir import checks, wrapping
 from jitcore.ir.checks import memory_of
 from jitcore.ir.sizes import symbols_of
 from jitcore.ir.trace import Kind, Node, Trace
-from jitcore.ir.values import Proxy, leaves
+from jitcore.ir.values import Proxy, leaves, storages_of
 from jitcore.runtime import rng
+from jitcore.runtime.collectives import add_exchanges, communicates
 from jitcore.runtime.journal import add_journal
 
 # Ops that reject some floating-point values: on the CPU, and on any device.
@@ -63,6 +64,7 @@ class Undo:
             return (
                 is_check(node)
                 or bool(node.observed and node.observed.caught)
+                or (bool(trace.varying) and node.op.name.startswith("torch.ops."))  # its fake kernel may prove wrong
                 or _may_raise_on_values(node, has_effects)
             )
 
@@ -70,22 +72,33 @@ class Undo:
         last_check = max((index for index, node in enumerate(nodes) if is_check(node)), default=-1)
         self.has_checks = last_check >= 0
         self.obstacle = next((n for n in nodes[: last_check + 1] if n.observed and n.observed.irreversible), None)
+        wrapped = storages_of(v for v in trace.inputs if isinstance(v, Proxy) and v.wrapping)
+        self.obstacle = self.obstacle or next(
+            (n for n in nodes[: last_check + 1] if storages_of(n.writes) & wrapped), None
+        )
         self.storages = {proxy.storage for node in nodes[: last + 1] for proxy in node.writes}
         self.executed, journalled = add_journal(executed, self.storages)
+        catches = any(node.observed and node.observed.caught for node in nodes)
+        window = max((n for n, node in enumerate(self.executed.nodes) if catches or is_check(node)), default=-1)
+        exchanging = add_exchanges(self.executed, window)
+        self.executed, self.has_exchanges = exchanging or self.executed, exchanging is not None
+        self._repeatable = set(self.executed.nodes[: window + 1])
         self.has_journal = bool(journalled)
-        tensors = ((n, value.storage) for n, value in enumerate(trace.inputs) if isinstance(value, Proxy))
+        tensors = ((n, v.storage) for n, v in enumerate(trace.inputs) if isinstance(v, Proxy) and not v.wrapping)
         self.tensors = [(n, storage not in journalled) for n, storage in tensors if storage in self.storages]
         draws = any(node.op.random or (node.op.kind is Kind.OPAQUE and node.observed) for node in executed.nodes)
         self.generators = generators if draws else []
         self.objects = [n for n, value in enumerate(trace.inputs) if not isinstance(value, Proxy)]
-        self.needed = bool(self.tensors or self.generators or self.objects)
-        self._arguments = {value.storage for value in trace.inputs if isinstance(value, Proxy)} - self.storages
+        changed = {node.args[0] for node in nodes[: last + 1] if node.op is checks.REBIND and node.result.wrapping}
+        self.wrappers = [n for n, value in enumerate(trace.inputs) if value in changed]
+        self.needed = bool(self.wrappers or self.tensors or self.generators or self.objects)
+        self._arguments = storages_of(trace.inputs) - {trace.inputs[n].storage for n, _ in self.tensors}
 
     def commits(self, node: Node) -> bool:
         """Whether a run that has reached this node can no longer be taken back."""
-        return bool(node.observed and node.observed.irreversible) or any(
-            p.storage in self._arguments for p in node.writes
-        )
+        if communicates(node) and node not in self._repeatable:
+            return True
+        return bool(node.observed and node.observed.irreversible) or bool(storages_of(node.writes) & self._arguments)
 
     def save(self, inputs: Sequence[Any]) -> Any:
         private = [inputs[n] for n in self.objects if isinstance(inputs[n], rng.SOURCES)]
@@ -94,7 +107,7 @@ class Undo:
                 (inputs[n], memory_of(inputs[n]).clone() if whole else None, _torch.version(inputs[n]))
                 for n, whole in self.tensors
             ]
-        return rng.save([*self.generators, *private]), copies, []
+        return rng.save([*self.generators, *private]), copies, [wrapping.snapshot(inputs[n]) for n in self.wrappers]
 
 
 def restore(states: rng.States, copies: Sequence[tuple[torch.Tensor, Any, int]], journal: Sequence[Any] = ()) -> None:
