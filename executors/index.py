@@ -95,6 +95,12 @@ def unravel(index: Index, sizes: Sequence[Size], strides: Sequence[Size]) -> tup
     return tuple(index.digit(stride, size) for size, stride in zip(sizes, strides))
 
 
+def _order(term: tuple[Digit, Size]) -> tuple[Any, ...]:
+    base = term[0].base
+    name = base.name if type(base) is Variable and not base.source else str(base)
+    return name, hint(term[0].divisor), hint(term[0].size)
+
+
 def _normal(constant: Size, terms: Iterable[tuple[Digit, Size]]) -> Index:
     scales: dict[Digit, Size] = {}
     for digit, scale in terms:
@@ -103,7 +109,7 @@ def _normal(constant: Size, terms: Iterable[tuple[Digit, Size]]) -> Index:
     if len(scales) < 2:
         return Index(constant, tuple(scales.items()))
     merged: list[tuple[Digit, Size]] = []
-    for digit, scale in sorted(scales.items(), key=lambda t: (str(t[0].base), hint(t[0].divisor), hint(t[0].size))):
+    for digit, scale in sorted(scales.items(), key=_order):
         last, last_scale = merged[-1] if merged else (Digit(None, 0, 0), 0)
         if last.base == digit.base and digit.divisor == last.divisor * last.size and scale == last_scale * last.size:
             merged[-1] = last._replace(size=last.size * digit.size), last_scale

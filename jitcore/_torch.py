@@ -35,6 +35,7 @@ current_autograd_node = C._current_autograd_node
 next_sequence_number = C._autograd._get_sequence_nr
 bump_versions = C._increment_version
 set_versions = C._autograd._unsafe_set_version_counter
+without_overrides = C.DisableTorchFunction
 without_modes = _disable_current_modes
 any_autocast = C._is_any_autocast_enabled
 
@@ -69,6 +70,12 @@ def fingerprint(t: torch.Tensor) -> tuple[Any, ...]:
 
 def unsized_fingerprint(t: torch.Tensor) -> tuple[Any, ...]:
     return t.dtype, t.device, t.ndim, t.requires_grad, C._dispatch_keys(t).raw_repr()
+
+
+def matcher(t: torch.Tensor, *, sized: bool) -> Any:
+    """A test in C++ that only a tensor with the same fingerprint passes, under the thread's present state."""
+    sizes, strides = ([list(numbers) if sized else [None] * t.ndim] for numbers in (t.shape, t.stride()))
+    return C._dynamo.guards.TensorGuards(t, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def marked_dynamic(tensor: torch.Tensor) -> tuple[bool, ...]:
@@ -162,6 +169,22 @@ def set_attention_settings(settings: tuple[Any, ...]) -> None:
 def dispatch_settings() -> tuple[bool, ...]:
     """Other global switches that decide which kernels a composite op picks, and so its strides."""
     return C._get_cudnn_enabled(), C._get_mkldnn_enabled(), C._get_deterministic_algorithms()
+
+
+_dispatch_modes, _function_modes = C._len_torch_dispatch_stack, C._len_torch_function_stack
+_transforms, _tracing, _forward_ad = C._are_functorch_transforms_active, C._is_tracing, torch.autograd.forward_ad
+_cudnn, _mkldnn, _deterministic = C._get_cudnn_enabled, C._get_mkldnn_enabled, C._get_deterministic_algorithms
+
+
+def is_undisturbed(cudnn: bool, mkldnn: bool, deterministic: bool) -> bool:
+    """Whether nothing is `interposed`, and these are the `dispatch_settings`."""
+    return (
+        not (_dispatch_modes() or _function_modes() or _transforms() or _tracing())
+        and _forward_ad._current_level < 0
+        and _cudnn() is cudnn
+        and _mkldnn() is mkldnn
+        and _deterministic() is deterministic
+    )
 
 
 # These write their running statistics without saying so in their schemas.

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from jitcore import _torch, modes
+from jitcore import _torch, bindings, modes
 from jitcore.ir import checks, prims
 from jitcore.ir.printer import Printer
-from jitcore.ir.trace import Trace
+from jitcore.ir.trace import Kind, Node, Trace
 
 _serial = itertools.count()
 _PRIMS = (
@@ -54,7 +54,15 @@ def define(name: str, source: str, namespace: dict[str, Any]) -> Any:
 def to_function(trace: Trace, printer: Printer | None = None) -> Any:
     printer = printer or Printer()
     source = printer.function(trace)
-    return define(trace.name, source, printer.namespace)
+    calls_aten = any(node.op.kind is Kind.LIBRARY for node in trace.nodes) and not any(map(_holds_an_op, trace.nodes))
+    return define(
+        trace.name, source, printer.namespace | ({"aten": bindings.aten_for(trace.nodes)} if calls_aten else {})
+    )
+
+
+def _holds_an_op(node: Node) -> bool:
+    """Whether its code names a part of `aten` that is not an overload which it calls."""
+    return node.op is checks.CHECK_RAISES or (node.op.name.startswith("aten.") and node.op.name.count(".") == 1)
 
 
 _HOMES = {

@@ -31,8 +31,28 @@ def current(lifetime: int = 0) -> Mode:
 
 def global_state() -> tuple[Any, ...]:
     """Everything outside its arguments that any op may depend on."""
-    device = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    return _torch.interposed(), current(), torch.get_default_dtype(), device, _torch.dispatch_settings()
+    return _torch.interposed(), current(), torch.get_default_dtype(), current_gpu(), _torch.dispatch_settings()
+
+
+def describe(state: tuple[Any, ...] | None = None) -> str:
+    interposed, mode, dtype, gpu, (cudnn, mkldnn, deterministic) = state or global_state()
+    facts = {
+        f"grad mode is {'on' if mode.grad else 'off'}": True,
+        "inference mode is on": mode.inference,
+        f"autocast is {dict(mode.autocast)}": mode.autocast,
+        f"the default dtype is {dtype}": dtype is not torch.float32,
+        f"it runs under {interposed}": interposed is not None,
+        f"the current GPU is {gpu}": gpu,
+        "cuDNN is off": not cudnn,
+        "oneDNN is off": not mkldnn,
+        "algorithms are deterministic": deterministic,
+        f"the attention backends are {mode.attention[:-1]}": not all(mode.attention[:-2]),
+    }
+    return " and ".join(fact for fact, holds in facts.items() if holds)
+
+
+def current_gpu() -> int:
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
 
 
 @contextmanager

@@ -1,7 +1,8 @@
-"""Silencing warnings that come from jitcore's own work and not from the program."""
+"""Process-wide settings under which jitcore does its own work, as opposed to the program's."""
 
 from __future__ import annotations
 
+import gc
 import threading
 import warnings
 from collections.abc import Iterator
@@ -16,3 +17,15 @@ def alone_and_quiet() -> Iterator[None]:
     with _LOCK, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """Compiling makes many objects that last, and looking through them again and again takes quadratic time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

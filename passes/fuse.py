@@ -17,6 +17,7 @@ from jitcore.ir import prims
 from jitcore.ir.sizes import hint
 from jitcore.ir.trace import Kind, Node, Op, Trace, free_values, symbols_in
 from jitcore.ir.values import Proxy, Storage
+from jitcore.logs import Progress
 from jitcore.passes.dead_code import dead_code
 
 # Limits that keep a kernel within its registers and the search linear.
@@ -63,7 +64,9 @@ class _Planner:
         self._last_effect: Group | None = None
         self._visible_writes: list[Group] = []
         self._arguments = {value.storage for value in trace.inputs}
+        progress = Progress("fusing", len(trace.nodes))
         for position, node in enumerate(trace.nodes):
+            progress(position)
             if loop := self.nest.loops.get(node):
                 self._add_loop(Group(position, loops=[loop], placement=place([loop])), loop)
             elif node.op.kind is not Kind.POINTWISE:

@@ -12,9 +12,11 @@ import torch
 from jitcore import _torch, codegen, modes
 from jitcore.frontend import aliasing, kinds, subclasses
 from jitcore.frontend.numbers import distinct_copy
+from jitcore.frontend.quick_guards import TensorGuard
 from jitcore.ir import checks, wrapping
 from jitcore.ir.trace import Kind, Node, Observed, Op
 from jitcore.ir.values import Names, Proxy, Storage, Value, leaves, map_leaves, values_in
+from jitcore.logs import Progress
 
 if TYPE_CHECKING:
     from jitcore.frontend.recorder import Recorder
@@ -50,9 +52,9 @@ class Builder:
         self.has_hooks = False
         self.backwards: set[Any] = set()  # of the autograd.Functions that were applied
         self.around: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # gets each call's arguments
-        self.read_autocast = False
+        self.read_autocast = self.touched_attention = False
         self.cast_lifetime = 0
-        self._count = 0
+        self._count, self._progress = 0, Progress("recording")
         self._unnamed: set[Value] = set()
         self._storages: weakref.WeakKeyDictionary[Any, Storage] = weakref.WeakKeyDictionary()
         self._ops: dict[tuple[int, Kind], Op] = {}
@@ -119,9 +121,9 @@ class Builder:
         summary = home.fingerprint
         if self.recorder.varying.input_tensor(proxy, tensor, shadow):
             summary, facts = home.unsized_fingerprint, f"{facts.partition('[')[0]} with {proxy.ndim} dimensions"
-        expected = shadows.script.constant([summary(tensor)], f"{proxy.name}_facts")
-        failure = f"{shadows.script.constant(summary)}({shadow.variable}) not in {expected}"
-        shadows.guard(failure, f"{shadow.path} is {facts}" + (", requiring grad" if tensor.requires_grad else ""))
+        guard, name = shadows.script.constant(TensorGuard(summary, tensor), f"{proxy.name}_is"), shadow.variable
+        claim = f"{shadow.path} is {facts}" + (", requiring grad" if tensor.requires_grad else "")
+        shadows.guard(f"not ({guard}.quick({name}) or {guard}.exact({name}))", claim, name)
 
     def number_kind(self, values: Iterable[Value]) -> Kind:
         """For a node that only computes with these numbers."""
@@ -157,6 +159,8 @@ class Builder:
         node.location, node.checkpointed = self.recorder.location(), self.checkpointed
         self.nodes.append(node)
         self._count += 1
+        self._progress(self._count)
+        self.touched_attention |= "attention" in node.op.name or "transformer" in node.op.name
         if self._count > MAX_NODES:
             self.recorder.stop(f"its trace has more than {MAX_NODES} ops")
 

@@ -6,6 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import Any
 
+import torch
+
 from jitcore.ir.layout import Layout
 from jitcore.ir.trace import Location, Variation
 
@@ -32,11 +34,12 @@ class Observer:
     """One recording's view of a history."""
 
     def __init__(self, history: History) -> None:
-        self.history = history
+        self.history, self.grad = history, torch.is_grad_enabled()
         self._counts: Counter[Hashable] = Counter()
         self._now: list[tuple[Hashable, int, Any]] = []
 
     def _before(self, key: Hashable, value: Any, location: Location | None) -> list[Any]:
+        key = key, self.grad  # evaluation often has sizes of its own, which never change
         occurrence = self._counts[key]
         self._counts[key] += 1
         self._now.append((key, occurrence, value))

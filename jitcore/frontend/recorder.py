@@ -17,6 +17,7 @@ from jitcore.frontend.builder import Builder
 from jitcore.frontend.effects import Effects
 from jitcore.frontend.epilogue import Rebuilder
 from jitcore.frontend.history import History
+from jitcore.frontend.quick_guards import state_guard
 from jitcore.frontend.shadows import Guard, Shadows
 from jitcore.frontend.varying import Varying
 from jitcore.interpreter import MISSING, Frame, Interpreter, introspection, unsupported
@@ -83,12 +84,18 @@ class Recorder(Interpreter):
 
     def run(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shadows, state = self.shadows, modes.global_state()
-        script, self.ambient = shadows.script, state[1]
-        failure = f"{script.constant(modes.global_state)}() not in {script.constant([state], 'state')}"
-        shadows.guard(failure, "grad mode, autocast, the default dtype and device and backend switches are unchanged")
+        self.ambient, self._state = state[1], state
+        self._same_state = shadows.script.constant(state_guard(state, attention=True), "same_state")
+        shadows.guard(
+            f"not {self._same_state}()", modes.describe(state), f"{shadows.script.constant(modes.describe)}()"
+        )
         shadows.track(fn, "fn", None, "self" if kinds.is_a(fn, torch.nn.Module) else "")
-        shadows.guard(f"len(args) != {len(args)}", f"there are {len(args)} positional arguments")
-        shadows.guard(f"tuple(kwargs) != {tuple(kwargs)}" if kwargs else "kwargs", f"the keywords are {list(kwargs)}")
+        shadows.guard(f"len(args) != {len(args)}", f"there are {len(args)} positional arguments", "len(args)")
+        shadows.guard(
+            f"tuple(kwargs) != {tuple(kwargs)}" if kwargs else "kwargs",
+            f"the keywords are {list(kwargs)}",
+            "list(kwargs)",
+        )
         if isinstance(state[0], str) and not self.dry:
             self.stop(f"it runs under {state[0]}")
             return fn(*args, **kwargs)
@@ -119,6 +126,7 @@ class Recorder(Interpreter):
         if self.refusal:
             return self.refused()
         shadows.guard_distinct()
+        shadows.script.namespace[self._same_state] = state_guard(self._state, attention=builder.touched_attention)
         old = {name: shadow.variable for name, obj in rebuilder.parameters.items() if (shadow := shadows.get(obj))}
         new = {name: builder.known(obj) for name, obj in rebuilder.parameters.items() if name not in old}
         inputs = [self.varying.variables.get(value) or shadows.expression(obj) for value, obj in builder.inputs.items()]

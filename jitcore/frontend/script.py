@@ -18,11 +18,11 @@ _UNRESERVED = [name for name in vars(builtins) if Names().fresh(name) == name]
 class Script:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.names = Names((*RESERVED, *vars(builtins), name, "MISSING"))
+        self.names = Names((*RESERVED, *vars(builtins), name, "MISSING", "miss"))
         for builtin in _UNRESERVED:
             self.names.fresh(builtin)
         self.lines: list[str] = []
-        self.namespace: dict[str, Any] = {"MISSING": MISSING}
+        self.namespace: dict[str, Any] = {"MISSING": MISSING, "miss": int}
         self._constants: dict[int, str] = {id(MISSING): "MISSING"}
 
     def constant(self, value: Any, hint: str = "") -> str:
@@ -31,6 +31,10 @@ class Script:
             return text
         if type(value) is tuple and len(value) <= 16:
             return tuple_source([self.constant(item) for item in value])
+        return self.keep(value, hint)
+
+    def keep(self, value: Any, hint: str = "") -> str:
+        """A name for this very object."""
         if id(value) not in self._constants:
             named = callable(value) and (kinds.is_singleton(value) or type(value) is type(literal))
             label = str(getattr(value, "__qualname__", "")) if named else ""

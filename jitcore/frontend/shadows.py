@@ -6,6 +6,7 @@ The prologue runs before any of the call's writes, so a guard always describes a
 
 from __future__ import annotations
 
+import itertools
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -34,6 +35,7 @@ class Guard(NamedTuple):
 
     claim: str
     location: Location | None
+    probe: str = ""  # an expression of the prologue's for what the claim is about
 
 
 @dataclass(eq=False)
@@ -60,6 +62,11 @@ class Shadow:
         return self.parent is not None and self.parent.step in _PLUMBING[2:]
 
 
+def _any_two_same(group: list[Shadow]) -> str:
+    pairs = (pair for pair in itertools.combinations(group, 2) if not (pair[0].pinned and pair[1].pinned))
+    return " or ".join(f"{a.variable} is {b.variable}" for a, b in pairs)
+
+
 class Shadows:
     def __init__(self, locate: Callable[[], Location | None], vary: Callable[[Any, str, str, Store], Any]) -> None:
         """`vary` may make a number an input of the trace, and then returns what the program gets in its place."""
@@ -78,12 +85,12 @@ class Shadows:
             return self.pin(value)
         return shadow
 
-    def guard(self, failure: str, claim: str) -> None:
+    def guard(self, failure: str, claim: str, probe: str = "") -> None:
         """Miss if the expression `failure` is true."""
         if failure not in self._conditions:
             self._conditions.add(failure)
-            self.script.lines.append(f"if {failure}: return {len(self.guards)}  # {one_line(claim)}")
-            self.guards.append(Guard(claim, self._locate()))
+            self.script.lines.append(f"if {failure}: return miss({len(self.guards)})  # {one_line(claim)}")
+            self.guards.append(Guard(claim, self._locate(), probe))
 
     def guard_value(self, expression: str, value: Any, subject: str) -> None:
         text = self.script.constant(value)
@@ -93,7 +100,7 @@ class Shadows:
             failure = f"type(_ := {expression}) is not {type(value).__name__} or _ != {text}"
         else:
             failure = f"not {self.script.constant(same)}({expression}, {text})"
-        self.guard(failure, f"{subject} is {'absent' if value is MISSING else text[:80]}")
+        self.guard(failure, f"{subject} is {'absent' if value is MISSING else text[:80]}", expression)
 
     def pin(self, value: Any, hint: str = "") -> Shadow:
         """Depend on the identity of an object, which the entry then keeps alive."""
@@ -118,11 +125,17 @@ class Shadows:
         if kinds.is_atom(value):
             self.guard_value(expression, value, subject)
         elif shadow := self.get(value):
-            self.guard(f"{expression} is not {shadow.variable}", f"{subject} is {shadow.path or 'the same object'}")
+            self.guard(
+                f"{expression} is not {shadow.variable}", f"{subject} is {shadow.path or 'the same object'}", expression
+            )
         else:
             variable, cls = self.script.bind(step or type(value).__name__, expression), type(value)
             self.by_id[id(value)] = Shadow(value, variable, parent, step, expression)
-            self.guard(f"type({variable}) is not {self.script.constant(cls)}", f"{subject} is a {cls.__name__}")
+            self.guard(
+                f"type({variable}) is not {self.script.constant(cls)}",
+                f"{subject or 'the callee'} is a {cls.__name__}",
+                variable,
+            )
         return value
 
     def read_call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
@@ -188,7 +201,9 @@ class Shadows:
         order = type.__dict__["__mro__"].__get__(cls)
         if not kinds.is_builtin_type(cls) and (shadow := self.get(cls)) and "__mro__" not in shadow.settled:
             shadow.settled.add("__mro__")
-            self.guard(f"{shadow.variable}.__mro__ != {self.script.constant(order)}", f"{shadow.path} has its bases")
+            self.guard(
+                f"{shadow.variable}.__mro__ is not {self.script.keep(order, 'bases')}", f"{shadow.path} has its bases"
+            )
         for base in order[order.index(after) + 1 :] if after else order:
             builtin = kinds.is_builtin_type(base)
             found = vars(base).get(name, MISSING) if builtin else self.entry(self.namespace_of(base), name)
@@ -204,7 +219,7 @@ class Shadows:
         exact = type(shadow.value) in (dict, types.MappingProxyType)
         step = key if type(key) is str else text
         if value is MISSING and exact:
-            self.guard(f"{text} in {box}", f"{Shadow(None, '', shadow, step).path} is absent")
+            self.guard(f"{text} in {box}", f"{Shadow(None, '', shadow, step).path} is absent", f"{box}[{text}]")
             return value
         in_place = kinds.is_a(shadow.value, dict) and dict.get(shadow.value, key, MISSING) is value
         read = f"{box}.get({text}, MISSING)" if exact else f"dict.get({box}, {text}, MISSING)"
@@ -247,7 +262,8 @@ class Shadows:
         if shadow and shadow.original is not None:
             self.expand(container)
         elif shadow and not shadow.expanded:
-            self.guard(f"{self._method(shadow, '__len__')} != {size}", f"{shadow.path or shadow.step} has {size} items")
+            count = self._method(shadow, "__len__")
+            self.guard(f"{count} != {size}", f"{shadow.path or shadow.step} has {size} items", count)
         return size
 
     def expand(self, container: Any) -> None:
@@ -262,12 +278,16 @@ class Shadows:
         base = self.script.constant(kinds.container_base(container))
         read, items = f"tuple({base}.__iter__({shadow.variable}))", tuple(held)
         if not items:
-            self.guard(self._method(shadow, "__len__"), f"{shadow.path or shadow.step} is empty")
+            self.guard(count := self._method(shadow, "__len__"), f"{shadow.path or shadow.step} has 0 items", count)
         elif kinds.is_atom(items):
             self.guard_value(read, items, f"the content of {shadow.path or shadow.step}")
         else:
             variable = shadow.variable if type(container) in (tuple, list) else self.script.bind("items", read)
-            self.guard(f"len({variable}) != {len(items)}", f"{shadow.path or shadow.step} has {len(items)} items")
+            self.guard(
+                f"len({variable}) != {len(items)}",
+                f"{shadow.path or shadow.step} has {len(items)} items",
+                f"len({variable})",
+            )
             for index, item in enumerate(items):
                 self.track(item, f"{variable}[{index}]", shadow, str(index))
         if type(held) is dict:
@@ -284,4 +304,5 @@ class Shadows:
         for cls, group in groups.items():
             if len(group) > 1 and not all(shadow.pinned for shadow in group):
                 ids = ", ".join(f"id({shadow.variable})" for shadow in group)
-                self.guard(f"len({{{ids}}}) != {len(group)}", f"the {cls.__name__} objects that it reads are distinct")
+                failure = f"len({{{ids}}}) != {len(group)}" if len(group) > 3 else _any_two_same(group)
+                self.guard(failure, f"the {cls.__name__} objects that it reads are distinct")

@@ -29,11 +29,16 @@ _OVERRIDE_TESTS = (
 # Each node carries the mode that it ran under, so these leave no node of their own.
 @lookaside(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_autocast_enabled, _torch.any_autocast)
 @lookaside(_torch.set_grad_enabled, torch.set_autocast_enabled, torch.get_default_dtype)
-@lookaside(*_torch.ATTENTION_GETTERS, *_torch.ATTENTION_SETTERS)
 @lookaside(torch.autocast_increment_nesting, torch.autocast_decrement_nesting)
 @lookaside(_torch.InferenceGuard, *(getattr(_torch.InferenceGuard, name) for name in ("__enter__", "__exit__")))
 def _mode(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     return fn(*args, **kwargs)
+
+
+@lookaside(*_torch.ATTENTION_GETTERS, *_torch.ATTENTION_SETTERS)
+def _attention_setting(rec: Recorder, fn: Any, /, *args: Any) -> Any:
+    rec.builder.touched_attention = True
+    return fn(*args)
 
 
 @lookaside(*methods(torch.inference_mode, "__enter__ __exit__"))

@@ -51,7 +51,7 @@ class Varying:
         declared = self.declared.get(shadow.source) or _torch.marked_dynamic(tensor)
         found = {}
         for position, member in enumerate(proxy.family):
-            variation = self.observer.tensor((shadow.path, position), member.layout)
+            variation = self.observer.tensor((shadow.path, position, member.dtype), member.layout)
             alike = declared if member.ndim == proxy.ndim else ()
             if any(wanted := (True,) * member.ndim if self.everything and not is_state else alike):
                 counts = zip(variation.sizes or [0] * member.ndim, wanted)
@@ -79,7 +79,7 @@ class Varying:
         builder.inputs[value], self.values[value] = copy, variation
         variable = self.variables[value] = shadows.script.bind(value.name, expression)
         kind, huge = type(number).__name__, f" or abs({variable}) >> 62" if type(number) is int else ""
-        shadows.guard(f"type({variable}) is not {kind}{huge}", f"{subject} is of type {kind}")
+        shadows.guard(f"type({variable}) is not {kind}{huge}", f"{subject} is of type {kind}", variable)
         self._note_exact(f"{variable} != {shadows.script.constant(number)}")
         return copy
 

@@ -43,7 +43,10 @@ def assume(holds: bool, claim: str) -> None:
 
 def check_layout(tensor: Any, dtype: torch.dtype, shape: Shape, strides: Shape, name: str) -> None:
     if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.shape, tensor.stride()) != (dtype, shape, strides):
-        raise CheckFailed(f"{name} no longer has shape {list(shape)} and strides {strides}")
+        now = f"{tensor.dtype}{list(tensor.shape)} strides {tensor.stride()}" if isinstance(tensor, Tensor) else tensor
+        raise CheckFailed(
+            f"{name} should be {dtype}{list(shape)} strides {strides}, and is {now}".replace("torch.", "")
+        )
 
 
 def check_wrapping(tensor: Any, expected: wrapping.Wrapping, name: str) -> None:

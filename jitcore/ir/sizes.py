@@ -68,6 +68,7 @@ class Symbol(Factor):
     def __init__(self, name: str, hint: Any, low: int | None = None) -> None:
         super().__init__(low)
         self.name, self.hint, self.symbols = name, hint, (self,)
+        self.meaning = ""  # in the user's terms, where the name does not tell
 
     def __repr__(self) -> str:
         return self.name

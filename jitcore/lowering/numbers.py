@@ -117,7 +117,9 @@ class Numbers:
                 return seen
             value = Value(self.names.fresh(series="s"))
             self._hoist(Node(op, (proxy, dim), {}, value, location=location), self.symbols.stage)
-            return self.symbols.new(value.name, seen, is_size=True, restless=bool(changes and changes[dim] >= _OFTEN))
+            size = self.symbols.new(value.name, seen, is_size=True, restless=bool(changes and changes[dim] >= _OFTEN))
+            size.symbols[0].meaning = f"{value.name} = {proxy.name}.{op.fn.__name__}({dim})"
+            return size
 
         def size(dim: int, seen: int) -> Size:
             equal = [other for other in near if hint(other) == seen > 1]

@@ -16,6 +16,7 @@ from jitcore.ir.layout import Layout
 from jitcore.ir.sizes import hint, hints
 from jitcore.ir.trace import Kind, Node, Renaming, Trace, symbols_in
 from jitcore.ir.values import Proxy, Storage, Value, map_leaves, storages_of
+from jitcore.logs import Progress
 from jitcore.lowering.indexing import KEEPING_SYMBOLS
 from jitcore.lowering.numbers import Numbers
 from jitcore.lowering.tracer import Specialised, Tracer, Unlowerable, aten, library_op, symbolic_strides
@@ -62,7 +63,9 @@ class Replay:
         return self._nodes[bisect.bisect_right(self._sequence, current._sequence_nr()) - 1] if current else None
 
     def run(self, nodes: list[Node]) -> None:
-        for node in nodes:
+        progress = Progress("lowering", len(nodes))
+        for done, node in enumerate(nodes):
+            progress(done)
             start = len(self.tracer.nodes)
             self._sequence.append(_torch.next_sequence_number())
             self._nodes.append(node)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 import warnings
 import weakref
 from collections import deque
@@ -10,7 +11,6 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jitcore import _torch
 from jitcore.errors import FallbackWarning, KernelWarning, TraceError
 from jitcore.executors.selection import Selection
 from jitcore.frontend import History, Recorder, Recording, Refusal, Stopped
@@ -18,6 +18,8 @@ from jitcore.interpreter import exceptions
 from jitcore.ir.trace import Trace, specialise
 from jitcore.ir.verifier import InvalidTrace
 from jitcore.options import Options
+from jitcore.quiet import without_collecting
+from jitcore.runtime import reasons
 from jitcore.runtime.collectives import Exchanges
 from jitcore.runtime.compilation import Compilation
 from jitcore.runtime.entry import Entry, Failure
@@ -51,24 +53,27 @@ class Cache:
         rejections: list[tuple[Entry, Any]] = []
         exchanges = None
         for entry in self.entries:
-            if type(found := _admit(entry, fn, args, kwargs)) is not tuple:
+            try:
+                found = entry.prologue(fn, args, kwargs)
+            except Exception:  # something that it reads is no longer there to read
+                found = None
+            if type(found) is not tuple:
                 rejections.append((entry, found))
                 continue
-            if entry.guard_sizes and (failure := entry.guard_sizes(found[0])):
-                rejections.append((entry, failure))
-                continue
-            run = entry.run
-            if entry.differentiates and _torch.saved_tensor_hooks():
-                if entry.log.has_checks:  # the hooks would also see what a failed attempt saved
-                    refusal = Refusal("it checks values under saved-tensor hooks", None)
-                    return self._in_eager(refusal, fn, args, kwargs, exchanges)
-                run = entry.run_unlowered
-            outputs = run.exchanging(found[0], exchanges) if exchanges or run.takes_exchanges else run(found[0])
+            inputs, objects = found
+            if entry.direct and not exchanges:
+                try:
+                    outputs = entry.run.function(*inputs)
+                except Exception as error:
+                    outputs = entry.run.failed(error)
+            elif (outputs := entry.attempt(inputs, exchanges)) is None:
+                refusal = Refusal("it checks values under saved-tensor hooks", None)
+                return self._in_eager(refusal, fn, args, kwargs, exchanges)
             if type(outputs) is Failure:
                 rejections.append((entry, outputs))
-                exchanges = outputs.exchanges
+                exchanges = outputs.exchanges or exchanges
                 continue
-            result = entry.epilogue(*found[1], *outputs)
+            result = entry.epilogue(*objects, *outputs)
             self.hits += 1
             self.last = entry.compilation
             if rejections:
@@ -101,7 +106,7 @@ class Cache:
         if refusal not in self._warned:
             self._warned.add(refusal)
             self.history.append(f"ran in eager: {refusal}")
-            message = f"{self.name} runs in eager: {refusal}"
+            log.info("%s", message := f"{self.name} runs in eager: {refusal}")
             if refusal.location:
                 warnings.warn_explicit(message, FallbackWarning, refusal.location.file, refusal.location.line)
             else:
@@ -116,6 +121,10 @@ class Cache:
         exchanges: Exchanges | None,
     ) -> Any:
         self.sizes_seen.unsteady.update(why.location for _, why in rejections if type(why) is Failure and why.location)
+        # The entry that got furthest differs least. What it saw has to be looked at before the call changes it.
+        nearest = max(rejections, key=_progress, default=None)
+        reason, started = reasons.why(*nearest, fn, args, kwargs) if nearest else "first call", time.perf_counter()
+        log.info("recording %s: %s", self.name, reason)
         recorder = Recorder(strict=self.options.strict, history=self.sizes_seen)
         if exchanges:
             recorder.builder.around = exchanges.rewound().while_behind
@@ -130,7 +139,9 @@ class Cache:
             raise
         finally:
             recorder.release()
-        entry = self._compile(recording, rejections)
+        recorded = time.perf_counter()
+        with without_collecting():
+            entry = self._compile(recording, rejections)
         if entry.refusal:
             if self.options.strict:
                 raise self._error(entry.refusal)
@@ -138,7 +149,9 @@ class Cache:
             self._fell_back(entry.refusal)
             return result
         self.entries = (entry, *self.entries)
-        self.history.append(f"recorded: {_why(*rejections[0]) if rejections else 'first call'}")
+        self.history.append(f"recorded: {reason}")
+        times = recorded - started, time.perf_counter() - recorded
+        log.info("%s: recorded %d ops in %.2f s, compiled in %.2f s", self.name, len(recorder.builder.nodes), *times)
         self.misses += 1
         self.last = entry.compilation
         return result
@@ -196,16 +209,10 @@ def _admit(entry: Entry, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         return None
 
 
+def _progress(rejection: tuple[Entry, Any]) -> float:
+    entry, why = rejection
+    return 2 if type(why) is Failure else (why or 0) / len(entry.guards)
+
+
 def _as_recorded(source: Trace) -> str:
     return str(specialise(source, None))
-
-
-def _why(entry: Entry, rejection: Any) -> str:
-    if type(rejection) is Failure:
-        return f"{rejection.error.removeprefix('CheckFailed: ')}" + (
-            f" (at {rejection.location})" if rejection.location else ""
-        )
-    if rejection is None:
-        return "something that it read is gone"
-    guard = entry.guards[rejection]
-    return f"it is no longer true that {guard.claim}" + (f" (at {guard.location})" if guard.location else "")

@@ -12,6 +12,7 @@ from jitcore.ir import checks
 from jitcore.ir.sizes import symbols_of
 from jitcore.ir.trace import Kind, Mode, Node, Op, Renaming, Trace
 from jitcore.ir.values import Proxy, Storage, Value, leaves, storages_of, values_in
+from jitcore.lowering import Region
 from jitcore.lowering.wrappers import rewrapping, unwrapping
 from jitcore.options import Pass
 from jitcore.passes.free_dead_values import free_dead_values
@@ -20,12 +21,21 @@ from jitcore.runtime import rng
 from jitcore.runtime.autograd import Attach
 from jitcore.runtime.region import CompiledRegion
 
+_FEW_OPS = 6
 _COUNT_WRITES = Op("count_writes", _torch.bump_versions, Kind.OPAQUE)
 
 
 def _names_used(nodes: list[Node]) -> set[str]:
     arguments = [leaf for node in nodes for leaf in leaves((node.args, node.kwargs))]
     return {item.name for item in (*symbols_of(arguments), *values_in(arguments))}
+
+
+def _is_slight(region: Region, source: Trace) -> bool:
+    """Whether autograd has nothing to do in a region, which is too short to gain by going below it."""
+    plain = not region.mode.autocast and region.mode == source.ambient and not region.forward.written()
+    untracked = not any(node.observed and node.observed.tracked for node in region.source.nodes)
+    unwrapped = not any(proxy.wrapping for proxy in region.source.inputs)
+    return plain and untracked and unwrapped and len(region.forward.nodes) <= _FEW_OPS
 
 
 class Compilation:
@@ -67,7 +77,7 @@ class Compilation:
                 nodes.append(renaming.node(part))
                 continue
             region, trace = part.region, part.stages[stage]
-            mode = Mode(False, region.mode.inference, raw=True)
+            mode = region.mode if _is_slight(region, self.source) else Mode(False, region.mode.inference, raw=True)
             inner = [replace(node, mode=mode) for node in trace.nodes]
             local = Renaming(zip(region.forward.outputs, trace.outputs))
             inner += [node for output in region.outputs for node in rewrapping(output, local, self.source.names)]

@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from jitcore import codegen
+from jitcore import _torch, codegen
 from jitcore.errors import KernelWarning
 from jitcore.frontend import Recording, Refusal
 from jitcore.interpreter import exceptions
 from jitcore.ir import checks
 from jitcore.ir.printer import Printer
-from jitcore.ir.trace import Location, Trace
+from jitcore.ir.trace import Location, Node, Trace
 from jitcore.runtime import undo
 from jitcore.runtime.collectives import Exchanges
 from jitcore.runtime.compilation import Compilation
@@ -52,20 +52,32 @@ class Executable:
                 return self.function(*inputs, kept[-1], *more)
             return self.function(*inputs, *more)
         except Exception as error:
-            step = error.__traceback__ and error.__traceback__.tb_next
-            line = step.tb_lineno if step else 0
-            location = self.nodes[line].location if line in self.nodes else None
-            if line >= self.commit_line:
-                if step and location:  # show the user's line, and below it only what the op itself ran
-                    error.__traceback__ = None if self.nodes[line].op.name.startswith("aten.") else step.tb_next
-                    exceptions.blame(error, exceptions.caller_at(*location, {}))
-                raise
-            if kept:
-                undo.restore(*kept)
-            if isinstance(error, KernelWarning):  # the user's filter has made it an error
-                raise
-            on_numbers = line in self.nodes and self.symbolic and self.nodes[line].op.fn in checks.TESTS
-            return Failure(f"{type(error).__name__}: {error}", location, on_numbers)
+            return self.failed(error, kept)
+
+    def failed(self, error: Exception, kept: Any = None) -> Failure:
+        """Take back a run whose function has just raised, or raise again if it is too late for that."""
+        step = error.__traceback__ and error.__traceback__.tb_next
+        line = step.tb_lineno if step else 0
+        node = self.nodes.get(line)
+        if line >= self.commit_line:
+            if step and node and node.location:  # show the user's line, and below it only what the op itself ran
+                error.__traceback__ = None if node.op.name.startswith("aten.") else step.tb_next
+                exceptions.blame(error, exceptions.caller_at(*node.location, {}))
+            raise
+        if kept:
+            undo.restore(*kept)
+        if isinstance(error, KernelWarning):  # the user's filter has made it an error
+            raise
+        return _failure(error, node, on_numbers=bool(node and self.symbolic and node.op.fn in checks.TESTS))
+
+
+def _failure(error: Exception, node: Node | None, *, on_numbers: bool) -> Failure:
+    text = str(error) if isinstance(error, checks.CheckFailed) else f"{type(error).__name__}: {error}"
+    step = error.__traceback__ and error.__traceback__.tb_next
+    if step and node and node.op.fn is checks.assume:
+        symbols, values = node.args[0].symbols, step.tb_frame.f_locals
+        text += ": " + ", ".join(f"{s.meaning or s.name} was {s.hint} and is {values[s.name]}" for s in symbols)
+    return Failure(text, node.location if node else None, on_numbers)
 
 
 class SizeGuards:
@@ -78,8 +90,7 @@ class SizeGuards:
             self.function(*inputs)
         except Exception as error:
             step = error.__traceback__ and error.__traceback__.tb_next
-            node = self.nodes.get(step.tb_lineno if step else 0)
-            return Failure(f"{type(error).__name__}: {error}", node.location if node else None, on_numbers=True)
+            return _failure(error, self.nodes.get(step.tb_lineno if step else 0), on_numbers=True)
         return None
 
 
@@ -100,6 +111,19 @@ class Entry:
         else:
             compilation.executed = self.log.executed
             self.run = Executable(compilation.executed, self.log)
+            # Whether running it takes nothing but calling its function.
+            self.direct = not (self.guard_sizes or self.differentiates or self.run.saves or self.run.takes_exchanges)
+
+    def attempt(self, inputs: tuple[Any, ...], exchanges: Exchanges | None) -> tuple[Any, ...] | Failure | None:
+        """None if the call has to run in eager, since saved-tensor hooks would also see what a failed attempt saved."""
+        if self.guard_sizes and (failure := self.guard_sizes(inputs)):
+            return failure
+        run = self.run
+        if self.differentiates and _torch.saved_tensor_hooks():
+            if self.log.has_checks:
+                return None
+            run = self.run_unlowered
+        return run.exchanging(inputs, exchanges) if exchanges or run.takes_exchanges else run(inputs)
 
     @cached_property
     def run_unlowered(self) -> Executable:

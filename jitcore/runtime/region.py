@@ -18,6 +18,7 @@ from jitcore.lowering import Region, Unlowerable
 from jitcore.lowering.tape import Cotangents, Derivative
 from jitcore.passes.conform_layouts import unverified
 from jitcore.pipeline import Pipeline
+from jitcore.quiet import without_collecting
 from jitcore.runtime.collectives import communicates
 from jitcore.runtime.cotangents import Matcher, Undescribable
 
@@ -36,7 +37,8 @@ class Backward:
 
     @cached_property
     def stages(self) -> list[Trace]:
-        return self.pipeline.execute(self.joined, self.doubtful)
+        with without_collecting():
+            return self.pipeline.execute(self.joined, self.doubtful)
 
     @cached_property
     def run(self) -> Callable[..., tuple[Any, ...]]:
@@ -101,23 +103,26 @@ class CompiledRegion:
         facts = derivative.guards, derivative.conditions, derivative.gradients
         return Backward(self.pipeline, joined, held, *facts, unverified(self._whole))
 
+    @without_collecting()
+    def _derive(self, cotangents: Cotangents) -> Backward | None:
+        assert self.tape
+        try:
+            derivative = self.tape.differentiate(cotangents)
+        except Unlowerable:
+            return None
+        if not set(derivative.residuals) <= set(self.region.forward.saved):
+            return None
+        return self._join(derivative, self.pipeline.differentiate(derivative, self._residuals))
+
     def backward_for(self, cotangents: Cotangents, numbers: Sequence[Any]) -> Backward | None:
         """None if it cannot be compiled from what the forward saved."""
-        assert self.tape
         known = self._backwards.setdefault(cotangents, [])
         for backward in known:
             if backward is None or backward.holds(numbers):
                 return backward
         if sum(map(len, self._backwards.values())) >= _MAX_BACKWARDS:
             return None
-        try:
-            derivative = self.tape.differentiate(cotangents)
-        except Unlowerable:
-            derivative = None
-        if derivative and set(derivative.residuals) <= set(self.region.forward.saved):
-            known.append(self._join(derivative, self.pipeline.differentiate(derivative, self._residuals)))
-        else:
-            known.append(None)
+        known.append(self._derive(cotangents))
         return known[-1] if known[-1] and known[-1].holds(numbers) else None
 
     def backward_for_tensors(self, grads: Sequence[Any], numbers: Sequence[Any]) -> tuple[Backward | None, list[Any]]:

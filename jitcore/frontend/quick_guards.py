@@ -1,0 +1,59 @@
+"""The two guards that every call runs, each with a short cut for the usual case."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from jitcore import _torch, modes
+
+
+def _never(*args: Any) -> bool:
+    return False
+
+
+class TensorGuard:
+    """`quick(t) or exact(t)` says whether a tensor has the recorded summary."""
+
+    __slots__ = ("expected", "quick", "summary")
+
+    def __init__(self, summary: Callable[[Any], Any], tensor: torch.Tensor) -> None:
+        self.summary, self.expected = summary, summary(tensor)
+        self.quick: Callable[[Any], bool] = _never
+
+    def exact(self, tensor: torch.Tensor) -> bool:
+        if self.summary(tensor) != self.expected:
+            return False
+        # Made here, since it also holds the thread's state, which the recording may have changed by then.
+        if self.summary in (_torch.fingerprint, _torch.unsized_fingerprint):
+            self.quick = _torch.matcher(tensor, sized=self.summary is _torch.fingerprint)
+        return True
+
+
+def state_guard(state: tuple[Any, ...], *, attention: bool) -> Callable[[], bool]:
+    """Whether `modes.global_state` is the same. Without `attention`, its backends may differ."""
+    interposed, mode, dtype, device, settings = state
+
+    def exact() -> bool:
+        return modes.global_state() == state
+
+    if interposed is not None or mode.autocast or torch.backends.mps.is_built():
+        return exact
+    grad, inference, autocast = torch.is_grad_enabled, torch.is_inference_mode_enabled, _torch.any_autocast
+    default_dtype, undisturbed, has_gpus = torch.get_default_dtype, _torch.is_undisturbed, torch.cuda.is_available()
+    (cudnn, mkldnn, deterministic), tracks, infers = settings, mode.grad, mode.inference
+
+    def quick() -> bool:
+        return (
+            grad() is tracks
+            and inference() is infers
+            and default_dtype() is dtype
+            and not autocast()
+            and undisturbed(cudnn, mkldnn, deterministic)
+            and (not attention or _torch.attention_settings() == mode.attention)
+            and (not has_gpus or modes.current_gpu() == device)
+        )
+
+    return quick
