@@ -1,14 +1,20 @@
-"""What an executor has to provide."""
+"""What an executor provides. Triton, nvFuser, torch and those that users write are all subclasses or instances."""
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from jitcore import _torch, user_ops
 from jitcore.executors.kernel import Kernel
+from jitcore.frontend.tensors import is_operator
+
+Function = Callable[..., Any]
 
 
 class Program(ABC):
@@ -18,6 +24,8 @@ class Program(ABC):
     programs = 1  # the size of its grid
     bytes_reread = 0
     verified = False  # its results have been compared with torch's; until then it may not reuse an input
+    reuses = False  # it stores results over the inputs that `Kernel.reuse` offers
+    atomic = False  # a launch that raises has written nothing, so there is nothing to keep a copy of
 
     @abstractmethod
     def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -30,17 +38,79 @@ class Program(ABC):
         """Compile for a GPU architecture, such as 90, without running."""
         raise TypeError("this step is not a generated kernel")
 
+    def standalone(self) -> str | None:
+        """Source that needs no jitcore and defines `run`, which does what calling this does."""
+        return None
 
-class Executor(ABC):
-    name: str
 
-    @abstractmethod
+@dataclass(frozen=True)
+class Claim:
+    op: Any  # one of `torch.ops` is held by name, so that the claim can be pickled
+    run: Function
+    check: Function | None
+    backward: Function | None
+    lowered: bool  # it is looked for in the lowered traces, and not among the program's own calls
+
+    def matches(self, fn: Any) -> bool:
+        if not (isinstance(self.op, str) and (name := _torch.operator_name(fn))):
+            return fn is self.op
+        return self.op in (str(fn), f"{fn}.default", name.replace("::", "."))
+
+
+class Executor:
+    """Runs parts of a trace in place of torch: single ops through `claim`, fused regions through `translate`.
+
+    Whatever it returns is checked, and what it fails at goes to the next executor. See docs/extending.md.
+    """
+
+    name = ""
+    claims: tuple[Claim, ...] = ()
+
+    def __init__(self, name: str | None = None) -> None:
+        if name is not None and not (isinstance(name, str) and name):
+            raise TypeError(f"an executor's name must be a non-empty string, not {name!r}")
+        if name or not self.name:
+            self.name = name or type(self).__name__
+
+    def __repr__(self) -> str:
+        return f"<executor {self.name}>"
+
+    def claim(self, op: Any, run: Function, *, check: Function | None = None, backward: Function | None = None) -> None:
+        """Take the calls of `op` for which `check` is true. `run` and `check` get the arguments of the call.
+
+        `backward` gets the gradient of the result, then those arguments, and returns a gradient or None for each.
+        """
+        op = op._opoverload if isinstance(op, _torch.CustomOpDef) else op
+        called = getattr(op, "__name__", "")
+        if is_operator(op) and called.startswith("__") and hasattr(operator, called):
+            raise ValueError(f"{called} is recorded as operator.{getattr(operator, called).__name__}; claim that")
+        if not is_operator(op) and not (called and getattr(operator, called, None) is op):
+            raise TypeError(
+                f"only a torch operator can be claimed, such as F.gelu or a custom op, not {op!r}; "
+                "to replace a function of your own, use jitcore.lookaside"
+            )
+        for role, fn in (("run", run), ("check", check), ("backward", backward)):
+            if not callable(fn) and (fn is not None or role == "run"):
+                raise TypeError(f"{role} must be a function, not {fn!r}")
+        name = _torch.operator_name(op)
+        lowered = bool(name) and backward is None and not user_ops.is_lowered_away(op)
+        if name.startswith("aten::") and not lowered:
+            problem = "is differentiated before it is claimed" if backward else "appears in no lowered trace"
+            raise ValueError(f"{op} {problem}; claim the torch function that the program calls")
+        self.claims = (*self.claims, Claim(str(op) if name else op, run, check, backward, lowered))
+
+    def translate(self, kernel: Kernel) -> Function | None:
+        """A function that does what the trace `kernel.region` does, or None to leave it to the next executor."""
+        return None
+
+    @property
+    def translates(self) -> bool:
+        return getattr(self.translate, "__func__", None) is not Executor.translate
+
     def is_default(self, device: torch.device) -> bool:
-        """Whether it is used on this device when the user names no executors."""
+        """Whether a built-in executor is used on this device when the user names none."""
+        return False
 
     def obstacle(self, device: torch.device, *, planning: bool) -> str | None:
         """Why it cannot be used on this device, if it cannot."""
         return None
-
-    @abstractmethod
-    def translate(self, kernel: Kernel) -> Program: ...

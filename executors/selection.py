@@ -3,36 +3,41 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 import torch
 
 from jitcore.errors import KernelWarning
-from jitcore.executors import EXECUTORS
+from jitcore.executors import EXECUTORS, resolve
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.launcher import Launcher
-from jitcore.executors.protocol import Executor
+from jitcore.executors.protocol import Claim, Executor
 from jitcore.options import Options
+
+_TORCH = EXECUTORS["torch"]
 
 
 class Selection:
     def __init__(self, options: Options, *, planning: bool = False) -> None:
-        self.names, self.planning = options.executors, planning
+        self.by_default, self.planning = options.executors is None, planning
+        named = [*(EXECUTORS if options.executors is None else options.executors), _TORCH]
+        executors = [resolve(executor) for executor in named]
+        self.executors = executors[: executors.index(_TORCH) + 1]
         self.fast_random, self.cuda_graphs = options.fast_random, options.cuda_graphs and not planning
         self._chains: dict[torch.device, list[Executor]] = {}
 
     def chain(self, device: torch.device) -> list[Executor]:
-        """The executors to try, in order. Torch ends the list."""
+        """The executors to offer a fused region to, in order. Torch ends the list."""
         if device not in self._chains:
-            names = self.names if self.names is not None else [n for n, e in EXECUTORS.items() if e.is_default(device)]
-            names = [*names, "torch"]
-            self._chains[device] = [EXECUTORS[n] for n in names[: names.index("torch") + 1] if self._usable(n, device)]
+            wanted = (e for e in self.executors if e.translates and (not self.by_default or e.is_default(device)))
+            self._chains[device] = [executor for executor in wanted if self._usable(executor, device)]
         return self._chains[device]
 
-    def _usable(self, name: str, device: torch.device) -> bool:
-        obstacle = EXECUTORS[name].obstacle(device, planning=self.planning)
+    def _usable(self, executor: Executor, device: torch.device) -> bool:
+        obstacle = executor.obstacle(device, planning=self.planning)
         # A program for a GPU often keeps a few tensors on the host, which is no cause for a warning.
         if obstacle and not (device.type == "cpu" and torch.cuda.is_initialized()):
-            warnings.warn(f"the {name} executor is left out: {obstacle}", KernelWarning, stacklevel=2)
+            warnings.warn(f"the {executor.name} executor is left out: {obstacle}", KernelWarning, stacklevel=2)
         return obstacle is None
 
     def fuses(self, device: torch.device) -> bool:
@@ -40,3 +45,11 @@ class Selection:
 
     def launcher(self, kernel: Kernel) -> Launcher:
         return Launcher(kernel, self.chain(kernel.device))
+
+    @property
+    def has_claims(self) -> bool:
+        return any(executor.claims for executor in self.executors)
+
+    def claims(self, fn: Any, *, lowered: bool) -> list[tuple[str, Claim]]:
+        """The claims on an op in order, each with the name of its executor."""
+        return [(e.name, c) for e in self.executors for c in e.claims if c.lowered is lowered and c.matches(fn)]

@@ -1,14 +1,18 @@
 """A stride-faithful tracing JIT for PyTorch. Only the names here are public."""
 
-from jitcore.api import cache_info, explain, jit, last_backward_traces, last_traces, plan
-from jitcore.errors import FallbackWarning, KernelWarning, TraceError
+from jitcore.api import cache_info, explain, jit, last_backward_traces, last_traces, lookaside, plan
+from jitcore.errors import FallbackWarning, InvalidTrace, KernelWarning, TraceError
+from jitcore.executors.protocol import Executor
 from jitcore.ir.trace import Node, Trace
 from jitcore.ir.values import Proxy
+from jitcore.passes.patterns import replace_pattern
 from jitcore.planning import Plan, Step
 
 __version__ = "0.1.0"
 __all__ = [
+    "Executor",
     "FallbackWarning",
+    "InvalidTrace",
     "KernelWarning",
     "Node",
     "Plan",
@@ -21,5 +25,7 @@ __all__ = [
     "jit",
     "last_backward_traces",
     "last_traces",
+    "lookaside",
     "plan",
+    "replace_pattern",
 ]

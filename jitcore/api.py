@@ -9,6 +9,8 @@ from typing import Any, TypeVar, overload
 
 from jitcore import options as option_parser
 from jitcore import planning
+from jitcore.executors.protocol import Executor
+from jitcore.frontend import registry
 from jitcore.ir.trace import Trace
 from jitcore.options import Options, Pass
 from jitcore.runtime.cache import Cache, CacheInfo
@@ -26,7 +28,7 @@ def jit(**options: Any) -> Callable[[F], F]: ...
 def jit(
     fn_or_module: Any = _NOTHING,
     *,
-    executors: Sequence[str] | None = None,
+    executors: Sequence[str | Executor] | None = None,
     strict: bool = False,
     dynamic: bool | None = None,
     fast_random: bool = False,
@@ -50,6 +52,25 @@ def _jit(target: Any, options: Options) -> Any:
     if not callable(target):
         raise TypeError(f"jit takes a function, a method or a module, not {type(target).__name__}")
     return wrap(target, options)
+
+
+def lookaside(function: Callable[..., Any]) -> Callable[[F], F]:
+    """A decorator. From now on, jitted code that calls `function` records the decorated function in its place.
+
+    Inside the replacement, `function` is itself again. Eager code is not affected. See docs/extending.md.
+    """
+    if not callable(function):
+        raise TypeError(f"lookaside takes the function to replace, as in @lookaside(function), not {function!r:.80}")
+    if isinstance(function, types.MethodType):
+        raise TypeError(f"a bound method is made anew at each use; name {function.__qualname__} through its class")
+
+    def register(replacement: F) -> F:
+        if not callable(replacement):
+            raise TypeError(f"a lookaside must be a function, not {replacement!r:.80}")
+        registry.substitute(function, replacement)
+        return replacement
+
+    return register
 
 
 def _jitted(f: Any) -> JittedFunction | None:

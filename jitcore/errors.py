@@ -11,3 +11,13 @@ class FallbackWarning(UserWarning):
 
 class KernelWarning(UserWarning):
     """A kernel failed to build, raised or disagreed with eager; the next executor took its region."""
+
+
+class InvalidTrace(Exception):
+    """A pass broke an invariant of the IR, or raised."""
+
+
+def summary(error: BaseException) -> str:
+    """An error for a warning, without the C++ stack that nvFuser appends."""
+    text = str(error).partition("Exception raised from")[0].strip()
+    return f"{type(error).__name__}: {text[:2000]}"

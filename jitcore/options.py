@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from jitcore import executors
+from jitcore.executors.protocol import Executor
 from jitcore.ir.trace import Trace
 
 Pass = Callable[[Trace], Trace]
@@ -14,7 +15,7 @@ Pass = Callable[[Trace], Trace]
 
 @dataclass(frozen=True)
 class Options:
-    executors: tuple[str, ...] | None = None
+    executors: tuple[str | Executor, ...] | None = None
     strict: bool = False
     dynamic: bool | None = None
     fast_random: bool = False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from jitcore import lowering
@@ -12,9 +12,11 @@ from jitcore.executors.selection import Selection
 from jitcore.ir.trace import Node, Renaming, Trace
 from jitcore.ir.values import Proxy, Storage
 from jitcore.ir.verifier import verify
+from jitcore.lowering.claims import Marks
 from jitcore.lowering.tape import Derivative
 from jitcore.options import Pass
 from jitcore.passes.capture import capture
+from jitcore.passes.claim import claim_calls, claim_ops
 from jitcore.passes.common_subexpressions import common_subexpressions
 from jitcore.passes.conform_layouts import conform_layouts
 from jitcore.passes.cut import cut, recompute
@@ -24,6 +26,7 @@ from jitcore.passes.free_dead_values import free_dead_values
 from jitcore.passes.fuse import fuse, materialised
 from jitcore.passes.overwrites import overwrites
 from jitcore.passes.reuse_buffers import reuse_buffers
+from jitcore.passes.user import supervised
 
 
 @dataclass(frozen=True)
@@ -33,20 +36,27 @@ class Pipeline:
     executors: Selection
     user_passes: tuple[Pass, ...]
     fusing: bool
+    marks: Marks = field(default_factory=Marks)
 
     def lower(self, source: Trace) -> list[lowering.Region | Node]:
         """The source trace as regions of ATen ops, and the opaque nodes between them."""
-        return lowering.lower(source)
+        if not self.executors.has_claims:
+            return lowering.lower(source)
+        parts = lowering.lower(self.marks.prepare(source, self.executors))
+        self.marks.report(parts, self.executors)
+        return parts
 
     def simplify(self, stages: list[Trace]) -> list[Trace]:
+        by_users: list[Pass] = [*map(supervised, self.user_passes)]
+        if self.executors.has_claims:
+            calls, ops = partial(claim_calls, sites=self.marks.sites), partial(claim_ops, executors=self.executors)
+            by_users = [calls, *by_users, ops]
         to_primitives: list[Pass] = [
             dead_code,
             partial(decompose, claims=self.executors.fuses, fast_random=self.executors.fast_random),
             overwrites,
         ]
-        return _run(
-            stages, *map(_named, self.user_passes), *to_primitives * self.fusing, common_subexpressions, dead_code
-        )
+        return _run(stages, *by_users, *to_primitives * self.fusing, common_subexpressions, dead_code)
 
     def differentiate(self, derivative: Derivative, residuals: Renaming) -> list[Trace]:
         """The backward's first stages, reading the residuals under the names that the forward's passes gave them."""
@@ -78,18 +88,6 @@ class Pipeline:
         conform = partial(conform_layouts, outputs=not is_backward, doubtful_inputs=doubtful_inputs)
         # The forward's values are freed once its regions are spliced together.
         return _run(stages, *to_kernels, conform, *to_graph, *[free_dead_values] * is_backward)
-
-
-def _named(user_pass: Pass) -> Pass:
-    def run(trace: Trace) -> Trace:
-        name = getattr(user_pass, "__name__", type(user_pass).__name__)
-        result = user_pass(replace(trace, nodes=list(trace.nodes)))
-        if not isinstance(result, Trace):
-            raise TypeError(f"the pass {name} must return a Trace, not {type(result).__name__}")
-        verify(result := replace(result, stage=name), trace)
-        return result
-
-    return run
 
 
 def _run(stages: list[Trace], *passes: Callable[[Trace], Trace]) -> list[Trace]:

@@ -11,6 +11,7 @@ import torch
 
 from jitcore import _torch
 from jitcore.errors import TraceError
+from jitcore.executors.claimed import Claimed
 from jitcore.executors.launcher import Launcher
 from jitcore.executors.protocol import Program
 from jitcore.executors.selection import Selection
@@ -42,7 +43,7 @@ class Step:
     _program: Program | None = field(default=None, repr=False, compare=False)
 
     def build(self, capability: int = 90) -> Any:
-        """Compile the kernel for a GPU architecture, and return Triton's CompiledKernel. It needs no GPU."""
+        """Triton's CompiledKernel for a GPU architecture, or nvFuser's FusionDefinition. It needs no GPU."""
         if self._program is None:
             raise TypeError(f"{self.name} is a library call, which has no kernel to build")
         return self._program.build(capability)
@@ -69,7 +70,8 @@ def _library_step(node: Node) -> Step | None:
     if bookkeeping or node.op is prims.SEED or name.startswith(_ALLOCATIONS) or (is_view(node) and not node.writes):
         return None
     reads = reads[1:] if name.startswith(_BLIND) or "_like" in name else reads
-    return Step("torch", name, sum(t.nbytes for t in reads), sum(t.nbytes for t in (*made, *node.writes)))
+    executor = node.op.fn.executor if isinstance(node.op.fn, Claimed) else "torch"
+    return Step(executor, name, sum(t.nbytes for t in reads), sum(t.nbytes for t in (*made, *node.writes)))
 
 
 def _steps(trace: Trace) -> Iterator[Step]:

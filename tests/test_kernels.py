@@ -1,15 +1,18 @@
 """Generated kernels, on the GPU if there is one and else in Triton's interpreter."""
 
 import math
+import runpy
+import tempfile
 
 import oracle
 import pytest
 import torch
 import torch.nn.functional as F
 from oracle import DEVICE
+from reproducers import reproduce, script_of
 
 from benchmarks.workloads import WORKLOADS
-from jitcore import KernelWarning, cache_info, jit, plan
+from jitcore import KernelWarning, cache_info, jit, last_traces, plan
 from jitcore.executors.triton import operations, program
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -162,24 +165,60 @@ def break_values(monkeypatch):
     monkeypatch.setitem(operations._FLOAT32, "mul", "{0} * {1} * 1.001")
 
 
+def break_the_generator(monkeypatch):
+    monkeypatch.delitem(operations._FLOAT32, "mul")
+
+
 def break_a_later_launch(monkeypatch):
-    launch, count = program.TritonProgram.__call__, iter(range(100))
+    launch, count = program.Variant.launch, iter(range(100))
 
-    def flaky(self, *inputs):
-        if next(count) >= 2:
+    def flaky(self, arguments):
+        # A GPU refuses a launch before it starts, but the interpreter can fail when it has written.
+        if (number := next(count)) < 3 or DEVICE == "cpu":
+            launch(self, arguments)
+        if number >= 3:
             raise RuntimeError("launch failed")
-        return launch(self, *inputs)
 
-    monkeypatch.setattr(program.TritonProgram, "__call__", flaky)
+    monkeypatch.setattr(program.Variant, "launch", flaky)
 
 
-@pytest.mark.parametrize("damage", [break_build, break_values, break_a_later_launch])
-def test_a_failing_kernel_falls_to_torch(damage, monkeypatch):
-    damage(monkeypatch)
-    f = jit(lambda x, total: total.add_(x * 3).sin(), executors=["triton"], strict=True)
-    total, expected = torch.zeros(5, device=DEVICE), torch.zeros(5, device=DEVICE)
+def falls_to_torch():
+    """Assert eager's results from a kernel that writes an input and reuses a buffer. Returns its one warning."""
+    f = jit(lambda x, total: total.add_(x[1:] @ x * 3).sin(), executors=["triton"], strict=True)
+    total, expected = torch.zeros(5, 6, device=DEVICE), torch.zeros(5, 6, device=DEVICE)
     with pytest.warns(KernelWarning, match="so torch runs it") as caught:
         for _ in range(5):
-            x = randn(5)
-            torch.testing.assert_close((f(x, total), total), (expected.add_(x * 3).sin(), expected))
+            x = randn(6, 6)
+            torch.testing.assert_close((f(x, total), total), (f.__wrapped__(x, expected), expected))
+    assert any(getattr(node.op.fn, "kernel", None) and node.op.fn.kernel.reuse for node in last_traces(f)[-1].nodes)
     assert len(caught) == 1 and cache_info(f) == (4, 1, 0)
+    return caught[0]
+
+
+@pytest.mark.parametrize(
+    ("damage", "error"),
+    [(break_build, "SyntaxError"), (break_values, "Tensor-likes are not close"), (break_a_later_launch, "")],
+)
+def test_a_failing_kernel_falls_to_torch_and_names_a_script(damage, error, monkeypatch):
+    damage(monkeypatch)
+    printed = reproduce(falls_to_torch())
+    assert error in printed and bool(printed) == bool(error), printed  # the last fault is not in the kernel
+
+
+def test_a_fault_in_the_generator_names_a_script_that_runs_it(monkeypatch):
+    break_the_generator(monkeypatch)
+    script = script_of(falls_to_torch())
+    with pytest.raises(KeyError, match="mul"):
+        runpy.run_path(str(script))
+    monkeypatch.undo()
+    runpy.run_path(str(script))
+
+
+def test_a_cache_that_cannot_be_written_costs_nothing(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path / "file"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    break_build(monkeypatch)
+    assert script_of(falls_to_torch()).exists()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "file"))
+    assert "reproduce" not in str(falls_to_torch().message)

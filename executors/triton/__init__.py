@@ -9,7 +9,8 @@ import torch
 
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.protocol import Executor, Program
-from jitcore.executors.triton.program import TritonProgram, interpreting
+from jitcore.executors.triton.program import interpreting
+from jitcore.executors.triton.standalone import ReproducibleProgram
 
 
 @cache
@@ -37,4 +38,4 @@ class TritonExecutor(Executor):
         )
 
     def translate(self, kernel: Kernel) -> Program:
-        return TritonProgram(kernel)
+        return ReproducibleProgram(kernel)

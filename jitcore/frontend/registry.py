@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,6 +12,18 @@ H = TypeVar("H", bound=Handler)
 
 _BY_IDENTITY: dict[int, tuple[Any, Handler]] = {}
 _FAMILIES: list[tuple[Callable[[Any], bool], Handler]] = []
+# What users record in place of a function, by its id; and those functions, kept so that their ids stay theirs.
+_SUBSTITUTES: dict[int, Any] = {}
+_SUBSTITUTED: dict[int, Any] = {}
+
+
+class _Running(threading.local):
+    """The functions whose substitutes this thread is inside."""
+
+    ids: frozenset[int] = frozenset()
+
+
+_running = _Running()
 
 
 def lookaside(*functions: Any) -> Callable[[H], H]:
@@ -37,7 +50,26 @@ def family(belongs: Callable[[Any], bool]) -> Callable[[H], H]:
     return register
 
 
+def substitute(fn: Any, replacement: Any) -> None:
+    """A user's lookaside, which wins over all others."""
+    _SUBSTITUTED[id(fn)], _SUBSTITUTES[id(fn)] = fn, replacement
+
+
+def _call_substitute(rec: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # Read through the shadows, so that guards cover the callee, the replacement and all that it closes over.
+    rec.shadows.pin(fn)
+    rec.shadows.pin(_SUBSTITUTES, "lookasides")
+    replacement = rec.shadows.entry(_SUBSTITUTES, id(fn))
+    outer, _running.ids = _running.ids, _running.ids | {id(fn)}
+    try:
+        return rec.call(replacement, *args, **kwargs)
+    finally:
+        _running.ids = outer
+
+
 def find(fn: Any) -> Handler | None:
+    if id(fn) in _SUBSTITUTES and id(fn) not in _running.ids:
+        return _call_substitute
     if entry := _BY_IDENTITY.get(id(fn)):
         return entry[1]
     return next((handler for belongs, handler in _FAMILIES if belongs(fn)), None)

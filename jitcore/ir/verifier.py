@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from jitcore.errors import InvalidTrace
 from jitcore.ir import layout, prims
 from jitcore.ir.trace import Kind, Node, Trace
 from jitcore.ir.values import Proxy, Storage, Value
-
-
-class InvalidTrace(Exception):
-    """A pass broke an invariant of the IR."""
 
 
 def _fresh_result(node: Node) -> str | None:

@@ -1,0 +1,40 @@
+"""The nvFuser executor. The library is imported only when a definition is built."""
+
+from __future__ import annotations
+
+import importlib.util
+from functools import cache
+
+import torch
+
+from jitcore.executors.kernel import Kernel
+from jitcore.executors.nvfuser.definition import Unsupported
+from jitcore.executors.nvfuser.program import NvFuserProgram
+from jitcore.executors.protocol import Executor, Program
+
+_INSTALL = "pip install --pre torch==2.10.0 nvfuser-cu128-torch210, with Python 3.12"
+
+
+@cache
+def _installed() -> bool:
+    return importlib.util.find_spec("nvfuser_direct") is not None
+
+
+class NvFuserExecutor(Executor):
+    name = "nvfuser"
+    program = NvFuserProgram
+
+    def is_default(self, device: torch.device) -> bool:
+        return device.type == "cuda" and torch.version.hip is None and _installed()
+
+    def obstacle(self, device: torch.device, *, planning: bool) -> str | None:
+        if not _installed():
+            return f"nvFuser is not installed ({_INSTALL})"
+        usable = device.type == "cuda" or (planning and device.type in ("cpu", "meta"))
+        return None if usable else f"nvFuser does not run {device.type} tensors"
+
+    def translate(self, kernel: Kernel) -> Program | None:
+        try:
+            return self.program(kernel)
+        except Unsupported:
+            return None

@@ -1,0 +1,97 @@
+"""The elementwise primitives in nvFuser's ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from jitcore.executors.nvfuser.definition import Definition, Unsupported, Val, type_of
+from jitcore.executors.nvfuser.movement import broadcast, iota
+from jitcore.ir import layout, philox, prims
+from jitcore.ir.layout import Shape
+
+_WORD = 0xFFFFFFFF
+
+
+def cast(fd: Definition, x: Val, dtype: torch.dtype) -> Val:
+    """To and from half types by way of float32, as in eager."""
+    for step in (prims.compute_dtype(x.dtype), prims.compute_dtype(dtype), dtype) if x.dtype is not dtype else ():
+        if step is torch.bool and x.dtype is not step:
+            x = op(fd, "ne", x, 0)
+        elif x.dtype is not step:
+            x = fd.call("cast", x, type_of(step), dtype=step, shape=x.shape, filled=x.filled)
+    return x
+
+
+def op(fd: Definition, name: str, *operands: Any) -> Val:
+    """One of nvFuser's ops, on values that broadcast and on Python numbers."""
+    values = [x for x in operands if isinstance(x, Val)]
+    shapes = [x.shape for x in values if x.shape is not None]
+    shape, dtype = layout.broadcast_shape(*shapes) if shapes else None, values[-1].dtype
+    args = [x if isinstance(x, Val) else fd.constant(x, dtype) for x in operands]
+    args = [x if x.shape is None or shape is None else broadcast(fd, x, shape) for x in args]
+    dtype = torch.bool if name in prims.PREDICATES else dtype
+    return fd.call(name, *args, dtype=dtype, shape=shape, filled=any(x.filled for x in args))
+
+
+def _abs(fd: Definition, x: Val) -> Val:
+    # Its own `abs` negates whatever is not above zero, and so makes -0.0 of 0.0.
+    return op(fd, "where", op(fd, "signbit", x), op(fd, "neg", x), x) if x.dtype.is_floating_point else op(fd, "abs", x)
+
+
+def _copysign(fd: Definition, *operands: Any) -> Val:
+    dtype = next(x.dtype for x in operands if isinstance(x, Val))
+    x, sign = (
+        x if isinstance(x, Val) else fd.call("full", [], fd.constant(x, dtype), type_of(dtype), dtype=dtype, shape=())
+        for x in operands
+    )
+    return op(fd, "where", op(fd, "ne", op(fd, "signbit", x), op(fd, "signbit", sign)), op(fd, "neg", x), x)
+
+
+def _missing(fd: Definition, *operands: Any) -> Val:
+    raise Unsupported("it has no such op")
+
+
+def _renamed(name: str, fd: Definition, *operands: Any) -> Val:
+    return op(fd, name, *operands)
+
+
+# Every other primitive has an op of the same name and meaning.
+_SPECIAL: dict[str, Callable[..., Val]] = {
+    "div": partial(_renamed, "truediv"),
+    "quotient": partial(_renamed, "div"),
+    "abs": _abs,
+    "copysign": _copysign,
+    "hypot": _missing,
+}
+
+
+def pointwise(fd: Definition, name: str, operands: list[Any], dtype: torch.dtype) -> Val:
+    """Half types are computed in float32 and rounded after each primitive."""
+    wide = [cast(fd, x, prims.compute_dtype(x.dtype)) if isinstance(x, Val) else x for x in operands]
+    return cast(fd, _SPECIAL.get(name, partial(_renamed, name))(fd, *wide), dtype)
+
+
+def uniform(fd: Definition, seed: Val, shape: Shape) -> Val:
+    """Philox in integer ops. nvFuser's own numbers follow its schedule, so no other kernel could redraw them."""
+    do = partial(op, fd)
+
+    def words(x: Val) -> tuple[Val, Val]:
+        return do("bitwise_right_shift", x, 32), do("bitwise_and", x, _WORD)
+
+    def product(x: Val, multiplier: int) -> tuple[Val, Val]:
+        high, low = words(do("mul", x, multiplier - (1 << 32)))  # the multiplier itself would overflow an int64
+        return do("add", high, x), low
+
+    b, a = words(iota(fd, shape, layout.contiguous_strides(shape)))
+    c = d = do("bitwise_and", a, 0)
+    for step in range(10):
+        pairs = zip(words(seed)[::-1], philox._KEY_STEPS)
+        keys = [do("bitwise_and", do("add", key, step * increment), _WORD) for key, increment in pairs]
+        (high_a, low_a), (high_c, low_c) = map(product, (a, c), philox._MULTIPLIERS)
+        a, c = (do("bitwise_xor", do("bitwise_xor", x, y), key) for x, y, key in zip((high_c, high_a), (b, d), keys))
+        b, d = low_c, low_a
+    return do("mul", cast(fd, do("bitwise_right_shift", a, 8), torch.float32), 2.0**-24)

@@ -1,0 +1,122 @@
+"""The source of a FusionDefinition, as it is written."""
+
+from __future__ import annotations
+
+import math
+import re
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from jitcore.ir import prims
+from jitcore.ir.layout import Shape
+
+_TYPES = {
+    torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "Float", torch.float64: "Double",
+    torch.int32: "Int32", torch.int64: "Int", torch.bool: "Bool",
+}  # fmt: skip
+_VIEWS = ("broadcast_in_dim", "squeeze", "reshape", "permute", "slice")
+_MAX_RANK = 8
+
+
+class Unsupported(Exception):
+    """nvFuser cannot express this region."""
+
+
+class Val(NamedTuple):
+    """A tensor or a scalar of the definition. Its `repr` is its variable."""
+
+    name: str
+    dtype: torch.dtype
+    shape: Shape | None  # None for a scalar
+    filled: bool = False  # none of its dimensions is a broadcast, so it can be stored over an input
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def type_of(dtype: torch.dtype) -> Val:
+    if dtype not in _TYPES:
+        raise Unsupported(f"it has no {dtype}")
+    return Val(f"DataType.{_TYPES[dtype]}", dtype, None)
+
+
+def _as_held(value: float, dtype: torch.dtype) -> float:
+    return struct.unpack("f", struct.pack("f", value))[0] if dtype is torch.float32 else value
+
+
+class Definition:
+    def __init__(self) -> None:
+        self._made: dict[tuple[str, str], Val] = {}  # by its expression, and for an input the source of its argument
+        self._outputs: list[str] = []
+        self._viewed: dict[Val, Val] = {}
+        self._returned = 0
+
+    def assign(
+        self, text: str, dtype: torch.dtype, shape: Shape | None, filled: bool = False, argument: str = ""
+    ) -> Val:
+        if len(shape or ()) > _MAX_RANK:
+            raise Unsupported(f"it has more than {_MAX_RANK} dimensions")
+        return self._made.setdefault((text, argument), Val(f"v{len(self._made)}", dtype, shape, filled))
+
+    def call(self, op: str, *args: Any, dtype: torch.dtype, shape: Sequence[int] | None, filled: bool = False) -> Val:
+        text = f"fd.ops.{op}({', '.join(map(repr, args))})"
+        result = self.assign(text, dtype, None if shape is None else tuple(shape), filled)
+        if op in _VIEWS:
+            self._viewed[result] = self.viewed(args[0])
+        return result
+
+    def viewed(self, value: Val) -> Val:
+        """What a value only rearranges, or else itself."""
+        return self._viewed.get(value, value)
+
+    def copy(self, op: str, value: Val, *args: Any) -> Val:
+        """A value for the next output alone, since two outputs that are one value would share their memory."""
+        text = f"fd.ops.{op}({', '.join(map(repr, (value, *args)))})  # result {self._returned}"
+        return self.assign(text, value.dtype, value.shape)
+
+    def tensor(self, argument: str, dtype: torch.dtype, shape: Shape, strides: Shape) -> Val:
+        """nvFuser works out the contiguity, the stride order and the expanded dimensions from the strides."""
+        text = f"fd.define_tensor(sizes={[*shape]}, strides={[*strides]}, dtype={type_of(dtype)}, static_sizes=True)"
+        return self.assign(
+            text, dtype, shape, all(stride or size == 1 for size, stride in zip(shape, strides)), argument
+        )
+
+    def scalar(self, argument: str, dtype: torch.dtype) -> Val:
+        """A number that is given at run time."""
+        return self.assign(f"fd.define_scalar(None, {type_of(dtype)})", dtype, None, argument=argument)
+
+    def constant(self, value: Any, dtype: torch.dtype) -> Val:
+        """Typed, since a bare float would make the arithmetic around it float64."""
+        dtype = prims.compute_dtype(dtype)
+        if not dtype.is_floating_point:
+            text = repr(bool(value) if dtype is torch.bool else int(value))
+        elif not math.isfinite(value):
+            text = f'float("{value}")'
+        elif _as_held(short := float(f"{value:.6g}"), dtype) == _as_held(value, dtype):
+            text = repr(short)
+        else:  # nvFuser prints six digits, so as a literal this would be another number in its own reports
+            return self.scalar(repr(_as_held(float(value), dtype)), dtype)
+        return self.assign(f"fd.define_scalar({text}, {type_of(dtype)})", dtype, None)
+
+    def output(self, value: Val) -> str:
+        """Source for the result in `launch`."""
+        self._outputs.append(f"fd.add_output({value})")
+        self._returned += 1
+        return f"results[{self._returned - 1}]"
+
+    def overwrite(self, destination: Val, value: Val) -> None:
+        self._outputs.append(f"fd.add_output(fd.ops.set({value}), {destination})")
+
+    def finish(self) -> tuple[str, list[str]]:
+        """The function `define`, without what no output needs, and the source of each of its arguments."""
+        lines, arguments = self._outputs[::-1], []
+        needed = set(re.findall(r"\bv\d+", " ".join(lines)))
+        for (text, argument), value in reversed(self._made.items()):
+            if value.name in needed:
+                needed.update(re.findall(r"\bv\d+", text))
+                lines.append(f"{value} = {text}")
+                arguments += [argument] * bool(argument)
+        return "def define(fd):\n" + "".join(f"    {line}\n" for line in reversed(lines)), arguments[::-1]

@@ -1,0 +1,69 @@
+"""Building and running a FusionDefinition."""
+
+from __future__ import annotations
+
+from functools import cached_property, lru_cache
+from typing import Any
+
+import torch
+
+from jitcore import codegen
+from jitcore.executors.foreign import Results
+from jitcore.executors.kernel import Kernel
+from jitcore.executors.nvfuser.translation import translate
+from jitcore.executors.protocol import Program
+
+_HEADER = "import torch\nfrom nvfuser_direct import DataType, FusionDefinition\n\n\n"
+_STANDALONE = """
+
+def run(*inputs):
+    with FusionDefinition() as fd:
+        define(fd)
+    return launch(lambda arguments: fd.execute(arguments, **{options}), *inputs)
+"""
+
+
+@lru_cache(maxsize=4096)
+def _built(source: str) -> Any:
+    """One definition for each source, so that repeated layers compile once."""
+    from nvfuser_direct import FusionDefinition
+
+    define, failure = codegen.define("define", _HEADER + source, {}), None
+    with FusionDefinition() as fd:
+        try:
+            define(fd)
+        except Exception as error:  # it would print whatever passes through its `__exit__`
+            failure = error
+    if failure:
+        raise failure
+    return fd
+
+
+class NvFuserProgram(Program):
+    """Not atomic: nvFuser may cut a definition into several kernels, and fail after the first."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._define, launch = translate(kernel.region)
+        self._launch = codegen.define("launch", launch, {})
+        self.source = f"{_HEADER}{self._define}\n\n{launch}"
+        self.programs = 0  # nvFuser chooses the grid when it runs
+        # It may return a view of an input, or leave a broadcast unwritten with stride 0.
+        self._results = Results(kernel.region.outputs)
+        # Eager does not contract a multiply and an add across ops.
+        self._options = {"device": kernel.device.index, "_disable_options": ["fma"]}
+
+    @cached_property
+    def definition(self) -> Any:
+        return _built(self._define)
+
+    def execute(self, arguments: list[Any]) -> list[torch.Tensor]:
+        return self.definition.execute(arguments, **self._options)
+
+    def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self._results(self._launch(self.execute, *inputs), inputs)
+
+    def build(self, capability: int) -> Any:
+        return self.definition
+
+    def standalone(self) -> str:
+        return self.source + _STANDALONE.format(options=self._options)

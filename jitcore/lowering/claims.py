@@ -1,0 +1,157 @@
+"""Marks, while they are lowered, the calls that executors have claimed.
+
+A claimed call is lowered as any other, backward included, so that layouts and derivatives are torch's. A marker op
+follows it, and takes the place of its results. The pass `claim` makes the marker a call of the executor, which leaves
+torch's own ops to `dead_code`. On real tensors, as in a double backward, the call is still torch's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitcore import _torch, user_ops
+from jitcore.executors.claimed import Site
+from jitcore.executors.offers import Offers
+from jitcore.executors.selection import Selection
+from jitcore.ir.trace import Kind, Node, Trace
+from jitcore.ir.values import Proxy, leaves
+
+MARKER = "torch.ops.jitcore.claimed.default"
+_OPAQUE = "the call has to run under eager autograd"
+
+
+@cache
+def _library() -> torch.library.Library:
+    library = torch.library.Library("jitcore", "FRAGMENT")
+    library.define("claimed(Tensor[] inputs, Tensor[] replaced, int site) -> Tensor[]")
+    torch.library.register_fake("jitcore::claimed", _like_replaced, lib=library)
+    return library
+
+
+def _like_replaced(inputs: list[Tensor], replaced: list[Tensor], site: int) -> list[Tensor]:
+    return [tensor.new_empty_strided(tensor.shape, tensor.stride()) for tensor in replaced]
+
+
+class Marks:
+    """The claimed calls of one compilation. A marker names its site by number."""
+
+    def __init__(self) -> None:
+        self.sites: list[Site] = []
+        self._calls: list[_Call] = []
+
+    def mark(self, site: Site, inputs: Sequence[Tensor], replaced: Sequence[Tensor]) -> list[Tensor]:
+        _library()
+        self.sites.append(site)
+        return torch.ops.jitcore.claimed.default(inputs, replaced, len(self.sites) - 1)
+
+    def prepare(self, source: Trace, executors: Selection) -> Trace:
+        """The source trace, with a call that leaves a marker in place of each claimed one."""
+        return replace(source, nodes=[self._prepared(node, executors) for node in source.nodes])
+
+    def _prepared(self, node: Node, executors: Selection) -> Node:
+        for body in node.op.bodies:  # an autograd.Function holds its body itself, so this one changes in place
+            body.nodes[:] = self.prepare(body, executors).nodes
+        claims = executors.claims(node.op.fn, lowered=False) if node.op.kind is Kind.SOURCE else []
+        named = all(isinstance(leaf, Proxy) for leaf in leaves(node.result))
+        # Where an op returns its argument, as dropout does in evaluation, there is nothing to run.
+        if not claims or not (named or node.writes) or not (offers := Offers(node, claims)).claims:
+            return node
+        self._calls.append(call := _Call(offers, self))
+        # Under its own name, a custom op that needs a gradient is left to eager for fear of its backward.
+        renamed = offers.has_backward and _torch.operator_name(node.op.fn)
+        name = renamed.replace("::", "_") + f"_claim{len(self._calls)}" if renamed else node.op.name
+        return replace(node, op=replace(node.op, name=name, fn=call))
+
+    def report(self, parts: Sequence[Any], executors: Selection) -> None:
+        """Warn of the claims that lowering could not honour. Lowering itself is silent."""
+        opaque = [part for part in parts if isinstance(part, Node)]
+        opaque += [inner for node in opaque for body in node.op.bodies for inner in body.nodes]
+        for call in self._calls:
+            if call.draws:
+                call.offers.refuse("the op draws random numbers")
+        for node in opaque:
+            claims = executors.claims(node.op.fn, lowered=True)
+            if isinstance(node.op.fn, _Call):
+                node.op.fn.offers.refuse(_OPAQUE)
+            elif claims and all(isinstance(value, Proxy) for value in (*node.inputs, *node.outputs)):
+                Offers(node, claims).refuse(_OPAQUE)
+
+
+class _Draws(_torch.TorchDispatchMode):
+    seen = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= user_ops.draws(func, args, kwargs or {})
+        return func(*args, **kwargs or {})
+
+
+class _Call:
+    def __init__(self, offers: Offers, marks: Marks) -> None:
+        self.offers, self.marks, self.draws = offers, marks, False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        offers, fn = self.offers, self.offers.node.op.fn
+        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if any(type(t) is not _torch.FakeTensor for t in tensors) or not _is_lowering():
+            return fn(*args, **kwargs)
+        entered = list(tensors)
+        tracked = [n for n, tensor in enumerate(tensors) if tensor.requires_grad and torch.is_grad_enabled()]
+        cotangents: list[Any] = []  # handed from _Exit's backward to _Enter's, around torch's own derivative
+        if tracked and offers.has_backward:
+            for n, alias in zip(tracked, _Enter.apply((self, tracked, cotangents), *tensors)):
+                entered[n] = alias
+        args, kwargs = offers.fill(entered)
+        with _Draws() as draws:
+            result = fn(*args, **kwargs)
+        if draws.seen:
+            self.draws = True
+            return result
+        if isinstance(result, Tensor):
+            return _Exit.apply((self, tensors, cotangents), result)[0]
+        return _Exit.apply((self, tensors, cotangents), *result)
+
+
+def _is_lowering() -> bool:
+    """Compiled code runs under no dispatch mode: a guard sees to that."""
+    return _torch.interposed() == "a TorchDispatchMode"
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, box: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.call, ctx.tracked, ctx.cotangents = box
+        ctx.save_for_backward(*tensors)
+        return tuple(tensors[n].detach() for n in ctx.tracked)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        found = {n: grad for n, grad in zip(ctx.tracked, grads) if grad is not None}
+        if ctx.cotangents and found:
+            given = {n: grad for n, grad in enumerate(ctx.cotangents.pop()) if grad is not None}
+            site = ctx.call.offers.backward([*given], [*found])
+            found = dict(
+                zip(found, ctx.call.marks.mark(site, [*given.values(), *ctx.saved_tensors], [*found.values()]))
+            )
+        return None, *map(found.get, range(len(ctx.needs_input_grad) - 1))
+
+
+class _Exit(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, box: Any, *results: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        call, tensors, ctx.cotangents = box
+        marked = call.marks.mark(call.offers.forward(), tensors, results)
+        ctx.mark_non_differentiable(*(new for new, old in zip(marked, results) if not old.requires_grad))
+        return tuple(marked)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.cotangents[:] = [grads]
+        return None, *grads

@@ -1,0 +1,49 @@
+"""Runs a user's pass so that whatever it gets wrong is found at once, and reported under its name."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from jitcore.errors import InvalidTrace, KernelWarning, summary
+from jitcore.ir.trace import Node, Op, Trace
+from jitcore.ir.values import Proxy, map_leaves
+from jitcore.ir.verifier import verify
+from jitcore.options import Pass
+
+
+def _copy(trace: Trace) -> Trace:
+    """New nodes: a pass may edit its own in place, which must reach neither earlier stages nor cached `inputs`."""
+    nodes = [replace(n, args=map_leaves(lambda x: x, tuple(n.args)), kwargs=dict(n.kwargs)) for n in trace.nodes]
+    return replace(trace, nodes=nodes, inputs=tuple(trace.inputs), outputs=tuple(trace.outputs))
+
+
+def _facts(values: tuple[Any, ...]) -> list[Any]:
+    return [(v.dtype, v.device, v.layout) if isinstance(v, Proxy) else v for v in values]
+
+
+def supervised(user_pass: Pass) -> Pass:
+    named = getattr(user_pass, "func", user_pass)  # a partial goes by its function's name
+    name = getattr(named, "__name__", type(named).__name__)
+
+    def run(trace: Trace) -> Trace:
+        try:
+            result = user_pass(_copy(trace))
+        except KernelWarning:
+            raise
+        except Exception as error:
+            raise InvalidTrace(f"the pass {name!r} raised {summary(error)}") from error
+        if not isinstance(result, Trace):
+            raise TypeError(f"the pass {name} must return a Trace, not {type(result).__name__}")
+        result = replace(result, stage=name, nodes=list(result.nodes))
+        for node in result.nodes:
+            if not isinstance(node, Node) or not isinstance(node.op, Op):
+                what = f"a node whose op is {node.op!r}" if isinstance(node, Node) else repr(node)
+                raise InvalidTrace(f"after pass {name!r}: the trace holds {what}; make nodes with replace_pattern")
+        result = _copy(result)
+        if result.inputs != trace.inputs or _facts(result.saved) != _facts(trace.saved):
+            raise InvalidTrace(f"after pass {name!r}: the inputs, or the values saved for the backward, have changed")
+        verify(result, trace)
+        return result
+
+    return run
