@@ -3,10 +3,11 @@ VENV := .venv
 # To use an environment that is already set up, as on a machine without a network: make test RUN=python3
 RUN ?= $(VENV)/bin/python
 READY := $(if $(filter $(VENV)/%,$(RUN)),$(VENV)/ready)
+WORKERS ?= 2
 export PYTHONPATH := $(CURDIR)
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test lint bench test-random test-ops test-matrix
+.PHONY: demo test lint bench test-random test-ops test-matrix test-nvfuser
 
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -32,6 +33,15 @@ test-random: $(READY)
 
 test-ops: $(READY)
 	JITCORE_ALL_OPS=1 $(RUN) -m pytest -q -n 2 tests/test_operators.py
+
+# nvFuser's wheels need an older torch and Python 3.12, so it has an environment of its own, of about 7 GB.
+.venv-nvfuser/ready: tests/nvfuser/requirements.txt
+	python=$$(tests/find_python.sh 3.12) && "$$python" -m venv .venv-nvfuser
+	.venv-nvfuser/bin/pip install --quiet -r $<
+	touch $@
+
+test-nvfuser: .venv-nvfuser/ready
+	JITCORE_ALL_OPS=1 .venv-nvfuser/bin/python -m pytest -q -rs -n $(WORKERS) tests/nvfuser
 
 test-matrix:
 	tests/matrix.sh

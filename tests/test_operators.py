@@ -42,17 +42,21 @@ def richest_sample(op, dtype):
     return max((((s.input, *s.args), s.kwargs) for s in drawn), key=rank, default=((), {}))
 
 
+CASES = [
+    pytest.param(op, dtype, id=f"{op.name}.{op.variant_test_name}-{dtype}")
+    for op in OPS
+    for dtype in (torch.float32, torch.bfloat16, torch.int64)
+    if op.supports_dtype(dtype, DEVICE)
+]
+
+
 @pytest.mark.filterwarnings("ignore", "error::jitcore.KernelWarning")
-@pytest.mark.parametrize(
-    ("op", "dtype"),
-    [
-        pytest.param(op, dtype, id=f"{op.name}.{op.variant_test_name}-{dtype}")
-        for op in OPS
-        for dtype in (torch.float32, torch.bfloat16, torch.int64)
-        if op.supports_dtype(dtype, DEVICE)
-    ],
-)
+@pytest.mark.parametrize(("op", "dtype"), CASES)
 def test_operator(op, dtype):
+    sweep(op, dtype, "triton")
+
+
+def sweep(op, dtype, executor):
     target = op.op
     for first, others in LAYOUTS:
 
@@ -70,5 +74,5 @@ def test_operator(op, dtype):
                 oracle.assert_same(*pair)
         except Exception:
             continue  # eager rejects this layout, or does not repeat itself
-        (f,) = oracle.check(program, "triton", may_fall_back=True, exact_strides=True)
+        (f,) = oracle.check(program, executor, may_fall_back=True, exact_strides=True)
         assert not jitcore.cache_info(f).fallbacks or "sparse" in jitcore.explain(f)
