@@ -53,6 +53,13 @@ def full(fd: Definition, shape: Shape, value: object, dtype: torch.dtype) -> Val
     return fd.call("full", [*shape], fd.constant(value, dtype), type_of(dtype), dtype=dtype, shape=shape, filled=True)
 
 
+def filled(fd: Definition, x: Val) -> Val:
+    """The same values with no broadcast dimension. nvFuser asserts when it pads one, and `var_mean` miscounts it."""
+    if x.filled:
+        return x
+    return fd.call("where", full(fd, shape_of(x), True, torch.bool), x, x, dtype=x.dtype, shape=x.shape, filled=True)
+
+
 def iota(fd: Definition, shape: Shape, steps: Shape, start: int = 0) -> Val:
     total = None
     for dim, (size, step) in enumerate(zip(shape, steps)):
@@ -106,7 +113,9 @@ def view(fd: Definition, x: Val, base_strides: Shape, wanted: Layout, shift: int
 def pad(fd: Definition, x: Val, value: object, shape: Shape, starts: Shape) -> Val:
     last_first = [*zip(shape, shape_of(x), starts)][::-1]
     widths = [width for size, own, start in last_first for width in (start, size - own - start)]
-    return fd.call("pad", x, widths, fd.constant(value, x.dtype), dtype=x.dtype, shape=shape) if any(widths) else x
+    if not any(widths):
+        return x
+    return fd.call("pad", filled(fd, x), widths, fd.constant(value, x.dtype), dtype=x.dtype, shape=shape, filled=True)
 
 
 def take(fd: Definition, x: Val, index: Val, dim: int, shape: Shape) -> Val:

@@ -51,8 +51,10 @@ class _Translator:
     def _moment(self, node: Node) -> Val:
         total, which = self.moments[node]
         (x, dims), out = total.args, node.result
-        both = self.fd.call("var_mean", self.memory.get(x), [*dims], 0, True, dtype=out.dtype, shape=None)
-        value = self.fd.assign(f"{both}[{which}]", out.dtype, out.shape)
+        both = self.fd.call(
+            "var_mean", movement.filled(self.fd, self.memory.get(x)), [*dims], 0, True, dtype=out.dtype, shape=None
+        )
+        value = self.fd.assign(f"{both}[{which}]", out.dtype, out.shape, filled=True)
         return value if which else op(self.fd, "mul", value, x.numel // out.numel)
 
     def _pieces(self, node: Node) -> tuple[list[Proxy], int] | None:
@@ -76,10 +78,8 @@ class _Translator:
         if not isinstance(rest, Val):
             return movement.pad(fd, x, rest, shape, starts)
         if found := self._pieces(node):
-            pieces = [*map(self.memory.get, found[0])]
-            # It takes one tensor several times over for a repeat, and then asserts that none of it is broadcast.
-            if x.filled or len(set(pieces)) == len(pieces):
-                return fd.call("cat", pieces, found[1], dtype=x.dtype, shape=shape)
+            pieces = [movement.filled(fd, self.memory.get(piece)) for piece in found[0]]
+            return fd.call("cat", pieces, found[1], dtype=x.dtype, shape=shape, filled=True)
         inside = movement.pad(fd, movement.full(fd, movement.shape_of(x), True, torch.bool), False, shape, starts)
         return arithmetic.pointwise(fd, "where", [inside, movement.pad(fd, x, 0, shape, starts), rest], x.dtype)
 
@@ -99,7 +99,8 @@ class _Translator:
             return arithmetic.uniform(fd, seed, out.shape)
         args = [self.memory.get(arg) if isinstance(arg, Proxy) else arg for arg in node.args]
         if name in _REDUCTIONS:
-            return fd.call(_REDUCTIONS[name], args[0], [*args[1]], True, dtype=out.dtype, shape=out.shape)
+            x, dims = args
+            return fd.call(_REDUCTIONS[name], x, [*dims], True, dtype=out.dtype, shape=out.shape, filled=x.filled)
         if name in _RULES:
             return _RULES[name](self, node, *args)
         return arithmetic.pointwise(fd, name, args, out.dtype)

@@ -30,9 +30,13 @@ def agreeing(*operands):
     dtype = next((x.dtype for x in operands if isinstance(x, torch.Tensor)), None)
     operands = [x if isinstance(x, torch.Tensor) else tensor(x).to(dtype) for x in operands]
     assert len({x.dtype for x in operands}) == 1, [x.dtype for x in operands]
-    assert operands[0].dtype not in (torch.float16, torch.bfloat16), "nvFuser has no arithmetic on half types"
     assert len({x.ndim for x in operands} - {0}) < 2
     return operands
+
+
+def wide(x):
+    assert x.dtype not in (torch.float16, torch.bfloat16), "nvFuser has no arithmetic on half types"
+    return x
 
 
 def pointwise(fn):
@@ -41,7 +45,7 @@ def pointwise(fn):
 
 
 def arithmetic(fn):
-    return pointwise(lambda *operands: fn(*agreeing(*operands)))
+    return pointwise(lambda *operands: fn(*map(wide, agreeing(*operands))))
 
 
 def integers(values):
@@ -51,7 +55,7 @@ def integers(values):
 def reduction(fn):
     def reduce(x, dims, keepdim=False, dtype=None):
         assert dtype in (None, x.dtype)
-        return fn(*agreeing(x), dims, keepdim).to(x.dtype)
+        return fn(wide(x), dims, keepdim).to(x.dtype)
 
     return reduce
 

@@ -167,8 +167,25 @@ def test_any_view_of_an_intermediate(seed):
     fused(lambda x: x.neg().as_strided(shape, strides, offset) * 2, lambda: (randn(5, 1, 6, 12).permute(3, 0, 1, 2),))
 
 
-def test_a_cat_of_one_broadcast_with_itself():
-    fused(lambda x: torch.cat([wide := x.sin().expand(2, 3, 4), wide]) + 1, lambda: (randn(3, 4),))
+OF_A_BROADCAST = {
+    "repeat": lambda x: torch.cat([x, x]),
+    "cat along it": lambda x: torch.cat([x, -x[:1], x]),
+    "cat across it": lambda x: torch.cat([x, -x], 1),
+    "pad": lambda x: F.pad(x, (0, 0, 1, 0, 2, 1)),
+    "slice": lambda x: x.neg()[1:, :2],
+    "reshape": lambda x: x.neg().reshape(6, 6),
+    "gather": lambda x: x.gather(0, (x > 0).long()),
+    "lookup": lambda x: x[:, (x[0, 0] > 0).long()],
+    "reduce": lambda x: x.amax(0) + x.sum((0, 1)),
+    "variance": lambda x: x.var(0) + x.var((0, 1)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", OF_A_BROADCAST)
+def test_moving_a_broadcast(name, dtype):
+    fn = OF_A_BROADCAST[name]
+    fused(lambda x: (fn(x.sin().expand(3, 3, 4)) * 2, fn(x.expand(3, 3, 4)) * 2), lambda: (randn(3, 4, dtype=dtype),))
 
 
 def test_lookups_wrap_and_check_their_indices():
