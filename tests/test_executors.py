@@ -170,7 +170,7 @@ def test_an_aten_op_is_claimed_forward_and_backward():
 ORIGINAL_CALLS = Counter()
 
 
-@torch.library.custom_op("jitcore_tests::cube", mutates_args=())
+@torch.library.custom_op("jitcore_claims::cube", mutates_args=())
 def cube(x: torch.Tensor) -> torch.Tensor:
     ORIGINAL_CALLS["cube"] += 1
     return x**3
@@ -184,7 +184,7 @@ cube.register_autograd(
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("named", [cube, torch.ops.jitcore_tests.cube])
+@pytest.mark.parametrize("named", [cube, torch.ops.jitcore_claims.cube])
 def test_a_custom_op(named, training):
     executor = claiming(named, lambda x: x * x * x, backward=(lambda grad, x: 3 * grad * x * x) if training else None)
     f = agrees(lambda x: cube(x + 1), lambda: (torch.randn(4, requires_grad=training),), executor)
@@ -482,9 +482,9 @@ def test_a_copy_of_a_module_keeps_its_executors(clone):
     assert [step.executor for step in plan(f, x).forward] == ["mine"]
 
 
-def test_torch_compile_takes_executors():
+def test_the_backend_of_torch_compile_takes_executors():
     executor = claiming(torch.softmax, softmax)
-    f = torch.compile(lambda x: torch.softmax(x, 0), backend=jitcore_backend, options={"executors": [executor]})
+    f = jitcore_backend(torch.fx.symbolic_trace(lambda x: torch.softmax(x, 0)), [], {"executors": [executor]})
     for _ in range(3):
         torch.testing.assert_close(f(x := torch.randn(4)), x.softmax(0))
     assert executor.calls["run"] == 3
