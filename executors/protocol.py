@@ -31,6 +31,9 @@ class Program(ABC):
     def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Make the region's writes, and return its outputs with their proxies' strides."""
 
+    def prepare(self) -> None:  # noqa: B027
+        """Called ahead of its first launch, so that it can start compiling in the background."""
+
     def tune(self, inputs: Sequence[torch.Tensor]) -> None:  # noqa: B027
         """Called once its results have proved right. It may time itself, but must leave the inputs as they are."""
 

@@ -12,6 +12,7 @@ from jitcore.executors import EXECUTORS, resolve
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.launcher import Launcher
 from jitcore.executors.protocol import Claim, Executor
+from jitcore.ir.trace import Trace
 from jitcore.options import Options
 
 _TORCH = EXECUTORS["torch"]
@@ -45,6 +46,12 @@ class Selection:
 
     def launcher(self, kernel: Kernel) -> Launcher:
         return Launcher(kernel, self.chain(kernel.device))
+
+    def prepare(self, trace: Trace) -> None:
+        """Let a trace's GPU kernels compile side by side."""
+        for launcher in (node.op.fn for node in trace.nodes if isinstance(node.op.fn, Launcher)):
+            if launcher.kernel.device.type == "cuda" and not self.planning:
+                launcher.program.prepare()
 
     @property
     def has_claims(self) -> bool:

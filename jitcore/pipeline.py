@@ -87,7 +87,9 @@ class Pipeline:
         to_graph = [capture] if self.executors.cuda_graphs else []
         conform = partial(conform_layouts, outputs=not is_backward, doubtful_inputs=doubtful_inputs)
         # The forward's values are freed once its regions are spliced together.
-        return _run(stages, *to_kernels, conform, *to_graph, *[free_dead_values] * is_backward)
+        stages = _run(stages, *to_kernels, conform)
+        self.executors.prepare(stages[-1])
+        return _run(stages, *to_graph, *[free_dead_values] * is_backward)
 
 
 def _run(stages: list[Trace], *passes: Callable[[Trace], Trace]) -> list[Trace]:

@@ -15,7 +15,7 @@ from jitcore.executors.claimed import Claimed
 from jitcore.executors.launcher import Launcher
 from jitcore.executors.protocol import Program
 from jitcore.executors.selection import Selection
-from jitcore.frontend import Recorder, Stopped
+from jitcore.frontend import History, Recorder, Stopped
 from jitcore.interpreter import exceptions
 from jitcore.ir import prims
 from jitcore.ir.trace import Kind, Node, Trace, is_view
@@ -84,10 +84,10 @@ def _steps(trace: Trace) -> Iterator[Step]:
             yield step
 
 
-def _record(fn: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+def _record(fn: Any, cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
     tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     tensors += fn.parameters() if isinstance(fn, torch.nn.Module) else []
-    recorder = Recorder(dry=True)
+    name, recorder = cache.name, Recorder(dry=True, history=History(cache.options.dynamic))
     with ExitStack() as stack:
         stack.callback(recorder.release)
         if (fake := next((t for t in tensors if isinstance(t, _torch.FakeTensor)), None)) is not None:
@@ -106,7 +106,7 @@ def _record(fn: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def plan(fn: Any, cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
-    source = _record(fn, cache.name, args, kwargs)
+    source = _record(fn, cache, args, kwargs)
     tracked = {p.device.type for node in source.nodes if node.observed for p in node.observed.tracked_results}
     if "cuda" in tracked and not torch.cuda.is_available():
         raise TraceError(

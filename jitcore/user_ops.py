@@ -43,7 +43,11 @@ def ask(check: Callable[..., Any], args: Any, kwargs: dict[str, Any], tracked: C
     mode = _torch.FakeTensorMode()
 
     def stand_in(leaf: Any) -> Any:
-        return _torch.fake_like(mode, leaf).requires_grad_(leaf in tracked) if isinstance(leaf, Proxy) else leaf
+        return (
+            _torch.fake_like(mode, leaf, *leaf.layout, leaf.offset).requires_grad_(leaf in tracked)
+            if isinstance(leaf, Proxy)
+            else leaf
+        )
 
     args, kwargs = map_leaves(stand_in, (args, kwargs))
     return bool(check(*args, **kwargs))
