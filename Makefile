@@ -7,7 +7,7 @@ WORKERS ?= 2
 export PYTHONPATH := $(CURDIR)
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test lint bench test-random test-ops test-matrix test-nvfuser
+.PHONY: demo test lint bench test-random test-ops test-matrix test-nvfuser test-install bench-latency
 
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -27,6 +27,12 @@ lint: $(READY)
 
 bench: $(READY)
 	$(RUN) -m benchmarks.run
+
+bench-latency: $(READY)
+	$(RUN) -m benchmarks.latency
+
+test-install:
+	tests/install.sh
 
 test-random: $(READY)
 	$(RUN) tests/random_programs.py 10000

@@ -1,6 +1,7 @@
 """A stride-faithful tracing JIT for PyTorch. Only the names here are public."""
 
-from jitcore.api import cache_info, explain, jit, last_backward_traces, last_traces, lookaside, plan
+from jitcore import logs as _logs
+from jitcore.api import cache_info, explain, jit, last_backward_traces, last_traces, lookaside, plan, report
 from jitcore.errors import FallbackWarning, InvalidTrace, KernelWarning, TraceError
 from jitcore.executors.protocol import Executor
 from jitcore.ir.trace import Node, Trace
@@ -28,4 +29,7 @@ __all__ = [
     "lookaside",
     "plan",
     "replace_pattern",
+    "report",
 ]
+
+_logs.configure()

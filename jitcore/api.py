@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import types
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,11 +12,15 @@ from jitcore import options as option_parser
 from jitcore import planning
 from jitcore.executors.protocol import Executor
 from jitcore.frontend import registry
+from jitcore.inspection import owners
+from jitcore.inspection.explanation import explanation
+from jitcore.inspection.report import Report
+from jitcore.inspection.report import build as build_report
 from jitcore.ir.trace import Trace
 from jitcore.options import Options, Pass
-from jitcore.runtime.cache import Cache, CacheInfo
-from jitcore.runtime.function import JittedFunction, wrap
-from jitcore.runtime.module import JittedModule
+from jitcore.runtime.cache import CacheInfo
+from jitcore.runtime.compilation import Compilation
+from jitcore.runtime.function import wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
 _NOTHING: Any = object()
@@ -73,38 +78,38 @@ def lookaside(function: Callable[..., Any]) -> Callable[[F], F]:
     return register
 
 
-def _jitted(f: Any) -> JittedFunction | None:
-    f = f.__func__ if isinstance(f, types.MethodType) else f
-    return f._jitcore_call if isinstance(f, JittedModule) else f if isinstance(f, JittedFunction) else None
-
-
-def _cache(f: Any) -> Cache:
-    if (jitted := _jitted(f)) is None:
-        raise TypeError(f"expected the result of jit(...), not {f!r:.80}")
-    return jitted._cache
+def _last(f: Any) -> Compilation | None:
+    return next((cache.last for cache in reversed(owners.caches(f))), None)
 
 
 def last_traces(f: Any) -> list[Trace]:
     """Every stage of the last call, from the source trace to the one that runs. Empty if it ran in eager."""
-    return list(last.forward_traces) if (last := _cache(f).last) else []
+    return list(last.forward_traces) if (last := _last(f)) else []
 
 
 def last_backward_traces(f: Any) -> list[Trace]:
     """Every stage of the last call's backward. Empty if it has none."""
-    return last.backward_traces() if (last := _cache(f).last) else []
+    return last.backward_traces() if (last := _last(f)) else []
 
 
 def cache_info(f: Any) -> CacheInfo:
     """How many calls ran compiled code, were recorded, and ran in eager. A call that raised counts as none."""
-    cache = _cache(f)
-    return CacheInfo(cache.hits, cache.misses, cache.fallbacks)
+    caches = owners.caches(f)
+    return CacheInfo(*(sum(getattr(cache, count) for cache in caches) for count in CacheInfo._fields))
 
 
 def explain(f: Any) -> str:
-    """Why each call was recorded or ran in eager, with the line of the program that caused it."""
-    cache = _cache(f)
-    counts = f"{cache.name}: {cache.hits} hits, {cache.misses} misses, {cache.fallbacks} fallbacks"
-    return "\n".join([counts, *(f"  {event}" for event in cache.history)])
+    """Why each call was recorded or ran in eager, what the last call fused, and what stopped a fusion."""
+    return explanation(owners.caches(f))
+
+
+def report(f: Any, path: str | os.PathLike[str] | None = None) -> Report:
+    """An HTML page on the last call, with the source beside each stage. A notebook shows it, and `path` gets a copy."""
+    name = next((cache.name for cache in reversed(owners.caches(f))), "")
+    page = build_report(name, explain(f), last_traces(f), last_backward_traces(f))
+    if path is not None:
+        page.save(path)
+    return page
 
 
 def plan(f: Any, /, *args: Any, **kwargs: Any) -> planning.Plan:
@@ -112,7 +117,7 @@ def plan(f: Any, /, *args: Any, **kwargs: Any) -> planning.Plan:
 
     Tensors, Python state and the random number generators are left as they were. Arguments may be meta or fake tensors.
     """
-    jitted = _jitted(f) or _jitted(jit(f))
+    jitted = owners.jitted(f) or owners.jitted(jit(f))
     assert jitted
     receiver = (f.__self__,) if isinstance(f, types.MethodType) and f.__func__ is jitted else ()
     return planning.plan(jitted._fn, jitted._cache, (*receiver, *args), kwargs)

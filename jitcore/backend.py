@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from jitcore import options as option_parser
 from jitcore.frontend import Recorder, tensors
 from jitcore.frontend.registry import family
+from jitcore.inspection.owners import Graph
 from jitcore.runtime.function import wrap
 
 
@@ -26,7 +27,8 @@ def backend(
             recompile()
     jitted = wrap(graph.forward, option_parser.parse(options or {}))
     jitted._cache.sizes_seen.declared = _symbolic_inputs(graph)
-    return lambda *args: jitted(*args)
+    run = Graph(jitted).run
+    return lambda *args: run(*args)  # Dynamo sets attributes on it
 
 
 def _symbolic_inputs(graph: torch.fx.GraphModule) -> dict[int, tuple[bool, ...]]:

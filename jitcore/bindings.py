@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from types import SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -64,10 +64,10 @@ def _stand_in(leaf: Any) -> Any:
     )
 
 
-def aten_for(nodes: Iterable[Node]) -> SimpleNamespace:
+def aten_for(nodes: Iterable[Node]) -> ModuleType:
     """Stands in for `torch.ops.aten` in the code of these nodes."""
     usable: dict[Any, frozenset[int]] = {}
-    aten = SimpleNamespace()
+    aten = ModuleType("aten")  # CPython reads the attributes of a module fastest
     for node in (node for node in nodes if node.op.name.startswith("aten.")):
         # A factory's binding also looks at the default device, and starts CUDA.
         quick = _faithful(node) if node.inputs and node.observed is None else frozenset()
@@ -75,5 +75,5 @@ def aten_for(nodes: Iterable[Node]) -> SimpleNamespace:
     for op, quick in usable.items():
         packet, overload = str(op).split(".")[1:]
         fn = _candidates(op)[min(quick)] if quick else op
-        setattr(vars(aten).setdefault(packet, SimpleNamespace()), overload, fn)
+        setattr(vars(aten).setdefault(packet, ModuleType(packet)), overload, fn)
     return aten

@@ -20,11 +20,13 @@ from jitcore.interpreter import exceptions
 from jitcore.ir import prims
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.values import Proxy, leaves
+from jitcore.lowering.claims import MARKER
 from jitcore.runtime.cache import Cache
 from jitcore.runtime.compilation import Compilation
 from jitcore.runtime.dry_run import DryRun
 
-_ALLOCATIONS = ("aten.empty", "aten.new_empty")
+_UNITS = ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB"))
+_NO_LAUNCH = ("aten.empty", "aten.new_empty", MARKER)
 # These overwrite their first argument without reading it, or look only at its layout.
 _BLIND = ("aten.copy_", "aten.fill_", "aten.zero_", "aten.bernoulli_", "aten.uniform_", "aten.normal_", "aten.new_")
 
@@ -49,17 +51,36 @@ class Step:
         return self._program.build(capability)
 
 
-@dataclass(frozen=True)
+def _size(count: int) -> str:
+    unit, name = next((pair for pair in _UNITS if count >= pair[0]), (1, "B"))
+    return f"{count / unit:.{int(unit > 1)}f} {name}"
+
+
+def _table(rows: list[tuple[str, ...]], left: int) -> list[str]:
+    """The first `left` columns are text, and the others numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    cells = ((c.ljust(w) if n < left else c.rjust(w) for n, (c, w) in enumerate(zip(row, widths))) for row in rows)
+    return ["  ".join(row).rstrip() for row in cells]
+
+
+@dataclass(frozen=True, repr=False)
 class Plan:
     forward: list[Step]
     backward: list[Step]
     saved_bytes: int  # of the tensors that the backward reads
+    eager: Plan | None = None  # the same call without jit
 
-    def __str__(self) -> str:
-        rows = [f"{'':9}{'executor':10}{'read':>14}{'written':>14}  name"]
+    def _totals(self) -> list[str]:
+        steps = (*self.forward, *self.backward)
+        return [str(len(steps)), _size(sum(s.bytes_read + s.bytes_written for s in steps)), _size(self.saved_bytes)]
+
+    def __repr__(self) -> str:
+        rows: list[tuple[str, ...]] = [("", "executor", "name", "read", "written")]
         for side, steps in (("forward", self.forward), ("backward", self.backward)):
-            rows += [f"{side:9}{s.executor:10}{s.bytes_read:>14,}{s.bytes_written:>14,}  {s.name}" for s in steps]
-        return "\n".join([*rows, f"saved for backward: {self.saved_bytes:,} bytes"])
+            rows += [(side, s.executor, s.name, _size(s.bytes_read), _size(s.bytes_written)) for s in steps]
+        totals = [("", "launches", "bytes moved", "saved for backward"), ("jitcore", *self._totals())]
+        totals += [("eager", *self.eager._totals())] if self.eager else []
+        return "\n".join([*_table(rows, 3), "", *_table(totals, 1)])
 
 
 def _library_step(node: Node) -> Step | None:
@@ -67,7 +88,7 @@ def _library_step(node: Node) -> Step | None:
     made = [out for out in node.outputs if isinstance(out, Proxy)]
     reads = [value for value in node.inputs if isinstance(value, Proxy)]
     bookkeeping = node.op.kind is Kind.OPAQUE and not (node.observed and (made or reads))
-    if bookkeeping or node.op is prims.SEED or name.startswith(_ALLOCATIONS) or (is_view(node) and not node.writes):
+    if bookkeeping or node.op is prims.SEED or name.startswith(_NO_LAUNCH) or (is_view(node) and not node.writes):
         return None
     reads = reads[1:] if name.startswith(_BLIND) or "_like" in name else reads
     executor = node.op.fn.executor if isinstance(node.op.fn, Claimed) else "torch"
@@ -115,11 +136,13 @@ def plan(fn: Any, cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     with _torch.without_modes():
         compilation = Compilation(source, Selection(cache.options, planning=True), cache.options.passes)
         backwards = [region.natural.stages[-1] for region in reversed(compilation.regions) if region.natural]
-    saved = {
-        proxy.storage: proxy.nbytes
-        for region in compilation.regions
-        for proxy in sorted(region.saved, key=lambda p: p.nbytes)
-    }
-    return Plan(
-        [*_steps(compilation.executed)], [step for trace in backwards for step in _steps(trace)], sum(saved.values())
-    )
+        lowered = compilation.forward_traces[1]
+    regions = compilation.regions
+    derivatives = [region.tape.derivative.trace for region in reversed(regions) if region.tape]
+    eager = _plan_of(lowered, derivatives, [proxy for region in regions for proxy in region.region.forward.saved], None)
+    return _plan_of(compilation.executed, backwards, [proxy for region in regions for proxy in region.saved], eager)
+
+
+def _plan_of(forward: Trace, backwards: list[Trace], saved: list[Proxy], eager: Plan | None) -> Plan:
+    sizes = {proxy.storage: proxy.nbytes for proxy in sorted(saved, key=lambda proxy: proxy.nbytes)}
+    return Plan([*_steps(forward)], [s for trace in backwards for s in _steps(trace)], sum(sizes.values()), eager)

@@ -19,13 +19,22 @@ def alone_and_quiet() -> Iterator[None]:
         yield
 
 
+class _Pauses:
+    lock, count, was_enabled = threading.RLock(), 0, False
+
+
 @contextmanager
 def without_collecting() -> Iterator[None]:
     """Compiling makes many objects that last, and looking through them again and again takes quadratic time."""
-    enabled = gc.isenabled()
-    gc.disable()
+    with _Pauses.lock:
+        if not _Pauses.count:
+            _Pauses.was_enabled = gc.isenabled()
+            gc.disable()
+        _Pauses.count += 1
     try:
         yield
     finally:
-        if enabled:
-            gc.enable()
+        with _Pauses.lock:
+            _Pauses.count -= 1
+            if not _Pauses.count and _Pauses.was_enabled:
+                gc.enable()

@@ -59,6 +59,7 @@ class _Planner:
         self.graph = nx.DiGraph()
         self.maker: dict[Proxy, Group] = {}
         self.users: dict[Proxy, list[Group]] = defaultdict(list)
+        self.apart: list[tuple[Group, Group, str]] = []  # a maker, its user, and why they did not merge
         self._last_write: dict[Storage, Group] = {}
         self._readers: dict[Storage, list[Group]] = defaultdict(list)
         self._last_effect: Group | None = None
@@ -110,15 +111,21 @@ class _Planner:
 
     def _merge(self, a: Group, b: Group) -> Group | None:
         loops = sorted([*a.loops, *b.loops], key=lambda loop: loop.position)
-        if len(loops) > _MAX_LOOPS or len({x.tensor for loop in loops for x in loop.accesses}) > _MAX_TENSORS:
-            return None
-        if self._detour(a, b) or self._detour(b, a) or (placement := place(loops, a.placement)) is None:
-            return None
         assert a.placement and b.placement
-        if cost(placement) > cost(a.placement) + cost(b.placement):
-            return None
-        a.loops, a.placement = loops, placement
-        return self._absorb(a, b)
+        if len(loops) > _MAX_LOOPS or len({x.tensor for loop in loops for x in loop.accesses}) > _MAX_TENSORS:
+            reason = "together they would run out of registers"
+        elif self._detour(a, b) or self._detour(b, a):
+            reason = "another step has to run between them"
+        elif (placement := place(loops, a.placement)) is None:
+            reason = "one program cannot compute all that it reads of that result"
+        elif cost(placement) > cost(a.placement) + cost(b.placement):
+            reason = "together they would move more bytes or leave the chip idle"
+        else:
+            a.loops, a.placement = loops, placement
+            return self._absorb(a, b)
+        if self.graph.has_edge(a, b):
+            self.apart.append((a, b, reason))
+        return None
 
     def _absorb(self, a: Group, b: Group) -> Group:
         a.position, b.merged_into = max(a.position, b.position), a
@@ -190,13 +197,15 @@ def fuse(trace: Trace, launcher: Callable[[Kernel], Callable[..., object]]) -> T
     planner = _Planner(trace)
     planner.share_launches()
     nodes = []
+    apart = {user.current(): (maker.current(), why) for maker, user, why in planner.apart}
+    labels: dict[Group, str] = {}
     for group in planner.order():
         if group.node:
             nodes.append(group.node)
             continue
         body, outputs = planner.nest.nodes_of(group.loops), planner.stored(group)
         inputs = free_values(body)
-        label = _label(body)
+        label = labels[group] = _label(body)
         region = Trace(trace.names.fresh(f"fused_{label}"), inputs, body, outputs, trace.names, "fuse")
         region.symbols = symbols_in(body, inputs)
         kernel = build_kernel(f"fused_{label}", region, group.sections)
@@ -204,6 +213,8 @@ def fuse(trace: Trace, launcher: Callable[[Kernel], Callable[..., object]]) -> T
         writes = tuple(store.tensor for part in kernel.sections for store in part.stores if store.tensor not in outputs)
         arguments, location = (*inputs, *region.symbols), group.loops[-1].node.location
         nodes.append(Node(op, arguments, {}, outputs, tuple(dict.fromkeys(writes)), location))
+        if group in apart and (maker := apart[group][0]) is not group and maker in labels:
+            nodes[-1].origin = f"is apart from fused_{labels[maker]}: {apart[group][1]}"
     return replace(dead_code(trace.derive("fuse", nodes)), stage="fuse")
 
 

@@ -38,14 +38,68 @@ def build_everything(capability):
     print(len(kernels))
 
 
+def build_symbolic():
+    import torch
+
+    import jitcore
+
+    def vectorised(fn, *shape):
+        (step,) = jitcore.plan(
+            jitcore.jit(fn, executors=["triton"], dynamic=True), torch.empty(shape, device="meta")
+        ).forward
+        assert "size0" in step.source
+        return "ld.global.v4" in step.build(90).asm["ptx"]
+
+    gain = torch.nn.Parameter(torch.empty(1020, device="meta"), requires_grad=False)
+    assert vectorised(lambda x: (x * gain).sin(), 4099, 1020)  # the weight's size is guarded
+    assert vectorised(lambda x: x.softmax(-1), 4099, 1024) and not vectorised(lambda x: x.softmax(-1), 4099, 1023)
+    vectorised(lambda x: torch.cat([x, x / len(x) ** 0.5]).double() * len(x) ** 0.1, 1 << 15, (1 << 16) + 1)
+    vectorised(lambda x: x.var(-1), 5, 40000)
+
+
+def build_despite_the_cache():
+    from concurrent.futures import ThreadPoolExecutor
+    from pathlib import Path
+
+    import torch
+    import triton
+
+    import jitcore
+
+    def binaries():
+        functions = torch.sin, torch.cos, torch.exp, torch.tanh
+        steps = [jitcore.plan(jitcore.jit(fn, executors=["triton"]), torch.empty(99)).forward[0] for fn in functions]
+        with ThreadPoolExecutor(4) as pool:
+            return list(pool.map(lambda step: step.build(90).asm["cubin"], steps))
+
+    first, cache = binaries(), Path(triton.knobs.cache.dir)
+    for pattern, damage in (("*.cubin", lambda data: data[:-40]), ("fused*.json", lambda data: b"{")):
+        assert (files := list(cache.rglob(pattern)))
+        for file in files:
+            file.write_bytes(damage(file.read_bytes()))
+        assert binaries() == first
+    triton.knobs.cache.dir = os.devnull
+    assert binaries() == first
+
+
+def in_a_process(call, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, "-c", f"import test_build; test_build.{call}"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
+
+
+def test_kernels_with_symbolic_sizes_build_and_keep_their_vector_loads():
+    in_a_process("build_symbolic()")
+
+
+def test_a_damaged_or_unwritable_kernel_cache_only_costs_time(tmp_path):
+    folders = {name: str(tmp_path / name) for name in ("TRITON_CACHE_DIR", "JITCORE_CACHE_DIR")}
+    in_a_process("build_despite_the_cache()", **folders)
+
+
 @pytest.mark.parametrize("capability", [80, 90, 100])
 def test_every_workloads_kernels_and_every_primitive_build(capability):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    done = subprocess.run([sys.executable, __file__, str(capability)], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    assert int(done.stdout) > 50
-
-
-if __name__ == "__main__":
-    build_everything(int(sys.argv[1]))
+    assert int(in_a_process(f"build_everything({capability})")) > 50

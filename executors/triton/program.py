@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -15,7 +15,7 @@ from jitcore import codegen
 from jitcore.executors import first_launch
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.protocol import Program
-from jitcore.executors.triton import schedule, tuning
+from jitcore.executors.triton import binaries, schedule, tuning
 from jitcore.executors.triton.emitter import Emitter, needs_64_bits, reaches
 from jitcore.ir.sizes import hint, hints
 from jitcore.ir.trace import Trace
@@ -55,11 +55,6 @@ def _calculator(kernel: Kernel, tree: Any) -> Callable[..., Any]:
     return codegen.to_function(Trace("sizes", (), [], tree, kernel.region.names, symbols=kernel.region.symbols))
 
 
-def _specialisation(argument: Any) -> Any:
-    """What Triton builds a kernel apart for."""
-    return type(argument) is int and (argument == 1, argument & 15 == 0, -(2**31) <= argument < 2**31)
-
-
 class Variant:
     """A kernel under one schedule."""
 
@@ -72,7 +67,8 @@ class Variant:
         numbers = tuple(number for number, _ in self.emitter.numbers)
         layouts = tuple(out.layout for out in kernel.region.outputs)
         self.measure = _calculator(kernel, (self.emitter.programs, numbers, layouts))
-        self._compiled: dict[Any, Any] = {}
+        self.device, self.interpreted = kernel.device, interpreting()
+        self._loaded: dict[Any, Any] = {}
 
     @cached_property
     def function(self) -> Any:
@@ -84,15 +80,31 @@ class Variant:
 
         return {name: value for name, value in self.wanted.items() if hasattr(CUDAOptions, name)}
 
+    def recipe(self, addresses: Sequence[int], numbers: Sequence[Any]) -> binaries.Recipe:
+        """For pointers and numbers like these. A seed counts as an address."""
+        emitter = self.emitter
+        types = ["i64" if p in emitter.seeds else _POINTERS[p.dtype] for p in emitter.parameters]
+        types += ["fp64" if type(n) is float else "i64" if abs(n) >> 31 else "i32" for n in numbers]
+        names = [*emitter.parameters.values(), *(name for _, name in emitter.numbers)]
+        multiples = tuple(n for n, value in enumerate((*addresses, *numbers)) if type(value) is int and not value & 15)
+        return binaries.Recipe(self.function, tuple(zip(names, types)), multiples, tuple(self.options.items()))
+
+    def recorded_recipe(self) -> binaries.Recipe:
+        """As a launch with the recorded offsets and sizes would have it. Seeds are odd."""
+        seeds = self.emitter.seeds
+        addresses = [1 if p in seeds else hint(p.offset) * p.dtype.itemsize for p in self.emitter.parameters]
+        return self.recipe(addresses, [number.hint for number, _ in self.emitter.numbers])
+
     def launch(self, programs: int, pointers: list[Any], numbers: tuple[Any, ...]) -> None:
-        """On the current device and its current stream."""
-        grid, key = (programs, 1, 1), numbers and tuple(map(_specialisation, numbers))
-        # Triton specialises on which pointers are multiples of 16. While they all are, skip its argument binding.
-        aligned = not any(type(pointer) is not int and pointer.data_ptr() & 15 for pointer in pointers)
-        if aligned and key in self._compiled:
-            self._compiled[key][grid](*pointers, *numbers)
-        elif (compiled := self.function[grid](*pointers, *numbers, **self.options)) and aligned:
-            self._compiled[key] = compiled
+        """On the current device and its current stream, without Triton's binding of arguments on each call."""
+        if self.interpreted:
+            self.function[programs, 1, 1](*pointers, *numbers, **self.options)
+            return
+        addresses = [pointer if type(pointer) is int else pointer.data_ptr() for pointer in pointers]
+        key = (*[not a & 15 for a in addresses], *[type(n) is int and (not n & 15, not abs(n) >> 31) for n in numbers])
+        if (binary := self._loaded.get(key)) is None:
+            binary = self._loaded[key] = binaries.load(self.recipe(addresses, numbers), self.device)
+        binary[programs, 1, 1](*pointers, *numbers)
 
 
 class TritonProgram(Program):
@@ -120,12 +132,14 @@ class TritonProgram(Program):
         sizes, extremes = self._measure(*numbers)
         return schedule.extents(self.kernel, sizes), needs_64_bits(extremes)
 
-    def _variant_for(self, inputs: Sequence[Any]) -> Variant:
+    def _variant_for(self, inputs: Sequence[Any], *, check: bool = True) -> Variant:
         key = self._key(inputs[self._count :])
         if key == (self.variant.extents, self.variant.wide):
             return self.variant
         if key not in self._variants:
             new = Variant(self.kernel, schedule.choose(self.kernel, key[0]), *key)
+            if not check:
+                return new
             twins = (v for v in self._variants.values() if (v.source, v.wanted) == (new.source, new.wanted))
             if (twin := next(twins, None)) is None:
                 self._check(new, inputs)
@@ -156,9 +170,8 @@ class TritonProgram(Program):
         return tuple(outputs)
 
     def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
-        return self._run(
-            self._variant_for(inputs) if len(inputs) > self._count else self.variant, inputs, self.verified
-        )
+        variant = self._variant_for(inputs) if len(inputs) > self._count else self.variant
+        return self._run(variant, inputs, self.verified)
 
     def tune(self, inputs: Sequence[Any]) -> None:
         first = self.variant
@@ -169,31 +182,27 @@ class TritonProgram(Program):
         copies, _ = first_launch.scratch(self.kernel.region, inputs)
         key = repr((_identify(self.device), [p.dtype for p in first.emitter.parameters], self.source, others))
         with self._surroundings():
-            best = tuning.fastest(key, len(variants), lambda n: _time(lambda: self._run(variants[n], copies, False)))
+
+            def measure(n: int) -> float:
+                return _time(lambda: self._run(variants[n], copies, reuse=False))
+
+            best = tuning.fastest(key, len(variants), measure, lambda: self.prepare(variants))
         if best:
             self._check(variants[best], inputs)
             self._use(variants[best])
 
+    def prepare(self, variants: Sequence[Variant] = ()) -> None:
+        # Whatever goes wrong here goes wrong again at the launch, where the next executor can take over.
+        with suppress(Exception):
+            for variant in () if self.interpreted else variants or [self.variant]:
+                binaries.start(variant.recorded_recipe(), self.device)
+
     def build(self, capability: int) -> Any:
-        from triton import compile as compile_kernel
         from triton.backends.compiler import GPUTarget
-        from triton.compiler import ASTSource
 
         if interpreting():
             raise RuntimeError("Triton cannot compile in a process that has TRITON_INTERPRET set")
-        parameters, seeds = self.variant.emitter.parameters, self.variant.emitter.seeds
-        signature = {name: "i64" if p in seeds else _POINTERS[p.dtype] for p, name in parameters.items()}
-        numbers = {name: number.hint for number, name in self.variant.emitter.numbers}
-        signature |= {
-            name: "fp64" if type(n) is float else "i64" if abs(n) >> 31 else "i32" for name, n in numbers.items()
-        }
-        values = [*(1 if p in seeds else hint(p.offset) * p.dtype.itemsize for p in parameters), *numbers.values()]
-        # As a launch with the recorded sizes would find them.
-        facts = {
-            (n,): [["tt.divisibility", 16]] for n, value in enumerate(values) if type(value) is int and value % 16 == 0
-        }
-        source = ASTSource(self.variant.function, signature, {}, facts)
-        return compile_kernel(source, target=GPUTarget("cuda", capability, 32), options=self.variant.options)
+        return binaries.build(self.variant.recorded_recipe(), GPUTarget("cuda", capability, 32))
 
 
 def _worth_tuning(program: TritonProgram) -> bool:

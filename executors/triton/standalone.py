@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
+from typing import Any
 
 from jitcore import quiet
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.triton.program import TritonProgram
+from jitcore.ir.sizes import operand
 
 _LAUNCH = """
 
 def run(*inputs):
     outputs = [{outputs}]
     with {surroundings}:
-        {name}[({programs}, 1, 1)]({arguments}*outputs, **{options})
+        {name}[({programs}, 1, 1)]({arguments}*outputs, {numbers}**{options})
     return outputs
 """
 
@@ -34,19 +37,22 @@ class ReproducibleProgram(TritonProgram):
         # A GPU refuses a launch before it starts, but the interpreter can stop between two programs.
         self.atomic = not self.interpreted
 
-    def standalone(self) -> str:
+    def standalone(self, inputs: Sequence[Any] = ()) -> str:
+        variant = self._variant_for(inputs, check=False)
+        programs, numbers, layouts = variant.measure(*inputs[self._count :])
         outputs = (
-            f"torch.empty_strided({p.shape}, {p.strides}, dtype={p.dtype}, device={str(p.device)!r})"
-            for p in self.kernel.region.outputs
+            f"torch.empty_strided({shape}, {strides}, dtype={p.dtype}, device={str(p.device)!r})"
+            for p, (shape, strides) in zip(self.kernel.region.outputs, layouts)
         )
         launch = _LAUNCH.format(
             outputs=", ".join(outputs),
             surroundings="like_a_gpu()" if self.interpreted else f"torch.cuda.device({self.device.index})",
-            name=self.variant.name,
-            programs=self.programs,
+            name=variant.name,
+            programs=programs,
+            numbers="".join(f"{operand(number)}, " for number in numbers),
             arguments="".join(f"int(inputs[{n}]), " if by_value else f"inputs[{n}], " for n, by_value in self._taken),
-            options=self.variant.options,
+            options=variant.options,
         )
         if self.interpreted:
-            return f"{_interpreter_support()}{self.source}\n\nlibdevice = Libdevice()\n{launch}"
-        return f"import torch\n{self.source}{launch}"
+            return f"{_interpreter_support()}{variant.source}\n\nlibdevice = Libdevice()\n{launch}"
+        return f"import torch\n{variant.source}{launch}"

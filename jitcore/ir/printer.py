@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import linecache
 import math
 import os
@@ -18,11 +19,17 @@ _SELF_NAMING = (bool, int, str, bytes, range, type(None), torch.dtype, torch.lay
 
 def one_line(text: str) -> str:
     """Text from the user's program, made safe for a comment."""
-    return "".join(c if c.isprintable() else " " for c in text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def tuple_source(items: list[str]) -> str:
     return f"({', '.join(items)}{',' if len(items) == 1 else ''})"
+
+
+def keyword_source(name: str, value: str) -> str:
+    """A keyword argument, whose name may be any text."""
+    plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+    return f"{name}={value}" if plain else f"**{{{str.__repr__(name)}: {value}}}"
 
 
 def literal(value: Any) -> str | None:
@@ -61,10 +68,10 @@ class Printer:
     def function(self, trace: Trace) -> str:
         names = [value.name for value in trace.inputs]
         parameters = [*(["boxed"] if trace.boxed else names), *(symbol.name for symbol in trace.symbols)]
-        lines = [f"# stage: {trace.stage}", f"def {trace.name}({', '.join(parameters)}):"]
+        lines = [f"# stage: {one_line(trace.stage)}", f"def {trace.name}({', '.join(parameters)}):"]
         if trace.boxed:
             lines += [f"    {tuple_source(names)} = boxed", "    boxed.clear()"]
-        lines += [f"    # {value.describe()}" for value in trace.inputs if isinstance(value, Proxy)]
+        lines += [f"    # {one_line(value.describe())}" for value in trace.inputs if isinstance(value, Proxy)]
         location, block = None, ""
         for node in trace.nodes:
             header = _mode_header(node.mode, trace.ambient)
@@ -85,13 +92,13 @@ class Printer:
 
     def statement(self, node: Node) -> str:
         arguments = [self.expression(arg) for arg in node.args]
-        arguments += [f"{key}={self.expression(arg)}" for key, arg in node.kwargs.items()]
+        arguments += [keyword_source(key, self.expression(arg)) for key, arg in node.kwargs.items()]
         text = f"{self.callee(node.op)}({', '.join(arguments)})"
         if node.outputs:
             text = f"{_target(node.result)} = {text}"
         notes = [out.describe() for out in node.outputs if isinstance(out, Proxy)]
         notes += [f"writes {proxy.name}" for proxy in node.writes]
-        return f"{text}  # {'; '.join(notes)}" if notes else text
+        return f"{text}  # {one_line('; '.join(notes))}" if notes else text
 
     def callee(self, op: Op) -> str:
         if "." not in op.name:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import time
 import warnings
 import weakref
@@ -25,7 +26,12 @@ from jitcore.runtime.compilation import Compilation
 from jitcore.runtime.entry import Entry, Failure
 
 MAX_ENTRIES = 64
+Rejections = tuple[tuple[Entry, Any], ...]  # each entry that was tried, and why it did not serve
 log = logging.getLogger(__name__)
+
+
+def is_disabled() -> bool:
+    return os.environ.get("JITCORE_DISABLE", "0") not in ("", "0")
 
 
 class CacheInfo(NamedTuple):
@@ -50,7 +56,7 @@ class Cache:
         self._warned: set[Refusal] = set()
 
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        rejections: list[tuple[Entry, Any]] = []
+        rejections: Rejections = ()
         exchanges = None
         for entry in self.entries:
             try:
@@ -58,7 +64,7 @@ class Cache:
             except Exception:  # something that it reads is no longer there to read
                 found = None
             if type(found) is not tuple:
-                rejections.append((entry, found))
+                rejections += ((entry, found),)
                 continue
             inputs, objects = found
             if entry.direct and not exchanges:
@@ -70,15 +76,17 @@ class Cache:
                 refusal = Refusal("it checks values under saved-tensor hooks", None)
                 return self._in_eager(refusal, fn, args, kwargs, exchanges)
             if type(outputs) is Failure:
-                rejections.append((entry, outputs))
+                rejections += ((entry, outputs),)
                 exchanges = outputs.exchanges or exchanges
                 continue
-            result = entry.epilogue(*objects, *outputs)
+            result = entry.epilogue(*objects + outputs)
             self.hits += 1
             self.last = entry.compilation
             if rejections:
                 self.entries = (entry, *(other for other in self.entries if other is not entry))
             return result
+        if is_disabled():
+            return fn(*args, **kwargs)
         for entry in self.refusals:
             if entry.refusal and type(_admit(entry, fn, args, kwargs)) is tuple:
                 return self._in_eager(entry.refusal, fn, args, kwargs, exchanges)
@@ -117,7 +125,7 @@ class Cache:
         fn: Any,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        rejections: list[tuple[Entry, Any]],
+        rejections: Rejections,
         exchanges: Exchanges | None,
     ) -> Any:
         self.sizes_seen.unsteady.update(why.location for _, why in rejections if type(why) is Failure and why.location)
@@ -156,7 +164,7 @@ class Cache:
         self.last = entry.compilation
         return result
 
-    def _compile(self, recording: Recording, rejections: list[tuple[Entry, Any]]) -> Entry:
+    def _compile(self, recording: Recording, rejections: Rejections) -> Entry:
         if recording.trace is None:
             return Entry(recording, None)
         for failed, failure in rejections:

@@ -51,7 +51,8 @@ class Compilation:
         """Without `hold_inputs`, a backward relies on no input that eager's would not rely on."""
         self.source, self._on_overwritten_input = source, on_overwritten_input
         devices = rng.devices_of(source)
-        pipeline = Pipeline(executors, passes, any([executors.fuses(device) for device in devices]))
+        self.fusing = any([executors.fuses(device) for device in devices])
+        pipeline = Pipeline(executors, passes, self.fusing)
         self.generators = rng.generators(devices)
         volatile: set[Storage] = set() if hold_inputs else storages_of(source.inputs)
         self.parts: list[CompiledRegion | Node] = []

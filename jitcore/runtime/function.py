@@ -8,6 +8,7 @@ import types
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from jitcore.frontend import Recorder
 from jitcore.frontend.registry import lookaside
@@ -23,7 +24,7 @@ class JittedFunction:
         functools.update_wrapper(self, fn, updated=("__dict__",) if isinstance(fn, types.FunctionType) else ())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return self._fn(*args, **kwargs)
         return self._cache.call(self._fn, args, kwargs)
 

@@ -1,0 +1,1 @@
+"""Looking inside a jitted function: what `explain` and `report` say."""
