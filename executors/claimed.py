@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +14,12 @@ from torch import Tensor
 from jitcore.errors import KernelWarning, summary
 from jitcore.executors.first_launch import Mismatch
 from jitcore.executors.foreign import Results, fits, read_only
-from jitcore.ir import prims
+from jitcore.executors.protocol import Claim
+from jitcore.executors.recent import Recent
+from jitcore.ir import prims, sizes
 from jitcore.ir.checks import conform
-from jitcore.ir.trace import Location
-from jitcore.ir.values import Proxy
+from jitcore.ir.trace import Location, symbols_in
+from jitcore.ir.values import Proxy, map_leaves
 
 # From the tensors among an op's arguments to its results.
 Flat = Callable[..., Any]
@@ -27,13 +30,19 @@ _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
 _TRIALS, _SPREADS = 8, 4
 
 
+class Offer(NamedTuple):
+    executor: str
+    claim: Claim
+    run: Flat
+
+
 @dataclass(frozen=True)
 class Site:
     """One call of an op, or its backward, and who offers to run it."""
 
     label: str
     location: Location | None
-    offers: tuple[tuple[str, Flat], ...]  # each with the name of its executor
+    offers: tuple[Offer, ...]
     reference: Flat
     autocast: tuple[torch.dtype, ...] = ()
 
@@ -43,6 +52,10 @@ class Site:
             KernelWarning,
             stacklevel=3,
         )
+
+
+# The site for some tensors, and for the values of the op's numbers that change between calls.
+SiteFor = Callable[[Sequence[Proxy], Sequence[Any]], Site]
 
 
 def _nudged(tensor: Tensor, generator: torch.Generator) -> Tensor:
@@ -66,8 +79,8 @@ def _wide(tensor: Tensor) -> Tensor:
 def _differs(got: Tensor, want: Tensor, tolerance: float) -> Tensor:
     if not (want.is_floating_point() or want.is_complex()):
         return got != want
-    sizes = _wide(want).abs()
-    typical = float(sizes[sizes.isfinite()].median().nan_to_num())
+    magnitudes = _wide(want).abs()
+    typical = float(magnitudes[magnitudes.isfinite()].median().nan_to_num())
     floor = tolerance * typical + torch.finfo(want.dtype).tiny
     return ~torch.isclose(_wide(got), _wide(want), rtol=tolerance, atol=floor, equal_nan=True)
 
@@ -77,31 +90,32 @@ class Claimed:
 
     def __init__(self, site: Site, inputs: Sequence[Proxy], outputs: Sequence[Proxy]) -> None:
         self.site, self.inputs, self.outputs = site, inputs, outputs
-        self.offers = site.offers  # those that have not failed
-        self._verified: tuple[Flat, Results] | None = None
+        # Both go by the id of a claim.
+        self.failed: set[int] = set()
+        self.verified: dict[int, Results] = {}
 
     @property
     def executor(self) -> str:
-        return self.offers[0][0] if self.offers else "torch"
+        return next((offer.executor for offer in self.site.offers if id(offer.claim) not in self.failed), "torch")
 
-    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, *tensors: Any) -> tuple[Tensor, ...]:
         # The executor's check agreed to these layouts, for which there may be only a fake kernel's word.
         inputs = [conform(tensor, proxy.dtype, *proxy.layout) for tensor, proxy in zip(tensors, self.inputs)]
-        while offers := self.offers:
-            name, run = offers[0]
+        results = None
+        for name, claim, run in self.site.offers:
+            if id(claim) in self.failed:
+                continue
             try:
-                if (verified := self._verified) is None or verified[0] is not run:
-                    verified = self._verified = run, self._verify(run, inputs)
-                return verified[1](run(*inputs), inputs)
+                if (fitted := self.verified.get(id(claim))) is None:
+                    fitted = self.verified[id(claim)] = self._verify(run, inputs)
+                return fitted(run(*inputs), inputs)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
                 results = self._by_torch(inputs)  # raises if the fault is in the arguments and not in the executor
-                self.offers = offers[1:]
+                self.failed.add(id(claim))
                 self.site.warn(name, summary(error))
-                if not self.offers:
-                    return results
-        return self._by_torch(inputs)
+        return results or self._by_torch(inputs)
 
     def _by_torch(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         results = self.site.reference(*inputs)
@@ -144,3 +158,39 @@ class Claimed:
                 raise Mismatch(
                     f"{int(mask.sum())} elements differ from torch's, such as {ours[mask][0]} for {exact[mask][0]}"
                 )
+
+
+class ClaimedBySize(Claimed):
+    """For an op with symbols, whose values follow its tensors. The checks are asked anew for each set of values."""
+
+    def __init__(
+        self, site_for: SiteFor, inputs: Sequence[Proxy], outputs: Sequence[Proxy], numbers: Sequence[Any]
+    ) -> None:
+        self._site_for, self._symbolic = site_for, (tuple(inputs), tuple(outputs), tuple(numbers))
+        self.symbols = symbols_in((), self._symbolic)
+        self._by_values: Recent[Claimed] = Recent()
+        self._by_layouts: Recent[dict[int, Results]] = Recent()  # a new number alone calls for no new comparison
+        inputs, outputs, numbers = self._concrete(sizes.hints(self.symbols))
+        super().__init__(site_for(inputs, numbers), inputs, outputs)
+
+    def _concrete(self, values: Sequence[Any]) -> Any:
+        number = partial(sizes.evaluate, values=dict(zip(self.symbols, values)))
+
+        def concrete(leaf: Any) -> Any:
+            if not isinstance(leaf, Proxy):
+                return number(leaf)
+            shape, strides, offset = map_leaves(number, (*leaf.layout, leaf.offset))
+            return replace(leaf, shape=shape, strides=strides, offset=offset)
+
+        return map_leaves(concrete, self._symbolic)
+
+    def _specialise(self, values: Sequence[Any]) -> Claimed:
+        inputs, outputs, numbers = self._concrete(values)
+        claimed = Claimed(self._site_for(inputs, numbers), inputs, outputs)
+        claimed.failed = self.failed
+        claimed.verified = self._by_layouts.get(tuple(proxy.layout for proxy in (*inputs, *outputs)), dict)
+        return claimed
+
+    def __call__(self, *arguments: Any) -> tuple[Tensor, ...]:
+        tensors, values = arguments[: len(self.inputs)], arguments[len(self.inputs) :]
+        return self._by_values.get(repr(values), partial(self._specialise, values))(*tensors)

@@ -85,9 +85,9 @@ class ForeignProgram(Program):
         if not callable(run):
             raise BadResult(f"translate must return a function or None, not {_describe(run)}")
         self.run, self.results, self.source = run, Results(region.outputs), str(region)
-        written = region.written()
+        written, self.count = region.written(), len(region.inputs)
         self.only_read = [n for n, proxy in enumerate(region.inputs) if proxy.storage not in written]
 
-    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
         with torch.no_grad(), nullcontext() if self.verified else read_only([inputs[n] for n in self.only_read]):
-            return self.results(self.run(*inputs), inputs)
+            return self.results(self.run(*inputs), inputs[: self.count])

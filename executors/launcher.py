@@ -5,7 +5,9 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 
@@ -14,52 +16,21 @@ from jitcore.executors import first_launch, reproducer
 from jitcore.executors.foreign import ForeignProgram
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.protocol import Executor, Program
+from jitcore.executors.recent import Recent
 from jitcore.executors.torch_eager import evaluate
-from jitcore.ir.values import Proxy
+from jitcore.ir import sizes
+from jitcore.ir.trace import specialise
+from jitcore.ir.values import Proxy, map_leaves
 
 
-class Launcher:
-    """What the trace calls for a fused region."""
+@dataclass(eq=False)
+class _Translation:
+    """An executor's program for a kernel, or for that kernel at some sizes."""
 
-    def __init__(self, kernel: Kernel, executors: Sequence[Executor]) -> None:
-        self.kernel = kernel
-        self.executors = tuple(executors)  # those that have not declined or failed; the last is torch
-        self._program: Program | None = None
-        self._lock = threading.RLock()
-
-    @property
-    def program(self) -> Program:
-        while (program := self._program) is None:
-            with self._lock:
-                if self._program is None:
-                    self._translate()
-        return program
-
-    @property
-    def source(self) -> str:
-        return self.program.source
-
-    def _translate(self) -> None:
-        executor = self.executors[0]
-        try:
-            found = executor.translate(self.kernel)
-            if found is None:
-                self.executors = self.executors[1:]
-            else:
-                self._program = found if isinstance(found, Program) else ForeignProgram(found, self.kernel.region)
-        except Exception as error:
-            if len(self.executors) == 1:
-                raise
-            self._move_on(error, reproducer.of_translation(executor, self.kernel, error))
-
-    def _move_on(self, error: Exception, script: str | None) -> None:
-        failed, self.executors, self._program = self.executors[0], self.executors[1:], None
-        region = self.kernel.region
-        message = (
-            f"the {failed.name} kernel {region.name} (from {region.nodes[-1].location}) failed, "
-            f"so {self.executors[0].name} runs it: {summary(error)}"
-        )
-        warnings.warn(message + (f"\nTo reproduce it: python {script}" if script else ""), KernelWarning, stacklevel=3)
+    executor: Executor
+    program: Program
+    kernel: Kernel
+    taken: tuple[int, ...] | None  # the positions of the arguments that it takes, unless it takes them all
 
     @cached_property
     def _destinations(self) -> list[tuple[int, Proxy]]:
@@ -69,28 +40,117 @@ class Launcher:
         written = dict.fromkeys(proxy for node in region.nodes for proxy in node.writes)
         return [(positions[proxy.storage], proxy) for proxy in written if proxy.storage in positions]
 
-    def _at_risk(self, program: Program, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def at_risk(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         """What a launch could have overwritten by the time that it raises."""
-        proxies = self.kernel.region.inputs
-        windows = [
-            inputs[n].as_strided(*part.layout, int(inputs[n].storage_offset()) + part.offset - proxies[n].offset)
-            for n, part in self._destinations
-        ]
-        return windows + [inputs[proxies.index(donor)] for donor in self.kernel.reuse.values() if program.reuses]
+        proxies, symbols = self.kernel.region.inputs, self.kernel.region.symbols
+        concrete = partial(sizes.evaluate, values=dict(zip(symbols, inputs[len(proxies) :])))
+        windows = []
+        for n, part in self._destinations:
+            geometry = (*part.layout, part.offset - proxies[n].offset)
+            shape, strides, shift = map_leaves(concrete, geometry) if symbols else geometry
+            windows.append(inputs[n].as_strided(shape, strides, inputs[n].storage_offset() + shift))
+        return windows + [inputs[proxies.index(donor)] for donor in self.kernel.reuse.values() if self.program.reuses]
 
-    def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+
+class _Candidate:
+    """An executor, with a translation for each set of values of the symbols that it needs to know."""
+
+    def __init__(self, executor: Executor, kernel: Kernel) -> None:
+        self.executor, self.kernel = executor, kernel
+        self.translations: Recent[_Translation | None] = Recent()
+
+    @cached_property
+    def fixed(self) -> list[int]:
+        region = self.kernel.region
+        free = self.executor.run_time_symbols(region) if region.symbols else ()
+        return [n for n, symbol in enumerate(region.symbols) if symbol not in free]
+
+    def key(self, numbers: Sequence[Any]) -> str:
+        return repr([numbers[n] for n in self.fixed])  # tells 0.0 from -0.0
+
+    def specialised(self, numbers: Sequence[Any]) -> Kernel:
+        if not self.fixed:
+            return self.kernel
+        region = self.kernel.region
+        return replace(
+            self.kernel, region=specialise(region, {region.symbols[n]: numbers[n] for n in self.fixed}), reuse={}
+        )
+
+    def translate(self, numbers: Sequence[Any]) -> _Translation | None:
+        kernel, whole = self.specialised(numbers), self.kernel.region
+        if (found := self.executor.translate(kernel)) is None:
+            return None
+        program = found if isinstance(found, Program) else ForeignProgram(found, kernel.region)
+        count = len(whole.inputs)
+        taken = (*range(count), *(count + whole.symbols.index(symbol) for symbol in kernel.region.symbols))
+        return _Translation(self.executor, program, kernel, taken if self.fixed else None)
+
+
+class Launcher:
+    """What the trace calls for a fused region, with its tensors and then the values of its symbols."""
+
+    def __init__(self, kernel: Kernel, executors: Sequence[Executor]) -> None:
+        self.kernel, self._recorded = kernel, sizes.hints(kernel.region.symbols)
+        self._candidates = [_Candidate(e, kernel) for e in executors]  # those that have not failed; the last is torch
+        self._last = executors[-1]
+        self._settled: _Translation | None = None  # once no size can make a difference
+        self._lock = threading.RLock()
+
+    @property
+    def executors(self) -> tuple[Executor, ...]:
+        """Those that have neither failed nor declined the recorded sizes."""
+        return tuple(c.executor for c in self._candidates if c.translations.items.get(c.key(self._recorded), True))
+
+    @property
+    def program(self) -> Program:
+        """For the recorded sizes."""
+        return (self._settled or self._choose(self._recorded)).program
+
+    @property
+    def source(self) -> str:
+        return self.program.source
+
+    def _choose(self, numbers: Sequence[Any]) -> _Translation:
         with self._lock:
-            program, is_last = self.program, len(self.executors) == 1
-        if is_last:
+            by_size = False
+            for candidate in self._candidates:
+                try:
+                    found = candidate.translations.get(candidate.key(numbers), partial(candidate.translate, numbers))
+                except Exception as error:
+                    if (executor := candidate.executor) is self._last:
+                        raise
+                    script = reproducer.of_translation(executor, candidate.specialised(numbers), error)
+                    self._move_on(executor, error, script)
+                    continue
+                by_size |= bool(candidate.fixed)
+                if found:
+                    self._settled = None if by_size else found
+                    return found
+        raise AssertionError("torch declines nothing")
+
+    def _move_on(self, failed: Executor, error: Exception, script: str | None) -> None:
+        position = [candidate.executor for candidate in self._candidates].index(failed)
+        self._candidates, self._settled = [c for c in self._candidates if c.executor is not failed], None
+        region = self.kernel.region
+        message = (
+            f"the {failed.name} kernel {region.name} (from {region.nodes[-1].location}) failed, "
+            f"so {self._candidates[position].executor.name} runs it: {summary(error)}"
+        )
+        warnings.warn(message + (f"\nTo reproduce it: python {script}" if script else ""), KernelWarning, stacklevel=3)
+
+    def __call__(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        chosen = self._settled or self._choose(arguments[len(self.kernel.region.inputs) :])
+        program, inputs = chosen.program, arguments if chosen.taken is None else [arguments[n] for n in chosen.taken]
+        if chosen.executor is self._last:
             return program(*inputs)
         kept: list[tuple[torch.Tensor, torch.Tensor]] = []
         try:
             if not program.verified:
-                first_launch.check(program, self.kernel.region, inputs)
+                first_launch.check(program, chosen.kernel.region, inputs)
                 program.tune(inputs)
                 program.verified = True
             if not program.atomic:
-                kept = [(window, window.clone()) for window in self._at_risk(program, inputs)]
+                kept = [(window, window.clone()) for window in chosen.at_risk(inputs)]
             return program(*inputs)
         except Exception as error:
             for window, copy in kept:
@@ -98,8 +158,8 @@ class Launcher:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             if self.kernel.validates:  # raises if the fault is a bad index and not the kernel
-                evaluate(self.kernel.region, first_launch.scratch(self.kernel.region, inputs)[0])
+                evaluate(chosen.kernel.region, first_launch.scratch(chosen.kernel.region, inputs)[0])
             with self._lock:
-                if self._program is program:  # and no other thread has reported it
-                    self._move_on(error, reproducer.of_launch(program, self.kernel, inputs, error))
-        return self(*inputs)
+                if any(c.executor is chosen.executor for c in self._candidates):  # no other thread has reported it
+                    self._move_on(chosen.executor, error, reproducer.of_launch(program, chosen.kernel, inputs, error))
+        return self(*arguments)

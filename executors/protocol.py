@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from jitcore import _torch, user_ops
+from jitcore import _torch
 from jitcore.executors.kernel import Kernel
 from jitcore.frontend.tensors import is_operator
+from jitcore.ir.sizes import Symbol
+from jitcore.ir.trace import Trace
 
 Function = Callable[..., Any]
 
@@ -28,21 +30,24 @@ class Program(ABC):
     atomic = False  # a launch that raises has written nothing, so there is nothing to keep a copy of
 
     @abstractmethod
-    def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Make the region's writes, and return its outputs with their proxies' strides."""
+    def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        """Make the region's writes, and return its outputs with their proxies' strides.
+
+        `inputs` are its tensors, then the values of `region.symbols`.
+        """
 
     def prepare(self) -> None:  # noqa: B027
         """Called ahead of its first launch, so that it can start compiling in the background."""
 
-    def tune(self, inputs: Sequence[torch.Tensor]) -> None:  # noqa: B027
+    def tune(self, inputs: Sequence[Any]) -> None:  # noqa: B027
         """Called once its results have proved right. It may time itself, but must leave the inputs as they are."""
 
     def build(self, capability: int) -> Any:
         """Compile for a GPU architecture, such as 90, without running."""
         raise TypeError("this step is not a generated kernel")
 
-    def standalone(self) -> str | None:
-        """Source that needs no jitcore and defines `run`, which does what calling this does."""
+    def standalone(self, inputs: Sequence[Any]) -> str | None:
+        """Source that needs no jitcore and defines `run(*tensors)`, which does what this does with these numbers."""
         return None
 
 
@@ -83,7 +88,7 @@ class Executor:
 
         `backward` gets the gradient of the result, then those arguments, and returns a gradient or None for each.
         """
-        op = op._opoverload if isinstance(op, _torch.CustomOpDef) else op
+        op = _torch.overload_of(op)
         called = getattr(op, "__name__", "")
         if is_operator(op) and called.startswith("__") and hasattr(operator, called):
             raise ValueError(f"{called} is recorded as operator.{getattr(operator, called).__name__}; claim that")
@@ -96,7 +101,7 @@ class Executor:
             if not callable(fn) and (fn is not None or role == "run"):
                 raise TypeError(f"{role} must be a function, not {fn!r}")
         name = _torch.operator_name(op)
-        lowered = bool(name) and backward is None and not user_ops.is_lowered_away(op)
+        lowered = bool(name) and backward is None and not _torch.is_lowered_away(op)
         if name.startswith("aten::") and not lowered:
             problem = "is differentiated before it is claimed" if backward else "appears in no lowered trace"
             raise ValueError(f"{op} {problem}; claim the torch function that the program calls")
@@ -105,6 +110,10 @@ class Executor:
     def translate(self, kernel: Kernel) -> Function | None:
         """A function that does what the trace `kernel.region` does, or None to leave it to the next executor."""
         return None
+
+    def run_time_symbols(self, region: Trace) -> Collection[Symbol]:
+        """The symbols that its programs take as arguments. `translate` is called for each value of the others."""
+        return ()
 
     @property
     def translates(self) -> bool:

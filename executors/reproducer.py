@@ -116,17 +116,17 @@ def _listed(name: str, items: Sequence[str]) -> str:
     return f"{name} = [\n" + "".join(f"    {item},\n" for item in items) + "]\n"
 
 
-def _expected(region: Trace, inputs: Sequence[Tensor], written: list[int]) -> list[Tensor]:
+def _expected(region: Trace, inputs: Sequence[Any], written: list[int]) -> list[Tensor]:
     copies, _ = first_launch.scratch(region, inputs)
     return [*evaluate(region, copies), *(copies[n] for n in written)]
 
 
 @_best_effort
-def of_launch(program: Program, kernel: Kernel, inputs: Sequence[Tensor], error: Exception) -> str | None:
+def of_launch(program: Program, kernel: Kernel, inputs: Sequence[Any], error: Exception) -> str | None:
     """The user's values are written to disk only where the failure is one of values."""
-    if (source := program.standalone()) is None:
+    if (source := program.standalone(inputs)) is None:
         return None
-    blocks, views = _blocks(inputs)
+    blocks, views = _blocks(inputs[: len(kernel.region.inputs)])
     launch = _listed("inputs", views) + "results = run(*inputs)\n"
     launch += "torch.cuda.synchronize()\n" * (kernel.device.type == "cuda")
     if not isinstance(error, first_launch.Mismatch):

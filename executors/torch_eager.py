@@ -10,6 +10,7 @@ import torch
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.protocol import Executor, Program
 from jitcore.ir.checks import conform
+from jitcore.ir.sizes import Symbol
 from jitcore.ir.trace import Node, Trace, specialise
 from jitcore.ir.values import Value
 
@@ -46,7 +47,7 @@ class _Primitives(Program):
     def __init__(self, region: Trace) -> None:
         self.region = region
 
-    def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
         return evaluate(self.region, inputs)
 
 
@@ -55,6 +56,9 @@ class TorchExecutor(Executor):
 
     def is_default(self, device: torch.device) -> bool:
         return True
+
+    def run_time_symbols(self, region: Trace) -> tuple[Symbol, ...]:
+        return region.symbols
 
     def translate(self, kernel: Kernel) -> Program:
         return _Primitives(kernel.region)

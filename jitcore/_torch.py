@@ -6,7 +6,7 @@ import os
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from types import FunctionType
 from typing import Any
@@ -47,6 +47,15 @@ for _name in ("AutogradFunctionality", "AutogradOther", "AutocastCPU", "Autocast
 def raw() -> AbstractContextManager[None]:
     """Run ops as eager's kernels do: below autograd, view tracking and autocast."""
     return C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Undo `raw`, so that a backward can take gradients of its own."""
+    with ExitStack() as stack, without_saved_tensor_hooks():
+        for key in (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.ADInplaceOrView):
+            stack.enter_context(C._SetExcludeDispatchKeyGuard(key, False))
+        yield
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -207,15 +216,32 @@ def written_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Iter
         yield from (v for v in (value if isinstance(value, (list, tuple)) else [value]) if v is not None)
 
 
+_OWN_KERNELS = (_Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional)
+
+
+def is_lowered_away(op: Any) -> bool:
+    """Whether one of `torch.ops` is made of other ops, or is TorchScript's alone, so that no lowered trace shows it."""
+    if isinstance(op, OpOverloadPacket):
+        overloads = (getattr(op, name) for name in op.overloads())
+        return all(is_lowered_away(each) for each in overloads if not each._schema.is_mutable)
+    return not C._dispatch_has_kernel(op.name()) or _is_composite(op)
+
+
+def _is_composite(op: OpOverload) -> bool:
+    has = partial(C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return C._dispatch_has_kernel(op.name()) and has(_Key.CompositeImplicitAutograd) and not any(map(has, _OWN_KERNELS))
+
+
 @cache
 def composite_kernel(op: OpOverload) -> Any:
     """For an ATen op on tensors that is only ever other ops, the function that calls those."""
-    has = partial(C._dispatch_has_kernel_for_dispatch_key, op.name())
-    if op.namespace != "aten" or not C._dispatch_has_kernel(op.name()) or not has(_Key.CompositeImplicitAutograd):
-        return None
-    on_tensors = any("Tensor" in str(result.type) for result in op._schema.returns)
-    own_kernel = any(map(has, (_Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd)))
-    return partial(op._op_dk, _Key.CompositeImplicitAutograd) if on_tensors and not own_kernel else None
+    on_tensors = op.namespace == "aten" and any("Tensor" in str(result.type) for result in op._schema.returns)
+    return partial(op._op_dk, _Key.CompositeImplicitAutograd) if on_tensors and _is_composite(op) else None
+
+
+def overload_of(op: Any) -> Any:
+    """The one of `torch.ops` that `torch.library.custom_op` made. Any other callable stays."""
+    return op._opoverload if isinstance(op, CustomOpDef) else op
 
 
 def schema(op: Any) -> Any:
@@ -284,6 +310,13 @@ def new_symbol(env: Any, name: str, hint: Any, *, is_size: bool) -> Any:
             return env.create_unbacked_symfloat()
     create = env.create_symbol if is_size else env.create_unspecified_symbol
     return env.create_symintnode(create(hint, ConstantSource(name), DimDynamic.DYNAMIC), hint=hint)
+
+
+def unknown_value_error() -> type[Exception]:
+    """What asking for the value of such a float raises."""
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return GuardOnDataDependentSymNode
 
 
 def python_source(expression: Any) -> str:

@@ -8,22 +8,8 @@ from typing import Any
 import torch
 
 from jitcore import _torch
+from jitcore.ir.sizes import hint
 from jitcore.ir.values import Proxy, map_leaves
-
-_OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-
-
-def is_lowered_away(op: Any) -> bool:
-    """Whether one of `torch.ops` is made of other ops, so that no lowered trace shows it."""
-    if isinstance(op, _torch.OpOverloadPacket):
-        overloads = (getattr(op, name) for name in op.overloads())
-        return all(is_lowered_away(each) for each in overloads if not _torch.schema(each).is_mutable)
-    try:
-        return not any(op.has_kernel_for_dispatch_key(getattr(_torch.C.DispatchKey, key)) for key in _OWN_KERNELS) and (
-            op.has_kernel_for_dispatch_key(_torch.C.DispatchKey.CompositeImplicitAutograd)
-        )
-    except RuntimeError:  # an overload that only TorchScript has
-        return True
 
 
 def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -39,15 +25,14 @@ def draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def ask(check: Callable[..., Any], args: Any, kwargs: dict[str, Any], tracked: Container[Proxy] = ()) -> bool:
-    """Call a user's check, with a fake tensor for each proxy. Nothing else shows sizes to such code."""
+    """Call a claim's check, with a fake tensor for each proxy and the recorded value of each symbol."""
     mode = _torch.FakeTensorMode()
 
     def stand_in(leaf: Any) -> Any:
-        return (
-            _torch.fake_like(mode, leaf, *leaf.layout, leaf.offset).requires_grad_(leaf in tracked)
-            if isinstance(leaf, Proxy)
-            else leaf
-        )
+        if not isinstance(leaf, Proxy):
+            return hint(leaf)
+        geometry = map_leaves(hint, (*leaf.layout, leaf.offset))
+        return _torch.fake_like(mode, leaf, *geometry).requires_grad_(leaf in tracked)
 
     args, kwargs = map_leaves(stand_in, (args, kwargs))
     return bool(check(*args, **kwargs))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,8 +13,10 @@ from typing import Any
 import torch
 
 from jitcore import _torch, modes, user_ops
+from jitcore.ir.sizes import Expression
 from jitcore.ir.trace import Node, Renaming, Trace
-from jitcore.ir.values import Proxy, Storage, leaves, map_leaves
+from jitcore.ir.values import Proxy, Storage, leaves, map_leaves, values_in
+from jitcore.lowering.symbols import Symbols
 from jitcore.lowering.tracer import Tracer
 
 # What each Python operator lowers to, and the reflected ones with the tensor second.
@@ -65,7 +68,7 @@ def _call(op: Any, /, *args: Any, **kwargs: Any) -> Term:
         kwargs = {key: value for key, value in kwargs.items() if key != "inplace" or value}
     else:
         name = str(op)
-    if op is None or user_ops.is_lowered_away(op):
+    if op is None or _torch.is_lowered_away(op):
         raise ValueError(f"{name} appears in no lowered trace; write the pattern with the ops that print(trace) shows")
     return Term(op, args, kwargs)
 
@@ -138,7 +141,7 @@ class _Rewriter:
         """The nodes that nothing else needs once `old` comes from elsewhere. None if the match cannot be replaced."""
         start = next(n for n, node in enumerate(self.nodes) if node in match.nodes)
         read = {value.storage for node in match.nodes for value in node.inputs}
-        if old.offset or any(proxy.storage in read for node in self.nodes[start:] for proxy in node.writes):
+        if old.offset != 0 or any(proxy.storage in read for node in self.nodes[start:] for proxy in node.writes):
             return None
         bound = [leaf for leaf in leaves(match.bound) if isinstance(leaf, Proxy)]
         dead: list[Node] = []
@@ -153,33 +156,41 @@ class _Rewriter:
             return None
         return dead
 
+    @contextmanager
+    def _on_fakes(self, arguments: list[Any], old: Proxy) -> Iterator[tuple[Tracer, list[Any]]]:
+        """A tracer, and the arguments as fake tensors and torch's symbols."""
+        symbols = Symbols(self.trace.names)
+        with symbols.borrowing([*leaves(arguments), old]), modes.mode(inference=False, grad=False, autocast=()):
+            tracer = Tracer(self.trace.names, symbols)
+            tracer.locate = lambda: self.makers[old].location
+            fakes = {p: tracer.placeholder(p) for p in values_in(arguments)}
+            yield tracer, map_leaves(lambda x: fakes[x] if isinstance(x, Proxy) else symbols.to_torch(x), arguments)
+
+    def accepts(self, check: Callable[..., Any], arguments: list[Any], old: Proxy) -> bool:
+        with self._on_fakes(arguments, old) as (_, fakes):
+            return bool(check(*fakes))
+
     def _traced(self, replacement: Callable[..., Any], arguments: list[Any], old: Proxy) -> list[Node]:
         """Nodes that define `old`; or none, if an older value can stand for it."""
-        tracer = Tracer(self.trace.names)
-        tracer.locate = lambda: self.makers[old].location
-        with modes.mode(inference=False, grad=False, autocast=()):
-            fakes = {p: tracer.placeholder(p) for p in leaves(arguments) if isinstance(p, Proxy)}
-            with tracer.active():
-                result = replacement(*map_leaves(lambda x: fakes[x] if isinstance(x, Proxy) else x, arguments))
-                new = tracer.proxy_of(result)
-                if not isinstance(new, Proxy) or (new.dtype, new.device, new.shape) != (
-                    old.dtype,
-                    old.device,
-                    old.shape,
-                ):
-                    got = new.describe() if isinstance(new, Proxy) else repr(result)
-                    raise ValueError(f"the replacement gives {got} in place of {old.describe()}")
-                given = {proxy.storage for proxy in fakes}
-                if any(proxy.storage in given for node in tracer.nodes for proxy in node.writes):
-                    raise ValueError("the replacement writes to one of its arguments")
-                alike = (new.strides, new.offset, new.lazy) == (old.strides, 0, False)
-                unseen = old.storage not in self.kept and self.written.isdisjoint((old.storage, new.storage))
-                if alike and new in fakes and unseen:
-                    self.renaming.add(old, new)
-                    self.uses[new] += self.uses[old]
-                    return []
-                if not alike or new.storage in given:
-                    new = tracer.proxy_of(result.new_empty_strided(*old.layout).copy_(result))
+        bound = values_in(arguments)
+        with self._on_fakes(arguments, old) as (tracer, fakes), tracer.active():
+            new = tracer.proxy_of(result := replacement(*fakes))
+            if not isinstance(new, Proxy) or (new.dtype, new.device, new.shape) != (old.dtype, old.device, old.shape):
+                got = new.describe() if isinstance(new, Proxy) else repr(result)
+                raise ValueError(f"the replacement gives {got} in place of {old.describe()}")
+            given = {proxy.storage for proxy in bound}
+            if any(proxy.storage in given for node in tracer.nodes for proxy in node.writes):
+                raise ValueError("the replacement writes to one of its arguments")
+            alike = (new.strides, new.offset, new.lazy) == (old.strides, 0, False)
+            unseen = old.storage not in self.kept and self.written.isdisjoint((old.storage, new.storage))
+            stands_in = alike and new in bound and unseen
+            if not stands_in and (not alike or new.storage in given):
+                layout = map_leaves(tracer.symbols.to_torch, old.layout)
+                new = tracer.proxy_of(result.new_empty_strided(*layout).copy_(result))
+        if stands_in:
+            self.renaming.add(old, new)
+            self.uses[new] += self.uses[old]
+            return []
         renaming = Renaming([(new, old)])
         return [replace(renaming.node(node), checkpointed=self.makers[old].checkpointed) for node in tracer.nodes]
 
@@ -226,7 +237,11 @@ def replace_pattern(
                 raise ValueError(f"the pattern does not use its parameter {unused[0]}")
             arguments = [match.bound[name] for name in names]
             dead = rewriter.removable(match, old)
-            if dead is not None and (check is None or user_ops.ask(check, arguments, {})):
-                rewriter.substitute(replacement, arguments, old, dead)
-                break
+            try:
+                if dead is not None and (check is None or rewriter.accepts(check, arguments, old)):
+                    rewriter.substitute(replacement, arguments, old, dead)
+                    break
+            except _torch.unknown_value_error():  # a float that changes, which no compilation fixes
+                if not any(isinstance(leaf, Expression) for leaf in leaves(arguments)):
+                    raise
     return trace.derive("replace pattern", rewriter.nodes, rewriter.renaming)

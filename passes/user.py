@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from jitcore.errors import InvalidTrace, KernelWarning, summary
-from jitcore.ir.trace import Node, Op, Trace
+from jitcore.ir.sizes import Undecided
+from jitcore.ir.trace import Node, Op, Trace, symbols_in
 from jitcore.ir.values import Proxy, map_leaves
 from jitcore.ir.verifier import verify
 from jitcore.options import Pass
@@ -32,6 +33,8 @@ def supervised(user_pass: Pass) -> Pass:
         except KernelWarning:
             raise
         except Exception as error:
+            if symbols_in(trace.nodes, trace.inputs):  # a mistake of its own shows again once the sizes are ints
+                raise Undecided(f"the pass {name!r} cannot take a symbol: {summary(error)}") from error
             raise InvalidTrace(f"the pass {name!r} raised {summary(error)}") from error
         if not isinstance(result, Trace):
             raise TypeError(f"the pass {name} must return a Trace, not {type(result).__name__}")

@@ -10,7 +10,10 @@ import torch
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.nvfuser.definition import Unsupported
 from jitcore.executors.nvfuser.program import NvFuserProgram
+from jitcore.executors.nvfuser.translation import scalars_of
 from jitcore.executors.protocol import Executor, Program
+from jitcore.ir.sizes import Symbol
+from jitcore.ir.trace import Trace
 
 _INSTALL = "pip install --pre torch==2.10.0 nvfuser-cu128-torch210, with Python 3.12"
 
@@ -32,6 +35,9 @@ class NvFuserExecutor(Executor):
             return f"nvFuser is not installed ({_INSTALL})"
         usable = device.type == "cuda" or (planning and device.type in ("cpu", "meta"))
         return None if usable else f"nvFuser does not run {device.type} tensors"
+
+    def run_time_symbols(self, region: Trace) -> list[Symbol]:
+        return scalars_of(region)
 
     def translate(self, kernel: Kernel) -> Program | None:
         try:

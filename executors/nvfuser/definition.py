@@ -12,6 +12,8 @@ import torch
 
 from jitcore.ir import prims
 from jitcore.ir.layout import Shape
+from jitcore.ir.sizes import Expression, Symbol
+from jitcore.ir.trace import Trace
 
 _TYPES = {
     torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "Float", torch.float64: "Double",
@@ -19,6 +21,7 @@ _TYPES = {
 }  # fmt: skip
 _VIEWS = ("broadcast_in_dim", "squeeze", "reshape", "permute", "slice")
 _MAX_RANK = 8
+_CONVERSIONS = {torch.float32: "ctypes.c_float({}).value", torch.float64: "float({})", torch.bool: "bool({})"}
 
 
 class Unsupported(Exception):
@@ -48,7 +51,8 @@ def _as_held(value: float, dtype: torch.dtype) -> float:
 
 
 class Definition:
-    def __init__(self) -> None:
+    def __init__(self, region: Trace) -> None:
+        self._positions = {symbol: n for n, symbol in enumerate(region.symbols, len(region.inputs))}
         self._made: dict[tuple[str, str], Val] = {}  # by its expression, and for an input the source of its argument
         self._outputs: list[str] = []
         self._viewed: dict[Val, Val] = {}
@@ -88,9 +92,18 @@ class Definition:
         """A number that is given at run time."""
         return self.assign(f"fd.define_scalar(None, {type_of(dtype)})", dtype, None, argument=argument)
 
+    def _computed(self, number: Expression) -> str:
+        """Source for its value in `launch`. In a lambda, a symbol's name cannot hide one of that function's."""
+        given = ", ".join(f"inputs[{self._positions[symbol]}]" for symbol in number.symbols)
+        return (
+            given if type(number) is Symbol else f"(lambda {', '.join(map(repr, number.symbols))}: {number})({given})"
+        )
+
     def constant(self, value: Any, dtype: torch.dtype) -> Val:
         """Typed, since a bare float would make the arithmetic around it float64."""
         dtype = prims.compute_dtype(dtype)
+        if isinstance(value, Expression):
+            return self.scalar(_CONVERSIONS.get(dtype, "int({})").format(self._computed(value)), dtype)
         if not dtype.is_floating_point:
             text = repr(bool(value) if dtype is torch.bool else int(value))
         elif not math.isfinite(value):

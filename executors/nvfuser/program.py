@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -12,14 +14,15 @@ from jitcore.executors.foreign import Results
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.nvfuser.translation import translate
 from jitcore.executors.protocol import Program
+from jitcore.ir.sizes import operand
 
-_HEADER = "import torch\nfrom nvfuser_direct import DataType, FusionDefinition\n\n\n"
+_HEADER = "import ctypes\nimport math\n\nimport torch\nfrom nvfuser_direct import DataType, FusionDefinition\n\n\n"
 _STANDALONE = """
 
 def run(*inputs):
     with FusionDefinition() as fd:
         define(fd)
-    return launch(lambda arguments: fd.execute(arguments, **{options}), *inputs)
+    return launch(lambda arguments: fd.execute(arguments, **{options}), *inputs{numbers})
 """
 
 
@@ -44,11 +47,11 @@ class NvFuserProgram(Program):
 
     def __init__(self, kernel: Kernel) -> None:
         self._define, launch = translate(kernel.region)
-        self._launch = codegen.define("launch", launch, {})
+        self._launch = codegen.define("launch", launch, {"ctypes": ctypes})
         self.source = f"{_HEADER}{self._define}\n\n{launch}"
         self.programs = 0  # nvFuser chooses the grid when it runs
         # It may return a view of an input, or leave a broadcast unwritten with stride 0.
-        self._results = Results(kernel.region.outputs)
+        self._results, self._count = Results(kernel.region.outputs), len(kernel.region.inputs)
         # Eager does not contract a multiply and an add across ops.
         self._options = {"device": kernel.device.index, "_disable_options": ["fma"]}
 
@@ -59,11 +62,12 @@ class NvFuserProgram(Program):
     def execute(self, arguments: list[Any]) -> list[torch.Tensor]:
         return self.definition.execute(arguments, **self._options)
 
-    def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self._results(self._launch(self.execute, *inputs), inputs)
+    def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        return self._results(self._launch(self.execute, *inputs), inputs[: self._count])
 
     def build(self, capability: int) -> Any:
         return self.definition
 
-    def standalone(self) -> str:
-        return self.source + _STANDALONE.format(options=self._options)
+    def standalone(self, inputs: Sequence[Any]) -> str:
+        numbers = "".join(f", {operand(number)}" for number in inputs[self._count :])
+        return self.source + _STANDALONE.format(options=self._options, numbers=numbers)

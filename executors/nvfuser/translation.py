@@ -14,7 +14,8 @@ from jitcore.executors.nvfuser.definition import Definition, Val
 from jitcore.executors.nvfuser.memory import Memory
 from jitcore.ir import prims
 from jitcore.ir.layout import Shape
-from jitcore.ir.trace import Kind, Node, Trace
+from jitcore.ir.sizes import Expression, Symbol
+from jitcore.ir.trace import Kind, Node, Trace, symbols_in
 from jitcore.ir.values import Proxy
 
 _REDUCTIONS = {"sum": "sum", "amax": "max", "amin": "min"}
@@ -22,7 +23,7 @@ _REDUCTIONS = {"sum": "sum", "amax": "max", "amin": "min"}
 
 class _Translator:
     def __init__(self, region: Trace) -> None:
-        self.region, self.fd = region, Definition()
+        self.region, self.fd = region, Definition(region)
         self.memory = Memory(self.fd, region)
         self.written = region.written()
         self.makers = {node.result: node for node in region.nodes if node.result}
@@ -138,6 +139,16 @@ _RULES: dict[str, Callable[..., Val]] = {
     "embed": _Translator._embed,
     "in_range": _Translator._in_range,
 }
+
+
+def scalars_of(region: Trace) -> list[Symbol]:
+    """The symbols that are only ever operands, and so shape nothing in the definition."""
+    shaping = [*region.inputs]
+    for node in region.nodes:
+        operands = node.op.kind is Kind.POINTWISE and node.op is not prims.OPS["in_range"]
+        shaping += (*node.outputs, *(arg for arg in node.args if not (operands and isinstance(arg, Expression))))
+    fixed = symbols_in((), shaping)
+    return [symbol for symbol in region.symbols if symbol not in fixed]
 
 
 def translate(region: Trace) -> tuple[str, str]:

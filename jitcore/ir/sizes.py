@@ -34,6 +34,9 @@ class Expression:
     def _code(self) -> Any:
         return compile(repr(self), "<size>", "eval")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_code"}
+
     def at(self, values: Mapping[Symbol, Any]) -> Any:
         return eval(self._code, _SCOPE, {symbol.name: values[symbol] for symbol in self.symbols})
 
@@ -155,6 +158,9 @@ class Sym(Expression):
 
     def __repr__(self) -> str:
         return self.source()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sym, (self.terms,)  # its hash goes by the identity of its factors
 
     def __hash__(self) -> int:
         return self._hash

@@ -220,19 +220,29 @@ def symbols_in(nodes: Iterable[Node], values: Iterable[Any] = ()) -> tuple[Symbo
 
 
 def specialise(trace: Trace, values: dict[Symbol, Any] | None) -> Trace:
-    """A copy of a trace for one value of each symbol: by default, the recorded one."""
+    """A copy of a trace for one value of each symbol: by default, the recorded one.
+
+    An expression stays as it is unless all of its symbols have values.
+    """
     copies: dict[Proxy, Proxy] = {}
+    left: set[Symbol] = set()
 
     def concrete(leaf: Any) -> Any:
-        if not isinstance(leaf, Proxy):
-            return sizes.hint(leaf) if values is None else sizes.evaluate(leaf, values)
-        if leaf not in copies:
-            shape, strides, offset = map_leaves(concrete, (*leaf.layout, leaf.offset))
-            copies[leaf] = replace(leaf, shape=shape, strides=strides, offset=offset)
-        return copies[leaf]
+        if isinstance(leaf, Proxy):
+            if leaf not in copies:
+                shape, strides, offset = map_leaves(concrete, (*leaf.layout, leaf.offset))
+                copies[leaf] = replace(leaf, shape=shape, strides=strides, offset=offset)
+            return copies[leaf]
+        if values is None or not isinstance(leaf, sizes.Expression):
+            return sizes.hint(leaf)
+        if all(symbol in values for symbol in leaf.symbols):
+            return leaf.at(values)
+        left.update(leaf.symbols)
+        return leaf
 
     def fields(item: Any, *names: str) -> dict[str, Any]:
         return {name: map_leaves(concrete, getattr(item, name)) for name in names}
 
     nodes = [replace(node, **fields(node, "args", "kwargs", "result", "writes")) for node in trace.nodes]
-    return replace(trace, nodes=nodes, symbols=(), **fields(trace, "inputs", "outputs", "saved"))
+    edges = fields(trace, "inputs", "outputs", "saved")
+    return replace(trace, nodes=nodes, symbols=tuple(symbol for symbol in trace.symbols if symbol in left), **edges)

@@ -9,18 +9,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from jitcore import _torch, user_ops
-from jitcore.executors.claimed import Site
+from jitcore.executors.claimed import SiteFor
 from jitcore.executors.offers import Offers
 from jitcore.executors.selection import Selection
-from jitcore.ir.trace import Kind, Node, Trace
-from jitcore.ir.values import Proxy, leaves
+from jitcore.ir.trace import Kind, Node, Trace, Variation
+from jitcore.ir.values import Proxy, Value, leaves
 
 MARKER = "torch.ops.jitcore.claimed.default"
 _OPAQUE = "the call has to run under eager autograd"
@@ -29,12 +29,12 @@ _OPAQUE = "the call has to run under eager autograd"
 @cache
 def _library() -> torch.library.Library:
     library = torch.library.Library("jitcore", "FRAGMENT")
-    library.define("claimed(Tensor[] inputs, Tensor[] replaced, int site) -> Tensor[]")
+    library.define("claimed(Tensor[] inputs, Tensor[] replaced, int site, Scalar[] numbers) -> Tensor[]")
     torch.library.register_fake("jitcore::claimed", _like_replaced, lib=library)
     return library
 
 
-def _like_replaced(inputs: list[Tensor], replaced: list[Tensor], site: int) -> list[Tensor]:
+def _like_replaced(inputs: list[Tensor], replaced: list[Tensor], site: int, numbers: list[Any]) -> list[Tensor]:
     return [tensor.new_empty_strided(tensor.shape, tensor.stride()) for tensor in replaced]
 
 
@@ -42,25 +42,35 @@ class Marks:
     """The claimed calls of one compilation. A marker names its site by number."""
 
     def __init__(self) -> None:
-        self.sites: list[Site] = []
+        self.sites: list[SiteFor] = []
         self._calls: list[_Call] = []
 
-    def mark(self, site: Site, inputs: Sequence[Tensor], replaced: Sequence[Tensor]) -> list[Tensor]:
+    def mark(
+        self, site: SiteFor, inputs: Sequence[Tensor], replaced: Sequence[Tensor], numbers: Sequence[Any]
+    ) -> list[Tensor]:
         _library()
         self.sites.append(site)
-        return torch.ops.jitcore.claimed.default(inputs, replaced, len(self.sites) - 1)
+        return torch.ops.jitcore.claimed.default(inputs, replaced, len(self.sites) - 1, numbers)
 
     def prepare(self, source: Trace, executors: Selection) -> Trace:
         """The source trace, with a call that leaves a marker in place of each claimed one."""
-        return replace(source, nodes=[self._prepared(node, executors) for node in source.nodes])
+        return replace(source, nodes=[self._prepared(node, executors, source.varying) for node in source.nodes])
 
-    def _prepared(self, node: Node, executors: Selection) -> Node:
+    def _prepared(self, node: Node, executors: Selection, varying: dict[Value, Variation]) -> Node:
+        if isinstance(node.op.fn, _Call):  # left in a body by an earlier attempt to compile
+            node = node.op.fn.offers.node
         for body in node.op.bodies:  # an autograd.Function holds its body itself, so this one changes in place
-            body.nodes[:] = self.prepare(body, executors).nodes
+            body.nodes[:] = [self._prepared(inner, executors, varying) for inner in body.nodes]
         claims = executors.claims(node.op.fn, lowered=False) if node.op.kind is Kind.SOURCE else []
         named = all(isinstance(leaf, Proxy) for leaf in leaves(node.result))
         # Where an op returns its argument, as dropout does in evaluation, there is nothing to run.
-        if not claims or not (named or node.writes) or not (offers := Offers(node, claims)).claims:
+        if (
+            not claims
+            or not (named or node.writes)
+            or not all(_is_plain(v, varying) for v in (*node.inputs, *node.outputs))
+        ):
+            return node
+        if not (offers := Offers(node, claims, lambda number: varying[number].seen)).claims:
             return node
         self._calls.append(call := _Call(offers, self))
         # Under its own name, a custom op that needs a gradient is left to eager for fear of its backward.
@@ -83,6 +93,11 @@ class Marks:
                 Offers(node, claims).refuse(_OPAQUE)
 
 
+def _is_plain(value: Value, varying: dict[Value, Variation]) -> bool:
+    """A subclass gives an op a meaning of its own, so only the ATen ops that it runs can be claimed."""
+    return not value.wrapping or value.wrapping.pending if isinstance(value, Proxy) else value in varying
+
+
 class _Draws(_torch.TorchDispatchMode):
     seen = False
 
@@ -100,21 +115,21 @@ class _Call:
         tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if any(type(t) is not _torch.FakeTensor for t in tensors) or not _is_lowering():
             return fn(*args, **kwargs)
-        entered = list(tensors)
+        entered, numbers = list(tensors), offers.numbers_in(args, kwargs)
         tracked = [n for n, tensor in enumerate(tensors) if tensor.requires_grad and torch.is_grad_enabled()]
         cotangents: list[Any] = []  # handed from _Exit's backward to _Enter's, around torch's own derivative
         if tracked and offers.has_backward:
-            for n, alias in zip(tracked, _Enter.apply((self, tracked, cotangents), *tensors)):
+            for n, alias in zip(tracked, _Enter.apply((self, tracked, cotangents, numbers), *tensors)):
                 entered[n] = alias
-        args, kwargs = offers.fill(entered)
+        args, kwargs = offers.fill(entered, numbers)
         with _Draws() as draws:
             result = fn(*args, **kwargs)
         if draws.seen:
             self.draws = True
             return result
         if isinstance(result, Tensor):
-            return _Exit.apply((self, tensors, cotangents), result)[0]
-        return _Exit.apply((self, tensors, cotangents), *result)
+            return _Exit.apply((self, tensors, cotangents, numbers), result)[0]
+        return _Exit.apply((self, tensors, cotangents, numbers), *result)
 
 
 def _is_lowering() -> bool:
@@ -126,7 +141,7 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, box: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.call, ctx.tracked, ctx.cotangents = box
+        ctx.call, ctx.tracked, ctx.cotangents, ctx.numbers = box
         ctx.save_for_backward(*tensors)
         return tuple(tensors[n].detach() for n in ctx.tracked)
 
@@ -134,11 +149,12 @@ class _Enter(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         found = {n: grad for n, grad in zip(ctx.tracked, grads) if grad is not None}
         if ctx.cotangents and found:
-            given = {n: grad for n, grad in enumerate(ctx.cotangents.pop()) if grad is not None}
-            site = ctx.call.offers.backward([*given], [*found])
-            found = dict(
-                zip(found, ctx.call.marks.mark(site, [*given.values(), *ctx.saved_tensors], [*found.values()]))
-            )
+            cotangents, strides = ctx.cotangents.pop()
+            given = {n: grad for n, grad in enumerate(cotangents) if grad is not None}
+            site = partial(ctx.call.offers.backward, [*given], [*found])
+            numbers = [*ctx.numbers, *(stride for n in given for stride in strides[n])]
+            marked = ctx.call.marks.mark(site, [*given.values(), *ctx.saved_tensors], [*found.values()], numbers)
+            found = dict(zip(found, marked))
         return None, *map(found.get, range(len(ctx.needs_input_grad) - 1))
 
 
@@ -146,12 +162,13 @@ class _Exit(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, box: Any, *results: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        call, tensors, ctx.cotangents = box
-        marked = call.marks.mark(call.offers.forward(), tensors, results)
+        call, tensors, ctx.cotangents, numbers = box
+        ctx.strides = [result.stride() for result in results]
+        marked = call.marks.mark(call.offers.forward, tensors, results, numbers)
         ctx.mark_non_differentiable(*(new for new, old in zip(marked, results) if not old.requires_grad))
         return tuple(marked)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.cotangents[:] = [grads]
+        ctx.cotangents[:] = [(grads, ctx.strides)]
         return None, *grads

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -11,9 +13,9 @@ import torch
 
 from jitcore import _torch
 from jitcore.ir import sizes
-from jitcore.ir.sizes import Factor, Formula, Size, Sym, Symbol
+from jitcore.ir.sizes import Expression, Factor, Formula, Size, Sym, Symbol, Undecided
 from jitcore.ir.trace import Location
-from jitcore.ir.values import Names
+from jitcore.ir.values import Names, Proxy, leaves
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
@@ -50,6 +52,31 @@ class Symbols:
         if is_size:  # the environment takes this for granted
             self._guard(Formula("({0} >= 2)", (symbol,)), None)
         return symbol if type(hint) is float else sizes.of(symbol)
+
+    @contextmanager
+    def borrowing(self, values: Any) -> Iterator[None]:
+        """Take on the symbols in some proxies and numbers of a lowered trace.
+
+        Its guards are final, so this raises Undecided if the block assumes any more of them.
+        """
+        proxies = [value for value in values if isinstance(value, Proxy)]
+        numbers = [n for n in leaves([values, *((p.layout, p.offset) for p in proxies)]) if isinstance(n, Expression)]
+        lows = {f: f.low for n in numbers for f in (n.factors if type(n) is Sym else [n])}
+        for index, (factor, low) in enumerate(lows.items()):
+            theirs = _torch.new_symbol(self.env, f"b{index}", factor.hint, is_size=(low or 0) >= 2)
+            self._theirs[factor], self._ours[theirs.node.expr], self.stages[factor] = theirs, factor, 0
+            if low is not None:
+                bool(theirs >= low)
+        for size in (size for proxy in proxies for size in proxy.shape):
+            bool(self.to_torch(size) >= 2)
+        known = len(self.env.guards) if lows else 0
+        try:
+            yield
+        finally:
+            for factor, low in lows.items():
+                factor.low = low
+        if lows and len(self.env.guards) > known:
+            raise Undecided("it depends on a size that changes")
 
     def stage_of(self, numbers: Any) -> int:
         return max((self.stages[symbol] for symbol in sizes.symbols_of(numbers)), default=0)

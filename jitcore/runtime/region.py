@@ -11,7 +11,7 @@ import torch
 
 from jitcore import codegen
 from jitcore.ir import prims
-from jitcore.ir.sizes import Formula, evaluate
+from jitcore.ir.sizes import Formula, Undecided, evaluate
 from jitcore.ir.trace import Renaming, Trace, symbols_in
 from jitcore.ir.values import Proxy, Storage, map_leaves
 from jitcore.lowering import Region, Unlowerable
@@ -112,7 +112,10 @@ class CompiledRegion:
             return None
         if not set(derivative.residuals) <= set(self.region.forward.saved):
             return None
-        return self._join(derivative, self.pipeline.differentiate(derivative, self._residuals))
+        try:
+            return self._join(derivative, self.pipeline.differentiate(derivative, self._residuals))
+        except Undecided:  # a user's pass needs ints, and it is too late to fix the sizes
+            return None
 
     def backward_for(self, cotangents: Cotangents, numbers: Sequence[Any]) -> Backward | None:
         """None if it cannot be compiled from what the forward saved."""

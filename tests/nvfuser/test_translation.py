@@ -300,3 +300,44 @@ def test_a_later_launch_that_fails_after_it_has_written(monkeypatch):
 
     monkeypatch.setattr(harness.Checked, "execute", flaky)
     fails_once(UnderTest(), "the second segment failed")
+
+
+def test_each_size_gets_a_definition_from_one_recording():
+    def fn(x, w):
+        return F.layer_norm(torch.cat([x[1:], x * len(x)]), (6,), w).t().softmax(1)
+
+    calls = [lambda n=n: (randn(n, 6, requires_grad=True), randn(6, requires_grad=True)) for n in (3, 4, 5, 9, 5)]
+    (f,) = oracle.check(oracle.calling(fn, calls), executor := UnderTest())
+    assert cache_info(f).misses == 2 and not executor.declined
+    assert "sizes=[5, 6]" in executor.source and "sizes=[9, 6]" in executor.source
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_numbers_that_change_are_run_time_scalars(dtype):
+    def update(p, counts, inputs, step):
+        filled = torch.full_like(p, inputs) + F.pad(p[1:], (1, 0), value=inputs)
+        return p.add_(filled * step, alpha=-inputs * 0.5**step / len(p)), counts + step
+
+    def make(size, step):
+        return randn(size, dtype=dtype), torch.arange(size, device=DEVICE), 1 / step, step
+
+    def translations(steps):
+        calls = [lambda n=n, step=step: make(n, step) for n, step in ((3, 2), (4, 3), *((5, s) for s in steps))]
+        (f,) = oracle.check(oracle.calling(update, calls), executor := UnderTest())
+        assert cache_info(f).misses == 2 and not executor.declined and "define_scalar(None" in executor.source
+        return len(executor.accepted)
+
+    assert translations([4]) == translations(range(4, 9))
+
+
+@without_a_gpu
+def test_the_script_of_a_failure_has_the_sizes_and_numbers_of_its_launch():
+    class OnTheHost(NvFuserExecutor):
+        def obstacle(self, device, *, planning):
+            return None
+
+    f = jit(lambda x, c: (x * c).sin(), executors=[OnTheHost()], strict=True)
+    with pytest.warns(KernelWarning) as caught:
+        for n in (3, 4, 5, 6):
+            torch.testing.assert_close(f(x := randn(n), n / 7), (x * (n / 7)).sin())
+    assert len(caught) == 1 and "found: cpu" in reproduce(caught[0])
