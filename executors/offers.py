@@ -54,7 +54,7 @@ class Offers:
 
     def __init__(self, node: Node, claims: Sequence[tuple[str, Claim]], seen: Callable[[Any], Any] = hint) -> None:
         """`seen` gives the recorded value of a number that changes."""
-        self.node, self.tensors, self.changing = node, list[Proxy](), list[Any]()
+        self.node, self.tensors, self.changing = node, list[Any](), list[Any]()
         self._template = map_leaves(self._slot, (node.args, node.kwargs))
         self._autocast, self._attention = (node.mode.autocast, node.mode.attention) if node.mode else ((), ())
         tracked = node.observed.tracked if node.observed and node.mode and node.mode.grad else ()

@@ -215,7 +215,9 @@ def test_a_pass_that_needs_a_size_gets_a_static_trace(rewrite):
 
 def test_a_match_that_turns_on_a_changing_float_is_left_alone():
     def rewrite(trace):
-        return replace_pattern(trace, lambda x, c: x * c, lambda x, c: x + x, check=lambda x, c: c == 2)
+        return replace_pattern(
+            trace, lambda x, c: x * c, lambda x, c: x + x, check=lambda x, c: not torch.is_tensor(c) and c == 2
+        )
 
     assert cache_info(agrees(lambda x, c: x * c, lambda n: (torch.randn(2), n / 2), passes=[rewrite])).misses == 2
 

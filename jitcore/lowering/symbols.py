@@ -60,8 +60,10 @@ class Symbols:
         Its guards are final, so this raises Undecided if the block assumes any more of them.
         """
         proxies = [value for value in values if isinstance(value, Proxy)]
-        numbers = [n for n in leaves([values, *((p.layout, p.offset) for p in proxies)]) if isinstance(n, Expression)]
-        lows = {f: f.low for n in numbers for f in (n.factors if type(n) is Sym else [n])}
+        numbers: Any = [
+            n for n in leaves([values, *((p.layout, p.offset) for p in proxies)]) if isinstance(n, Expression)
+        ]
+        lows: dict[Any, Any] = {f: f.low for n in numbers for f in (n.factors if type(n) is Sym else [n])}
         for index, (factor, low) in enumerate(lows.items()):
             theirs = _torch.new_symbol(self.env, f"b{index}", factor.hint, is_size=(low or 0) >= 2)
             self._theirs[factor], self._ours[theirs.node.expr], self.stages[factor] = theirs, factor, 0
