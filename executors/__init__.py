@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
+from jitcore.executors.cpp import CppExecutor
 from jitcore.executors.nvfuser import NvFuserExecutor
 from jitcore.executors.protocol import Executor
 from jitcore.executors.torch_eager import TorchExecutor
 from jitcore.executors.triton import TritonExecutor
 
 # In the default order.
-EXECUTORS: dict[str, Executor] = {e.name: e for e in (TritonExecutor(), NvFuserExecutor(), TorchExecutor())}
+EXECUTORS: dict[str, Executor] = {
+    e.name: e for e in (TritonExecutor(), NvFuserExecutor(), CppExecutor(), TorchExecutor())
+}
 ENTRY_POINTS = "jitcore.executors"
 _installed: dict[str, Executor] = {}
 

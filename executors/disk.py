@@ -25,8 +25,13 @@ def recall(topic: str, key: str) -> str | None:
 
 
 def remember(topic: str, key: str, text: str) -> None:
+    store(directory(topic) / digest(key.encode()), text.encode())
+
+
+def store(file: Path, data: bytes) -> None:
+    """Whole or not at all, for other processes."""
     with contextlib.suppress(OSError):
-        (folder := directory(topic)).mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as draft:
-            draft.write(text)
-        os.replace(draft.name, folder / digest(key.encode()))  # whole or not at all, for other processes
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
+            draft.write(data)
+        os.replace(draft.name, file)

@@ -12,7 +12,7 @@ import torch
 
 from jitcore.executors import index as indices
 from jitcore.executors.index import Index, Variable
-from jitcore.executors.placement import Placement, tiled
+from jitcore.executors.placement import Placement, fastest_digit, tiled
 from jitcore.executors.scalars import REDUCTIONS, Scalar, Scalars, in_order
 from jitcore.ir import layout, prims
 from jitcore.ir.sizes import hint
@@ -65,6 +65,17 @@ class Section:
                 found[scalar] = frozenset([self.x, self.r])
         return found
 
+    @cached_property
+    def by_columns(self) -> bool:
+        """Whether memory is contiguous along x rather than r, for the largest load."""
+        widest = max(self.loads, key=lambda load: load.index.distinct(), default=None)
+        digit = fastest_digit(widest.index) if widest else None
+        return digit is not None and digit.base == self.x
+
+    @property
+    def validates(self) -> bool:
+        return any(scalar.op == "in_range" for scalar in self.scalars)
+
     def traffic(self, loads: Iterable[Scalar]) -> list[tuple[Proxy, int]]:
         """How many distinct elements each load reads. For an indirect one it is an upper bound."""
         points = {load: prod(hint(variable.size) for variable in self.depends[load]) for load in loads}
@@ -86,7 +97,7 @@ class Kernel:
 
     @property
     def validates(self) -> bool:
-        return any(scalar.op == "in_range" for section in self.sections for scalar in section.scalars)
+        return any(section.validates for section in self.sections)
 
     @property
     def bytes_read(self) -> int:

@@ -19,11 +19,10 @@ import torch
 from torch import Tensor
 
 from jitcore.errors import summary
-from jitcore.executors import first_launch
+from jitcore.executors import disk, first_launch
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.protocol import Executor, Program
 from jitcore.executors.torch_eager import evaluate
-from jitcore.executors.triton import tuning
 from jitcore.ir import layout, prims
 from jitcore.ir.trace import Op, Trace
 
@@ -71,7 +70,7 @@ def _best_effort(write: Callable[..., str | None]) -> Callable[..., str | None]:
 
 
 def _directory() -> Path:
-    directory = tuning._directory().with_name("failures")
+    directory = disk.directory("failures")
     try:
         directory.mkdir(parents=True, exist_ok=True)
     except OSError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,14 @@ class Scalars:
         if key not in self._made:
             self._made[key] = Scalar(op, dtype, operands, tensor, index, value)
         return self._made[key]
+
+
+def identity(op: str, dtype: torch.dtype) -> float:
+    if op == "sum":
+        return 0
+    if dtype.is_floating_point:
+        return -math.inf if op == "amax" else math.inf
+    return torch.iinfo(dtype).min if op == "amax" else torch.iinfo(dtype).max
 
 
 def in_order(roots: Iterable[Scalar], known: Container[Scalar] = ()) -> list[Scalar]:

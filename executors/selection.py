@@ -48,9 +48,9 @@ class Selection:
         return Launcher(kernel, self.chain(kernel.device))
 
     def prepare(self, trace: Trace) -> None:
-        """Let a trace's GPU kernels compile side by side."""
+        """Let a trace's kernels compile side by side."""
         for launcher in (node.op.fn for node in trace.nodes if isinstance(node.op.fn, Launcher)):
-            if launcher.kernel.device.type == "cuda" and not self.planning:
+            if launcher.executors[0] in EXECUTORS.values() and not self.planning:
                 launcher.program.prepare()
 
     @property

@@ -89,9 +89,9 @@ def uniform(fd: Definition, seed: Val, shape: Shape) -> Val:
     b, a = words(iota(fd, shape, layout.contiguous_strides(shape)))
     c = d = do("bitwise_and", a, 0)
     for step in range(10):
-        pairs = zip(words(seed)[::-1], philox._KEY_STEPS)
+        pairs = zip(words(seed)[::-1], philox.KEY_STEPS)
         keys = [do("bitwise_and", do("add", key, step * increment), _WORD) for key, increment in pairs]
-        (high_a, low_a), (high_c, low_c) = map(product, (a, c), philox._MULTIPLIERS)
+        (high_a, low_a), (high_c, low_c) = map(product, (a, c), philox.MULTIPLIERS)
         a, c = (do("bitwise_xor", do("bitwise_xor", x, y), key) for x, y, key in zip((high_c, high_a), (b, d), keys))
         b, d = low_c, low_a
     return do("mul", cast(fd, do("bitwise_right_shift", a, 8), torch.float32), 2.0**-24)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Collection
 from functools import cache
 
 import torch
@@ -11,6 +12,8 @@ from jitcore.executors.kernel import Kernel
 from jitcore.executors.protocol import Executor, Program
 from jitcore.executors.triton.program import interpreting
 from jitcore.executors.triton.standalone import ReproducibleProgram
+from jitcore.ir.sizes import Symbol
+from jitcore.ir.trace import Trace
 
 
 @cache
@@ -36,6 +39,9 @@ class TritonExecutor(Executor):
             if interpreting()
             else "Triton runs CPU tensors only if TRITON_INTERPRET=1 is set before it is imported"
         )
+
+    def run_time_symbols(self, region: Trace) -> Collection[Symbol]:
+        return region.symbols
 
     def translate(self, kernel: Kernel) -> Program:
         return ReproducibleProgram(kernel)

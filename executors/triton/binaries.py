@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
-from jitcore.executors import disk
+from jitcore.executors import background, disk
 from jitcore.logs import log
 from jitcore.quiet import without_collecting
 
@@ -68,12 +67,6 @@ def build(recipe: Recipe, target: Any) -> Any:
 
 
 @cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "jitcore-build")
-
-
-@cache
 def _target(device: torch.device) -> Any:
     import triton
 
@@ -85,7 +78,7 @@ def _target(device: torch.device) -> Any:
 def start(recipe: Recipe, device: torch.device) -> Future[Any]:
     """Repeated layers have equal recipes, and so share a binary."""
     log.debug("building %s", recipe.function.__name__)
-    return _pool(os.getpid()).submit(build, recipe, _target(device))
+    return background.submit(build, recipe, _target(device))
 
 
 def load(recipe: Recipe, device: torch.device) -> Any:

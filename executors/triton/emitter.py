@@ -8,10 +8,11 @@ from contextlib import contextmanager, nullcontext
 from jitcore.executors.index import Index, Variable
 from jitcore.executors.kernel import Kernel, Store, distinct_bytes
 from jitcore.executors.scalars import REDUCTIONS, Scalar
+from jitcore.executors.spelling import Parameters
 from jitcore.executors.triton import operations
 from jitcore.executors.triton.reductions import Reduction, one_pass
 from jitcore.executors.triton.schedule import Blocks, Extents, Schedule, blocks_in, programs
-from jitcore.executors.triton.writer import Numbers, Writer
+from jitcore.executors.triton.writer import Writer
 from jitcore.ir.sizes import Size, divides
 from jitcore.ir.values import Proxy
 
@@ -174,18 +175,13 @@ class Emitter:
     """
 
     def __init__(self, kernel: Kernel, schedule: Schedule, extents: Extents, wide: bool) -> None:
-        scalars = [scalar for section in kernel.sections for scalar in section.scalars]
-        touched = {s.tensor for s in scalars} | {s.tensor for section in kernel.sections for s in section.stores}
-        self.seeds = {scalar.tensor for scalar in scalars if scalar.op == "seed"}
-        inputs = [proxy for proxy in kernel.region.inputs if proxy in touched]
-        self.parameters: dict[Proxy, str] = {proxy: f"in{n}" for n, proxy in enumerate(inputs)}
-        self.parameters |= {proxy: f"out{n}" for n, proxy in enumerate(kernel.region.outputs)}
+        numbers, lines = Parameters(kernel, "//"), list[str]()
+        self.parameters, self.seeds = numbers.tensors, numbers.seeds
         self.programs: Size = 0
         self.bytes_reread = 0
-        numbers, lines = Numbers(), list[str]()
         for number, (section, blocks) in enumerate(zip(kernel.sections, schedule.blocks)):
             alone = len(kernel.sections) == 1
-            writer = Writer(section, self.parameters, numbers, lines, "" if alone else f"_{number}", wide)
+            writer = Writer(section, numbers, lines, "" if alone else f"_{number}", wide)
             first, self.programs = numbers.size(self.programs), self.programs + programs(section, blocks)
             header = (
                 ""
@@ -200,7 +196,7 @@ class Emitter:
             if emitter.looped:
                 once = section.traffic(load for load in section.loads if section.r in section.depends[load])
                 self.bytes_reread += emitter.bytes_loaded - distinct_bytes(once)
-        self.numbers = [*numbers.factors.items(), *numbers.values.items()]
+        self.numbers = numbers.numbers
         # Triton would take a bare float for a float32.
         typed = (f"{name}: tl.float64" if type(number.hint) is float else name for number, name in self.numbers)
         widened = (f"    {name} = tl.full([], {name}, tl.int64)" for name in numbers.factors.values() if wide)

@@ -15,10 +15,10 @@ from jitcore import codegen
 from jitcore.executors import first_launch
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.protocol import Program
+from jitcore.executors.spelling import calculator
 from jitcore.executors.triton import binaries, schedule, tuning
 from jitcore.executors.triton.emitter import Emitter, needs_64_bits, reaches
 from jitcore.ir.sizes import hint, hints
-from jitcore.ir.trace import Trace
 
 _HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n\n"
 # Eager neither contracts a multiply and an add across ops nor flushes denormals.
@@ -48,13 +48,6 @@ def _load(name: str, source: str) -> Any:
     return function
 
 
-def _calculator(kernel: Kernel, tree: Any) -> Callable[..., Any]:
-    """A function from the values of the kernel's symbols to those of the expressions in `tree`."""
-    if not kernel.region.symbols:
-        return lambda: tree
-    return codegen.to_function(Trace("sizes", (), [], tree, kernel.region.names, symbols=kernel.region.symbols))
-
-
 class Variant:
     """A kernel under one schedule."""
 
@@ -66,7 +59,7 @@ class Variant:
         self.wanted = {**_OPTIONS, "num_warps": chosen.warps, "debug": kernel.validates, "sanitize_overflow": False}
         numbers = tuple(number for number, _ in self.emitter.numbers)
         layouts = tuple(out.layout for out in kernel.region.outputs)
-        self.measure = _calculator(kernel, (self.emitter.programs, numbers, layouts))
+        self.measure = calculator(kernel, (self.emitter.programs, numbers, layouts))
         self.device, self.interpreted = kernel.device, interpreting()
         self._loaded: dict[Any, Any] = {}
 
@@ -114,7 +107,7 @@ class TritonProgram(Program):
         self.kernel, self.device, self.interpreted = kernel, kernel.device, interpreting()
         self._count = len(kernel.region.inputs)
         sizes = tuple((section.x.size, section.r.size) for section in kernel.sections)
-        self._measure = _calculator(kernel, (sizes, tuple(reaches(kernel))))
+        self._measure = calculator(kernel, (sizes, tuple(reaches(kernel))))
         key = self._key(hints(kernel.region.symbols))
         self._use(Variant(kernel, schedule.choose(kernel, key[0]), *key))
         self._variants: dict[Any, Variant] = {}

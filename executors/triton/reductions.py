@@ -4,23 +4,13 @@ from __future__ import annotations
 
 import math
 
-import torch
-
 from jitcore.executors.kernel import Section
-from jitcore.executors.scalars import Scalar
+from jitcore.executors.scalars import Scalar, identity
 from jitcore.executors.triton import operations
 from jitcore.executors.triton.schedule import Blocks
 from jitcore.executors.triton.writer import Writer
 
 _COMBINE = {"sum": "add", "amax": "maximum", "amin": "minimum"}
-
-
-def _identity(op: str, dtype: torch.dtype) -> float:
-    if op == "sum":
-        return 0
-    if dtype.is_floating_point:
-        return -math.inf if op == "amax" else math.inf
-    return torch.iinfo(dtype).min if op == "amax" else torch.iinfo(dtype).max
 
 
 class Reduction:
@@ -51,15 +41,13 @@ class Reduction:
 
     def at_once(self) -> str:
         op = self.scalar.op
-        return self.collapse(op, self.writer.assign(self.block(self.constant(_identity(op, self.scalar.dtype)))))
+        return self.collapse(op, self.writer.assign(self.block(self.constant(identity(op, self.scalar.dtype)))))
 
     def start(self) -> None:
-        self.total = self.writer.assign(
-            self.constant(_identity(self.scalar.op, self.scalar.dtype), self.shape), "total"
-        )
+        self.total = self.writer.assign(self.constant(identity(self.scalar.op, self.scalar.dtype), self.shape), "total")
 
     def step(self, start: str) -> None:
-        block = self.block(self.constant(_identity(self.scalar.op, self.scalar.dtype)))
+        block = self.block(self.constant(identity(self.scalar.op, self.scalar.dtype)))
         self.writer.line(f"{self.total} = {self.apply(_COMBINE[self.scalar.op], self.total, block)}")
 
     def finish(self) -> str:

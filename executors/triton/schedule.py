@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jitcore.executors.cost import MULTIPROCESSORS
 from jitcore.executors.kernel import Kernel, Section
-from jitcore.executors.placement import GROUP_IN_ONE_BLOCK, ROW_IN_REGISTERS, fastest_digit
+from jitcore.executors.placement import GROUP_IN_ONE_BLOCK, ROW_IN_REGISTERS
 from jitcore.ir.sizes import Size, hint
 
 _MOST_PER_WARP = 512  # elements of a block; more would spill
@@ -30,13 +30,6 @@ Extents = tuple[tuple[int, int], ...]  # for each section, the sizes of `x` and 
 
 def _power_of_two(n: int) -> int:
     return 1 << (max(n, 1) - 1).bit_length()
-
-
-def _reduces_columns(section: Section) -> bool:
-    """Whether memory is contiguous along x rather than r, for the largest load."""
-    widest = max(section.loads, key=lambda load: load.index.distinct(), default=None)
-    digit = fastest_digit(widest.index) if widest else None
-    return digit is not None and digit.base == section.x
 
 
 def extents(kernel: Kernel, sizes: Iterable[tuple[int, int]]) -> Extents:
@@ -71,7 +64,7 @@ def _blocks(section: Section, sizes: tuple[int, int], most: int) -> Blocks:
         return Blocks(min(_power_of_two(section.group), max(1, 1024 // extent)), extent)
     if section.group:
         return Blocks(_power_of_two(section.group), min(extent, 4096 // _power_of_two(section.group)))
-    if _reduces_columns(section):
+    if section.by_columns:
         x_block = min(rows, 128, max(16, spread))
         return Blocks(x_block, min(extent, min(most, 2048) // x_block))
     r_block = extent if fits else min(extent, 2048, most)

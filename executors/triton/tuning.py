@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 
 from jitcore.executors import disk
 
@@ -18,7 +17,3 @@ def fastest(key: str, count: int, measure: Callable[[int], float], prepare: Call
     times = [measure(0) * _WORTH_CHANGING, *map(measure, range(1, count))]
     disk.remember("tuning", key, str(best := times.index(min(times))))
     return best
-
-
-def _directory() -> Path:
-    return disk.directory("tuning")

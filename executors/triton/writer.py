@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-from jitcore.executors.index import Digit, Index, Variable
+from jitcore.executors.index import Index, Variable
 from jitcore.executors.kernel import Section, Store
 from jitcore.executors.scalars import REDUCTIONS, Scalar, in_order
+from jitcore.executors.spelling import Parameters
 from jitcore.executors.triton import operations
 from jitcore.ir import prims
-from jitcore.ir.sizes import Expression, Size, Sym, below, hint
+from jitcore.ir.sizes import below
 from jitcore.ir.values import Proxy
 
 Condition = tuple[Scalar, bool]
@@ -30,30 +30,10 @@ def _conditions(section: Section) -> dict[Scalar, frozenset[Condition]]:
     return found
 
 
-class Numbers:
-    """The kernel's numeric parameters. An index multiplies factors itself, so that Triton sees what divides it."""
-
-    def __init__(self) -> None:
-        self.factors: dict[Expression, str] = {}
-        self.values: dict[Expression, str] = {}
-
-    def size(self, size: Size) -> str:
-        if type(size) is not Sym:
-            return str(size)
-        text = size.source(lambda factor: self.factors.setdefault(factor, f"size{len(self.factors)}"))
-        return text if text.isidentifier() else f"({text})"
-
-    def value(self, number: Any) -> Any:
-        """A constant as it is, or the name of a parameter that the host computes."""
-        return self.values.setdefault(number, f"number{len(self.values)}") if isinstance(number, Expression) else number
-
-
 class Writer:
-    def __init__(
-        self, section: Section, pointers: dict[Proxy, str], numbers: Numbers, lines: list[str], suffix: str, wide: bool
-    ) -> None:
-        self.section, self.pointers, self.lines, self.suffix = section, pointers, lines, suffix
-        self.size, self.value = numbers.size, numbers.value
+    def __init__(self, section: Section, parameters: Parameters, lines: list[str], suffix: str, wide: bool) -> None:
+        self.section, self.pointers, self.lines, self.suffix = section, parameters.tensors, lines, suffix
+        self.parameters, self.size, self.value = parameters, parameters.size, parameters.value
         self.widen = ".to(tl.int64)" if wide else ""
         self.ragged: set[Variable] = set()
         self.names: dict[Scalar, str] = {}
@@ -90,18 +70,8 @@ class Writer:
     def mask(self, variables: Iterable[Variable]) -> list[str]:
         return sorted(f"{self.variable(variable)}_mask" for variable in self.ragged.intersection(variables))
 
-    def _digit(self, digit: Digit) -> str:
-        base = digit.base
-        text, bound = (
-            (self.variable(base), base.size) if type(base) is Variable else (f"({self.index(base)})", base.largest + 1)
-        )
-        text += f" // {self.size(digit.divisor)}" if digit.divisor != 1 else ""
-        return text + ("" if below(bound - 1, digit.divisor * digit.size) else f" % {self.size(digit.size)}")
-
     def index(self, index: Index) -> str:
-        terms = sorted(index.terms, key=lambda term: -hint(term[1]))
-        parts = [self._digit(digit) + (f" * {self.size(scale)}" if scale != 1 else "") for digit, scale in terms]
-        return " + ".join([*parts, *([self.size(index.constant)] if index.constant != 0 or not parts else [])])
+        return self.parameters.index(index, self.variable)
 
     def _address(self, tensor: Proxy, index: Index) -> str:
         return self.pointers[tensor] + (f" + ({self.index(index)})" if index != Index() else "")

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 _WORD = 0xFFFFFFFF
-_MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
+MULTIPLIERS, KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 
 
 def bits(seed: int, counters: Tensor) -> Tensor:
     """The first 32-bit word for each int64 counter."""
     a, b, c, d = counters & _WORD, counters >> 32, torch.zeros_like(counters), torch.zeros_like(counters)
     for step in range(10):
-        first, second = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]  # these wrap, and keep all 64 bits
-        keys = [(key + step * increment) & _WORD for key, increment in zip((seed, seed >> 32), _KEY_STEPS)]
+        first, second = a * MULTIPLIERS[0], c * MULTIPLIERS[1]  # these wrap, and keep all 64 bits
+        keys = [(key + step * increment) & _WORD for key, increment in zip((seed, seed >> 32), KEY_STEPS)]
         a, b, c, d = (
             (second >> 32 & _WORD) ^ b ^ keys[0],
             second & _WORD,

@@ -1,0 +1,33 @@
+"""The C++ executor, for CPU tensors. It is used only when it is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+
+from jitcore.executors.cpp import toolchain
+from jitcore.executors.cpp.program import CppProgram
+from jitcore.executors.kernel import Kernel
+from jitcore.executors.protocol import Executor, Program
+from jitcore.ir.sizes import Symbol
+from jitcore.ir.trace import Trace
+
+
+class CppExecutor(Executor):
+    name = "cpp"
+
+    def obstacle(self, device: torch.device, *, planning: bool) -> str | None:
+        if device.type != "cpu" and not (planning and device.type == "meta"):
+            return f"it does not run {device.type} tensors"
+        try:
+            toolchain.find()
+        except toolchain.Unavailable as error:
+            return str(error)
+        return None
+
+    def run_time_symbols(self, region: Trace) -> Collection[Symbol]:
+        return region.symbols
+
+    def translate(self, kernel: Kernel) -> Program:
+        return CppProgram(kernel)

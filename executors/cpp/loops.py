@@ -1,0 +1,301 @@
+"""The loops of one section in C++. The innermost always runs along memory, and the compiler makes it SIMD."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+import torch
+
+from jitcore.executors.cpp import operations
+from jitcore.executors.cpp.operations import TYPES
+from jitcore.executors.cpp.writer import Writer
+from jitcore.executors.index import Index, Variable
+from jitcore.executors.kernel import Section, Store
+from jitcore.executors.placement import fastest_digit
+from jitcore.executors.scalars import REDUCTIONS, Scalar, identity, in_order
+from jitcore.ir.sizes import Size, hint
+
+_SHARED = "for schedule(static) nowait"
+_ELEMENTS, _COLUMNS, _TILE = 8192, 1024, 64
+_SUM_BLOCK = 2048  # float32 sums go on in float64 after this many terms, so that long ones stay exact enough
+_LONGEST_KEPT = 1 << 17  # elements of a row
+_COSTLY = (*operations.LIBRARY, "uniform")
+
+
+def _rounds(section: Section) -> list[list[Scalar]]:
+    """The reductions, grouped so that each group needs only those before it."""
+    depth: dict[Scalar, int] = {}
+    rounds: dict[int, list[Scalar]] = {}
+    for scalar in section.scalars:
+        depth[scalar] = max((depth[operand] for operand in scalar.operands), default=0) + (scalar.op in REDUCTIONS)
+        if scalar.op in REDUCTIONS:
+            rounds.setdefault(depth[scalar], []).append(scalar)
+    return [rounds[level] for level in sorted(rounds)]
+
+
+def _runs_along(index: Index, variable: Variable) -> bool:
+    return (digit := fastest_digit(index)) is not None and digit.base == variable
+
+
+def _total_type(reduction: Scalar) -> str:
+    return "double" if reduction.op == "sum" and reduction.dtype is torch.float32 else TYPES[reduction.dtype]
+
+
+def _start(reduction: Scalar) -> str:
+    return operations.constant(identity(reduction.op, reduction.dtype), reduction.dtype)
+
+
+def _combined(reduction: Scalar, total: str, value: str) -> str:
+    op = {"sum": "add", "amax": "maximum", "amin": "minimum"}[reduction.op]
+    return operations.apply(Scalar(op, reduction.dtype, reduction.operands), [total, value])
+
+
+class Loops:
+    def __init__(self, writer: Writer) -> None:
+        self.writer, self.section, self.size = writer, writer.section, writer.size
+        self.x, self.r, self.rounds = self.section.x, self.section.r, _rounds(self.section)
+        stores = [store for store in self.section.stores if not store.per_group]
+        self.along = [store for store in stores if self.r in store.index.variables()]
+        self.once = [store for store in stores if store not in self.along]
+
+    def _without_r(self, roots: Sequence[Scalar]) -> list[Scalar]:
+        return [scalar for scalar in self.writer.missing(roots) if self.r not in self.section.depends[scalar]]
+
+    def _write(self, stores: Sequence[Store]) -> None:
+        self.writer.compute(self.writer.missing([store.value for store in stores]))
+        for store in stores:
+            self.writer.store(store)
+
+    def _chunks(self, length: Size, most: int) -> Size:
+        return 1 if type(length) is int and length <= most else (length + most - 1) // most
+
+    def _bounds(self, name: str, chunk: str, length: Size, most: int) -> None:
+        """Define where the chunk with this number starts and ends in a run."""
+        if self._chunks(length, most) == 1:
+            self.writer.line(f"const i64 {name}0 = 0, {name}1 = {length};")
+        else:
+            end = f"{name}0 + {most} < {self.size(length)} ? {name}0 + {most} : {self.size(length)}"
+            self.writer.line(f"const i64 {name}0 = {chunk} * {most}, {name}1 = {end};")
+
+
+class Columns(Loops):
+    """Lanes run along `x`: an elementwise section, or one that reduces across memory."""
+
+    def _lanes(self) -> AbstractContextManager[None]:
+        return self.writer.loop("x", "x0", "x1", pragma="simd" + " reduction(|:bad)" * self.section.validates)
+
+    def _array(self, kind: str) -> str:
+        self.writer.line(f"{kind} {(name := self.writer.fresh('column'))}[{_COLUMNS}];")
+        return f"{name}[x - x0]"
+
+    def _hoist(self, roots: Sequence[Scalar]) -> None:
+        """Compute once for each column what does not vary with `r`."""
+        writer = self.writer
+        early, later = self._without_r(roots), [s for s in writer.missing(roots) if self.r in self.section.depends[s]]
+        wanted = {*roots, *(operand for scalar in later for operand in scalar.operands)}
+        if arrays := {s: self._array(TYPES[s.dtype]) for s in early if s in wanted}:
+            with self._lanes():
+                writer.compute(early)
+                for scalar, array in arrays.items():
+                    writer.line(f"{array} = {writer.names[scalar]};")
+        writer.names |= arrays
+
+    def _reduce(self, reductions: list[Scalar]) -> None:
+        writer, operands = self.writer, [reduction.operands[0] for reduction in reductions]
+        self._hoist(operands)
+        short = type(self.r.size) is int and self.r.size <= _SUM_BLOCK // 16
+        totals = {s: self._array(TYPES[s.dtype] if short else _total_type(s)) for s in reductions}
+        with self._lanes():
+            for reduction, total in totals.items():
+                writer.line(f"{total} = {_start(reduction)};")
+        with writer.loop("r", 0, self.size(self.r.size)), self._lanes():
+            writer.compute(writer.missing(operands))
+            for reduction, total in totals.items():
+                writer.line(f"{total} = {_combined(reduction, total, writer.names[reduction.operands[0]])};")
+        writer.names |= {reduction: f"{TYPES[reduction.dtype]}({total})" for reduction, total in totals.items()}
+
+    def emit(self) -> None:
+        writer, length = self.writer, self.writer.split(self.x)
+        most = _ELEMENTS if self.r.size == 1 else _COLUMNS if hint(self.x.size) >= 8 * _COLUMNS else _COLUMNS // 8
+        chunks = self._chunks(length, most)
+        writer.compute(scalar for scalar in self.section.scalars if not self.section.depends[scalar])
+        with writer.loop("task", 0, self.size(self.x.size // length * chunks), pragma=_SHARED):
+            writer.line(f"const i64 x_run = task / {self.size(chunks)};")
+            self._bounds("x", f"task % {self.size(chunks)}", length, most)
+            for reductions in self.rounds:
+                self._reduce(reductions)
+            if self.along:
+                self._hoist([store.value for store in (*self.once, *self.along)])
+                with writer.loop("r", 0, self.size(self.r.size)), self._lanes():
+                    self._write(self.along)
+            if self.once:
+                with self._lanes():
+                    self._write(self.once)
+
+
+class Rows(Loops):
+    """Lanes run along `r`. A row is read again from the cache for each round of reductions."""
+
+    def __init__(self, writer: Writer) -> None:
+        super().__init__(writer)
+        self.length = writer.split(self.r)
+        self.across = [scalar for scalar in self.section.scalars if scalar.op == "across"]
+        self.last = [*(store.value for store in self.along), *(scalar.operands[0] for scalar in self.across)]
+        self.buffers: dict[Scalar, str] = {}
+
+    def _worth_keeping(self) -> list[Scalar]:
+        """What is costly, and needed by several passes over a row."""
+        reductions = {scalar for group in self.rounds for scalar in group}
+        passes = [*([scalar.operands[0] for scalar in group] for group in self.rounds), self.last]
+        uses = Counter(scalar for roots in passes for scalar in in_order(roots, reductions))
+        costly = (s for s, count in uses.items() if count > 1 and s.op in _COSTLY and self.r in self.section.depends[s])
+        return list(costly) if hint(self.r.size) <= _LONGEST_KEPT else []
+
+    def _buffer(self, scalar: Scalar) -> str:
+        """A row of this thread's own."""
+        self.writer.line(f"Row<{TYPES[scalar.dtype]}> {(name := self.writer.fresh('row'))}({self.size(self.r.size)});")
+        return f"{name}.data[{self.writer.position(self.r)}]"
+
+    @contextmanager
+    def _runs(self, blocked: bool = False) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.length != self.r.size:
+                stack.enter_context(self.writer.loop("r_run", 0, self.size(self.r.size // self.length)))
+            if (chunks := self._chunks(self.length, _SUM_BLOCK) if blocked else 1) != 1:
+                stack.enter_context(self.writer.loop("block", 0, self.size(chunks)))
+                self._bounds("r", "block", self.length, _SUM_BLOCK)
+            else:
+                stack.enter_context(self.writer.block())
+                self.writer.line(f"const i64 r0 = 0, r1 = {self.size(self.length)};")
+            yield
+
+    @contextmanager
+    def _lanes(self, roots: Sequence[Scalar], clauses: str = "") -> Iterator[None]:
+        writer, needed = self.writer, self.writer.missing(roots)
+        with writer.loop("r", "r0", "r1", pragma=f"simd{clauses}" + " reduction(|:bad)" * self.section.validates):
+            writer.compute(needed)
+            for scalar in (scalar for scalar in needed if scalar in self.buffers):
+                writer.line(f"{self.buffers[scalar]} = {writer.names[scalar]};")
+            yield
+
+    def _reduce(self, reductions: list[Scalar]) -> None:
+        writer, operands = self.writer, [reduction.operands[0] for reduction in reductions]
+        writer.compute(self._without_r(operands))
+        kept = {scalar: self.buffers[scalar] for scalar in writer.missing(operands) if scalar in self.buffers}
+        totals = {
+            reduction: writer.assign(_total_type(reduction), _start(reduction), "total") for reduction in reductions
+        }
+        with self._runs(blocked=any(_total_type(s) != TYPES[s.dtype] for s in reductions)):
+            parts = {s: writer.assign(TYPES[s.dtype], _start(s), "part") for s in reductions}
+            # OpenMP's own max and min skip NaN.
+            flags = {
+                s: writer.assign("int", "0", "nan") for s in reductions if s.op != "sum" and s.dtype.is_floating_point
+            }
+            clauses = [f" reduction({_CLAUSES[s.op][0]}:{part})" for s, part in parts.items()]
+            with self._lanes(operands, "".join([*clauses, *(f" reduction(|:{flag})" for flag in flags.values())])):
+                for reduction, part in parts.items():
+                    value = writer.names[reduction.operands[0]]
+                    writer.line(f"{part} = {_CLAUSES[reduction.op][1].format(part, value)};")
+                    writer.line(f"{flags[reduction]} |= {value} != {value};") if reduction in flags else None
+            for reduction, part in parts.items():
+                writer.line(f'if ({flags[reduction]}) {part} = __builtin_nan("");') if reduction in flags else None
+                writer.line(f"{totals[reduction]} = {_combined(reduction, totals[reduction], part)};")
+        writer.names |= kept | {s: writer.assign(f"const {TYPES[s.dtype]}", total) for s, total in totals.items()}
+
+    def _row(self, sums: dict[Scalar, str]) -> None:
+        writer = self.writer
+        for reductions in self.rounds:
+            self._reduce(reductions)
+        writer.compute(self._without_r([*(store.value for store in self.once), *self.last]))
+        if self.last:
+            with self._runs(), self._lanes(self.last):
+                self._write(self.along)
+                for scalar, total in sums.items():
+                    writer.line(f"{total} += {writer.names[scalar.operands[0]]};")
+        self._write(self.once)
+
+    def emit(self) -> None:
+        writer, group = self.writer, self.section.group
+        self.buffers = {scalar: self._buffer(scalar) for scalar in self._worth_keeping()}
+        sums = {scalar: self._buffer(scalar) for scalar in self.across}
+        if not group:
+            with writer.loop("x", 0, self.size(self.x.size), pragma=_SHARED):
+                self._row({})
+            return
+        with writer.loop("p", 0, self.size(self.x.size // group), pragma=_SHARED):
+            with self._runs(), self._lanes([]):
+                for total in sums.values():
+                    writer.line(f"{total} = 0;")
+            with writer.loop("x", f"p * {group}", f"(p + 1) * {group}"):
+                self._row(sums)
+            writer.names |= sums
+            with self._runs(), self._lanes([]):
+                self._write([store for store in self.section.stores if store.per_group])
+
+
+_CLAUSES = {
+    "sum": ("+", "{0} + {1}"),
+    "amax": ("max", "{1} > {0} ? {1} : {0}"),
+    "amin": ("min", "{1} < {0} ? {1} : {0}"),
+}
+
+
+class Tiles(Loops):
+    """An elementwise section with transposed operands, which pass through a tile on the stack."""
+
+    def _tile(self, dtype: torch.dtype) -> str:
+        self.writer.line(f"{TYPES[dtype]} {(name := self.writer.fresh('tile'))}[{_TILE}][{_TILE}];")
+        return name
+
+    @contextmanager
+    def _sweep(self, outer: str, inner: str) -> Iterator[None]:
+        pragma = "simd" + " reduction(|:bad)" * self.section.validates
+        with (
+            self.writer.loop(outer, f"{outer}0", f"{outer}1"),
+            self.writer.loop(inner, f"{inner}0", f"{inner}1", 1, pragma),
+        ):
+            yield
+
+    def _is_transposed(self, index: Index) -> bool:
+        return self.r in index.variables() and _runs_along(index, self.x) and not index.sources()
+
+    def emit(self) -> None:
+        writer = self.writer
+        height, width = writer.split(self.x), writer.split(self.r)
+        counts = self.x.size // height, self._chunks(height, _TILE), self.r.size // width, self._chunks(width, _TILE)
+        runs, down, across, sideways = map(self.size, counts)
+        with writer.loop("task", 0, f"{runs} * {down} * {across} * {sideways}", pragma=_SHARED):
+            writer.line(f"const i64 band = task / {sideways} / {across}, r_run = task / {sideways} % {across};")
+            writer.line(f"const i64 x_run = band / {down};")
+            self._bounds("x", f"band % {down}", height, _TILE)
+            self._bounds("r", f"task % {sideways}", width, _TILE)
+            loads = {
+                s: f"{self._tile(s.dtype)}[r - r0][x - x0]" for s in self.section.loads if self._is_transposed(s.index)
+            }
+            late = {
+                s: f"{self._tile(s.value.dtype)}[x - x0][r - r0]" for s in self.along if self._is_transposed(s.index)
+            }
+            if loads:
+                with self._sweep("r", "x"):
+                    writer.compute(loads)
+                    for load, cell in loads.items():
+                        writer.line(f"{cell} = {writer.names[load]};")
+            writer.names |= loads
+            with self._sweep("x", "r"):
+                writer.compute(writer.missing([store.value for store in self.along]))
+                self._write([store for store in self.along if store not in late])
+                for store, cell in late.items():
+                    writer.line(f"{cell} = {writer.names[store.value]};")
+            if late:
+                with self._sweep("r", "x"):
+                    for store, cell in late.items():
+                        writer.store(store, cell)
+
+
+def loops_for(writer: Writer) -> Columns | Rows | Tiles:
+    section = writer.section
+    if section.r.size == 1 or (section.reduces and section.by_columns and not section.group):
+        return Columns(writer)
+    return Rows(writer) if section.reduces else Tiles(writer)

@@ -1,0 +1,158 @@
+"""A kernel as a C++ function, and calling it."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import cached_property, lru_cache
+from typing import Any
+
+import torch
+
+from jitcore.executors import background
+from jitcore.executors.cpp import operations, toolchain
+from jitcore.executors.cpp.loops import loops_for
+from jitcore.executors.cpp.writer import Writer
+from jitcore.executors.kernel import Kernel
+from jitcore.executors.protocol import Program
+from jitcore.executors.spelling import Parameters, calculator
+from jitcore.ir import layout
+from jitcore.ir.sizes import Size, hint, operand
+
+_WORTH_THREADS = 1 << 15  # points
+_HUGE_PAGE = 2 << 20
+_SUPPORT = {
+    "Row<": """\
+extern "C" void* malloc(__SIZE_TYPE__) noexcept;
+extern "C" void free(void*) noexcept;
+template <class T> struct Row {
+    T* data;
+    Row(i64 count) : data(static_cast<T*>(malloc(count * sizeof(T)))) {}
+    ~Row() { free(data); }
+};""",
+    "use_huge_pages(": f"""\
+#ifdef __linux__
+extern "C" int madvise(void*, __SIZE_TYPE__, int) noexcept;
+#endif
+// Touching new memory one small page at a time can cost more than the kernel.
+static void use_huge_pages(void* data, i64 bytes) {{
+#ifdef __linux__
+    const u64 page = {_HUGE_PAGE}, first = (u64(data) + page - 1) & -page, last = (u64(data) + bytes) & -page;
+    if (bytes >= 8 * page) madvise(reinterpret_cast<void*>(first), last - first, 14);
+#endif
+}}""",
+}
+_SCRIPT = """\
+import ctypes
+import subprocess
+import tempfile
+
+import torch
+
+SOURCE = r'''
+{source}'''
+
+
+def run(*inputs):
+    outputs = [{outputs}]
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([*{command}, "-o", f"{{folder}}/kernel.so"], input=SOURCE, text=True, check=True)
+        function = ctypes.CDLL(f"{{folder}}/kernel.so").{name}
+    function.argtypes = [{types}]
+    if function(torch.get_num_threads(), {arguments}*(t.data_ptr() for t in outputs), *{numbers}):
+        raise IndexError("an index is out of range")
+    return outputs
+"""
+
+
+@lru_cache(maxsize=4096)
+def _start(tools: toolchain.Toolchain, source: str) -> Future[ctypes.CDLL]:
+    """Repeated layers have equal sources, and so share a library."""
+    return background.submit(tools.library, source)
+
+
+class CppProgram(Program):
+    reuses = True
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.tools, self.parameters = kernel, toolchain.find(), Parameters(kernel, "/")
+        self.atomic = not kernel.validates
+        self.source = self._write()
+        region, tensors = kernel.region, self.parameters.tensors
+        self._count = len(region.inputs)
+        self._taken = [(n, p in self.parameters.seeds) for n, p in enumerate(region.inputs) if p in tensors]
+        donors = {out: region.inputs.index(donor) for out, donor in kernel.reuse.items()}
+        self._outputs = [(out.dtype, out.device, donors.get(out)) for out in region.outputs]
+        numbers = [number for number, _ in self.parameters.numbers]
+        self._measure = calculator(kernel, (tuple(numbers), tuple(out.layout for out in region.outputs)))
+        self._types = ["c_int", *("c_longlong" if p in self.parameters.seeds else "c_void_p" for p in tensors)]
+        self._types += ["c_double" if type(number.hint) is float else "c_longlong" for number in numbers]
+
+    def _write(self) -> str:
+        kernel, parameters = self.kernel, self.parameters
+        lines = ["    int bad = 0;"]
+        for out in (out for out in kernel.region.outputs if out not in kernel.reuse):
+            size: Size = layout.span(*out.layout) * out.dtype.itemsize
+            if type(size) is not int or size >= 8 * _HUGE_PAGE:
+                lines.append(f"    use_huge_pages({parameters.tensors[out]}, {parameters.size(size)});")
+        points = sum(section.x.size * section.r.size for section in kernel.sections)
+        if type(points) is not int or points >= _WORTH_THREADS:
+            enough = f" if ({parameters.size(points)} >= {_WORTH_THREADS})" * (type(points) is not int)
+            lines.append(f"#pragma omp parallel num_threads(threads) reduction(|:bad){enough}")
+        lines.append("    {")
+        for section in kernel.sections:
+            writer = Writer(section, parameters, lines)
+            writer.indent *= 2
+            with writer.block():
+                loops_for(writer).emit()
+        self.programs = sum(hint(section.x.size) for section in kernel.sections)
+        typed = (
+            f"{'i64' if p in parameters.seeds else operations.STORED[p.dtype] + '*'} {n}"
+            for p, n in parameters.tensors.items()
+        )
+        numbers = (f"{'double' if type(number.hint) is float else 'i64'} {name}" for number, name in parameters.numbers)
+        header = f'extern "C" int {kernel.name}({", ".join(("int threads", *typed, *numbers))}) {{'
+        body = "\n".join([header, *lines, "    }", "    return bad;", "}", ""])
+        support = [text for mention, text in _SUPPORT.items() if mention in body]
+        return "\n".join([*operations.preamble(body, self.tools.has_vector_form), *support, "", body])
+
+    def prepare(self) -> None:
+        _start(self.tools, self.source)
+
+    def build(self, capability: int = 0) -> ctypes.CDLL:
+        return _start(self.tools, self.source).result()
+
+    @cached_property
+    def _function(self) -> Callable[..., int]:
+        function = self.build()[self.kernel.name]
+        function.argtypes = [getattr(ctypes, name) for name in self._types]
+        return function
+
+    def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        numbers, layouts = self._measure(*inputs[self._count :])
+        outputs = [
+            inputs[donor]
+            if donor is not None and self.verified
+            else torch.empty_strided(*sizes, dtype=dtype, device=device)
+            for (dtype, device, donor), sizes in zip(self._outputs, layouts)
+        ]
+        addresses = [int(inputs[n]) if by_value else inputs[n].data_ptr() for n, by_value in self._taken]
+        if self._function(torch.get_num_threads(), *addresses, *[out.data_ptr() for out in outputs], *numbers):
+            raise IndexError("an index is out of range")
+        return tuple(outputs)
+
+    def standalone(self, inputs: Sequence[Any]) -> str:
+        numbers, layouts = self._measure(*inputs[self._count :])
+        outputs = (f"torch.empty_strided(*{sizes}, dtype={p[0]})" for p, sizes in zip(self._outputs, layouts))
+        return _SCRIPT.format(
+            source=self.source,
+            outputs=", ".join(outputs),
+            command=self.tools.arguments(),
+            name=self.kernel.name,
+            types=", ".join(f"ctypes.{name}" for name in self._types),
+            arguments="".join(
+                f"int(inputs[{n}]), " if seed else f"inputs[{n}].data_ptr(), " for n, seed in self._taken
+            ),
+            numbers=f"[{', '.join(map(operand, numbers))}]",
+        )

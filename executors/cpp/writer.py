@@ -1,0 +1,122 @@
+"""Scalar expressions, loads and stores of one section as lines of C++."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+from jitcore.executors import index as indices
+from jitcore.executors.cpp import operations
+from jitcore.executors.cpp.operations import TYPES
+from jitcore.executors.index import Index, Variable
+from jitcore.executors.kernel import Section, Store
+from jitcore.executors.scalars import Scalar, in_order
+from jitcore.executors.spelling import Parameters
+from jitcore.ir.sizes import Size, divides, hint
+from jitcore.ir.values import Proxy
+
+_SHORTEST_RUN = 4
+
+
+def _boundaries(index: Index, variable: Variable) -> Iterator[Size]:
+    for digit, _ in index.terms:
+        if digit.base == variable:
+            yield from (digit.divisor, digit.divisor * digit.size)
+        elif type(digit.base) is Index:
+            yield from _boundaries(digit.base, variable)
+
+
+class Writer:
+    def __init__(self, section: Section, parameters: Parameters, lines: list[str]) -> None:
+        self.section, self.parameters, self.lines, self.size = section, parameters, lines, parameters.size
+        self.names: dict[Scalar, str] = {}
+        self.indent = "    "
+        self._split: dict[Variable, Index] = {}
+        self._serial = itertools.count()
+
+    def split(self, variable: Variable) -> Size:
+        """The length of the runs along which all indices are linear. Then `v` is `v_run * length + v`."""
+        every = (item.index for item in (*self.section.scalars, *self.section.stores))
+        found = sorted({size for index in every for size in _boundaries(index, variable)}, key=hint)
+        length = next((n for n in found if hint(n) >= _SHORTEST_RUN and divides(n, variable.size)), variable.size)
+        parts = Variable(f"{variable.name}_run", variable.size // length), Variable(variable.name, length)
+        self._split[variable] = indices.combine([*map(indices.of, parts)], [length, 1])
+        return length
+
+    def position(self, variable: Variable) -> str:
+        return self.index(indices.of(variable))
+
+    def line(self, text: str) -> None:
+        self.lines.append(text if text.startswith("#") else self.indent + text)
+
+    def fresh(self, stem: str) -> str:
+        return f"{stem}{next(self._serial)}"
+
+    def assign(self, kind: str, text: str, stem: str = "v") -> str:
+        self.line(f"{kind} {(name := self.fresh(stem))} = {text};")
+        return name
+
+    @contextmanager
+    def block(self, header: str = "") -> Iterator[None]:
+        """Values computed inside are gone afterwards."""
+        self.line(f"{header} {{".lstrip())
+        outer, self.indent = dict(self.names), self.indent + "    "
+        yield
+        self.names, self.indent = outer, self.indent[:-4]
+        self.line("}")
+
+    def loop(
+        self, name: str, start: object, end: object, step: int = 1, pragma: str = ""
+    ) -> AbstractContextManager[None]:
+        if pragma:
+            self.line(f"#pragma omp {pragma}")
+        advance = f"++{name}" if step == 1 else f"{name} += {step}"
+        return self.block(f"for (i64 {name} = {start}; {name} < {end}; {advance})")
+
+    def index(self, index: Index) -> str:
+        return self.parameters.index(
+            index.substitute(self._split), lambda v: self.names[v.source] if v.source else v.name
+        )
+
+    def element(self, tensor: Proxy, index: Index) -> str:
+        return f"{self.parameters.tensors[tensor]}[{self.index(index)}]"
+
+    def _load(self, scalar: Scalar) -> str:
+        assert scalar.tensor
+        return operations.widened(self.element(scalar.tensor, scalar.index), scalar.dtype)
+
+    def _inside(self, scalar: Scalar) -> str:
+        (low, high), text = map(self.size, scalar.value), self.index(scalar.index)
+        return f"({text} >= {low}) & ({text} < {high})"
+
+    def _in_range(self, scalar: Scalar) -> str:
+        (low, size), index = map(self.size, scalar.value), self.names[scalar.operands[0]]
+        valid = self.assign("const bool", f"({index} >= {low}) & ({index} < {size})")
+        self.line(f"bad |= !{valid};")
+        return f"{valid} ? {index} + ({index} < 0) * {size} : 0"  # never a stray read
+
+    def missing(self, roots: Sequence[Scalar]) -> list[Scalar]:
+        return in_order(roots, self.names)
+
+    def compute(self, scalars: Iterable[Scalar]) -> None:
+        for scalar in scalars:
+            if scalar.op in _SPECIAL:
+                text = _SPECIAL[scalar.op](self, scalar)
+            else:
+                text = operations.apply(scalar, [self.names[operand] for operand in scalar.operands])
+            self.names[scalar] = self.assign(f"const {TYPES[scalar.dtype]}", text)
+
+    def store(self, store: Store, value: str | None = None) -> None:
+        text = operations.narrowed(value or self.names[store.value], store.tensor.dtype)
+        self.line(f"{self.element(store.tensor, store.index)} = {text};")
+
+
+_SPECIAL: dict[str, Callable[[Writer, Scalar], str]] = {
+    "load": Writer._load,
+    "seed": lambda writer, scalar: writer.parameters.tensors[scalar.tensor] if scalar.tensor else "",
+    "constant": lambda writer, scalar: operations.constant(writer.parameters.value(scalar.value), scalar.dtype),
+    "index": lambda writer, scalar: writer.index(scalar.index),
+    "inside": Writer._inside,
+    "in_range": Writer._in_range,
+}

@@ -1,0 +1,67 @@
+"""Sizes and indices as text, which Triton and C++ spell alike but for division."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from jitcore import codegen
+from jitcore.executors.index import Digit, Index, Variable
+from jitcore.executors.kernel import Kernel
+from jitcore.ir.sizes import Expression, Size, Sym, below, hint
+from jitcore.ir.trace import Trace
+from jitcore.ir.values import Proxy
+
+
+class Parameters:
+    """What a kernel takes: the `tensors` that it touches and then its outputs, and then `numbers`.
+
+    It takes `seeds` by value. An index multiplies factors itself, so that a compiler sees what divides it.
+    """
+
+    def __init__(self, kernel: Kernel, division: str) -> None:
+        scalars = [scalar for section in kernel.sections for scalar in section.scalars]
+        touched = {s.tensor for s in scalars} | {s.tensor for section in kernel.sections for s in section.stores}
+        self.seeds = {scalar.tensor for scalar in scalars if scalar.op == "seed"}
+        inputs = [proxy for proxy in kernel.region.inputs if proxy in touched]
+        self.tensors: dict[Proxy, str] = {proxy: f"in{n}" for n, proxy in enumerate(inputs)}
+        self.tensors |= {proxy: f"out{n}" for n, proxy in enumerate(kernel.region.outputs)}
+        self.factors: dict[Expression, str] = {}
+        self._values: dict[Expression, str] = {}
+        self._division = division
+
+    @property
+    def numbers(self) -> list[tuple[Expression, str]]:
+        return [*self.factors.items(), *self._values.items()]
+
+    def size(self, size: Size) -> str:
+        if type(size) is not Sym:
+            return str(size)
+        text = size.source(lambda factor: self.factors.setdefault(factor, f"size{len(self.factors)}"))
+        return text if text.isidentifier() else f"({text})"
+
+    def value(self, number: Any) -> Any:
+        """A constant as it is, or the name of a parameter that the host computes."""
+        return (
+            self._values.setdefault(number, f"number{len(self._values)}") if isinstance(number, Expression) else number
+        )
+
+    def _digit(self, digit: Digit, name: Callable[[Variable], str]) -> str:
+        base = digit.base
+        text, bound = (
+            (name(base), base.size) if type(base) is Variable else (f"({self.index(base, name)})", base.largest + 1)
+        )
+        text += f" {self._division} {self.size(digit.divisor)}" if digit.divisor != 1 else ""
+        return text + ("" if below(bound - 1, digit.divisor * digit.size) else f" % {self.size(digit.size)}")
+
+    def index(self, index: Index, name: Callable[[Variable], str]) -> str:
+        terms = sorted(index.terms, key=lambda term: -hint(term[1]))
+        parts = [self._digit(digit, name) + (f" * {self.size(scale)}" if scale != 1 else "") for digit, scale in terms]
+        return " + ".join([*parts, *([self.size(index.constant)] if index.constant != 0 or not parts else [])])
+
+
+def calculator(kernel: Kernel, tree: Any) -> Callable[..., Any]:
+    """A function from the values of the kernel's symbols to those of the expressions in `tree`."""
+    if not kernel.region.symbols:
+        return lambda: tree
+    return codegen.to_function(Trace("sizes", (), [], tree, kernel.region.names, symbols=kernel.region.symbols))
