@@ -52,7 +52,10 @@ def race(name: str, mode: str, steps: dict[str, Step], moved: int = 0, random: b
         steps = steps | {"copy": partial(torch.zeros_like(source).copy_, source)}
     rounds = [{label: seconds(step) for label, step in steps.items()} for _ in range(ROUNDS)]
     times = {label: median(timings[label] for timings in rounds) for label in steps}
-    cells = " | ".join(f"{times[label] * 1e3:.{1 + (times[label] < 1e-3)}f}" if label in times else "" for label in (*COMPILERS, "copy"))
+    cells = " | ".join(
+        f"{times[label] * 1e3:.{1 + (times[label] < 1e-3)}f}" if label in times else ""
+        for label in (*COMPILERS, "copy")
+    )
     print(f"| {name} | {mode} | {cells} | {times['inductor'] / times['cpp']:.2f} |", flush=True)
     return times
 
@@ -65,7 +68,9 @@ def workload(name: str, scale: Scale) -> Iterator[dict[str, float]]:
         steps = {label: stepper(wrap(fn), args, cotangents) for label, wrap in COMPILERS.items()}
         with torch.set_grad_enabled(training):
             plan = jitcore.plan(COMPILERS["cpp"](fn), *args)
-            moved = sum(s.bytes_read + s.bytes_written for s in (*plan.forward, *plan.backward)) * (name not in WITH_MATMULS)
+            moved = sum(s.bytes_read + s.bytes_written for s in (*plan.forward, *plan.backward)) * (
+                name not in WITH_MATMULS
+            )
             times = race(name, "training" if training else "forward", steps, moved, "dropout" in name)
         yield times
 
@@ -116,7 +121,9 @@ def pretrained() -> str:
 
 def processor() -> str:
     info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
-    return next((line.partition(":")[2].strip() for line in info.splitlines() if "model name" in line), platform.machine())
+    return next(
+        (line.partition(":")[2].strip() for line in info.splitlines() if "model name" in line), platform.machine()
+    )
 
 
 def main(names: list[str], scale: Scale = "host") -> None:
@@ -127,7 +134,9 @@ def main(names: list[str], scale: Scale = "host") -> None:
     summary = [pretrained()] if MODEL in names else []
     if ratios := [times["inductor"] / times["cpp"] for name, times in rows if name not in WITH_MATMULS]:
         mean, worst = geometric_mean(ratios), min(ratios)
-        summary.append(f"timed, cpp beside Inductor without matmuls: {mean:.2f}x (aim 1.1), worst {worst:.2f}x (aim 0.9)")
+        summary.append(
+            f"timed, cpp beside Inductor without matmuls: {mean:.2f}x (aim 1.1), worst {worst:.2f}x (aim 0.9)"
+        )
     print(*summary, sep="\n")
 
 

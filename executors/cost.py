@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from jitcore.executors.loops import Access
 from jitcore.executors.placement import ROW_IN_REGISTERS, Placement, fastest_digit, tiled
 from jitcore.ir.sizes import hint
 from jitcore.ir.values import Proxy
 
-# An H100's.
-MULTIPROCESSORS = 132
-_SECTOR = 32
-_RESIDENT = 4  # programs of eight warps on one multiprocessor
-_CACHE = 25 << 20  # the half of L2 that one multiprocessor sees
-_LAUNCH = 6 << 20  # two microseconds of bandwidth
+
+class Machine(NamedTuple):
+    processors: int
+    resident: int  # how many rows each has in flight
+    sector: int  # the bytes that one access fetches
+    cache: int  # the bytes in which the rows in flight have to fit, to be read again for nothing
+    launch: int  # the bytes that move in the time of a launch
+
+
+# Programs of eight warps, the half of L2 that one multiprocessor sees, and two microseconds.
+H100 = Machine(132, 4, 32, 25 << 20, 6 << 20)
+# The same for any number of threads, so that results do not depend on it. Each core has 1 MiB of L2.
+CPU = Machine(16, 1, 64, 16 << 20, 128 << 10)
 
 
 def _bytes(access: Access, points: int) -> int:
@@ -34,7 +43,7 @@ def _loaded_again(placement: Placement) -> set[Proxy]:
     }
 
 
-def cost(placement: Placement) -> float:
+def cost(placement: Placement, machine: Machine) -> float:
     reduces, placement = placement.r.size != 1, tiled(placement)
     x, r = placement.x, placement.r
     rows, extent = hint(x.size), hint(r.size)
@@ -50,12 +59,12 @@ def cost(placement: Placement) -> float:
         scattered = (
             digit is not None and along_row and digit.base in (x, r) and (digit.divisor != 1 or digit.base not in axes)
         )
-        total += size * _SECTOR // access.tensor.dtype.itemsize if scattered else size
+        total += size * machine.sector // access.tensor.dtype.itemsize if scattered else size
     # A row too long for registers is loaded again after its reduction, and the rows in flight may not fit in cache.
     again = _loaded_again(placement) if extent > ROW_IN_REGISTERS else set()
     reread = sum(_bytes(a, rows * extent) for a in accesses if a.tensor in again and r in a.index.variables())
-    if reread // rows * min(rows, _RESIDENT * MULTIPROCESSORS) > _CACHE:
+    if reread // rows * min(rows, machine.resident * machine.processors) > machine.cache:
         total += reread
-    filled = min(1.0, max(_programs(placement, by_columns), 1) / MULTIPROCESSORS) if reduces else 1.0
-    # One multiprocessor can draw several times its share of the bandwidth.
-    return _LAUNCH + total / min(1.0, 4 * filled)
+    filled = min(1.0, max(_programs(placement, by_columns), 1) / machine.processors) if reduces else 1.0
+    # One processor can draw several times its share of the bandwidth.
+    return machine.launch + total / min(1.0, 4 * filled)

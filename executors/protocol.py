@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
+from jitcore.executors import cost
 from jitcore.executors.kernel import Kernel
 from jitcore.frontend.tensors import is_operator
 from jitcore.ir.sizes import Symbol
@@ -73,6 +74,7 @@ class Executor:
 
     name = ""
     claims: tuple[Claim, ...] = ()
+    machine = cost.H100  # what its regions are fused for
 
     def __init__(self, name: str | None = None) -> None:
         if name is not None and not (isinstance(name, str) and name):

@@ -9,6 +9,7 @@ import torch
 
 from jitcore.errors import KernelWarning
 from jitcore.executors import EXECUTORS, resolve
+from jitcore.executors.cost import Machine
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.launcher import Launcher
 from jitcore.executors.protocol import Claim, Executor
@@ -43,6 +44,9 @@ class Selection:
 
     def fuses(self, device: torch.device) -> bool:
         return len(self.chain(device)) > 1
+
+    def machine(self, device: torch.device) -> Machine:
+        return self.chain(device)[0].machine
 
     def launcher(self, kernel: Kernel) -> Launcher:
         return Launcher(kernel, self.chain(kernel.device))

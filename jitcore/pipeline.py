@@ -69,7 +69,7 @@ class Pipeline:
         def choose(forward: Trace) -> Trace:
             if backward is None:
                 return replace(forward, stage="cut")
-            filled = materialised(replace(forward, saved=()))
+            filled = materialised(replace(forward, saved=()), self.executors.machine)
             return replace(dead_code(cut(forward, backward, filled, volatile)), stage="cut")
 
         return _run(stages, choose)
@@ -83,7 +83,8 @@ class Pipeline:
 
     def execute(self, stages: list[Trace], doubtful_inputs: Collection[Proxy] = ()) -> list[Trace]:
         is_backward = stages[-1].boxed
-        to_kernels: list[Pass] = [partial(fuse, launcher=self.executors.launcher), reuse_buffers] if self.fusing else []
+        fusion = partial(fuse, launcher=self.executors.launcher, machines=self.executors.machine)
+        to_kernels: list[Pass] = [fusion, reuse_buffers] if self.fusing else []
         to_graph = [capture] if self.executors.cuda_graphs else []
         conform = partial(conform_layouts, outputs=not is_backward, doubtful_inputs=doubtful_inputs)
         # The forward's values are freed once its regions are spliced together.

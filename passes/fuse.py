@@ -6,10 +6,12 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import networkx as nx
+import torch
 
-from jitcore.executors.cost import cost
+from jitcore.executors.cost import Machine, cost
 from jitcore.executors.kernel import Kernel, build_kernel
 from jitcore.executors.loops import Loop, LoopNest
 from jitcore.executors.placement import Placement, place
@@ -24,6 +26,7 @@ from jitcore.passes.dead_code import dead_code
 _MAX_LOOPS, _MAX_TENSORS, _WINDOW = 64, 40, 2048
 _MAX_SECTIONS, _MAX_ARGUMENTS, _WAITING = 32, 160, 4
 _SMALL = 1 << 22  # points of an iteration space
+Machines = Callable[[torch.device], Machine]
 
 
 @dataclass(eq=False)
@@ -53,8 +56,8 @@ def _made(group: Group) -> list[Proxy]:
 
 
 class _Planner:
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
+    def __init__(self, trace: Trace, machines: Machines) -> None:
+        self.trace, self.machines = trace, machines
         self.nest = LoopNest(trace)
         self.graph = nx.DiGraph()
         self.maker: dict[Proxy, Group] = {}
@@ -112,13 +115,14 @@ class _Planner:
     def _merge(self, a: Group, b: Group) -> Group | None:
         loops = sorted([*a.loops, *b.loops], key=lambda loop: loop.position)
         assert a.placement and b.placement
+        price = partial(cost, machine=self.machines(loops[0].accesses[-1].tensor.device))
         if len(loops) > _MAX_LOOPS or len({x.tensor for loop in loops for x in loop.accesses}) > _MAX_TENSORS:
             reason = "together they would run out of registers"
         elif self._detour(a, b) or self._detour(b, a):
             reason = "another step has to run between them"
         elif (placement := place(loops, a.placement)) is None:
             reason = "one program cannot compute all that it reads of that result"
-        elif cost(placement) > cost(a.placement) + cost(b.placement):
+        elif price(placement) > price(a.placement) + price(b.placement):
             reason = "together they would move more bytes or leave the chip idle"
         else:
             a.loops, a.placement = loops, placement
@@ -185,16 +189,16 @@ class _Planner:
         return tuple(filter(read_outside, _made(group)))
 
 
-def materialised(trace: Trace) -> set[Storage]:
+def materialised(trace: Trace, machines: Machines) -> set[Storage]:
     """The storages that the trace fills however it is fused."""
-    planner = _Planner(dead_code(trace))
+    planner = _Planner(dead_code(trace), machines)
     groups = planner.graph.nodes
     library = {out.storage for node in trace.nodes if node.op.kind not in prims.KINDS for out in node.outputs}
     return library | {proxy.storage for group in groups for proxy in planner.stored(group)}
 
 
-def fuse(trace: Trace, launcher: Callable[[Kernel], Callable[..., object]]) -> Trace:
-    planner = _Planner(trace)
+def fuse(trace: Trace, launcher: Callable[[Kernel], Callable[..., object]], machines: Machines) -> Trace:
+    planner = _Planner(trace, machines)
     planner.share_launches()
     nodes = []
     apart = {user.current(): (maker.current(), why) for maker, user, why in planner.apart}

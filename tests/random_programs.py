@@ -3,7 +3,8 @@
 A program is grown one line at a time on sample tensors, keeping the lines that eager accepts. All values are small
 multiples of a power of two wherever a step function could see them, so any difference from eager is a fault.
 
-One program in ten is also called with other sizes, 0 and 1 among them; with STEP = 10, only those are run.
+One program in ten is also called with other sizes, 0 and 1 among them, and one in seven is also compiled as C++.
+With a STEP of 10 or 7, only those are run.
 
     python tests/random_programs.py COUNT [FIRST_SEED] [STEP]
 """
@@ -20,9 +21,12 @@ import torch
 import torch.nn.functional as F
 
 import jitcore
+from jitcore.executors.cpp import loops
+from jitcore.executors.cpp import program as cpp_program
 from jitcore.executors.triton import schedule
 from jitcore.passes.decompose import terms
 
+ON_CPU = oracle.DEVICE == "cpu"
 DTYPES = ["float32"] * 4 + ["float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool"]
 VIEWS = [
     "{a}.transpose({d}, {e})", "{a}.unsqueeze({d})", "{a}.select({d}, -1)", "{a}[..., ::2]", "{a}[1:]",
@@ -184,13 +188,15 @@ def small_blocks(rng):
     with (
         mock.patch.object(schedule, "choose", choose),
         mock.patch.multiple(terms, **limits),
+        mock.patch.multiple(loops, _ELEMENTS=5, _COLUMNS=8, _TILE=(3, 5), _SUM_BLOCK=3),
+        mock.patch.object(cpp_program, "_WORTH_THREADS", 0),
     ):
         yield
 
 
-def check(rng, vary=False):
+def check(rng, vary=False, executors=("torch", "triton")):
     with small_blocks(rng) if rng.random() < 0.5 else contextlib.nullcontext():
-        _check(rng, vary)
+        _check(rng, vary, executors)
 
 
 def _other_sizes(rng, shape):
@@ -216,7 +222,7 @@ def _calling(fn, make_args, all_sizes):
     return program([all_sizes[0], *filter(accepted, all_sizes[1:])])
 
 
-def _check(rng, vary):
+def _check(rng, vary, executors):
     torch.manual_seed(0)
     source, make_args, shape = generate(rng)
     scope = {"torch": torch, "F": F}
@@ -227,7 +233,7 @@ def _check(rng, vary):
         oracle.observe(program, lambda fn: fn)
     except RuntimeError:  # it overwrote something that its backward needs
         program = _calling(torch.no_grad()(scope["program"]), lambda each: [t.detach() for t in make_args(each)], sizes)
-    for executor in ("torch", "triton"):
+    for executor in executors:
         try:
             jitted = oracle.check(program, executor, may_fall_back=True)
             for f in jitted:
@@ -244,7 +250,7 @@ def main(count, first=0, step=1):
     failures = 0
     for seed in range(first, first + count * step, step):
         try:
-            check(random.Random(seed), vary=seed % 10 == 0)
+            check(random.Random(seed), seed % 10 == 0, ("torch", "triton", *["cpp"] * (seed % 7 == 0 and ON_CPU)))
         except Exception as error:
             failures += 1
             print(

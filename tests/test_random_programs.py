@@ -16,3 +16,11 @@ def test_a_random_program_matches_eager(rng):
 @hypothesis.given(hypothesis.strategies.randoms(use_true_random=True))
 def test_a_random_program_matches_eager_as_its_sizes_change(rng):
     random_programs.check(rng, vary=True)
+
+
+@pytest.mark.skipif(not random_programs.ON_CPU, reason="the programs are made on the GPU")
+@pytest.mark.filterwarnings("ignore:An output with", "ignore:var")
+@hypothesis.settings(max_examples=50, deadline=None, derandomize=True, database=None)
+@hypothesis.given(hypothesis.strategies.randoms(use_true_random=True))
+def test_a_random_program_matches_eager_as_cpp(rng):
+    random_programs.check(rng, rng.random() < 0.2, ["cpp"])

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import torch
 
+from jitcore.executors import cost
 from jitcore.executors.cpp import toolchain
 from jitcore.executors.cpp.program import CppProgram
 from jitcore.executors.kernel import Kernel
@@ -15,7 +16,7 @@ from jitcore.ir.trace import Trace
 
 
 class CppExecutor(Executor):
-    name = "cpp"
+    name, machine = "cpp", cost.CPU
 
     def obstacle(self, device: torch.device, *, planning: bool) -> str | None:
         if device.type != "cpu" and not (planning and device.type == "meta"):

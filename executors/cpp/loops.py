@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 import torch
 
 from jitcore.executors.cpp import operations
-from jitcore.executors.cpp.operations import TYPES
+from jitcore.executors.cpp.operations import HELD, TYPES
 from jitcore.executors.cpp.writer import Writer
 from jitcore.executors.index import Index, Variable
 from jitcore.executors.kernel import Section, Store
@@ -18,8 +18,8 @@ from jitcore.executors.scalars import REDUCTIONS, Scalar, identity, in_order
 from jitcore.ir.sizes import Size, hint
 
 _SHARED = "for schedule(static) nowait"
-_ELEMENTS, _COLUMNS, _TILE = 8192, 1024, 64
-_SUM_BLOCK = 2048  # float32 sums go on in float64 after this many terms, so that long ones stay exact enough
+_ELEMENTS, _COLUMNS, _TILE = 8192, 1024, (64, 256)
+_SUM_BLOCK = 512  # float32 sums go on in float64 after this many terms, so that long ones stay exact enough
 _LONGEST_KEPT = 1 << 17  # elements of a row
 _COSTLY = (*operations.LIBRARY, "uniform")
 
@@ -60,6 +60,12 @@ class Loops:
         self.along = [store for store in stores if self.r in store.index.variables()]
         self.once = [store for store in stores if store not in self.along]
 
+        self.across = [scalar for scalar in self.section.scalars if scalar.op == "across"]
+        self.last = [*(store.value for store in self.along), *(scalar.operands[0] for scalar in self.across)]
+        # What the last round of reductions has no part in is stored during that round, and takes no pass of its own.
+        needed = set(in_order(self.last))
+        self.merged = bool(self.rounds) and needed.isdisjoint(self.rounds[-1])
+
     def _without_r(self, roots: Sequence[Scalar]) -> list[Scalar]:
         return [scalar for scalar in self.writer.missing(roots) if self.r not in self.section.depends[scalar]]
 
@@ -95,16 +101,16 @@ class Columns(Loops):
         writer = self.writer
         early, later = self._without_r(roots), [s for s in writer.missing(roots) if self.r in self.section.depends[s]]
         wanted = {*roots, *(operand for scalar in later for operand in scalar.operands)}
-        if arrays := {s: self._array(TYPES[s.dtype]) for s in early if s in wanted}:
+        if arrays := {s: self._array(HELD[s.dtype]) for s in early if s in wanted}:
             with self._lanes():
                 writer.compute(early)
                 for scalar, array in arrays.items():
                     writer.line(f"{array} = {writer.names[scalar]};")
         writer.names |= arrays
 
-    def _reduce(self, reductions: list[Scalar]) -> None:
+    def _reduce(self, reductions: list[Scalar], stores: Sequence[Store]) -> None:
         writer, operands = self.writer, [reduction.operands[0] for reduction in reductions]
-        self._hoist(operands)
+        self._hoist([*operands, *(store.value for store in stores)])
         short = type(self.r.size) is int and self.r.size <= _SUM_BLOCK // 16
         totals = {s: self._array(TYPES[s.dtype] if short else _total_type(s)) for s in reductions}
         with self._lanes():
@@ -114,6 +120,7 @@ class Columns(Loops):
             writer.compute(writer.missing(operands))
             for reduction, total in totals.items():
                 writer.line(f"{total} = {_combined(reduction, total, writer.names[reduction.operands[0]])};")
+            self._write(stores)
         writer.names |= {reduction: f"{TYPES[reduction.dtype]}({total})" for reduction, total in totals.items()}
 
     def emit(self) -> None:
@@ -125,8 +132,8 @@ class Columns(Loops):
             writer.line(f"const i64 x_run = task / {self.size(chunks)};")
             self._bounds("x", f"task % {self.size(chunks)}", length, most)
             for reductions in self.rounds:
-                self._reduce(reductions)
-            if self.along:
+                self._reduce(reductions, self.along if self.merged and reductions is self.rounds[-1] else [])
+            if self.along and not self.merged:
                 self._hoist([store.value for store in (*self.once, *self.along)])
                 with writer.loop("r", 0, self.size(self.r.size)), self._lanes():
                     self._write(self.along)
@@ -141,21 +148,21 @@ class Rows(Loops):
     def __init__(self, writer: Writer) -> None:
         super().__init__(writer)
         self.length = writer.split(self.r)
-        self.across = [scalar for scalar in self.section.scalars if scalar.op == "across"]
-        self.last = [*(store.value for store in self.along), *(scalar.operands[0] for scalar in self.across)]
-        self.buffers: dict[Scalar, str] = {}
+        self.buffers: dict[Scalar, str] = {}  # for what is computed once and used in several passes
+        self.sums: dict[Scalar, str] = {}  # across the rows of a group
 
     def _worth_keeping(self) -> list[Scalar]:
         """What is costly, and needed by several passes over a row."""
         reductions = {scalar for group in self.rounds for scalar in group}
         passes = [*([scalar.operands[0] for scalar in group] for group in self.rounds), self.last]
+        passes[-2:] = [passes[-2] + passes[-1]] if self.merged else passes[-2:]
         uses = Counter(scalar for roots in passes for scalar in in_order(roots, reductions))
         costly = (s for s, count in uses.items() if count > 1 and s.op in _COSTLY and self.r in self.section.depends[s])
         return list(costly) if hint(self.r.size) <= _LONGEST_KEPT else []
 
     def _buffer(self, scalar: Scalar) -> str:
         """A row of this thread's own."""
-        self.writer.line(f"Row<{TYPES[scalar.dtype]}> {(name := self.writer.fresh('row'))}({self.size(self.r.size)});")
+        self.writer.line(f"Row<{HELD[scalar.dtype]}> {(name := self.writer.fresh('row'))}({self.size(self.r.size)});")
         return f"{name}.data[{self.writer.position(self.r)}]"
 
     @contextmanager
@@ -180,8 +187,13 @@ class Rows(Loops):
                 writer.line(f"{self.buffers[scalar]} = {writer.names[scalar]};")
             yield
 
-    def _reduce(self, reductions: list[Scalar]) -> None:
-        writer, operands = self.writer, [reduction.operands[0] for reduction in reductions]
+    def _finish(self) -> None:
+        self._write(self.along)
+        for scalar, total in self.sums.items():
+            self.writer.line(f"{total} += {self.writer.names[scalar.operands[0]]};")
+
+    def _reduce(self, reductions: list[Scalar], finishes: bool) -> None:
+        writer, operands = self.writer, [*(reduction.operands[0] for reduction in reductions), *self.last * finishes]
         writer.compute(self._without_r(operands))
         kept = {scalar: self.buffers[scalar] for scalar in writer.missing(operands) if scalar in self.buffers}
         totals = {
@@ -199,37 +211,37 @@ class Rows(Loops):
                     value = writer.names[reduction.operands[0]]
                     writer.line(f"{part} = {_CLAUSES[reduction.op][1].format(part, value)};")
                     writer.line(f"{flags[reduction]} |= {value} != {value};") if reduction in flags else None
+                if finishes:
+                    self._finish()
             for reduction, part in parts.items():
                 writer.line(f'if ({flags[reduction]}) {part} = __builtin_nan("");') if reduction in flags else None
                 writer.line(f"{totals[reduction]} = {_combined(reduction, totals[reduction], part)};")
         writer.names |= kept | {s: writer.assign(f"const {TYPES[s.dtype]}", total) for s, total in totals.items()}
 
-    def _row(self, sums: dict[Scalar, str]) -> None:
+    def _row(self) -> None:
         writer = self.writer
         for reductions in self.rounds:
-            self._reduce(reductions)
-        writer.compute(self._without_r([*(store.value for store in self.once), *self.last]))
-        if self.last:
+            self._reduce(reductions, self.merged and reductions is self.rounds[-1])
+        writer.compute(self._without_r([*(store.value for store in self.once), *self.last * (not self.merged)]))
+        if self.last and not self.merged:
             with self._runs(), self._lanes(self.last):
-                self._write(self.along)
-                for scalar, total in sums.items():
-                    writer.line(f"{total} += {writer.names[scalar.operands[0]]};")
+                self._finish()
         self._write(self.once)
 
     def emit(self) -> None:
         writer, group = self.writer, self.section.group
         self.buffers = {scalar: self._buffer(scalar) for scalar in self._worth_keeping()}
-        sums = {scalar: self._buffer(scalar) for scalar in self.across}
+        sums = self.sums = {scalar: self._buffer(scalar) for scalar in self.across}
         if not group:
             with writer.loop("x", 0, self.size(self.x.size), pragma=_SHARED):
-                self._row({})
+                self._row()
             return
         with writer.loop("p", 0, self.size(self.x.size // group), pragma=_SHARED):
             with self._runs(), self._lanes([]):
                 for total in sums.values():
                     writer.line(f"{total} = 0;")
             with writer.loop("x", f"p * {group}", f"(p + 1) * {group}"):
-                self._row(sums)
+                self._row()
             writer.names |= sums
             with self._runs(), self._lanes([]):
                 self._write([store for store in self.section.stores if store.per_group])
@@ -246,7 +258,7 @@ class Tiles(Loops):
     """An elementwise section with transposed operands, which pass through a tile on the stack."""
 
     def _tile(self, dtype: torch.dtype) -> str:
-        self.writer.line(f"{TYPES[dtype]} {(name := self.writer.fresh('tile'))}[{_TILE}][{_TILE}];")
+        self.writer.line(f"{HELD[dtype]} {(name := self.writer.fresh('tile'))}[{_TILE[0]}][{_TILE[1] + 16}];")
         return name
 
     @contextmanager
@@ -264,15 +276,20 @@ class Tiles(Loops):
     def emit(self) -> None:
         writer = self.writer
         height, width = writer.split(self.x), writer.split(self.r)
-        counts = self.x.size // height, self._chunks(height, _TILE), self.r.size // width, self._chunks(width, _TILE)
+        counts = (
+            self.x.size // height,
+            self._chunks(height, _TILE[0]),
+            self.r.size // width,
+            self._chunks(width, _TILE[1]),
+        )
         runs, down, across, sideways = map(self.size, counts)
         with writer.loop("task", 0, f"{runs} * {down} * {across} * {sideways}", pragma=_SHARED):
             writer.line(f"const i64 band = task / {sideways} / {across}, r_run = task / {sideways} % {across};")
             writer.line(f"const i64 x_run = band / {down};")
-            self._bounds("x", f"band % {down}", height, _TILE)
-            self._bounds("r", f"task % {sideways}", width, _TILE)
+            self._bounds("x", f"band % {down}", height, _TILE[0])
+            self._bounds("r", f"task % {sideways}", width, _TILE[1])
             loads = {
-                s: f"{self._tile(s.dtype)}[r - r0][x - x0]" for s in self.section.loads if self._is_transposed(s.index)
+                s: f"{self._tile(s.dtype)}[x - x0][r - r0]" for s in self.section.loads if self._is_transposed(s.index)
             }
             late = {
                 s: f"{self._tile(s.value.dtype)}[x - x0][r - r0]" for s in self.along if self._is_transposed(s.index)

@@ -12,14 +12,16 @@ from jitcore.executors.scalars import Scalar
 from jitcore.ir import philox, prims
 
 _INTEGERS = {
-    torch.uint8: "unsigned char",
-    torch.int8: "signed char",
+    torch.uint8: "u8",
+    torch.int8: "i8",
     torch.int16: "short",
     torch.int32: "int",
     torch.int64: "i64",
 }
 TYPES = {**dict.fromkeys(prims.FLOATS, "float"), torch.float64: "double", **_INTEGERS, torch.bool: "bool"}
-STORED = TYPES | {torch.bool: "unsigned char", torch.bfloat16: "unsigned short", torch.float16: "_Float16"}
+# In arrays of the kernel's own. GCC does not vectorise loads of a bool.
+HELD = TYPES | {torch.bool: "int"}
+STORED = TYPES | {torch.bool: "u8", torch.bfloat16: "unsigned short", torch.float16: "_Float16"}
 
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "bitwise_and": "&", "bitwise_or": "|",
@@ -54,32 +56,61 @@ def _floating(suffix: str) -> dict[str, str]:
     }
 
 
-_TABLES = {"float": _floating("f"), "double": _floating(""), "bool": _INTEGER | {"bitwise_not": "!{0}"}}
+_TABLES = {
+    "float": _floating("f") | {"exp": "exponential({0})"},
+    "double": _floating(""),
+    "bool": _INTEGER | {"bitwise_not": "!{0}"},
+}
+_PHILOX_ROUND = (
+    f"    first = u64(a) * {philox.MULTIPLIERS[0]}u, second = u64(c) * {philox.MULTIPLIERS[1]}u;\n"
+    "    a = unsigned(second >> 32) ^ b ^ low, b = second, c = unsigned(first >> 32) ^ d ^ high, d = first;\n"
+    f"    low += {philox.KEY_STEPS[0]}u, high += {philox.KEY_STEPS[1]}u;\n"
+)
+_INLINE = "__attribute__((always_inline)) static inline"
 _HELPERS = {
-    "bfloat16": """\
-static inline float from_bfloat16(unsigned bits) { return __builtin_bit_cast(float, bits << 16); }
-static inline unsigned to_bfloat16(float value) {
+    "bfloat16": f"""\
+{_INLINE} float from_bfloat16(unsigned bits) {{ return __builtin_bit_cast(float, bits << 16); }}
+{_INLINE} unsigned to_bfloat16(float value) {{
     const unsigned bits = __builtin_bit_cast(unsigned, value);
     return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}""",
+}}""",
     "uniform": f"""\
-__attribute__((always_inline)) static inline float uniform(u64 seed, u64 counter) {{
+{_INLINE} float uniform(u64 seed, u64 counter) {{
     unsigned a = counter, b = counter >> 32, c = 0, d = 0, low = seed, high = seed >> 32;
-#pragma GCC unroll 10
-    for (int round = 0; round < 10; ++round) {{
-        const unsigned first = a * {philox.MULTIPLIERS[0]}u, second = c * {philox.MULTIPLIERS[1]}u;
-        const unsigned next = unsigned(u64(c) * {philox.MULTIPLIERS[1]}u >> 32) ^ b ^ low;
-        c = unsigned(u64(a) * {philox.MULTIPLIERS[0]}u >> 32) ^ d ^ high;
-        a = next, b = second, d = first, low += {philox.KEY_STEPS[0]}u, high += {philox.KEY_STEPS[1]}u;
-    }}
-    return int(a >> 8) * 0x1p-24f;
+    u64 first, second;
+{_PHILOX_ROUND * 10}    return int(a >> 8) * 0x1p-24f;
+}}""",
+    # The library's leaves its vector path for a masked score or a large logit. This is within 1.5 ulps everywhere.
+    "exponential": f"""\
+#ifdef __FP_FAST_FMAF
+#define MUL_ADD __builtin_fmaf
+#else
+#define MUL_ADD(a, b, c) ((a) * (b) + (c))
+#endif
+{_INLINE} float exponential(float x) {{
+    const bool vanishes = x < -104.f;
+    const float bounded = vanishes ? 0.f : x > 89.f ? 89.f : x;
+    const float shifted = MUL_ADD(bounded, 1.44269504f, 0x1.8p23f), n = shifted - 0x1.8p23f;
+    const float r = MUL_ADD(n, 2.12194440e-4f, MUL_ADD(n, -0.693359375f, bounded));
+    float sum = 1.f / 5040;
+    sum = MUL_ADD(MUL_ADD(MUL_ADD(sum, r, 1.f / 720), r, 1.f / 120), r, 1.f / 24);
+    sum = MUL_ADD(MUL_ADD(MUL_ADD(MUL_ADD(sum, r, 1.f / 6), r, 0.5f), r, 1.f), r, 1.f);
+    // Two to the n in two factors, since it may lie outside the normal range.
+    const int power = __builtin_bit_cast(int, shifted) - 0x4b400000, half = power >> 1;
+    const float y = sum * __builtin_bit_cast(float, (half + 127) << 23) * __builtin_bit_cast(float, (power - half + 127) << 23);
+    return vanishes ? 0.f : y;
 }}""",
 }
 
 
 def preamble(body: str, has_vector_form: Callable[[str, int], bool]) -> list[str]:
     """What `body` needs. It includes no header, since reading one would take longer than compiling the kernel."""
-    lines = ["using i64 = long long;", "using u64 = unsigned long long;"]
+    lines = [
+        "using i8 = signed char;",
+        "using u8 = unsigned char;",
+        "using i64 = long long;",
+        "using u64 = unsigned long long;",
+    ]
     for name in LIBRARY:
         arity = 2 if name in ("pow", "atan2", "hypot") else 1
         for function, kind in ((f"{name}f", "float"), (name, "double")):
@@ -113,6 +144,8 @@ def apply(scalar: Scalar, operands: list[str]) -> str:
     source, target = scalar.operands[-1].dtype, scalar.dtype
     if scalar.op != "cast":
         text = _TABLES.get(TYPES[source], _INTEGER)[scalar.op].format(*operands, all=", ".join(operands))
+    elif source is torch.bool:
+        text = f"{operands[0]} ? {TYPES[target]}(1) : {TYPES[target]}(0)"  # GCC vectorises this, and not a conversion
     elif source.is_floating_point and target in prims.INTEGERS and target.itemsize < 4:
         text = f"i64({operands[0]})"  # so that it wraps as in eager
     else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jitcore.executors.cost import MULTIPROCESSORS
+from jitcore.executors.cost import H100
 from jitcore.executors.kernel import Kernel, Section
 from jitcore.executors.placement import GROUP_IN_ONE_BLOCK, ROW_IN_REGISTERS
 from jitcore.ir.sizes import Size, hint
@@ -51,7 +51,7 @@ def recorded_extents(kernel: Kernel) -> Extents:
 
 def _blocks(section: Section, sizes: tuple[int, int], most: int) -> Blocks:
     rows, extent = map(_power_of_two, sizes)
-    spread = _power_of_two(sizes[0] // MULTIPROCESSORS + 1) // 2  # the largest block that fills the chip
+    spread = _power_of_two(sizes[0] // H100.processors + 1) // 2  # the largest block that fills the chip
     # Each tensor that runs along the row takes registers.
     streams = sum(section.r in section.depends[load] for load in section.loads)
     fits = extent <= most and extent * max(streams, 2) <= 2 * ROW_IN_REGISTERS
