@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import sys
 from collections import OrderedDict
@@ -286,11 +287,19 @@ def fake_like(mode: FakeTensorMode, proxy: Any, shape: Any, strides: Any, offset
     return FakeTensor(mode, meta, proxy.device)
 
 
-def python_dispatcher() -> AbstractContextManager[None]:
+@contextmanager
+def python_dispatcher() -> Iterator[None]:
     """Lets the meta kernels that are written in Python, and keep sizes symbolic, take the place of C++ ones."""
     from torch._dispatch.python import enable_python_dispatcher
 
-    return enable_python_dispatcher()
+    # In torch 2.10 this floor division asks for the remainder, so that each pooling would guard on parity.
+    meta: Any = sys.modules["torch._meta_registrations"]
+    divide, meta.div_rtn = meta.div_rtn, operator.floordiv
+    try:
+        with enable_python_dispatcher():
+            yield
+    finally:
+        meta.div_rtn = divide
 
 
 def shape_environment() -> Any:
@@ -341,6 +350,12 @@ def is_collective(fn: Any) -> bool:
 
 def wait_for(tensor: torch.Tensor) -> None:
     torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+def finished_work() -> Any:
+    """What a c10d op returns, with nothing left to wait for."""
+    (future := torch.futures.Future[Any]()).set_result([])
+    return C._distributed_c10d._create_work_from_future(future).boxed()
 
 
 def is_dtensors_own_work() -> bool:

@@ -198,6 +198,35 @@ def a_checkpoint_repeats_its_collectives_as_in_eager(jit):
     yield from train(model, lambda x: f(x, next(notes)), [(4,)] * 4)
 
 
+@program
+def a_check_fails_after_a_send_and_a_receive(jit):
+    def step(x):
+        if dist.get_rank() == 0:
+            dist.send(x * 2, 1)
+        else:
+            dist.recv(x := torch.empty_like(x), 0)
+        return x.sin() if x[0] > 0 else x.cos()
+
+    f = jit(step)
+    for sign in (1, 1, -1, 1, -1):
+        yield f(torch.rand(3) * sign)
+
+
+@program(may_fall_back=True)
+def a_failed_check_leads_to_messages_that_cross(jit):
+    def step(x):
+        if (total := reduce_in_place(x))[0] > 0:
+            return total
+        other, got = 1 - dist.get_rank(), torch.empty(3)
+        for work in (dist.irecv(got, other), dist.isend(x + other, other)):
+            work.wait()
+        return got
+
+    f = jit(step)
+    for sign in (1, 1, -1, -1, 1):
+        yield f(torch.rand(3) * sign)
+
+
 def main(rank, rendezvous, executor, wanted=""):
     warnings.simplefilter("error", jitcore.KernelWarning)
     dist.init_process_group("gloo", f"file://{rendezvous}", timedelta(seconds=90), RANKS, int(rank))

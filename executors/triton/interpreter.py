@@ -55,6 +55,12 @@ def _argument(value: Any, convert: Callable[[Any], Any] = interpreter._implicit_
     return tl.tensor(interpreter.TensorHandle(np.array([value]), tl.float64), tl.float64)
 
 
+def _patch_tensor(tensor: Any, *scope: Any, patch: Callable[..., Any] = interpreter._patch_lang_tensor) -> None:
+    """Triton 3.6 takes `int` of an array for a loop's bound, which newer NumPy refuses."""
+    patch(tensor, *scope)
+    tensor.__index__ = lambda self: int(self.handle.data.item())
+
+
 @contextmanager
 def like_a_gpu() -> Iterator[None]:
     builder = interpreter.interpreter_builder
@@ -64,8 +70,9 @@ def like_a_gpu() -> Iterator[None]:
         builder.options = replace(builder.options, debug=True, sanitize_overflow=False)
         builder.cast_impl, builder.binary_op, builder.create_assert = _cast, _binary, _assert
         convert, interpreter._implicit_cvt = interpreter._implicit_cvt, _argument
+        patch, interpreter._patch_lang_tensor = interpreter._patch_lang_tensor, _patch_tensor
         try:
             yield
         finally:
-            interpreter._implicit_cvt = convert
+            interpreter._implicit_cvt, interpreter._patch_lang_tensor = convert, patch
             builder.__dict__ = before

@@ -63,7 +63,8 @@ def _is_data_descriptor(rec: Recorder, found: Any) -> bool:
 def get_attribute(rec: Recorder, fn: Any, obj: Any, name: str, /, *default: Any) -> Any:
     name = _checked(rec, name)
     if type(obj) in kinds.ATOMS or kinds.is_a(obj, kinds.TYPE_FORMS) or kinds.is_foreign_value(obj):
-        if not callable(value := getattr(obj, name, *default)):
+        # Whether a number has an attribute, like its methods, follows from its type.
+        if not callable(value := getattr(obj, name, *default)) and hasattr(obj, name):
             rec.builder.settle(obj)
         if rec.shadows.get(obj):
             rec.shadows.pin(obj)

@@ -67,6 +67,9 @@ def _communicate(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     plain = _constants(rec, (args, kwargs))
     if plain is None or _named(fn, args, kwargs).get("async_op"):
         return rec.give_up(f"it calls {fn.__name__} asynchronously or with objects", fn, *args, **kwargs)
+    named = _named(fn, args, kwargs)
+    if fn.__name__ == "recv" and named.get("src") is None and named.get("group_src") is None:
+        return rec.give_up("it receives from whichever rank sends first", fn, *args, **kwargs)
     rec.shadows.pin(fn)
     written = [leaf for leaf in leaves(plain) if kinds.is_tensor(leaf)]
     op = rec.builder.op(fn, Kind.OPAQUE)

@@ -137,6 +137,10 @@ def _compare_methods(rec: Recorder, fn: Any, /, *operands: Any) -> Any:
 
 @lookaside(operator.is_, operator.is_not)
 def _identical(rec: Recorder, fn: Any, a: Any, b: Any, /) -> bool:
+    originals = rec.shadows.originals
+    if type(a) is type(b) and a is not b and (id(a) in originals or id(b) in originals):
+        data.settled(rec, (a, b))
+        a, b = (originals.get(id(x), (x, x))[1] for x in (a, b))
     if type(a) is int is type(b) and a is not b:  # a run-time int is never CPython's shared one
         data.settled(rec, (a, b))
         a = b if same(a, b) and -5 <= a <= 256 else a
@@ -170,6 +174,8 @@ def _unary(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @lookaside(divmod)
 def _divide(rec: Recorder, fn: Any, a: Any, b: Any, /) -> Any:
+    if type(a) in (int, float) and type(b) in (int, float) and b:  # apart, each result can be a run-time number
+        return data.pure(rec, operator.floordiv, a, b), data.pure(rec, operator.mod, a, b)
     if kinds.is_atom(a) and kinds.is_atom(b):
         return data.pure(rec, fn, a, b)
     if (result := _either(rec, a, b, "divmod", "rdivmod")) is NotImplemented:

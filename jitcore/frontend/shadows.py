@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from jitcore.frontend import kinds
 from jitcore.frontend.script import Script
 from jitcore.interpreter import MISSING
@@ -67,10 +69,16 @@ def _any_two_same(group: list[Shadow]) -> str:
     return " or ".join(f"{a.variable} is {b.variable}" for a, b in pairs)
 
 
+def _is_few_numbers(value: Any) -> bool:
+    """Such as an image's size, or Adam's betas."""
+    return type(value) in (tuple, torch.Size) and len(value) <= 8 and all(type(item) in (int, float) for item in value)
+
+
 class Shadows:
     def __init__(self, locate: Callable[[], Location | None], vary: Callable[[Any, str, str, Store], Any]) -> None:
         """`vary` may make a number an input of the trace, and then returns what the program gets in its place."""
         self._vary = vary
+        self.originals: dict[int, tuple[Any, Any]] = {}  # by id: a copy that the program got, and what it replaced
         self.script = Script("prologue")
         self.guards: list[Guard] = []
         self.fresh_classes: dict[int, type] = {}
@@ -121,6 +129,11 @@ class Shadows:
             and type(value) in (int, float)
             and (copy := self._vary(value, expression, subject, store)) is not None
         ):
+            self.originals[id(copy)] = copy, value
+            return copy
+        if store and _is_few_numbers(value) and (copy := self._vary_items(value, expression, subject)):
+            store(copy)
+            self.originals[id(copy)] = copy, value
             return copy
         if kinds.is_atom(value):
             self.guard_value(expression, value, subject)
@@ -137,6 +150,18 @@ class Shadows:
                 variable,
             )
         return value
+
+    def _vary_items(self, numbers: Any, expression: str, subject: str) -> Any:
+        """An equal tuple with a run-time number for each item that changes, or None if none does."""
+        test = f"type(_ := {expression}) is {self.script.constant(type(numbers))} and len(_) == {len(numbers)}"
+        items = [(item, f"(_[{n}] if {test} else None)", f"{subject}[{n}]") for n, item in enumerate(numbers)]
+        copies = [self._vary(*item, lambda copy: None) for item in items]
+        if all(copy is None for copy in copies):
+            return None
+        for (item, read, name), copy in zip(items, copies):
+            if copy is None:
+                self.guard_value(read, item, name)
+        return type(numbers)(item if copy is None else copy for item, copy in zip(numbers, copies))
 
     def read_call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         """Call a function without effects, now and in the prologue. The arguments are atoms or have shadows."""

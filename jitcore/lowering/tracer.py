@@ -213,6 +213,10 @@ class Tracer(_torch.TorchDispatchMode):
             raise Unlowerable(f"{func} would give its gradient other strides", layout_known=True)
         if self.has_dtensors and library_op(func).random:
             raise Unlowerable("DTensor keeps the state of its generator in Python")
+        if func is aten.select.int and self.symbols:  # torch 2.10 takes a symbolic index to be in range
+            size, index = args[0].shape[args[1]], args[2]
+            if not -size <= index < size:
+                raise IndexError("an index is out of range")
         written = list(_torch.written_arguments(func, args, kwargs))
         result = func(*args, **kwargs)
         if func is aten.detach.default:

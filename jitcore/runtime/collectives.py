@@ -22,12 +22,14 @@ def communicates(node: Node) -> bool:
     return _torch.is_collective(node.op.fn) or bool(node.observed and node.observed.communicates)
 
 
-def _finish(result: Any) -> None:
-    for leaf in leaves(result):
-        if isinstance(leaf, Tensor):
-            _torch.wait_for(leaf)
-        elif isinstance(leaf, torch.ScriptObject):
-            torch.distributed.Work.unbox(leaf).wait()
+def _finished(leaf: Any) -> Any:
+    """The caller will wait as well, and a second wait for a send or a receive would be for another message."""
+    if isinstance(leaf, Tensor):
+        _torch.wait_for(leaf)
+    elif isinstance(leaf, torch.ScriptObject):
+        torch.distributed.Work.unbox(leaf).wait()
+        return _torch.finished_work()
+    return leaf
 
 
 class Exchanges(_torch.TorchDispatchMode):
@@ -59,12 +61,13 @@ class Exchanges(_torch.TorchDispatchMode):
         tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if any(map(wrapping.is_wrapper, tensors)):
             return NotImplemented
-        if not _torch.is_collective(func):
+        # Outside an attempt, the run is the call's last, and nothing has to be kept for another.
+        if not _torch.is_collective(func) or not (self.active or self.position < len(self.done)):
             return func(*args, **kwargs or {})
         changed = tensors if func.namespace == "c10d" or _torch.schema(func).is_mutable else []
         self.position += 1
         if self.position > len(self.done):
-            _finish(result := func(*args, **kwargs or {}))
+            result = map_leaves(_finished, func(*args, **kwargs or {}))
             self.done.append((func, [tensor.clone() for tensor in changed], _kept(result, tensors)))
             return result
         earlier, values, result = self.done[self.position - 1]

@@ -219,3 +219,49 @@ def a_failed_check_takes_back_a_small_write_to_a_large_buffer(jit):
     f, cache = jit(program), torch.zeros(200, 4)
     for step, sign in enumerate((1, 1, -1, 1, -1)):
         yield f(cache, torch.tensor([step]), torch.rand(1, 4) * sign), cache
+
+
+@case
+def a_schedule_changes_the_learning_rate_and_the_betas(jit):
+    weight = nn.Parameter(torch.randn(3))
+    optimizer = torch.optim.AdamW([weight])
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=12)
+    step = jit(lambda: optimizer.step())
+    for _ in range(10):
+        weight.grad = torch.randn(3)
+        step()
+        schedule.step()
+        yield weight, optimizer.param_groups[0]["betas"]
+
+
+@case
+def numbers_in_tuples_keep_changing(jit):
+    f = jit(lambda x, size: (x.new_ones(size[:2]) * x * size[-1], size, len(size), divmod(size[0], 3)))
+    for kind in (tuple, torch.Size):
+        for size in ((2, 4), (3, 4), (5, 4), (7, 4), (6, 4), (8, 4), (6, 5), (9, 7), (4, 3), (3, 6), (3, 6, 2)):
+            yield f(torch.randn(()), kind(size))
+    yield f(torch.randn(()), [3, 6]), raised(lambda: f(torch.randn(()), (3,) * 0))
+
+
+@case
+def a_distribution_has_a_changing_scale(jit):
+    f = jit(lambda x, scale: torch.distributions.Normal(x, scale).log_prob(x * 2))
+    for step in range(1, 6):
+        yield f(torch.randn(3), 1 / step)
+    yield raised(lambda: f(torch.randn(3), -1.0))
+
+
+@case
+def an_index_that_was_in_range_no_longer_is(jit):
+    f = jit(lambda x, n: (x[n] * 2, x.select(0, -n) + 1, x[4].sin()))
+    for size, n in ((6, 2), (7, 3), (8, 4), (9, 5), (6, 6), (4, 2), (8, 3)):
+        x = torch.arange(20.0)[5 : 5 + size]  # with memory on both sides, a read out of range would go unnoticed
+        yield raised(lambda: f(x, n))
+
+
+@case
+def a_changing_argument_is_its_default(jit):
+    size, scale = (2, 3), 0.5
+    f = jit(lambda x, a=size, b=scale: x * a[0] * b + (a is size) + 2 * (b is scale))
+    for args in (((3, 3), 0.1), ((4, 3), 0.2), (size, scale), ((4, 3), 0.2), (size, scale), ((3, 3), 0.1)):
+        yield f(torch.ones(2), *args)
