@@ -225,3 +225,30 @@ def test_a_match_that_turns_on_a_changing_float_is_left_alone():
 def test_a_mistake_in_a_pass_is_still_reported():
     with pytest.raises(InvalidTrace, match="ZeroDivisionError"):
         jit(torch.sin, passes=[lambda trace: 1 / 0], dynamic=True)(torch.randn(3))
+
+
+def test_a_claim_inside_a_function_survives_the_static_compile():
+    class Softmax(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return torch.softmax(x, 0)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2
+
+    executor = claiming(torch.softmax, softmax)
+    options = {"executors": [executor], "passes": [compares]}
+    f = agrees(lambda x: Softmax.apply(torch.softmax(x, 1)), lambda n: [tracked(n, 2)], (3, 4, 4), **options)
+    assert "kept its sizes fixed" in explain(f) and executor.calls["run"] == 4
+
+
+def test_a_pass_that_needs_a_size_only_in_a_later_backward():
+    def late(trace):
+        return compares(trace) if trace.boxed and 0 in trace.inputs[-1].strides else trace
+
+    f = jit(torch.sin, passes=[late], dynamic=True, strict=True)
+    for n in (3, 4, 6):
+        x = tracked(n)
+        torch.testing.assert_close(torch.autograd.grad(f(x).sum(), x)[0], x.cos())
+    assert cache_info(f).misses == 1
