@@ -65,7 +65,9 @@ def test_operator(op, dtype):
 @pytest.mark.parametrize("seed", range(100))
 def test_a_random_program(seed):
     """These mix views, writes and reductions as no workload does."""
-    source, make_args = random_programs.generate(random.Random(seed))
+    source, make_args, shape = random_programs.generate(rng := random.Random(seed))
     exec(source, scope := {"torch": torch, "F": F})
-    program = oracle.calling(torch.no_grad()(scope["program"]), lambda: [t.detach() for t in make_args()], calls=3)
+    sizes = [shape] * 3 + (random_programs._other_sizes(rng, shape) if seed % 5 == 0 else [])
+    fn = torch.no_grad()(scope["program"])
+    program = random_programs._calling(fn, lambda each: [t.detach() for t in make_args(each)], sizes)
     oracle.check(program, UnderTest(), may_fall_back=True)
