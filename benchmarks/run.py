@@ -1,11 +1,13 @@
-"""`make bench`: times on a GPU, and counts without one. Arguments name the workloads to run."""
+"""`make bench`: times a GPU. Without one, it counts for a GPU and times the CPU. Arguments name the workloads."""
 
+import os
 import subprocess
 import sys
 
 import torch
 
 if __name__ == "__main__":
-    # A process of its own, since counting has to patch torch before it is imported.
-    module = "benchmarks.timing" if torch.cuda.is_available() else "benchmarks.count"
-    sys.exit(subprocess.run([sys.executable, "-m", module, *sys.argv[1:]]).returncode)
+    every_core = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    # Processes of their own, since counting has to patch torch before it is imported.
+    for module in ("timing",) if torch.cuda.is_available() else ("count", "host"):
+        subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *sys.argv[1:]], env=every_core, check=True)

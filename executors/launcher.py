@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from jitcore import _torch
 from jitcore.errors import KernelWarning, summary
 from jitcore.executors import first_launch, reproducer
 from jitcore.executors.foreign import ForeignProgram
@@ -136,9 +137,15 @@ class Launcher:
             f"the {failed.name} kernel {region.name} (from {region.nodes[-1].location}) failed, "
             f"so {self._candidates[position].executor.name} runs it: {summary(error)}"
         )
-        warnings.warn(message + (f"\nTo reproduce it: python {script}" if script else ""), KernelWarning, stacklevel=3)
+        warnings.warn(message + (f"\nTo reproduce it: python {script}" if script else ""), KernelWarning, stacklevel=4)
 
     def __call__(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        if not _torch.profiling():
+            return self._launch(arguments)
+        with torch.profiler.record_function(self.kernel.name):
+            return self._launch(arguments)
+
+    def _launch(self, arguments: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
         chosen = self._settled or self._choose(arguments[len(self.kernel.region.inputs) :])
         program, inputs = chosen.program, arguments if chosen.taken is None else [arguments[n] for n in chosen.taken]
         if chosen.executor is self._last:
@@ -162,4 +169,4 @@ class Launcher:
             with self._lock:
                 if any(c.executor is chosen.executor for c in self._candidates):  # no other thread has reported it
                     self._move_on(chosen.executor, error, reproducer.of_launch(program, chosen.kernel, inputs, error))
-        return self(*arguments)
+        return self._launch(arguments)

@@ -368,3 +368,7 @@ def is_dtensors_own_work() -> bool:
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled

@@ -218,7 +218,7 @@ def fuse(trace: Trace, launcher: Callable[[Kernel], Callable[..., object]], mach
         arguments, location = (*inputs, *region.symbols), group.loops[-1].node.location
         nodes.append(Node(op, arguments, {}, outputs, tuple(dict.fromkeys(writes)), location))
         if group in apart and (maker := apart[group][0]) is not group and maker in labels:
-            nodes[-1].origin = f"is apart from fused_{labels[maker]}: {apart[group][1]}"
+            nodes[-1].note = f"is apart from fused_{labels[maker]}: {apart[group][1]}"
     return replace(dead_code(trace.derive("fuse", nodes)), stage="fuse")
 
 

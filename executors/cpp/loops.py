@@ -19,7 +19,7 @@ from jitcore.ir.sizes import Size, hint
 
 _SHARED = "for schedule(static) nowait"
 _ELEMENTS, _COLUMNS, _TILE = 8192, 1024, (64, 256)
-_SUM_BLOCK = 512  # float32 sums go on in float64 after this many terms, so that long ones stay exact enough
+_SUM_BLOCK = 512  # terms that are summed apart and then added to a float64 total, so that errors do not pile up
 _LONGEST_KEPT = 1 << 17  # elements of a row
 _COSTLY = (*operations.LIBRARY, "uniform")
 
@@ -39,8 +39,12 @@ def _runs_along(index: Index, variable: Variable) -> bool:
     return (digit := fastest_digit(index)) is not None and digit.base == variable
 
 
+def _rounds_off(reduction: Scalar) -> bool:
+    return reduction.op == "sum" and reduction.dtype.is_floating_point
+
+
 def _total_type(reduction: Scalar) -> str:
-    return "double" if reduction.op == "sum" and reduction.dtype is torch.float32 else TYPES[reduction.dtype]
+    return "double" if _rounds_off(reduction) else TYPES[reduction.dtype]
 
 
 def _start(reduction: Scalar) -> str:
@@ -113,13 +117,20 @@ class Columns(Loops):
         self._hoist([*operands, *(store.value for store in stores)])
         short = type(self.r.size) is int and self.r.size <= _SUM_BLOCK // 16
         totals = {s: self._array(TYPES[s.dtype] if short else _total_type(s)) for s in reductions}
+        # A float32 sum has its wider total. A float64 one keeps what each addition lost.
+        lost = {s: self._array("double") for s in reductions if not short and _rounds_off(s) and s.dtype.itemsize == 8}
         with self._lanes():
-            for reduction, total in totals.items():
-                writer.line(f"{total} = {_start(reduction)};")
+            for reduction, array in (*totals.items(), *lost.items()):
+                writer.line(f"{array} = {_start(reduction)};")
         with writer.loop("r", 0, self.size(self.r.size)), self._lanes():
             writer.compute(writer.missing(operands))
             for reduction, total in totals.items():
-                writer.line(f"{total} = {_combined(reduction, total, writer.names[reduction.operands[0]])};")
+                term = writer.names[reduction.operands[0]]
+                if array := lost.get(reduction, ""):
+                    term = writer.assign("const double", f"{term} + {array}")
+                    error = writer.assign("const double", f"{term} - (({total} + {term}) - {total})")
+                    writer.line(f"{array} = {error} - {error} == 0 ? {error} : 0;")  # not past an infinity
+                writer.line(f"{total} = {_combined(reduction, total, term)};")
             self._write(stores)
         writer.names |= {reduction: f"{TYPES[reduction.dtype]}({total})" for reduction, total in totals.items()}
 
@@ -199,7 +210,7 @@ class Rows(Loops):
         totals = {
             reduction: writer.assign(_total_type(reduction), _start(reduction), "total") for reduction in reductions
         }
-        with self._runs(blocked=any(_total_type(s) != TYPES[s.dtype] for s in reductions)):
+        with self._runs(blocked=any(map(_rounds_off, reductions))):
             parts = {s: writer.assign(TYPES[s.dtype], _start(s), "part") for s in reductions}
             # OpenMP's own max and min skip NaN.
             flags = {

@@ -97,7 +97,8 @@ _HELPERS = {
     sum = MUL_ADD(MUL_ADD(MUL_ADD(MUL_ADD(sum, r, 1.f / 6), r, 0.5f), r, 1.f), r, 1.f);
     // Two to the n in two factors, since it may lie outside the normal range.
     const int power = __builtin_bit_cast(int, shifted) - 0x4b400000, half = power >> 1;
-    const float y = sum * __builtin_bit_cast(float, (half + 127) << 23) * __builtin_bit_cast(float, (power - half + 127) << 23);
+    const int first = (half + 127) << 23, second = (power - half + 127) << 23;
+    const float y = sum * __builtin_bit_cast(float, first) * __builtin_bit_cast(float, second);
     return vanishes ? 0.f : y;
 }}""",
 }

@@ -27,7 +27,7 @@ _CHOICES = (
     ("-fopenmp", "-fopenmp-simd", ""),
     ("-ftree-vectorize -fvect-cost-model=dynamic", ""),
 )
-_PROBE = 'extern "C" int probe(int n) { int total = 0;\n#pragma omp parallel for\nfor (int i = 0; i < n; ++i) total = i; return total; }'
+_PROBE = "void probe(int* out, int n) {\n#pragma omp parallel for\nfor (int i = 0; i < n; ++i) out[i] = i; }"
 _DIGEST = 64  # characters at the end of a file
 
 

@@ -37,7 +37,7 @@ class Writer:
 
     def split(self, variable: Variable) -> Size:
         """The length of the runs along which all indices are linear. Then `v` is `v_run * length + v`."""
-        every = (item.index for item in (*self.section.scalars, *self.section.stores))
+        every = [scalar.index for scalar in self.section.scalars] + [store.index for store in self.section.stores]
         found = sorted({size for index in every for size in _boundaries(index, variable)}, key=hint)
         length = next((n for n in found if hint(n) >= _SHORTEST_RUN and divides(n, variable.size)), variable.size)
         parts = Variable(f"{variable.name}_run", variable.size // length), Variable(variable.name, length)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from jitcore import _torch, codegen, modes
-from jitcore.frontend import aliasing, kinds, subclasses
+from jitcore.frontend import aliasing, kinds, overrides, subclasses
 from jitcore.frontend.numbers import distinct_copy
 from jitcore.frontend.quick_guards import TensorGuard
 from jitcore.ir import checks, wrapping
@@ -56,6 +56,7 @@ class Builder:
         self.cast_lifetime = 0
         self._count, self._progress = 0, Progress("recording")
         self._unnamed: set[Value] = set()
+        self._wrapper_classes: set[type] = set()
         self._storages: weakref.WeakKeyDictionary[Any, Storage] = weakref.WeakKeyDictionary()
         self._ops: dict[tuple[int, Kind], Op] = {}
 
@@ -82,6 +83,9 @@ class Builder:
         if not wrapping.is_wrapper(tensor):
             storage = self._storages.setdefault(tensor.untyped_storage(), Storage())
             return Proxy(name, tensor.dtype, tensor.device, *layout, storage, _torch.has_lazy_bits(tensor))
+        if type(tensor) not in self._wrapper_classes:
+            self._wrapper_classes.add(type(tensor))
+            overrides.guard_settings(self.recorder.shadows, type(tensor))
         recipe = wrapping.Wrapping(tensor).keep(tensor)
         inner = tuple(self._proxy(getattr(tensor, part), self.names.fresh(f"{name}_{part}")) for part in recipe.names)
         # A wrapper has no memory, and need not share its storage object with its views.

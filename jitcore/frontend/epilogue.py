@@ -14,7 +14,7 @@ import torch
 from jitcore.frontend import kinds
 from jitcore.frontend.script import Script
 from jitcore.interpreter import MISSING
-from jitcore.ir.printer import tuple_source
+from jitcore.ir.printer import keyword_source, tuple_source
 
 if TYPE_CHECKING:
     from jitcore.frontend.recorder import Recorder
@@ -38,7 +38,8 @@ class Rebuilder:
         self.made: dict[int, tuple[str, Any]] = {}
 
     def replay(self, effect: Effect) -> None:
-        words = [*map(self.expression, effect.args), *(f"{k}={self.expression(v)}" for k, v in effect.kwargs.items())]
+        words = [*map(self.expression, effect.args)]
+        words += [keyword_source(name, self.expression(value)) for name, value in effect.kwargs.items()]
         self.script.lines.append(f"{self.script.constant(effect.fn)}({', '.join(words)})")
 
     def expression(self, obj: Any) -> str:

@@ -20,7 +20,7 @@ from jitcore.frontend import kinds
 from jitcore.frontend.script import Script
 from jitcore.interpreter import MISSING
 from jitcore.ir.checks import same
-from jitcore.ir.printer import one_line
+from jitcore.ir.printer import keyword_source, one_line
 from jitcore.ir.trace import Location
 
 # Steps of a path that say nothing to a reader.
@@ -165,7 +165,7 @@ class Shadows:
 
     def read_call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         """Call a function without effects, now and in the prologue. The arguments are atoms or have shadows."""
-        words = [self.expression(arg) for arg in args] + [f"{k}={self.expression(v)}" for k, v in kwargs.items()]
+        words = [*map(self.expression, args), *(keyword_source(k, self.expression(v)) for k, v in kwargs.items())]
         callee = shadow.variable if (shadow := self.get(fn)) else self.script.constant(fn)
         name = getattr(fn, "__name__", "result")
         return self.track(fn(*args, **kwargs), f"{callee}({', '.join(words)})", None, f"{name}()")

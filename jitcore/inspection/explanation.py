@@ -49,10 +49,10 @@ def _fused(node: Node) -> str | None:
 def _obstacle(node: Node) -> str | None:
     name = node.op.name
     if node.op.kind is Kind.KERNEL:
-        return node.origin and f"{re.sub(r'_[0-9]+$', '', name)} {node.origin}"
+        return node.note and f"{re.sub(r'_[0-9]+$', '', name)} {node.note}"
     if node.op.kind is Kind.OPAQUE:
         if node.observed and any(hasattr(value, "shape") for value in (*node.inputs, *node.outputs)):
-            return f"{name} runs as in eager: {node.origin or 'it takes or gives Python objects'}"
+            return f"{name} runs as in eager: {node.note or 'it takes or gives Python objects'}"
         return _CHECKS.get(node.op.fn)
     if not name.startswith(("aten.", "torch.ops.")) or is_view(node) or "empty" in name:
         return None

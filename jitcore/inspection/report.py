@@ -74,11 +74,13 @@ class _Page:
             code, note = _split_comment(line, node)
             kernel = self._kernel(node, backward) if node else None
             marks = "" if kernel is None else f' class="k{kernel % _COLOURS}" data-kernel="{kernel}" tabindex="0"'
-            yield f"<div{marks}{self._anchor(node and node.location)}>{escape(code)}<i>{escape(note)}</i></div>"
+            anchor = self._anchor(node.location if node else None)
+            yield f"<div{marks}{anchor}>{escape(code)}<i>{escape(note)}</i></div>"
 
     def stages(self) -> tuple[str, str]:
         """The tabs and their panels."""
-        rows, panels = [], []
+        rows = []
+        panels: list[str] = []
         for side, traces in self.sides.items():
             tabs = []
             for trace in traces:

@@ -104,6 +104,7 @@ class Node:
     unverified: bool = False  # its layouts are a fake kernel's word alone
     origin: str = ""  # the ATen op that a primitive came from
     checkpointed: bool = False  # the user asked for its results to be recomputed, not saved
+    note: str = ""  # for `explain`: why it is opaque, or apart from another kernel
 
     @cached_property
     def inputs(self) -> tuple[Any, ...]:

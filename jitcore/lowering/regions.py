@@ -193,7 +193,8 @@ class _Lowering:
             except Unlowerable as error:
                 culprits = [error.node] if error.node and error.node in span else span
                 log.debug("%s at %s stays opaque: %s", culprits[0].op, culprits[0].location, error)
-                self.opaque.update((n, error.layout_known) for n in culprits if n.op.kind is not Kind.NUMBER)
+                for node in (node for node in culprits if node.op.kind is not Kind.NUMBER):
+                    self.opaque[node], node.note = error.layout_known, str(error)
                 self.numbers.symbols.collect(culprits[0].location)
                 continue
             self.stages[-1].append(region)
@@ -268,6 +269,6 @@ def lower(trace: Trace) -> list[Region | Node]:
         except Specialised as error:
             culprit = error.args[0]
             log.debug("%s at %s stays opaque: it cannot take a symbol", culprit.op, culprit.location)
-            alike = (n for n in trace.nodes if (n.op.fn, n.location) == (culprit.op.fn, culprit.location))
-            opaque.update(dict.fromkeys(alike, False))
+            for node in (n for n in trace.nodes if (n.op.fn, n.location) == (culprit.op.fn, culprit.location)):
+                opaque[node], node.note = False, "it needs the value of a size or number that changes"
     return list(lowering.parts())

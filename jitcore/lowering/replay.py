@@ -22,6 +22,11 @@ from jitcore.lowering.numbers import Numbers
 from jitcore.lowering.tracer import Specialised, Tracer, Unlowerable, aten, library_op, symbolic_strides
 from jitcore.lowering.wrappers import members
 
+_REASONS = {
+    "DynamicOutputShapeException": "the sizes of its results depend on values",
+    "DataDependentOutputException": "it reads a tensor's value",
+}
+
 
 def _pairs(pattern: Any, result: Any) -> list[tuple[Proxy, Any]]:
     if isinstance(pattern, tuple):
@@ -75,7 +80,8 @@ class Replay:
                 error.node = node
                 raise
             except Exception as error:
-                raise Unlowerable(f"{type(error).__name__}: {error}", node) from error
+                reason = _REASONS.get(type(error).__name__, f"{type(error).__name__}: {error}")
+                raise Unlowerable(reason, node) from error
             for lowered in self.tracer.nodes[start:]:
                 lowered.checkpointed = node.checkpointed
             self.blame(node)

@@ -230,3 +230,30 @@ def a_subclass_that_wraps_nothing(jit):
     for kind in (torch.Tensor, Counting, Counting, torch.Tensor):
         out = f(torch.randn(3).as_subclass(kind))
         yield type(out).__name__, out.as_subclass(torch.Tensor), Counting.calls
+
+
+GAIN, OPTIONS = 1.0, {"negate": False}
+
+
+def amplified(value):
+    return -value * GAIN if OPTIONS["negate"] else value * GAIN
+
+
+class Configured(Quantized):
+    shift = 0
+
+    @staticmethod
+    def __tensor_unflatten__(inner, context, size, stride):
+        return Configured(inner["codes"], inner["scale"], context["zero"])
+
+    def floats(self):
+        return amplified(super().floats()) + self.shift
+
+
+@case
+def a_setting_that_an_override_reads_changes(jit):
+    global GAIN
+    f = jit(lambda x, w: x * w)
+    for GAIN, OPTIONS["negate"], Configured.shift in ((1.0, False, 0), (2.0, False, 0), (2.0, True, 0), (2.0, True, 1)):  # noqa: B007
+        for _ in range(2):
+            yield f(torch.randn(3), Configured(torch.randint(9, (3,), dtype=torch.int8), torch.rand(1)))
