@@ -1,7 +1,8 @@
-"""Trains a small transformer through `jit`, prints its trace, and checks its fused kernels against eager."""
+"""Trains a small transformer through `jit`, prints its trace, checks it against eager, and times a CPU kernel."""
 
 import copy
 import os
+import timeit
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +31,20 @@ class Transformer(nn.Module):
         return F.cross_entropy(self.head(x).flatten(0, 1), ids[:, 1:].flatten())
 
 
+def gated_norm(x: Tensor, residual: Tensor, gate: Tensor) -> Tensor:
+    hidden = x + residual
+    return hidden * torch.rsqrt(hidden.pow(2).mean(-1, keepdim=True) + 1e-6) * F.silu(gate)
+
+
+def speedup() -> str:
+    args, fused = torch.randn(3, 2048, 4096).unbind(), jitcore.jit(gated_norm, executors=["cpp"], strict=True)
+    for _ in range(3):
+        torch.testing.assert_close(fused(*args), gated_norm(*args), check_stride=True)
+    rounds = [[timeit.timeit(lambda f=f: f(*args), number=1) for f in (gated_norm, fused)] for _ in range(5)]
+    eager, ours = (1e3 * min(times) for times in zip(*rounds))
+    return f'A gated RMSNorm on this CPU: eager {eager:.1f} ms, executors=["cpp"] {ours:.1f} ms, {eager / ours:.1f}x'
+
+
 def main() -> None:
     if torch.cuda.is_available():
         device, where = "cuda", f"on the GPU ({torch.cuda.get_device_name()})"
@@ -55,7 +70,7 @@ def main() -> None:
         rows.append(f"step {step:2}: loss {loss.item():.4f} (eager {expected.item():.4f})")
     forward, backward = jitcore.last_traces(jitted)[-1], jitcore.last_backward_traces(jitted)[-1]
     print(forward, "# The first of those kernels, in Triton:", next(iter(forward.kernels.values())), sep="\n")
-    print(jitcore.plan(jitted, ids), "", *rows, jitcore.cache_info(jitted), sep="\n")
+    print(jitcore.plan(jitted, ids), "", *rows, jitcore.cache_info(jitted), speedup(), sep="\n")
     count = len(forward.kernels) + len(backward.kernels)
     print(f"{count} fused kernels ran {where}; every loss and gradient matches eager.")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from oracle import DEVICE
 
-from benchmarks import timing
+from benchmarks import host, timing
 
 NAMES = ["layernorm", "relu_ln_dropout_large", "adamw_step", "llama_training_step", "llama_decode_step"]
 
@@ -16,6 +16,14 @@ def test_timing_checks_and_reports_each_workload(monkeypatch, capsys):
     timing.main(NAMES, compilers, DEVICE, "tiny")
     rows = capsys.readouterr().out.splitlines()
     assert [row.split()[1] for row in rows[3:-1]] == NAMES and rows[-1].startswith("timed")
+
+
+def test_the_cpu_benchmark_checks_and_reports_each_workload(monkeypatch, capsys):
+    monkeypatch.setattr(host, "ROUNDS", 1)
+    monkeypatch.setitem(host.COMPILERS, "inductor", host.COMPILERS["eager"])
+    host.main(["swiglu"], "tiny")
+    out = capsys.readouterr().out
+    assert "| swiglu | forward |" in out and "| swiglu | training |" in out and "cpp beside Inductor" in out
 
 
 def test_timing_rejects_a_wrong_result():
