@@ -82,7 +82,7 @@ def test_methods_of_every_kind():
 @pytest.mark.parametrize(
     ("options", "error", "mentions"),
     [
-        ({"executors": ["tritn"]}, ValueError, "'triton', 'nvfuser', 'torch'"),
+        ({"executors": ["tritn"]}, ValueError, "'triton', 'nvfuser', 'cpp', 'torch'"),
         ({"executors": "triton"}, TypeError, "list of names"),
         ({"fullgraph": True}, TypeError, "executors, strict, dynamic"),
         ({"strict": "yes"}, TypeError, "True or False"),

@@ -512,7 +512,7 @@ def test_an_installed_executor_is_found_by_name(tmp_path, monkeypatch):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: jitcore-plugin\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(ENTRY_POINTS)
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(ValueError, match="'nvfuser', 'torch', 'made', 'missing', 'number', 'plugged'"):
+    with pytest.raises(ValueError, match="'nvfuser', 'cpp', 'torch', 'made', 'missing', 'number', 'plugged'"):
         jit(torch.sigmoid, executors=["pluged"])
     assert "jitcore_plugin" not in sys.modules
     for name in ("plugged", "made"):

@@ -41,7 +41,7 @@ def test_strides_are_expressions_and_guards_say_why():
     (out,) = last_traces(f)[-1].outputs
     assert str(out.strides) == "(1, 4*s1, 4)" and "s1 % 2" in last_traces(f)[-1].prologue
     f(randn(6, 8, 4))
-    assert "no longer true that" in jitcore.explain(f).splitlines()[-1] and "% 2" in jitcore.explain(f)
+    assert "no longer true that" in jitcore.explain(f).splitlines()[-2] and "% 2" in jitcore.explain(f)
 
 
 @pytest.mark.parametrize("compile_", [jit, lambda fn: torch.compile(fn, backend="jitcore")], ids=["jit", "backend"])
