@@ -7,7 +7,7 @@ import os
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from types import FunctionType
 from typing import Any
@@ -372,3 +372,9 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
 
 def profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
+
+
+def with_symbolic_matmul(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An older torch's C++ matmul reads sizes as integers. Its twin in the Python dispatcher does not."""
+    with python_dispatcher() if torch.__version__ < "2.13" else nullcontext():
+        return fn(*args, **kwargs)

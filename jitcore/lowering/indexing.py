@@ -1,12 +1,15 @@
-"""Subscripts with symbolic integers, whose values torch's own indexing would ask for."""
+"""Stand-ins for the calls in which torch would ask for the value of a symbol: subscripts, and matmuls."""
 
 from __future__ import annotations
 
 import operator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from jitcore import _torch
 
 
 def _dimensions(item: Any) -> int:
@@ -40,4 +43,6 @@ def _set(tensor: Tensor, subscript: Any, value: Any) -> None:
     selected[rest] = value
 
 
+_MATMULS = (operator.matmul, torch.matmul, Tensor.matmul, torch.nn.functional.linear)
 KEEPING_SYMBOLS: dict[Any, Any] = {operator.getitem: _get, operator.setitem: _set}
+KEEPING_SYMBOLS |= {fn: partial(_torch.with_symbolic_matmul, fn) for fn in _MATMULS}
