@@ -16,8 +16,10 @@ from jitcore.executors.kernel import Kernel
 from jitcore.frontend.tensors import is_operator
 from jitcore.ir.sizes import Symbol
 from jitcore.ir.trace import Trace
+from jitcore.ir.values import Proxy
 
 Function = Callable[..., Any]
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # from shape, strides and dtype
 
 
 class Program(ABC):
@@ -120,6 +122,10 @@ class Executor:
     @property
     def translates(self) -> bool:
         return getattr(self.translate, "__func__", None) is not Executor.translate
+
+    def _allocator(self, result: Proxy) -> Allocator | None:
+        """A faster source than torch of memory for this result of a library op."""
+        return None
 
     def is_default(self, device: torch.device) -> bool:
         """Whether a built-in executor is used on this device when the user names none."""

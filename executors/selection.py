@@ -12,8 +12,9 @@ from jitcore.executors import EXECUTORS, resolve
 from jitcore.executors.cost import Machine
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.launcher import Launcher
-from jitcore.executors.protocol import Claim, Executor
+from jitcore.executors.protocol import Allocator, Claim, Executor
 from jitcore.ir.trace import Trace
+from jitcore.ir.values import Proxy
 from jitcore.options import Options
 
 _TORCH = EXECUTORS["torch"]
@@ -47,6 +48,9 @@ class Selection:
 
     def machine(self, device: torch.device) -> Machine:
         return self.chain(device)[0].machine
+
+    def allocator(self, result: Proxy) -> Allocator | None:
+        return None if self.planning else self.chain(result.device)[0]._allocator(result)
 
     def launcher(self, kernel: Kernel) -> Launcher:
         return Launcher(kernel, self.chain(kernel.device))

@@ -25,6 +25,7 @@ from jitcore.passes.decompose import decompose
 from jitcore.passes.free_dead_values import free_dead_values
 from jitcore.passes.fuse import fuse, materialised
 from jitcore.passes.overwrites import overwrites
+from jitcore.passes.place_products import place_products
 from jitcore.passes.reuse_buffers import reuse_buffers
 from jitcore.passes.user import supervised
 
@@ -84,7 +85,8 @@ class Pipeline:
     def execute(self, stages: list[Trace], doubtful_inputs: Collection[Proxy] = ()) -> list[Trace]:
         is_backward = stages[-1].boxed
         fusion = partial(fuse, launcher=self.executors.launcher, machines=self.executors.machine)
-        to_kernels: list[Pass] = [fusion, reuse_buffers] if self.fusing else []
+        products = partial(place_products, allocators=self.executors.allocator)
+        to_kernels: list[Pass] = [fusion, reuse_buffers, products] if self.fusing else []
         to_graph = [capture] if self.executors.cuda_graphs else []
         conform = partial(conform_layouts, outputs=not is_backward, doubtful_inputs=doubtful_inputs)
         # The forward's values are freed once its regions are spliced together.

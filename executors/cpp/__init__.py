@@ -7,12 +7,13 @@ from collections.abc import Collection
 import torch
 
 from jitcore.executors import cost
-from jitcore.executors.cpp import toolchain
+from jitcore.executors.cpp import memory, toolchain
 from jitcore.executors.cpp.program import CppProgram
 from jitcore.executors.kernel import Kernel
-from jitcore.executors.protocol import Executor, Program
+from jitcore.executors.protocol import Allocator, Executor, Program
 from jitcore.ir.sizes import Symbol
 from jitcore.ir.trace import Trace
+from jitcore.ir.values import Proxy
 
 
 class CppExecutor(Executor):
@@ -29,6 +30,9 @@ class CppExecutor(Executor):
 
     def run_time_symbols(self, region: Trace) -> Collection[Symbol]:
         return region.symbols
+
+    def _allocator(self, result: Proxy) -> Allocator | None:
+        return memory.pooled if memory.is_large(result) else None
 
     def translate(self, kernel: Kernel) -> Program:
         return CppProgram(kernel)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
-from jitcore.executors.cpp import operations
+from jitcore.executors.cpp import operations, streams
 from jitcore.executors.cpp.operations import HELD, TYPES
 from jitcore.executors.cpp.writer import Writer
 from jitcore.executors.index import Index, Variable
@@ -18,8 +18,9 @@ from jitcore.executors.scalars import REDUCTIONS, Scalar, identity, in_order
 from jitcore.ir.sizes import Size, hint
 
 _SHARED = "for schedule(static) nowait"
-_ELEMENTS, _COLUMNS, _TILE = 8192, 1024, (64, 256)
+_ELEMENTS, _COLUMNS, _TILE = 8192, 4096, (64, 256)
 _SUM_BLOCK = 512  # terms that are summed apart and then added to a float64 total, so that errors do not pile up
+_PLENTY = 32  # tasks, for any number of threads
 _LONGEST_KEPT = 1 << 17  # elements of a row
 _COSTLY = (*operations.LIBRARY, "uniform")
 
@@ -78,10 +79,12 @@ class Loops:
         for store in stores:
             self.writer.store(store)
 
-    def _chunks(self, length: Size, most: int) -> Size:
-        return 1 if type(length) is int and length <= most else (length + most - 1) // most
+    def _chunks(self, length: Size, most: int | str) -> int | str:
+        if type(length) is int and type(most) is int:
+            return -(-length // most)
+        return f"(({self.size(length)} + {most} - 1) / {most})"
 
-    def _bounds(self, name: str, chunk: str, length: Size, most: int) -> None:
+    def _bounds(self, name: str, chunk: str, length: Size, most: int | str) -> None:
         """Define where the chunk with this number starts and ends in a run."""
         if self._chunks(length, most) == 1:
             self.writer.line(f"const i64 {name}0 = 0, {name}1 = {length};")
@@ -93,8 +96,18 @@ class Loops:
 class Columns(Loops):
     """Lanes run along `x`: an elementwise section, or one that reduces across memory."""
 
-    def _lanes(self) -> AbstractContextManager[None]:
-        return self.writer.loop("x", "x0", "x1", pragma="simd" + " reduction(|:bad)" * self.section.validates)
+    def __init__(self, writer: Writer) -> None:
+        super().__init__(writer)
+        self.length = writer.split(self.x)
+        self.later: streams.Later | None = None
+        if self.r.size != 1:
+            self.later = streams.later("r", self.length)
+        elif self.length != self.x.size and hint(self.length) < _COLUMNS:
+            self.later = streams.later("x_run", self.length)
+
+    def _lanes(self, roots: Sequence[Scalar] = (), stores: Sequence[Store] = ()) -> AbstractContextManager[None]:
+        needed = self.writer.missing([*roots, *(store.value for store in stores)])
+        return streams.lanes(self.writer, "x", self.length, needed, stores, later=self.later)
 
     def _array(self, kind: str) -> str:
         self.writer.line(f"{kind} {(name := self.writer.fresh('column'))}[{_COLUMNS}];")
@@ -122,7 +135,7 @@ class Columns(Loops):
         with self._lanes():
             for reduction, array in (*totals.items(), *lost.items()):
                 writer.line(f"{array} = {_start(reduction)};")
-        with writer.loop("r", 0, self.size(self.r.size)), self._lanes():
+        with writer.loop("r", 0, self.size(self.r.size)), self._lanes(operands, stores):
             writer.compute(writer.missing(operands))
             for reduction, total in totals.items():
                 term = writer.names[reduction.operands[0]]
@@ -134,22 +147,32 @@ class Columns(Loops):
             self._write(stores)
         writer.names |= {reduction: f"{TYPES[reduction.dtype]}({total})" for reduction, total in totals.items()}
 
+    def _width(self, length: Size) -> int | str:
+        """Of one task. Wide ones read memory in long stretches, but every thread needs one."""
+        if self.r.size == 1:
+            return _ELEMENTS
+        if hint(self.x.size // length) >= _PLENTY:
+            return _COLUMNS
+        last = f"({self.size(length)} - 1)"
+        pieces = self.writer.assign("const i64", f"({last} / {_COLUMNS} / threads + 1) * threads", "pieces")
+        return self.writer.assign("const i64", f"({last} / {pieces} / 64 + 1) * 64", "width")
+
     def emit(self) -> None:
-        writer, length = self.writer, self.writer.split(self.x)
-        most = _ELEMENTS if self.r.size == 1 else _COLUMNS if hint(self.x.size) >= 8 * _COLUMNS else _COLUMNS // 8
-        chunks = self._chunks(length, most)
+        writer, length = self.writer, self.length
+        chunks = self._chunks(length, most := self._width(length))
         writer.compute(scalar for scalar in self.section.scalars if not self.section.depends[scalar])
-        with writer.loop("task", 0, self.size(self.x.size // length * chunks), pragma=_SHARED):
-            writer.line(f"const i64 x_run = task / {self.size(chunks)};")
-            self._bounds("x", f"task % {self.size(chunks)}", length, most)
+        with writer.loop("task", 0, f"{self.size(self.x.size // length)} * {chunks}", pragma=_SHARED):
+            writer.line(f"const i64 x_run = task / {chunks};")
+            self._bounds("x", f"task % {chunks}", length, most)
             for reductions in self.rounds:
                 self._reduce(reductions, self.along if self.merged and reductions is self.rounds[-1] else [])
             if self.along and not self.merged:
                 self._hoist([store.value for store in (*self.once, *self.along)])
-                with writer.loop("r", 0, self.size(self.r.size)), self._lanes():
+                with writer.loop("r", 0, self.size(self.r.size)), self._lanes((), self.along):
                     self._write(self.along)
             if self.once:
-                with self._lanes():
+                self.later = self.later if self.r.size == 1 else None  # the loop over r has ended
+                with self._lanes((), self.once):
                     self._write(self.once)
 
 
@@ -159,6 +182,7 @@ class Rows(Loops):
     def __init__(self, writer: Writer) -> None:
         super().__init__(writer)
         self.length = writer.split(self.r)
+        self.most = self.length  # the steps of the innermost loop
         self.buffers: dict[Scalar, str] = {}  # for what is computed once and used in several passes
         self.sums: dict[Scalar, str] = {}  # across the rows of a group
 
@@ -181,8 +205,10 @@ class Rows(Loops):
         with ExitStack() as stack:
             if self.length != self.r.size:
                 stack.enter_context(self.writer.loop("r_run", 0, self.size(self.r.size // self.length)))
-            if (chunks := self._chunks(self.length, _SUM_BLOCK) if blocked else 1) != 1:
-                stack.enter_context(self.writer.loop("block", 0, self.size(chunks)))
+            chunks = self._chunks(self.length, _SUM_BLOCK) if blocked else 1
+            self.most = self.length if chunks == 1 else _SUM_BLOCK
+            if chunks != 1:
+                stack.enter_context(self.writer.loop("block", 0, chunks))
                 self._bounds("r", "block", self.length, _SUM_BLOCK)
             else:
                 stack.enter_context(self.writer.block())
@@ -190,9 +216,9 @@ class Rows(Loops):
             yield
 
     @contextmanager
-    def _lanes(self, roots: Sequence[Scalar], clauses: str = "") -> Iterator[None]:
+    def _lanes(self, roots: Sequence[Scalar], clauses: str = "", stores: Sequence[Store] = ()) -> Iterator[None]:
         writer, needed = self.writer, self.writer.missing(roots)
-        with writer.loop("r", "r0", "r1", pragma=f"simd{clauses}" + " reduction(|:bad)" * self.section.validates):
+        with streams.lanes(writer, "r", self.most, needed, stores, clauses):
             writer.compute(needed)
             for scalar in (scalar for scalar in needed if scalar in self.buffers):
                 writer.line(f"{self.buffers[scalar]} = {writer.names[scalar]};")
@@ -217,7 +243,8 @@ class Rows(Loops):
                 s: writer.assign("int", "0", "nan") for s in reductions if s.op != "sum" and s.dtype.is_floating_point
             }
             clauses = [f" reduction({_CLAUSES[s.op][0]}:{part})" for s, part in parts.items()]
-            with self._lanes(operands, "".join([*clauses, *(f" reduction(|:{flag})" for flag in flags.values())])):
+            clauses += [f" reduction(|:{flag})" for flag in flags.values()]
+            with self._lanes(operands, "".join(clauses), self.along * finishes):
                 for reduction, part in parts.items():
                     value = writer.names[reduction.operands[0]]
                     writer.line(f"{part} = {_CLAUSES[reduction.op][1].format(part, value)};")
@@ -235,7 +262,7 @@ class Rows(Loops):
             self._reduce(reductions, self.merged and reductions is self.rounds[-1])
         writer.compute(self._without_r([*(store.value for store in self.once), *self.last * (not self.merged)]))
         if self.last and not self.merged:
-            with self._runs(), self._lanes(self.last):
+            with self._runs(), self._lanes(self.last, "", self.along):
                 self._finish()
         self._write(self.once)
 
@@ -287,13 +314,8 @@ class Tiles(Loops):
     def emit(self) -> None:
         writer = self.writer
         height, width = writer.split(self.x), writer.split(self.r)
-        counts = (
-            self.x.size // height,
-            self._chunks(height, _TILE[0]),
-            self.r.size // width,
-            self._chunks(width, _TILE[1]),
-        )
-        runs, down, across, sideways = map(self.size, counts)
+        runs, down = self.size(self.x.size // height), self._chunks(height, _TILE[0])
+        across, sideways = self.size(self.r.size // width), self._chunks(width, _TILE[1])
         with writer.loop("task", 0, f"{runs} * {down} * {across} * {sideways}", pragma=_SHARED):
             writer.line(f"const i64 band = task / {sideways} / {across}, r_run = task / {sideways} % {across};")
             writer.line(f"const i64 x_run = band / {down};")

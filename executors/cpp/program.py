@@ -11,38 +11,23 @@ from typing import Any
 import torch
 
 from jitcore.executors import background
-from jitcore.executors.cpp import operations, toolchain
+from jitcore.executors.cpp import memory, operations, streams, toolchain
 from jitcore.executors.cpp.loops import loops_for
 from jitcore.executors.cpp.writer import Writer
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.protocol import Program
 from jitcore.executors.spelling import Parameters, calculator
-from jitcore.ir import layout
-from jitcore.ir.sizes import Size, hint, operand
+from jitcore.ir.sizes import hint, operand
 
 _WORTH_THREADS = 1 << 15  # points
-_HUGE_PAGE = 2 << 20
-_SUPPORT = {
-    "Row<": """\
+_ROW = """\
 extern "C" void* malloc(__SIZE_TYPE__) noexcept;
 extern "C" void free(void*) noexcept;
 template <class T> struct Row {
     T* data;
     Row(i64 count) : data(static_cast<T*>(malloc(count * sizeof(T)))) {}
     ~Row() { free(data); }
-};""",
-    "use_huge_pages(": f"""\
-#ifdef __linux__
-extern "C" int madvise(void*, __SIZE_TYPE__, int) noexcept;
-#endif
-// Touching new memory one small page at a time can cost more than the kernel.
-static void use_huge_pages(void* data, i64 bytes) {{
-#ifdef __linux__
-    const u64 page = {_HUGE_PAGE}, first = (u64(data) + page - 1) & -page, last = (u64(data) + bytes) & -page;
-    if (bytes >= 8 * page) madvise(reinterpret_cast<void*>(first), last - first, 14);
-#endif
-}}""",
-}
+};"""
 _SCRIPT = """\
 import ctypes
 import subprocess
@@ -83,7 +68,8 @@ class CppProgram(Program):
         self._count = len(region.inputs)
         self._taken = [(n, p in self.parameters.seeds) for n, p in enumerate(region.inputs) if p in tensors]
         donors = {out: region.inputs.index(donor) for out, donor in kernel.reuse.items()}
-        self._outputs = [(out.dtype, out.device, donors.get(out)) for out in region.outputs]
+        self._outputs = [(out.dtype, donors.get(out)) for out in region.outputs]
+        self._empty = memory.pooled if region.symbols or any(map(memory.is_large, region.outputs)) else memory.unpooled
         numbers = [number for number, _ in self.parameters.numbers]
         self._measure = calculator(kernel, (tuple(numbers), tuple(out.layout for out in region.outputs)))
         self._types = ["c_int", *("c_longlong" if p in self.parameters.seeds else "c_void_p" for p in tensors)]
@@ -92,20 +78,17 @@ class CppProgram(Program):
     def _write(self) -> str:
         kernel, parameters = self.kernel, self.parameters
         lines = ["    int bad = 0;"]
-        for out in (out for out in kernel.region.outputs if out not in kernel.reuse):
-            size: Size = layout.span(*out.layout) * out.dtype.itemsize
-            if type(size) is not int or size >= 8 * _HUGE_PAGE:
-                lines.append(f"    use_huge_pages({parameters.tensors[out]}, {parameters.size(size)});")
         points = sum(section.x.size * section.r.size for section in kernel.sections)
         if type(points) is not int or points >= _WORTH_THREADS:
             enough = f" if ({parameters.size(points)} >= {_WORTH_THREADS})" * (type(points) is not int)
             lines.append(f"#pragma omp parallel num_threads(threads) reduction(|:bad){enough}")
         lines.append("    {")
         for section in kernel.sections:
-            writer = Writer(section, parameters, lines)
+            writer = Writer(section, parameters, lines, {*kernel.region.outputs} - {*kernel.reuse})
             writer.indent *= 2
             with writer.block():
                 loops_for(writer).emit()
+        lines += ["        fence();"] * any("stream(" in line for line in lines)
         self.programs = sum(hint(section.x.size) for section in kernel.sections)
         typed = (
             f"{'i64' if p in parameters.seeds else operations.STORED[p.dtype] + '*'} {n}"
@@ -114,7 +97,7 @@ class CppProgram(Program):
         numbers = (f"{'double' if type(number.hint) is float else 'i64'} {name}" for number, name in parameters.numbers)
         header = f'extern "C" int {kernel.name}({", ".join(("int threads", *typed, *numbers))}) {{'
         body = "\n".join([header, *lines, "    }", "    return bad;", "}", ""])
-        support = [text for mention, text in _SUPPORT.items() if mention in body]
+        support = [_ROW] * ("Row<" in body) + [text for name, text in streams.HELPERS.items() if f"{name}(" in body]
         return "\n".join([*operations.preamble(body, self.tools.has_vector_form), *support, "", body])
 
     def prepare(self) -> None:
@@ -132,10 +115,8 @@ class CppProgram(Program):
     def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
         numbers, layouts = self._measure(*inputs[self._count :])
         outputs = [
-            inputs[donor]
-            if donor is not None and self.verified
-            else torch.empty_strided(*sizes, dtype=dtype, device=device)
-            for (dtype, device, donor), sizes in zip(self._outputs, layouts)
+            inputs[donor] if donor is not None and self.verified else self._empty(shape, strides, dtype)
+            for (dtype, donor), (shape, strides) in zip(self._outputs, layouts)
         ]
         addresses = [int(inputs[n]) if by_value else inputs[n].data_ptr() for n, by_value in self._taken]
         if self._function(torch.get_num_threads(), *addresses, *[out.data_ptr() for out in outputs], *numbers):

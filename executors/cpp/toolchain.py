@@ -60,20 +60,20 @@ class Toolchain:
         """To build a library from standard input."""
         return [*self.command, "-", "-lm", *["-lmvec"] * bool(self.vector_math)]
 
-    def _compile(self, source: str, file: Path) -> None:
-        _run([*self.arguments(), "-o", str(file)], source)
+    def _compile(self, source: str, flags: tuple[str, ...], file: Path) -> None:
+        _run([*self.arguments(), *flags, "-o", str(file)], source)
         # A loader ignores what follows a library, and a truncated one would crash it.
         with file.open("ab") as out:
             out.write(disk.digest(file.read_bytes()).encode())
 
-    def library(self, source: str) -> ctypes.CDLL:
+    def library(self, source: str, flags: tuple[str, ...] = ()) -> ctypes.CDLL:
         """From the cache, or built and put there. A damaged or read-only cache only costs time."""
-        kept = disk.directory("cpp") / f"{disk.digest((self.identity + source).encode())}.so"
+        kept = disk.directory("cpp") / f"{disk.digest(repr((self.identity, flags, source)).encode())}.so"
         with suppress(OSError):
             if (data := kept.read_bytes())[-_DIGEST:] == disk.digest(data[:-_DIGEST]).encode():
                 return ctypes.CDLL(str(kept))
         with tempfile.TemporaryDirectory(prefix="jitcore-") as folder:
-            self._compile(source, built := Path(folder) / kept.name)
+            self._compile(source, flags, built := Path(folder) / kept.name)
             disk.store(kept, built.read_bytes())
             return ctypes.CDLL(str(built))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from jitcore.executors import index as indices
@@ -28,9 +28,12 @@ def _boundaries(index: Index, variable: Variable) -> Iterator[Size]:
 
 
 class Writer:
-    def __init__(self, section: Section, parameters: Parameters, lines: list[str]) -> None:
+    def __init__(self, section: Section, parameters: Parameters, lines: list[str], unread: Collection[Proxy]) -> None:
         self.section, self.parameters, self.lines, self.size = section, parameters, lines, parameters.size
         self.names: dict[Scalar, str] = {}
+        self.unread = unread  # the outputs whose memory is not an input's
+        self.fetched: set[Scalar] = set()  # the loads that an earlier loop has brought into the cache
+        self.staged: dict[Store, str] = {}  # where a store goes for now, instead of its tensor
         self.indent = "    "
         self._split: dict[Variable, Index] = {}
         self._serial = itertools.count()
@@ -46,6 +49,15 @@ class Writer:
 
     def position(self, variable: Variable) -> str:
         return self.index(indices.of(variable))
+
+    def is_dense(self, index: Index, name: str) -> bool:
+        """Whether each step of the loop with this name moves the index by one."""
+        terms = index.substitute(self._split).terms
+        moving = [(d, scale) for d, scale in terms if any(v.name == name for v in Index(0, ((d, 1),)).variables())]
+        if index.sources() or len(moving) != 1:
+            return False
+        ((digit, scale),) = moving
+        return scale == 1 and type(digit.base) is Variable and digit.size == digit.base.size
 
     def line(self, text: str) -> None:
         self.lines.append(text if text.startswith("#") else self.indent + text)
@@ -109,7 +121,7 @@ class Writer:
 
     def store(self, store: Store, value: str | None = None) -> None:
         text = operations.narrowed(value or self.names[store.value], store.tensor.dtype)
-        self.line(f"{self.element(store.tensor, store.index)} = {text};")
+        self.line(f"{self.staged.get(store) or self.element(store.tensor, store.index)} = {text};")
 
 
 _SPECIAL: dict[str, Callable[[Writer, Scalar], str]] = {

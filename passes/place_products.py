@@ -1,0 +1,37 @@
+"""Has large matrix products written to an executor's own memory, where that is faster to get than torch's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitcore.executors.protocol import Allocator
+from jitcore.ir import layout
+from jitcore.ir.trace import Kind, Node, Op, Trace
+from jitcore.ir.values import Proxy
+
+# The last two arguments of each are its factors.
+_PRODUCTS = {"aten.mm.default": torch.mm, "aten.addmm.default": torch.addmm, "aten.bmm.default": torch.bmm}
+
+
+def _product(fn: Callable[..., Tensor], allocate: Allocator, *args: Tensor, **kwargs: Any) -> Tensor:
+    shape = (*args[-2].shape[:-1], args[-1].shape[-1])
+    return fn(*args, **kwargs, out=allocate(shape, layout.contiguous_strides(shape), args[-1].dtype))
+
+
+def place_products(trace: Trace, *, allocators: Callable[[Proxy], Allocator | None]) -> Trace:
+    @cache
+    def pooled(fn: Callable[..., Tensor], allocate: Allocator) -> Op:
+        return Op(trace.names.fresh(f"pooled_{fn.__name__}"), partial(_product, fn, allocate), Kind.LIBRARY)
+
+    def place(node: Node) -> Node:
+        if (fn := _PRODUCTS.get(node.op.name)) and (allocate := allocators(node.result)):
+            return replace(node, op=pooled(fn, allocate))
+        return node
+
+    return trace.derive("place products", [*map(place, trace.nodes)])
