@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jitcore import codegen
@@ -46,17 +46,22 @@ class Parameters:
             self._values.setdefault(number, f"number{len(self._values)}") if isinstance(number, Expression) else number
         )
 
-    def _digit(self, digit: Digit, name: Callable[[Variable], str]) -> str:
-        base = digit.base
-        text, bound = (
-            (name(base), base.size) if type(base) is Variable else (f"({self.index(base, name)})", base.largest + 1)
-        )
+    def base(self, digit: Digit, name: Callable[[Variable], str], known: Mapping[Digit, str]) -> str:
+        return name(digit.base) if type(digit.base) is Variable else f"({self.index(digit.base, name, known)})"
+
+    def _digit(self, digit: Digit, name: Callable[[Variable], str], known: Mapping[Digit, str]) -> str:
+        text = self.base(digit, name, known)
+        bound = digit.base.size if type(digit.base) is Variable else digit.base.largest + 1
         text += f" {self._division} {self.size(digit.divisor)}" if digit.divisor != 1 else ""
         return text + ("" if below(bound - 1, digit.divisor * digit.size) else f" % {self.size(digit.size)}")
 
-    def index(self, index: Index, name: Callable[[Variable], str]) -> str:
+    def index(self, index: Index, name: Callable[[Variable], str], known: Mapping[Digit, str] = {}) -> str:
+        """`known` has simpler spellings for some digits."""
         terms = sorted(index.terms, key=lambda term: -hint(term[1]))
-        parts = [self._digit(digit, name) + (f" * {self.size(scale)}" if scale != 1 else "") for digit, scale in terms]
+        parts = [
+            (known.get(digit) or self._digit(digit, name, known)) + (f" * {self.size(scale)}" if scale != 1 else "")
+            for digit, scale in terms
+        ]
         return " + ".join([*parts, *([self.size(index.constant)] if index.constant != 0 or not parts else [])])
 
 

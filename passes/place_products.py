@@ -21,7 +21,8 @@ _PRODUCTS = {"aten.mm.default": torch.mm, "aten.addmm.default": torch.addmm, "at
 
 def _product(fn: Callable[..., Tensor], allocate: Allocator, *args: Tensor, **kwargs: Any) -> Tensor:
     shape = (*args[-2].shape[:-1], args[-1].shape[-1])
-    return fn(*args, **kwargs, out=allocate(shape, layout.contiguous_strides(shape), args[-1].dtype))
+    out = allocate(shape, layout.contiguous_strides(shape), args[-1].dtype)
+    return fn(*args, **kwargs, out=out).data  # at version 0, as a new tensor is
 
 
 def place_products(trace: Trace, *, allocators: Callable[[Proxy], Allocator | None]) -> Trace:

@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 
 import jitcore
-from jitcore.executors.cpp import loops
+from jitcore.executors.cpp import loops, simd, streams
 from jitcore.executors.cpp import program as cpp_program
 from jitcore.executors.triton import schedule
 from jitcore.passes.decompose import terms
@@ -30,6 +30,7 @@ ON_CPU = oracle.DEVICE == "cpu"
 DTYPES = ["float32"] * 4 + ["float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool"]
 VIEWS = [
     "{a}.transpose({d}, {e})", "{a}.unsqueeze({d})", "{a}.select({d}, -1)", "{a}[..., ::2]", "{a}[1:]",
+    "{a}[1::3]",
     "{a}.narrow({d}, 1, 2)", "{a}.reshape(-1)", "{a}.reshape({n}, -1)", "{a}.flatten({d})", "{a}.squeeze()",
     "{a}.unsqueeze(0).expand(2, *{a}.shape)", "{a}.chunk(2, {d})[-1]", "{a}.diagonal(0, {d}, {e})", "{a}.detach()",
     "{a}.contiguous()", "{a}.unfold({d}, 2, 1)", "{a}.unflatten({d}, (2, -1))", "{a}.movedim({d}, {e})",
@@ -43,6 +44,8 @@ EXACT = [
     "{a}.index_select({d}, {b}.flatten()[:5].long() % {a}.shape[{d}])", "{a}[{b}.long() % len({a}) - 1]",
     "{a}.gather({d}, {a}.long() % {a}.shape[{d}])", "torch._foreach_mul([{a}, {b}], 2)[{n} % 2]",
     "{a} + {a}.sum(0)", "({a} - {a}.sum(-1, True)).sum(0)",
+    "{a}.roll({n} - 3, {d})", "{a}.roll((1, {n}), ({d}, {e}))", "{a}.repeat({n}, *[1] * ({a}.ndim - 1), 2)",
+    "F.pixel_shuffle({a}, 2)", "F.pixel_unshuffle({a}, 2)",
     "{a} @ {b}", "{a} + torch.arange({a}.shape[-1], device={a}.device)",
 ]  # fmt: skip
 # These turn a last-place difference into a large one, so they only get exact values.
@@ -54,7 +57,7 @@ STEPS = [
 INEXACT = [
     "{a}.sin()", "{a}.tanh()", "{a}.sigmoid()", "F.gelu({a})", "{a}.softmax({d})", "{a}.mean({d}, keepdim=True)",
     "{a} / ({b} * {b} + 1)", "F.layer_norm({a}, {a}.shape[-1:], eps=1.0)", "{a}.logsumexp({d})", "F.dropout({a}, 0.25)",
-    "{a}.var({d}, correction=0)",
+    "{a}.var({d}, correction=0)", "F.glu({a}, {d})",
 ]  # fmt: skip
 SMOOTH = [
     line for line in EXACT if not any(word in line for word in ("abs", "relu", "max", "min", "clamp", ".to(", "long"))
@@ -188,7 +191,11 @@ def small_blocks(rng):
     with (
         mock.patch.object(schedule, "choose", choose),
         mock.patch.multiple(terms, **limits),
-        mock.patch.multiple(loops, _ELEMENTS=5, _COLUMNS=8, _TILE=(3, 5), _SUM_BLOCK=3),
+        mock.patch.multiple(
+            loops, _ELEMENTS=5, _COLUMNS=8, _NARROW=2, _TILE=(3, 5), _SUM_BLOCK=3, _LANES=rng.choice([0, 4])
+        ),
+        mock.patch.multiple(streams, _PAST_CACHE=0, _STRIP=2, _SHORTEST_STRIP=1, _FEWEST_STAGED=0),
+        mock.patch.object(simd, "_WORTH_COPIES", rng.choice([0, 1000])),
         mock.patch.object(cpp_program, "_WORTH_THREADS", 0),
     ):
         yield

@@ -1,5 +1,6 @@
 """The C++ executor."""
 
+import copy
 import math
 import os
 import subprocess
@@ -14,7 +15,7 @@ from test_kernels import BINARY, FLOATS, INTEGERS, SPECIAL, UNARY
 
 from benchmarks.workloads import WORKLOADS
 from jitcore import KernelWarning, cache_info, jit, last_traces, plan
-from jitcore.executors.cpp import operations, toolchain
+from jitcore.executors.cpp import memory, operations, simd, streams, toolchain
 
 
 @pytest.fixture(autouse=True)
@@ -74,12 +75,20 @@ LARGE = {
     "runs of a row": (lambda x, w: F.group_norm(x, 2, w), [(3, 6, 50, 47), (6,)]),
     "columns": (lambda x: (x - x.mean(0)) / x.amax(0), [(7, 9001)]),
     "groups": (lambda x, w, b: F.layer_norm(x, (300,), w, b), [(1024, 300), (300,), (300,)]),
+    "short rows": (lambda x: x.softmax(-1), [(4001, 10)]),
+    "half vectors": (lambda x: x.softmax(-1), [(1501, 28)]),
+    "pairs": (lambda x: torch.stack([x[:, 1::2].sin(), -x[:, ::2]], -1), [(67, 1002)]),
+    "wrapping": (lambda x, y: F.pad(torch.cat([x.roll(3, 1), y * 2], 1), (2, 5, 1, 1)), [(67, 701), (67, 90)]),
     "sections": (lambda x, y: (x.sin(), y.sum(1)), [(40001,), (300, 301)]),
 }
 
 
+@pytest.mark.parametrize("past_cache", [False, True])
 @pytest.mark.parametrize("name", LARGE)
-def test_each_kind_of_loop_on_two_threads_with_ragged_edges(name):
+def test_each_kind_of_loop_on_two_threads_with_ragged_edges(name, past_cache, monkeypatch):
+    if past_cache:
+        monkeypatch.setattr(streams, "_PAST_CACHE", 0)
+        monkeypatch.setattr(simd, "_WORTH_COPIES", 0)
     fn, shapes = LARGE[name]
     f = fused(fn, lambda: [torch.randn(shape, requires_grad=True) for shape in shapes])
     assert "omp parallel" in "".join(last_traces(f)[-1].kernels.values())
@@ -87,6 +96,16 @@ def test_each_kind_of_loop_on_two_threads_with_ragged_edges(name):
     on_two = f(*args)
     torch.set_num_threads(1)
     torch.testing.assert_close(f(*args), on_two, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float16, torch.float64, torch.bool])
+def test_streaming_and_whole_row_conditions_for_each_width_of_element(dtype, monkeypatch):
+    monkeypatch.setattr(streams, "_PAST_CACHE", 0)
+    f = fused(
+        lambda x, hidden: x.masked_fill(hidden, 0.1 if dtype.is_floating_point else 1),
+        lambda: [(torch.rand(9, 1001) * 2).floor().to(dtype), torch.rand(9, 1) < 0.5],
+    )
+    assert "stream(&" in "".join(last_traces(f)[-1].kernels.values())
 
 
 def test_one_library_serves_all_sizes():
@@ -151,3 +170,41 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(monkeypatch, tmp_path):
     assert answer(tmp_path) == 42 and len(file.read_bytes()) == len(whole) and answer(os.devnull) == 42
     monkeypatch.setattr(toolchain, "_run", None)  # it is not built again
     assert answer(tmp_path) == 42
+
+
+def large_results():
+    f = jit(lambda x, w: (x * 2, x @ w), executors=["cpp"], strict=True)
+    x, w = torch.randn(1100, 1024), torch.randn(1024, 1024)
+    f(x, w)
+    return lambda scale: zip(f(x * scale, w), (x * scale * 2, x * scale @ w))
+
+
+def test_large_results_reuse_memory_that_nothing_holds():
+    call = large_results()
+    held = [(got[5:].numpy(), want[5:]) for got, want in call(1)]
+    addresses = [sorted(got.data_ptr() for got, _ in [*call(scale)]) for scale in (2, 3)]
+    assert memory._allocator() and addresses[0] == addresses[1]
+    assert all(torch.equal(torch.from_numpy(array), want) for array, want in held)
+
+
+def test_large_results_are_ordinary_tensors():
+    for got, want in large_results()(2):
+        assert got._version == 0 and got._base is None and got.stride() == want.stride()
+        assert got.untyped_storage().nbytes() == want.untyped_storage().nbytes() and got.data_ptr() % 64 == 0
+        assert torch.equal(copy.deepcopy(got), want) and torch.equal(got.resize_(1200, 1024)[:1100], want)
+        got.untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match="can't allocate memory"):
+            got.untyped_storage().resize_(1 << 60)
+
+
+def test_large_results_need_no_allocator_of_ours(monkeypatch):
+    monkeypatch.setattr(memory, "_allocator", lambda: None)
+    assert all(torch.equal(got, want) for got, want in large_results()(2))
+
+
+def test_large_products_are_differentiated():
+    shapes = (2, 1100, 8), (1024, 8), (1024,)
+    f = fused(
+        lambda x, w, b: (F.linear(x, w, b) + 1, x @ x.mT), lambda: [torch.randn(s, requires_grad=True) for s in shapes]
+    )
+    assert "pooled_addmm(" in str(last_traces(f)[-1]) and "pooled_bmm(" in str(last_traces(f)[-1])

@@ -39,6 +39,30 @@ def test_workload(name):
     assert any(oracle.kernels(f))
 
 
+DECOMPOSED = {
+    "logits": lambda x, y: F.binary_cross_entropy_with_logits(x * 30, y, y[0].detach(), pos_weight=y[0, 0].detach()),
+    "smooth l1": lambda x, y: F.smooth_l1_loss(x, y, beta=0.7),
+    "huber": lambda x, y: F.huber_loss(x, y, reduction="none", delta=0.7),
+    "glu": lambda x, y: F.glu(x, 1) + F.glu(y, 1),
+    "pixels": lambda x, y: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(y, 2)),
+    "channels last": lambda x, y: F.pixel_shuffle((x * y).contiguous(memory_format=torch.channels_last), 2),
+    "roll": lambda x, y: x.roll((1, -8, 4), (0, -1, 1)) * y,
+    "repeat": lambda x, y: x.repeat(2, 1, 3, 1, 1) * y[0, 0],
+    "steps": lambda x, y: x[..., 1::3] * y[..., :4:2],
+}
+
+
+@pytest.mark.parametrize("name", DECOMPOSED)
+def test_an_op_fuses_in_both_directions(name):
+    def arguments():
+        return [randn(2, 4, 2, 6, requires_grad=True) for _ in range(2)]
+
+    fused(DECOMPOSED[name], arguments)
+    backward = plan(jit(DECOMPOSED[name], executors=["triton"]), *arguments()).backward
+    # The gradient of a target is made of other ops.
+    assert {step.name for step in backward if step.executor != "triton"} <= {"aten.log_sigmoid_forward.default"}
+
+
 UNARY = [
     "abs", "neg", "sign", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "erf",
     "erfc", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "floor",

@@ -20,6 +20,8 @@ from jitcore.ir.sizes import Size, hint
 _SHARED = "for schedule(static) nowait"
 _ELEMENTS, _COLUMNS, _TILE = 8192, 4096, (64, 256)
 _SUM_BLOCK = 512  # terms that are summed apart and then added to a float64 total, so that errors do not pile up
+_NARROW = 64  # columns, which divide `_COLUMNS`
+_LANES = 16  # of the widest vectors
 _PLENTY = 32  # tasks, for any number of threads
 _LONGEST_KEPT = 1 << 17  # elements of a row
 _COSTLY = (*operations.LIBRARY, "uniform")
@@ -98,16 +100,18 @@ class Columns(Loops):
 
     def __init__(self, writer: Writer) -> None:
         super().__init__(writer)
-        self.length = writer.split(self.x)
+        self.period = writer.period(self.x) if self.r.size == 1 else 1
+        self.length = writer.split(self.x, self.period)
         self.later: streams.Later | None = None
         if self.r.size != 1:
             self.later = streams.later("r", self.length)
-        elif self.length != self.x.size and hint(self.length) < _COLUMNS:
+        elif self.length * self.period != self.x.size and hint(self.length) < _COLUMNS:
             self.later = streams.later("x_run", self.length)
 
     def _lanes(self, roots: Sequence[Scalar] = (), stores: Sequence[Store] = ()) -> AbstractContextManager[None]:
         needed = self.writer.missing([*roots, *(store.value for store in stores)])
-        return streams.lanes(self.writer, "x", self.length, needed, stores, later=self.later)
+        in_rows = any(self.r in self.section.depends[s] for s in needed) or self.r.size == 1
+        return streams.lanes(self.writer, "x", self.length, needed, stores, later=self.later if in_rows else None)
 
     def _array(self, kind: str) -> str:
         self.writer.line(f"{kind} {(name := self.writer.fresh('column'))}[{_COLUMNS}];")
@@ -119,7 +123,7 @@ class Columns(Loops):
         early, later = self._without_r(roots), [s for s in writer.missing(roots) if self.r in self.section.depends[s]]
         wanted = {*roots, *(operand for scalar in later for operand in scalar.operands)}
         if arrays := {s: self._array(HELD[s.dtype]) for s in early if s in wanted}:
-            with self._lanes():
+            with self._lanes(early):
                 writer.compute(early)
                 for scalar, array in arrays.items():
                     writer.line(f"{array} = {writer.names[scalar]};")
@@ -151,17 +155,28 @@ class Columns(Loops):
         """Of one task. Wide ones read memory in long stretches, but every thread needs one."""
         if self.r.size == 1:
             return _ELEMENTS
+        indices = [load.index for load in self.section.loads] + [store.index for store in self.along]
+        if any(self.x in index.variables() and _runs_along(index, self.r) for index in indices):
+            return _NARROW  # the lanes cross memory, and their lines have to stay in the nearest cache
         if hint(self.x.size // length) >= _PLENTY:
             return _COLUMNS
         last = f"({self.size(length)} - 1)"
         pieces = self.writer.assign("const i64", f"({last} / {_COLUMNS} / threads + 1) * threads", "pieces")
-        return self.writer.assign("const i64", f"({last} / {pieces} / 64 + 1) * 64", "width")
+        return self.writer.assign("const i64", f"({last} / {pieces} / {_NARROW} + 1) * {_NARROW}", "width")
+
+    def _interleave(self) -> None:
+        """Each lane does one whole period, since the compiler vectorises such groups but not `x % 2`."""
+        with streams.lanes(self.writer, "x", self.length, (), ()):
+            for phase in range(self.period):
+                self.writer.split(self.x, self.period, phase)
+                with self.writer.block():
+                    self._write(self.once)
 
     def emit(self) -> None:
         writer, length = self.writer, self.length
         chunks = self._chunks(length, most := self._width(length))
         writer.compute(scalar for scalar in self.section.scalars if not self.section.depends[scalar])
-        with writer.loop("task", 0, f"{self.size(self.x.size // length)} * {chunks}", pragma=_SHARED):
+        with writer.loop("task", 0, f"{self.size(self.x.size // (length * self.period))} * {chunks}", pragma=_SHARED):
             writer.line(f"const i64 x_run = task / {chunks};")
             self._bounds("x", f"task % {chunks}", length, most)
             for reductions in self.rounds:
@@ -170,8 +185,9 @@ class Columns(Loops):
                 self._hoist([store.value for store in (*self.once, *self.along)])
                 with writer.loop("r", 0, self.size(self.r.size)), self._lanes((), self.along):
                     self._write(self.along)
-            if self.once:
-                self.later = self.later if self.r.size == 1 else None  # the loop over r has ended
+            if self.period > 1:
+                self._interleave()
+            elif self.once:
                 with self._lanes((), self.once):
                     self._write(self.once)
 
@@ -218,6 +234,9 @@ class Rows(Loops):
     @contextmanager
     def _lanes(self, roots: Sequence[Scalar], clauses: str = "", stores: Sequence[Store] = ()) -> Iterator[None]:
         writer, needed = self.writer, self.writer.missing(roots)
+        # What is left over from whole vectors runs one by one, which can be most of a short row's time.
+        if type(self.length) is int and self.length <= 8 * _LANES and self.length % _LANES >= 4:
+            clauses += f" simdlen({_LANES // 2})"
         with streams.lanes(writer, "r", self.most, needed, stores, clauses):
             writer.compute(needed)
             for scalar in (scalar for scalar in needed if scalar in self.buffers):
@@ -300,11 +319,11 @@ class Tiles(Loops):
         return name
 
     @contextmanager
-    def _sweep(self, outer: str, inner: str) -> Iterator[None]:
-        pragma = "simd" + " reduction(|:bad)" * self.section.validates
+    def _sweep(self, outer: str, inner: str, roots: Sequence[Scalar], stores: Sequence[Store]) -> Iterator[None]:
+        writer, most = self.writer, _TILE["xr".index(inner)]
         with (
-            self.writer.loop(outer, f"{outer}0", f"{outer}1"),
-            self.writer.loop(inner, f"{inner}0", f"{inner}1", 1, pragma),
+            writer.loop(outer, f"{outer}0", f"{outer}1"),
+            streams.lanes(writer, inner, most, writer.missing(roots), stores, later=streams.later(outer, most)),
         ):
             yield
 
@@ -328,24 +347,27 @@ class Tiles(Loops):
                 s: f"{self._tile(s.value.dtype)}[x - x0][r - r0]" for s in self.along if self._is_transposed(s.index)
             }
             if loads:
-                with self._sweep("r", "x"):
+                with self._sweep("r", "x", [*loads], ()):
                     writer.compute(loads)
                     for load, cell in loads.items():
                         writer.line(f"{cell} = {writer.names[load]};")
             writer.names |= loads
-            with self._sweep("x", "r"):
-                writer.compute(writer.missing([store.value for store in self.along]))
-                self._write([store for store in self.along if store not in late])
+            direct = [store for store in self.along if store not in late]
+            with self._sweep("x", "r", self.last, direct):
+                writer.compute(writer.missing(self.last))
+                self._write(direct)
                 for store, cell in late.items():
                     writer.line(f"{cell} = {writer.names[store.value]};")
             if late:
-                with self._sweep("r", "x"):
+                with self._sweep("r", "x", (), [*late]):
                     for store, cell in late.items():
                         writer.store(store, cell)
 
 
 def loops_for(writer: Writer) -> Columns | Rows | Tiles:
     section = writer.section
-    if section.r.size == 1 or (section.reduces and section.by_columns and not section.group):
+    length = section.r.size
+    short = type(length) is int and length < _LANES
+    if length == 1 or (section.reduces and (section.by_columns or short) and not section.group):
         return Columns(writer)
     return Rows(writer) if section.reduces else Tiles(writer)

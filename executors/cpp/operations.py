@@ -70,9 +70,22 @@ _INLINE = "__attribute__((always_inline)) static inline"
 _HELPERS = {
     "bfloat16": f"""\
 {_INLINE} float from_bfloat16(unsigned bits) {{ return __builtin_bit_cast(float, bits << 16); }}
-{_INLINE} unsigned to_bfloat16(float value) {{
+{_INLINE} unsigned to_bfloat16(float exact) {{ return __builtin_bit_cast(unsigned, exact) >> 16; }}
+{_INLINE} float round_bfloat16(float value) {{
     const unsigned bits = __builtin_bit_cast(unsigned, value);
-    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return __builtin_bit_cast(float, value != value ? 0x7fc00000 : (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+}}""",
+    "opaque": f"""\
+{_INLINE} int opaque(int mask) {{ asm("" : "+r"(mask)); return mask; }}""",
+    "blend": f"""\
+int bits_like(float);
+i64 bits_like(double);
+template <class T> {_INLINE} T blend(int mask, T a, T b) {{
+    if constexpr (T(0.5) == 0) return (a & T(mask)) | (b & T(~mask));
+    else {{
+        using Bits = decltype(bits_like(a));
+        return __builtin_bit_cast(T, blend(mask, __builtin_bit_cast(Bits, a), __builtin_bit_cast(Bits, b)));
+    }}
 }}""",
     "uniform": f"""\
 {_INLINE} float uniform(u64 seed, u64 counter) {{
@@ -118,7 +131,7 @@ def preamble(body: str, has_vector_form: Callable[[str, int], bool]) -> list[str
             if re.search(rf"\b{function}\(", body):
                 vector = '__attribute__((simd("notinbranch"))) ' * has_vector_form(function, arity)
                 lines.append(f'extern "C" {vector}{kind} {function}({", ".join([kind] * arity)}) noexcept;')
-    return lines + [text for name, text in _HELPERS.items() if f"{name}(" in body]
+    return lines + [text for name, text in _HELPERS.items() if re.search(rf"{name}[(<]", body)]
 
 
 def constant(value: float | str, dtype: torch.dtype) -> str:
@@ -136,8 +149,15 @@ def widened(text: str, dtype: torch.dtype) -> str:
     return f"from_bfloat16({text})" if dtype is torch.bfloat16 else text
 
 
-def narrowed(text: str, dtype: torch.dtype) -> str:
-    return {torch.bfloat16: f"to_bfloat16({text})", torch.float16: f"_Float16(float({text}))"}.get(dtype, text)
+def rounded(text: str, dtype: torch.dtype) -> str:
+    return {torch.bfloat16: f"round_bfloat16({text})", torch.float16: f"_Float16(float({text}))"}.get(dtype, text)
+
+
+def narrowed(text: str, dtype: torch.dtype, exact: bool) -> str:
+    """To an element in memory. An `exact` value has been rounded to this type already."""
+    if dtype is not torch.bfloat16:
+        return rounded(text, dtype)
+    return f"to_bfloat16({text if exact else rounded(text, dtype)})"
 
 
 def apply(scalar: Scalar, operands: list[str]) -> str:
@@ -151,4 +171,4 @@ def apply(scalar: Scalar, operands: list[str]) -> str:
         text = f"i64({operands[0]})"  # so that it wraps as in eager
     else:
         text = operands[0]
-    return widened(narrowed(text, target), target)
+    return rounded(text, target)

@@ -6,17 +6,19 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
+import torch
+
 from jitcore.executors import index as indices
 from jitcore.executors.cpp import operations
 from jitcore.executors.cpp.operations import TYPES
-from jitcore.executors.index import Index, Variable
+from jitcore.executors.index import Digit, Index, Variable
 from jitcore.executors.kernel import Section, Store
-from jitcore.executors.scalars import Scalar, in_order
+from jitcore.executors.scalars import REDUCTIONS, Scalar, in_order
 from jitcore.executors.spelling import Parameters
 from jitcore.ir.sizes import Size, divides, hint
 from jitcore.ir.values import Proxy
 
-_SHORTEST_RUN = 4
+_LONGEST_PERIOD = 4
 
 
 def _boundaries(index: Index, variable: Variable) -> Iterator[Size]:
@@ -32,32 +34,40 @@ class Writer:
         self.section, self.parameters, self.lines, self.size = section, parameters, lines, parameters.size
         self.names: dict[Scalar, str] = {}
         self.unread = unread  # the outputs whose memory is not an input's
+        self.known: dict[Digit, str] = {}  # the digits that are linear within the current strip
+        self.blends: dict[Scalar, str] = {}  # conditions that hold in all lanes or in none, as masks of bits
         self.fetched: set[Scalar] = set()  # the loads that an earlier loop has brought into the cache
         self.staged: dict[Store, str] = {}  # where a store goes for now, instead of its tensor
         self.indent = "    "
         self._split: dict[Variable, Index] = {}
         self._serial = itertools.count()
 
-    def split(self, variable: Variable) -> Size:
-        """The length of the runs along which all indices are linear. Then `v` is `v_run * length + v`."""
+    def _boundaries(self, variable: Variable) -> list[Size]:
         every = [scalar.index for scalar in self.section.scalars] + [store.index for store in self.section.stores]
-        found = sorted({size for index in every for size in _boundaries(index, variable)}, key=hint)
-        length = next((n for n in found if hint(n) >= _SHORTEST_RUN and divides(n, variable.size)), variable.size)
-        parts = Variable(f"{variable.name}_run", variable.size // length), Variable(variable.name, length)
-        self._split[variable] = indices.combine([*map(indices.of, parts)], [length, 1])
-        return length
+        found = {size for index in every for size in _boundaries(index, variable)}
+        return sorted((size for size in found if size != 1 and divides(size, variable.size)), key=hint)
+
+    def period(self, variable: Variable) -> int:
+        """The few steps after which indices repeat a pattern, as in interleaved pairs; 1 if they have none."""
+        first, *rest = self._boundaries(variable) or [1]
+        if type(first) is not int or first > _LONGEST_PERIOD or first == variable.size:
+            return 1
+        return first if all(divides(first, size) for size in rest) else 1
+
+    def split(self, variable: Variable, period: int = 1, phase: int = 0) -> Size:
+        """The length of the runs along which all indices are linear.
+
+        Then `v` is `(v_run * length + v) * period + phase`.
+        """
+        length = next(
+            (n for n in self._boundaries(variable) if type(n) is not int or n > _LONGEST_PERIOD), variable.size
+        )
+        parts = Variable(f"{variable.name}_run", variable.size // length), Variable(variable.name, length // period)
+        self._split[variable] = indices.combine([*map(indices.of, parts)], [length, period], phase)
+        return length // period
 
     def position(self, variable: Variable) -> str:
         return self.index(indices.of(variable))
-
-    def is_dense(self, index: Index, name: str) -> bool:
-        """Whether each step of the loop with this name moves the index by one."""
-        terms = index.substitute(self._split).terms
-        moving = [(d, scale) for d, scale in terms if any(v.name == name for v in Index(0, ((d, 1),)).variables())]
-        if index.sources() or len(moving) != 1:
-            return False
-        ((digit, scale),) = moving
-        return scale == 1 and type(digit.base) is Variable and digit.size == digit.base.size
 
     def line(self, text: str) -> None:
         self.lines.append(text if text.startswith("#") else self.indent + text)
@@ -87,9 +97,17 @@ class Writer:
         return self.block(f"for (i64 {name} = {start}; {name} < {end}; {advance})")
 
     def index(self, index: Index) -> str:
-        return self.parameters.index(
-            index.substitute(self._split), lambda v: self.names[v.source] if v.source else v.name
-        )
+        return self.parameters.index(self.as_looped(index), self._variable, self.known)
+
+    def base(self, digit: Digit) -> str:
+        return self.parameters.base(digit, self._variable, self.known)
+
+    def _variable(self, variable: Variable) -> str:
+        return self.names[variable.source] if variable.source else variable.name
+
+    def as_looped(self, index: Index) -> Index:
+        """In terms of the loops' variables."""
+        return index.substitute(self._split)
 
     def element(self, tensor: Proxy, index: Index) -> str:
         return f"{self.parameters.tensors[tensor]}[{self.index(index)}]"
@@ -112,15 +130,19 @@ class Writer:
         return in_order(roots, self.names)
 
     def compute(self, scalars: Iterable[Scalar]) -> None:
-        for scalar in scalars:
+        for scalar in (scalar for scalar in scalars if scalar not in self.names):
             if scalar.op in _SPECIAL:
                 text = _SPECIAL[scalar.op](self, scalar)
+            elif scalar.op == "where" and scalar.operands[0] in self.blends and scalar.dtype is not torch.bool:
+                mask, choices = self.blends[scalar.operands[0]], (self.names[s] for s in scalar.operands[1:])
+                text = operations.rounded(f"blend<{TYPES[scalar.dtype]}>({mask}, {', '.join(choices)})", scalar.dtype)
             else:
                 text = operations.apply(scalar, [self.names[operand] for operand in scalar.operands])
             self.names[scalar] = self.assign(f"const {TYPES[scalar.dtype]}", text)
 
     def store(self, store: Store, value: str | None = None) -> None:
-        text = operations.narrowed(value or self.names[store.value], store.tensor.dtype)
+        exact = store.value.op not in ("constant", *REDUCTIONS, "across") and store.value.dtype is store.tensor.dtype
+        text = operations.narrowed(value or self.names[store.value], store.tensor.dtype, exact)
         self.line(f"{self.staged.get(store) or self.element(store.tensor, store.index)} = {text};")
 
 

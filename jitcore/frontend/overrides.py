@@ -9,10 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from jitcore._torch import OpOverload
+
 if TYPE_CHECKING:
     from jitcore.frontend.shadows import Shadows
 
 _SETTINGS = (bool, int, float, str, type(None), torch.dtype)
+# A collection that the code itself changes, such as a log, is no setting.
+_CHANGED_BY = {list: ("append", "extend", "insert", "pop"), set: ("add", "update"), tuple: (), frozenset: ()}
 _OVERRIDES = ("__torch_function__", "__torch_dispatch__")
 
 
@@ -32,6 +36,12 @@ def _namespace(obj: Any) -> Any:
         return obj if type(obj) is dict else object.__getattribute__(obj, "__dict__")
     except AttributeError:
         return {}
+
+
+def _is_setting(value: Any, depth: int = 3) -> bool:
+    if type(value) in _CHANGED_BY:
+        return depth > 0 and all(_is_setting(item, depth - 1) or type(item) is OpOverload for item in value)
+    return type(value) in _SETTINGS
 
 
 class _Search:
@@ -56,7 +66,7 @@ class _Search:
                 self._found(cell, name, cell.cell_contents)
 
     def _found(self, owner: Any, name: Any, value: Any) -> None:
-        if type(value) in _SETTINGS:
+        if _is_setting(value):
             self.settings[id(owner), name] = owner, name, value
         elif type(value) in (classmethod, staticmethod, property):
             self._found(owner, name, value.fget if type(value) is property else value.__func__)
@@ -80,15 +90,23 @@ class _Search:
                 for name, value in list(_namespace(owner).items()):
                     if name in self.named if type(name) is str else callable(value):  # handlers are keyed by ops
                         self._found(owner, name, value)
-        return [found for found in self.settings.values() if found[1] not in self.assigned]
+        return [
+            (owner, name, value)
+            for owner, name, value in self.settings.values()
+            if name not in self.assigned and self.named.keys().isdisjoint(_CHANGED_BY.get(type(value), ()))
+        ]
 
 
 def _read(owner: Any, name: Any) -> Any:
     return owner.cell_contents if type(owner) is CellType else _namespace(owner).get(name)
 
 
+def _snapshot(value: Any) -> Any:
+    return type(value)(map(_snapshot, value)) if type(value) in _CHANGED_BY else value
+
+
 def guard_settings(shadows: Shadows, cls: type) -> None:
     script = shadows.script
     for owner, name, value in _Search(cls).run():
         expression = f"{script.constant(_read)}({script.keep(owner, 'settings')}, {script.constant(name)})"
-        shadows.guard_value(expression, value, f"{name}, which {cls.__name__} reads,")
+        shadows.guard_value(expression, _snapshot(value), f"{name}, which {cls.__name__} reads,")

@@ -12,7 +12,7 @@ from jitcore.ir import layout, prims
 from jitcore.ir.sizes import Undecided, below
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.values import Proxy, leaves
-from jitcore.passes.decompose import activations, indexing, norms, pointwise, random, reductions  # noqa: F401  (they fill RULES)
+from jitcore.passes.decompose import activations, indexing, losses, norms, pointwise, random, rearranging, reductions  # noqa: F401  (they fill RULES)
 from jitcore.passes.decompose.foreach import per_tensor
 from jitcore.passes.decompose.terms import RULES, Decline, Emitter, Rule
 

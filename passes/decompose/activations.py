@@ -1,4 +1,4 @@
-"""Activations, elementwise losses and their derivatives as primitives, in the forms that eager uses to stay stable."""
+"""Activations and their derivatives as primitives, in the forms that eager uses to stay stable."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from jitcore.passes.decompose.pointwise import clamp, define
-from jitcore.passes.decompose.terms import Emitter, Term, require, rounded, rule
+from jitcore.passes.decompose.terms import RULES, Emitter, Term, require, rounded, rule
 
 _KAPPA, _BETA = 0.044715, math.sqrt(2 / math.pi)
 
@@ -110,17 +110,19 @@ def _dropout_backward(e: Emitter, grad: Term, mask: Term, scale: float) -> Term:
     return grad.wide() * mask.to(grad.wide().dtype) * scale
 
 
-_NONE, _MEAN = 0, 1
+def _halves(x: Term, dim: int) -> tuple[Term, Term]:
+    half = x.shape[dim] // 2
+    return x.narrow(dim, 0, half).wide(), x.narrow(dim, half, half).wide()
 
 
-@rule("mse_loss")
-def _mse_loss(e: Emitter, x: Term, target: Term, reduction: int = _MEAN) -> Term:
-    difference = x.to(e.out.dtype).wide() - target.to(e.out.dtype).wide()
-    loss = (difference * difference).to(e.out.dtype).wide()
-    return loss if reduction == _NONE else (loss.mean if reduction == _MEAN else loss.sum)(loss.dims(None))
+@rule("glu")
+def _glu(e: Emitter, x: Term, dim: int = -1) -> Term:
+    value, gate = _halves(x, dim % x.ndim)
+    return value * sigmoid(gate)
 
 
-@rule("mse_loss_backward")
-def _mse_loss_backward(e: Emitter, grad: Term, x: Term, target: Term, reduction: int) -> Term:
-    grad, x, target = (t.to(e.out.dtype).wide() for t in (grad, x, target))
-    return (x - target) * (2 / x.proxy.numel if reduction == _MEAN else 2) * grad
+@rule("glu_backward")
+def _glu_backward(e: Emitter, grad: Term, x: Term, dim: int) -> Term:
+    value, gate = _halves(x, dim % x.ndim)
+    opened, grad = sigmoid(gate), grad.wide()
+    return RULES["cat"](e, [opened * grad, (1 - opened) * opened * grad * value], dim)

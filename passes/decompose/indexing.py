@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
+from jitcore.ir.sizes import divides
+from jitcore.passes.decompose.losses import MEAN, NONE
 from jitcore.passes.decompose.terms import Emitter, Rule, Term, as_element, require, rounded, rule
 
 # Rules that check their indices at run time.
 CHECKING: dict[str, Rule] = {}
 _MAX_PIECES = 8
-_NONE, _MEAN = 0, 1
 
 
 def _embed(e: Emitter, x: Term, rest: Any, starts: Sequence[int]) -> Term:
@@ -48,8 +49,14 @@ def _pad(e: Emitter, x: Term, pad: list[int], value: Any = 0) -> Term:
 
 @rule("slice_backward")
 def _slice_backward(e: Emitter, grad: Term, sizes: Any, dim: int, start: int, end: int, step: int) -> Term:
-    require(step == 1)
-    return _embed(e, grad, 0, _along(e, dim, start if start >= 0 else max(start + sizes[dim], 0)))
+    start, dim = start if start >= 0 else max(start + sizes[dim], 0), dim % grad.ndim
+    if step == 1:
+        return _embed(e, grad, 0, _along(e, dim, start))
+    require(type(step) is int and type(start) is int and divides(step, sizes[dim]))
+    # The gradient is part of one column, in rows of `step` elements.
+    shape = (*sizes[:dim], sizes[dim] // step, step, *sizes[dim + 1 :])
+    starts = (*[0] * dim, *divmod(start, step), *[0] * (grad.ndim - dim - 1))
+    return e.emit("embed", _with_unit(grad, dim + 1).proxy, as_element(0, grad.dtype), shape, starts)
 
 
 @rule("select_backward")
@@ -106,10 +113,10 @@ def _nll_loss(e: Emitter, x: Term, target: Term, weight: Any, reduction: int, ig
     require(weight is None)
     target, counted = _targets(x, target, ignored)
     loss = counted.where(-_take(e, x, counted.where(target, 0), 1).wide(), 0)
-    if reduction == _NONE:
+    if reduction == NONE:
         return loss, loss.full(0)
     count = counted.to(loss.dtype).sum([0])
-    return loss.sum([0]) / count if reduction == _MEAN else loss.sum([0]), count
+    return loss.sum([0]) / count if reduction == MEAN else loss.sum([0]), count
 
 
 @rule("nll_loss_backward")
@@ -118,5 +125,5 @@ def _nll_loss_backward(
 ) -> Term:
     require(weight is None)
     target, counted = _targets(x, target, ignored)
-    grad = grad.wide() / total.wide() if reduction == _MEAN else grad.wide().reshape([grad.proxy.numel, 1])
+    grad = grad.wide() / total.wide() if reduction == MEAN else grad.wide().reshape([grad.proxy.numel, 1])
     return (target.eq(e.iota(x.shape, 1)) & counted).where(-grad, 0)

@@ -104,10 +104,14 @@ class Term:
     def full(self, value: Any, shape: Shape = ()) -> Term:
         return self.emitter.full(value, self.dtype, shape)
 
-    def view(self, shape: Sequence[int], strides: Sequence[int]) -> Term:
-        base = self.proxy
-        out = replace(base, name=self.emitter.names.fresh(), shape=tuple(shape), strides=tuple(strides))
-        return self.emitter.append("strided", (base, *out.layout, 0), out)
+    def view(self, shape: Sequence[int], strides: Sequence[int], shift: Size = 0) -> Term:
+        base, name = self.proxy, self.emitter.names.fresh()
+        out = replace(base, name=name, shape=tuple(shape), strides=tuple(strides), offset=base.offset + shift)
+        return self.emitter.append("strided", (base, *out.layout, shift), out)
+
+    def narrow(self, dim: int, start: Size, length: Size) -> Term:
+        shape, strides = self.proxy.layout
+        return self.view((*shape[:dim], length, *shape[dim + 1 :]), strides, start * strides[dim])
 
     def reshape(self, shape: Sequence[int]) -> Term:
         if tuple(shape) == self.shape:

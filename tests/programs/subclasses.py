@@ -232,7 +232,7 @@ def a_subclass_that_wraps_nothing(jit):
         yield type(out).__name__, out.as_subclass(torch.Tensor), Counting.calls
 
 
-GAIN, OPTIONS = 1.0, {"negate": False}
+GAIN, OPTIONS, LIMITS = 1.0, {"negate": False}, [-9.0, 9.0]
 
 
 def amplified(value):
@@ -247,7 +247,7 @@ class Configured(Quantized):
         return Configured(inner["codes"], inner["scale"], context["zero"])
 
     def floats(self):
-        return amplified(super().floats()) + self.shift
+        return amplified(super().floats()).clamp(*LIMITS) + self.shift
 
 
 @case
@@ -255,5 +255,13 @@ def a_setting_that_an_override_reads_changes(jit):
     global GAIN
     f = jit(lambda x, w: x * w)
     for GAIN, OPTIONS["negate"], Configured.shift in ((1.0, False, 0), (2.0, False, 0), (2.0, True, 0), (2.0, True, 1)):  # noqa: B007
+        for _ in range(2):
+            yield f(torch.randn(3), Configured(torch.randint(9, (3,), dtype=torch.int8), torch.rand(1)))
+
+
+@case
+def a_list_that_an_override_reads_changes(jit):
+    f = jit(lambda x, w: x * w)
+    for LIMITS[:] in ((0.1, 0.2), (0.1, 0.3), (-9.0, 9.0)):
         for _ in range(2):
             yield f(torch.randn(3), Configured(torch.randint(9, (3,), dtype=torch.int8), torch.rand(1)))
