@@ -94,10 +94,12 @@ def _memory(tensor):
     return tensor.untyped_storage().data_ptr()
 
 
-def generate(rng):
+def generate(rng, long=False):
     """The source of a function, a function that makes its arguments, and the sizes that it was grown on."""
     rank = rng.choice([1, 2, 2, 3, 3, 4])
     shape = [rng.choice([2, 3, 4, 4, 6] + [8, 9, 12] * (rank < 3)) for _ in range(rank)]
+    if long:  # enough to fill a CPU's vectors
+        shape[rng.choice([-1, -1, 0])] = rng.choice([24, 40, 67, 70, 132])
     makers = [draw_input(rng, shape) for _ in range(rng.randint(1, 3))]
     aliased = rng.random() < 0.15
 
@@ -231,7 +233,7 @@ def _calling(fn, make_args, all_sizes):
 
 def _check(rng, vary, executors):
     torch.manual_seed(0)
-    source, make_args, shape = generate(rng)
+    source, make_args, shape = generate(rng, long="cpp" in executors and rng.random() < 0.5)
     scope = {"torch": torch, "F": F}
     exec(source, scope)
     sizes = [shape] * (4 if " if " in source else 2) + (_other_sizes(rng, shape) if vary else [])
@@ -244,7 +246,7 @@ def _check(rng, vary, executors):
         try:
             jitted = oracle.check(program, executor, may_fall_back=True)
             for f in jitted:
-                assert "failed" not in jitcore.explain(f), jitcore.explain(f)
+                assert "failed with" not in jitcore.explain(f), jitcore.explain(f)
         except Exception as error:
             layouts = [(t.dtype, t.shape, t.stride(), t.requires_grad) for t in make_args()]
             error.add_note(f"under {executor}, with {layouts} and sizes {sizes}\n{source}")

@@ -208,3 +208,12 @@ def test_large_products_are_differentiated():
         lambda x, w, b: (F.linear(x, w, b) + 1, x @ x.mT), lambda: [torch.randn(s, requires_grad=True) for s in shapes]
     )
     assert "pooled_addmm(" in str(last_traces(f)[-1]) and "pooled_bmm(" in str(last_traces(f)[-1])
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.float32, torch.float64])
+@pytest.mark.parametrize(("count", "width"), [(5, 3), (200, 1), (200, 2)])
+def test_a_condition_as_an_index(dtype, count, width):
+    fused(
+        lambda table, flags, x: (table[flags.long() % 4], table.index_select(0, (x > 0.5).int())),
+        lambda: [(torch.arange(4 * width).view(4, -1) % 5).to(dtype), torch.rand(count) < 0.5, torch.rand(count)],
+    )

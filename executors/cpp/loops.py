@@ -20,7 +20,7 @@ from jitcore.ir.sizes import Size, hint
 _SHARED = "for schedule(static) nowait"
 _ELEMENTS, _COLUMNS, _TILE = 8192, 4096, (64, 256)
 _SUM_BLOCK = 512  # terms that are summed apart and then added to a float64 total, so that errors do not pile up
-_NARROW = 64  # columns, which divide `_COLUMNS`
+_NARROW = 64  # columns, which divide an eighth of `_COLUMNS`
 _LANES = 16  # of the widest vectors
 _PLENTY = 32  # tasks, for any number of threads
 _LONGEST_KEPT = 1 << 17  # elements of a row
@@ -102,6 +102,8 @@ class Columns(Loops):
         super().__init__(writer)
         self.period = writer.period(self.x) if self.r.size == 1 else 1
         self.length = writer.split(self.x, self.period)
+        # A task keeps arrays as wide as itself on the stack.
+        self.widest = _COLUMNS if len(self.section.scalars) <= 128 else max(_COLUMNS // 8, _NARROW)
         self.later: streams.Later | None = None
         if self.r.size != 1:
             self.later = streams.later("r", self.length)
@@ -114,7 +116,7 @@ class Columns(Loops):
         return streams.lanes(self.writer, "x", self.length, needed, stores, later=self.later if in_rows else None)
 
     def _array(self, kind: str) -> str:
-        self.writer.line(f"{kind} {(name := self.writer.fresh('column'))}[{_COLUMNS}];")
+        self.writer.line(f"{kind} {(name := self.writer.fresh('column'))}[{self.widest}];")
         return f"{name}[x - x0]"
 
     def _hoist(self, roots: Sequence[Scalar]) -> None:
@@ -159,9 +161,9 @@ class Columns(Loops):
         if any(self.x in index.variables() and _runs_along(index, self.r) for index in indices):
             return _NARROW  # the lanes cross memory, and their lines have to stay in the nearest cache
         if hint(self.x.size // length) >= _PLENTY:
-            return _COLUMNS
+            return self.widest
         last = f"({self.size(length)} - 1)"
-        pieces = self.writer.assign("const i64", f"({last} / {_COLUMNS} / threads + 1) * threads", "pieces")
+        pieces = self.writer.assign("const i64", f"({last} / {self.widest} / threads + 1) * threads", "pieces")
         return self.writer.assign("const i64", f"({last} / {pieces} / {_NARROW} + 1) * {_NARROW}", "width")
 
     def _interleave(self) -> None:

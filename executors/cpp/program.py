@@ -77,7 +77,7 @@ class CppProgram(Program):
 
     def _write(self) -> str:
         kernel, parameters = self.kernel, self.parameters
-        lines = ["    int bad = 0;"]
+        lines = ["    int bad = 0;", *["    const i64 zero = opaque(0);"] * kernel.validates]
         points = sum(section.x.size * section.r.size for section in kernel.sections)
         if type(points) is not int or points >= _WORTH_THREADS:
             enough = f" if ({parameters.size(points)} >= {_WORTH_THREADS})" * (type(points) is not int)

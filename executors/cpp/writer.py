@@ -124,7 +124,8 @@ class Writer:
         (low, size), index = map(self.size, scalar.value), self.names[scalar.operands[0]]
         valid = self.assign("const bool", f"({index} >= {low}) & ({index} < {size})")
         self.line(f"bad |= !{valid};")
-        return f"{valid} ? {index} + ({index} < 0) * {size} : 0"  # never a stray read
+        # Never a stray read. GCC 12 gathers at -1 for an index that it can trace back to a true condition.
+        return f"({valid} ? {index} + ({index} < 0) * {size} : 0) ^ zero"
 
     def missing(self, roots: Sequence[Scalar]) -> list[Scalar]:
         return in_order(roots, self.names)
