@@ -30,6 +30,7 @@ COMPILERS: dict[str, Compiler] = {
     "cpp": partial(jitcore.jit, executors=["cpp"], strict=True, fast_random=True),
 }
 ROUNDS, LEAST_SECONDS = 7, 0.02
+CLOSE_ROUNDS = 31  # where the same matmuls take most of the time, and the differences are smaller than the noise
 MODEL, WITH_MATMULS = "distilgpt2", ("llama_block", "gpt2_block")
 Step = Callable[[], Any]
 
@@ -50,7 +51,7 @@ def race(name: str, mode: str, steps: dict[str, Step], moved: int = 0, random: b
     if moved:
         source = torch.ones(moved // 2, dtype=torch.uint8)
         steps = steps | {"copy": partial(torch.zeros_like(source).copy_, source)}
-    rounds = [{label: seconds(step) for label, step in steps.items()} for _ in range(ROUNDS)]
+    rounds = [{label: seconds(step) for label, step in steps.items()} for _ in range(ROUNDS if moved else CLOSE_ROUNDS)]
     times = {label: median(timings[label] for timings in rounds) for label in steps}
     cells = " | ".join(
         f"{times[label] * 1e3:.{1 + (times[label] < 1e-3)}f}" if label in times else ""

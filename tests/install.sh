@@ -19,7 +19,7 @@ import torch
 
 files = importlib.metadata.files("jitcore")
 assert {file.parts[0] for file in files if not file.parts[0].endswith(".dist-info")} == {"jitcore"}
-assert {"py.typed", "LICENSE"} <= {file.name for file in files}
+assert {"py.typed", "memory.cpp", "LICENSE"} <= {file.name for file in files}
 f, x = torch.compile(lambda x: x.sin() + 1, backend="jitcore"), torch.randn(3)
 assert all(torch.equal(f(x), x.sin() + 1) for _ in range(2))
 

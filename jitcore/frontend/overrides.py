@@ -16,7 +16,12 @@ if TYPE_CHECKING:
 
 _SETTINGS = (bool, int, float, str, type(None), torch.dtype)
 # A collection that the code itself changes, such as a log, is no setting.
-_CHANGED_BY: dict[type, tuple[str, ...]] = {list: ("append", "extend", "insert", "pop"), set: ("add", "update"), tuple: (), frozenset: ()}
+_CHANGED_BY: dict[type, tuple[str, ...]] = {
+    list: ("append", "extend", "insert", "pop"),
+    set: ("add", "update"),
+    tuple: (),
+    frozenset: (),
+}
 _OVERRIDES = ("__torch_function__", "__torch_dispatch__")
 
 
