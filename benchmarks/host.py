@@ -44,6 +44,7 @@ def seconds(step: Step) -> float:
 
 
 def race(name: str, mode: str, steps: dict[str, Step], moved: int = 0, random: bool = False) -> dict[str, float]:
+    """Prints a row of times, and returns the speed-up of cpp over each compiler."""
     expected = [steps["eager"]() for _ in range(3)][-1]
     for label in steps.keys() - {"eager"}:
         check(f"{name} under {label}", [steps[label]() for _ in range(3)][-1], expected, random)
@@ -53,12 +54,14 @@ def race(name: str, mode: str, steps: dict[str, Step], moved: int = 0, random: b
         steps = steps | {"copy": partial(torch.zeros_like(source).copy_, source)}
     rounds = [{label: seconds(step) for label, step in steps.items()} for _ in range(ROUNDS if moved else CLOSE_ROUNDS)]
     times = {label: median(timings[label] for timings in rounds) for label in steps}
+    # Round by round, since a machine's speed drifts.
+    speedups = {label: median(timings[label] / timings["cpp"] for timings in rounds) for label in COMPILERS}
     cells = " | ".join(
         f"{times[label] * 1e3:.{1 + (times[label] < 1e-3)}f}" if label in times else ""
         for label in (*COMPILERS, "copy")
     )
-    print(f"| {name} | {mode} | {cells} | {times['inductor'] / times['cpp']:.2f} |", flush=True)
-    return times
+    print(f"| {name} | {mode} | {cells} | {speedups['inductor']:.2f} |", flush=True)
+    return speedups
 
 
 def workload(name: str, scale: Scale) -> Iterator[dict[str, float]]:
@@ -72,8 +75,8 @@ def workload(name: str, scale: Scale) -> Iterator[dict[str, float]]:
             moved = sum(s.bytes_read + s.bytes_written for s in (*plan.forward, *plan.backward)) * (
                 name not in WITH_MATMULS
             )
-            times = race(name, "training" if training else "forward", steps, moved, "dropout" in name)
-        yield times
+            speedups = race(name, "training" if training else "forward", steps, moved, "dropout" in name)
+        yield speedups
 
 
 def model_step(compiler: str, training: bool) -> Step:
@@ -111,8 +114,8 @@ def pretrained() -> str:
     for training in (False, True):
         torch.compiler.reset()
         steps = {label: model_step(label, training) for label in COMPILERS}
-        times = race(MODEL, "training" if training else "forward", steps, random=training)
-        speedups.append(min(times["eager"], times["inductor"]) / times["cpp"])
+        over = race(MODEL, "training" if training else "forward", steps, random=training)
+        speedups.append(min(over["eager"], over["inductor"]))
     ours, peer = cold_start("cpp"), cold_start("inductor")
     return (
         f"{MODEL} beside the better of eager and Inductor: {speedups[0]:.2f}x and {speedups[1]:.2f}x (aim 1); "
@@ -131,9 +134,9 @@ def main(names: list[str], scale: Scale = "host") -> None:
     names = names or [*WORKLOADS, MODEL]
     print(f"Milliseconds for a step on {processor()}, {torch.get_num_threads()} threads")
     print(f"| Workload | Pass | {' | '.join(COMPILERS)} | copy | inductor / cpp |\n| --- | --- |{' --: |' * 5}")
-    rows = [(name, times) for name in names if name != MODEL for times in workload(name, scale)]
+    rows = [(name, over) for name in names if name != MODEL for over in workload(name, scale)]
     summary = [pretrained()] if MODEL in names else []
-    if ratios := [times["inductor"] / times["cpp"] for name, times in rows if name not in WITH_MATMULS]:
+    if ratios := [over["inductor"] for name, over in rows if name not in WITH_MATMULS]:
         mean, worst = geometric_mean(ratios), min(ratios)
         summary.append(
             f"timed, cpp beside Inductor without matmuls: {mean:.2f}x (aim 1.1), worst {worst:.2f}x (aim 0.9)"

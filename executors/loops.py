@@ -15,7 +15,7 @@ from jitcore.executors.index import Index, Variable
 from jitcore.executors.scalars import Scalar, Scalars, in_order
 from jitcore.ir import layout, prims
 from jitcore.ir.sizes import below, hint
-from jitcore.ir.trace import Kind, Node, Trace
+from jitcore.ir.trace import Kind, Node, Trace, free_values
 from jitcore.ir.values import Proxy, Storage
 
 _MAX_DEPTH, _MAX_LOADS = 48, 16
@@ -151,8 +151,13 @@ class LoopNest:
         return value
 
     def _take(self, at: Coordinates, x: Proxy, index: Proxy, dim: int) -> Scalar:
-        chosen = Variable("i", x.shape[dim], self._operand(index, at, index.dtype))
-        return self._operand(x, (*at[:dim], indices.of(chosen), *at[dim + 1 :]), x.dtype)
+        position, make = self._operand(index, at, index.dtype), self._scalars.make
+        chosen = indices.of(Variable("i", x.shape[dim], position))
+        value = self._operand(x, (*at[:dim], chosen, *at[dim + 1 :]), x.dtype)
+        if position in in_order([value]):
+            return value
+        # All rows are alike, but the index still has to be computed, since that is what checks it.
+        return make("where", x.dtype, (make("eq", torch.bool, (position, position)), value, value))
 
     def _in_range(self, at: Coordinates, index: Proxy, *limits: int) -> Scalar:
         return self._scalars.make("in_range", index.dtype, (self._operand(index, at, index.dtype),), value=limits)
@@ -185,6 +190,10 @@ class LoopNest:
             body,
             [*loads, target._replace(stores=True)],
         )
+
+    def inputs_of(self, loop: Loop) -> tuple[Proxy, ...]:
+        """What its primitives take. It may never load some of them, such as a piece of a `cat` that is sliced away."""
+        return free_values(self.nodes_of([loop]))
 
     def nodes_of(self, loops: list[Loop]) -> list[Node]:
         """The primitives that some loops stand for, in the trace's order."""

@@ -101,7 +101,7 @@ class _Planner:
         reads = tuple(
             dict.fromkeys(access.tensor for access in loop.accesses if access.tensor not in loop.node.outputs)
         )
-        self._add(group, loop.node, reads)
+        self._add(group, loop.node, tuple(dict.fromkeys((*reads, *self.nest.inputs_of(loop)))))
         shared: dict[Group, int] = defaultdict(int)
         for tensor in reads:
             neighbours = [*self.users[tensor][-8:], *filter(None, [self.maker.get(tensor)])]

@@ -246,3 +246,40 @@ def test_a_cache_that_cannot_be_written_costs_nothing(monkeypatch, tmp_path):
     assert script_of(falls_to_torch()).exists()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "file"))
     assert "reproduce" not in str(falls_to_torch().message)
+
+
+UNIFORM_TABLES = {
+    "constant": lambda x, i: torch.ones_like(x)[i] * 2,
+    "expanded": lambda x, i: x[:1].expand_as(x).index_select(0, i) * 2,
+    "boolean": lambda x, i: torch.ones_like(x, dtype=torch.bool).index_select(0, i),
+}
+
+
+@pytest.mark.parametrize("name", UNIFORM_TABLES)
+def test_an_index_is_checked_even_if_all_rows_are_alike(name):
+    f, x = jit(UNIFORM_TABLES[name], executors=["triton"], strict=True), randn(4, 3)
+    for rows in ([0, 3], [2, 1]):
+        assert torch.equal(f(x, i := torch.tensor(rows, device=DEVICE)), UNIFORM_TABLES[name](x, i))
+    (step,) = plan(f, x, i).forward
+    assert step.executor == "triton" and step.bytes_read >= i.nbytes
+    if DEVICE == "cpu":  # on a GPU, eager's error ends the process
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            f(x, torch.tensor([0, 4]))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU, eager's error ends the process")
+@pytest.mark.parametrize("ignoring", [torch.zeros_like, lambda t: t**0, lambda t: t.fill_(2), lambda t: t.new_ones(3)])
+def test_an_index_is_checked_even_if_its_rows_do_not_matter(ignoring):
+    f, x = jit(lambda x, i: ignoring(x[i]) + 1, executors=["triton"], strict=True), randn(4, 3)
+    for rows in ([0, 3], [2, 1]):
+        assert torch.equal(f(x, torch.tensor(rows)), ignoring(x[rows]) + 1)
+    with pytest.raises(IndexError):
+        f(x, torch.tensor([0, 4]))
+
+
+def test_a_kernel_waits_for_a_piece_that_it_never_loads():
+    def fn(x):
+        y = x.floor()
+        return y, torch.cat([y * 2, y.cumsum(0)])[:4] + 1, torch.cat([y, x.sum(0, keepdim=True)])[1:3] * 3
+
+    oracle.check(oracle.calling(fn, lambda: [randn(4, 3)]), "triton")

@@ -12,9 +12,11 @@ from jitcore.ir import layout, prims
 from jitcore.ir.sizes import Undecided, below
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.values import Proxy, leaves
+from jitcore.passes.dead_code import dead_code
 from jitcore.passes.decompose import activations, indexing, losses, norms, pointwise, random, rearranging, reductions  # noqa: F401  (they fill RULES)
 from jitcore.passes.decompose.foreach import per_tensor
 from jitcore.passes.decompose.terms import RULES, Decline, Emitter, Rule
+from jitcore.passes.overwrites import overwrites
 
 
 def _claimed(node: Node, claims: Callable[[torch.device], bool]) -> bool:
@@ -66,10 +68,23 @@ def _by_rule(node: Node, trace: Trace, rules: dict[str, Rule]) -> list[Node] | N
 
 def decompose(trace: Trace, claims: Callable[[torch.device], bool], fast_random: bool = False) -> Trace:
     rules = RULES | (random.RULES if fast_random else {})
-    checking = rules | indexing.CHECKING
-    used = {*trace.results, *(value for node in trace.nodes for value in node.inputs)}
     # A kernel checks an index when it gets to it, which may be after a write that eager would not have reached.
-    may_check = trace.written().isdisjoint(value.storage for value in trace.inputs)
+    if trace.written().isdisjoint(value.storage for value in trace.inputs):
+        used = {*trace.results, *(value for node in trace.nodes for value in node.inputs)}
+        whole = _rewrite(trace, claims, rules, used)
+        # No kernel gets to a lookup whose values turn out not to matter, as in `zeros_like(x[i])`.
+        if not (checks := _count_checks(whole)) or checks == _count_checks(dead_code(overwrites(whole))):
+            return whole
+    return _rewrite(trace, claims, rules, set())
+
+
+def _count_checks(trace: Trace) -> int:
+    return sum(node.op is prims.OPS["in_range"] for node in trace.nodes)
+
+
+def _rewrite(trace: Trace, claims: Callable[[torch.device], bool], rules: dict[str, Rule], used: set[Proxy]) -> Trace:
+    """A lookup is rewritten only if its result is among `used`."""
+    checking = rules | indexing.CHECKING
     nodes: list[Node] = []
     bases: dict[Proxy, Proxy] = {}
     for whole in trace.nodes:
@@ -78,7 +93,7 @@ def decompose(trace: Trace, claims: Callable[[torch.device], bool], fast_random:
         for node in parts:
             found = None
             if _claimed(node, claims):
-                usable = checking if may_check and not used.isdisjoint(node.outputs[:1]) else rules
+                usable = rules if used.isdisjoint(node.outputs[:1]) else checking
                 found = _as_views(node, bases) if is_view(node) and not node.writes else _by_rule(node, trace, usable)
             if found is None:
                 rewritten = [whole]
