@@ -54,8 +54,9 @@ def race(name: str, mode: str, steps: dict[str, Step], moved: int = 0, random: b
         steps = steps | {"copy": partial(torch.zeros_like(source).copy_, source)}
     rounds = [{label: seconds(step) for label, step in steps.items()} for _ in range(ROUNDS if moved else CLOSE_ROUNDS)]
     times = {label: median(timings[label] for timings in rounds) for label in steps}
-    # Round by round, since a machine's speed drifts.
-    speedups = {label: median(timings[label] / timings["cpp"] for timings in rounds) for label in COMPILERS}
+    # A close race is compared round by round, since a machine's speed drifts.
+    compared = [times] if moved else rounds
+    speedups = {label: median(timings[label] / timings["cpp"] for timings in compared) for label in COMPILERS}
     cells = " | ".join(
         f"{times[label] * 1e3:.{1 + (times[label] < 1e-3)}f}" if label in times else ""
         for label in (*COMPILERS, "copy")
