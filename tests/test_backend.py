@@ -1,4 +1,6 @@
 import importlib.metadata
+import subprocess
+import sys
 
 import kernel_watch
 import oracle
@@ -45,5 +47,11 @@ def test_the_backend_launches_fused_kernels_and_matches_eager(monkeypatch):
 
 
 def test_an_unknown_option_lists_the_valid_ones():
-    with pytest.raises(Exception, match="unknown option 'fast'; the valid ones are executors"):
-        torch.compile(lambda x: x + 1, backend=BACKEND, options={"fast": True})(torch.ones(2))
+    # In its own process: after any backend raises, Dynamo's frame hook stays on, and every call uses up C stack.
+    script = (
+        "import torch, jitcore.backend\n"
+        "torch.compile(lambda x: x + 1, backend=jitcore.backend.backend, options={'fast': True})(torch.ones(2))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "unknown option 'fast'; the valid ones are executors" in done.stderr
