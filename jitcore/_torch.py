@@ -68,6 +68,10 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or type(tensor) is FakeTensor or tensor._is_zerotensor())
+
+
 def has_lazy_bits(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values are not simply what its memory holds."""
     return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()

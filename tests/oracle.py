@@ -55,7 +55,7 @@ def snapshot(observation, exact_strides=False):
             facts["requires_grad"] = value.requires_grad
             if value.layout is torch.strided and value.numel():
                 facts["strides"] = [s if n > 1 or exact_strides else "*" for n, s in zip(value.shape, value.stride())]
-                if type(value) in (torch.Tensor, torch.nn.Parameter):
+                if type(value) in (torch.Tensor, torch.nn.Parameter) and not value._is_zerotensor():
                     owner, offset = owners.setdefault(
                         value.untyped_storage().data_ptr(), (path, value.storage_offset())
                     )

@@ -12,6 +12,7 @@ from jitcore.frontend import (  # noqa: F401
     library,
     operators,
     output,
+    surroundings,
     tensors,
     torch_state,
     twins,

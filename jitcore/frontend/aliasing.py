@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from jitcore._torch import FakeTensor
+from jitcore import _torch
 from jitcore.ir import wrapping
 from jitcore.ir.printer import tuple_source
 from jitcore.ir.values import Proxy, plain_of, storages_of
@@ -20,7 +20,7 @@ Extent = tuple[int, int, int]  # where a tensor's storage starts and ends, and w
 
 def extent(tensor: torch.Tensor) -> Extent:
     storage = tensor.untyped_storage()
-    start = 0 if tensor.is_meta or type(tensor) is FakeTensor else storage.data_ptr()
+    start = storage.data_ptr() if _torch.has_memory(tensor) else 0
     return (
         (start, start + storage.nbytes(), start + int(tensor.storage_offset()) * tensor.itemsize)
         if start

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from torch.nn.attention import SDPBackend
 
 from jitcore import _torch
-from jitcore.frontend import data, kinds, tensors
+from jitcore.frontend import data, kinds, surroundings, tensors
 from jitcore.frontend.registry import family, lookaside, methods
 from jitcore.interpreter import MISSING
 from jitcore.ir import wrapping
@@ -206,6 +206,8 @@ def _read_slot(rec: Recorder, fn: Any, descriptor: Any, obj: Any, /, *owner: Any
         return rec.shadows.namespace_of(obj)
     if (value := rec.shadows.slot(obj, descriptor)) is MISSING:
         return fn(descriptor, obj, *owner)
+    if name == "__context__":
+        surroundings.depend_on_handled(rec, value)
     return value
 
 

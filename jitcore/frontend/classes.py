@@ -6,6 +6,7 @@ import abc
 import copyreg
 import dataclasses
 import functools
+import inspect
 import types
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,8 @@ _HOLDERS = (
 def _instantiate(rec: Recorder, fn: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     if type(rec.class_attribute(cls, "__del__")) is types.FunctionType:
         return rec.give_up(f"it makes a {cls.__name__}, which has a finalizer", cls, *args, **kwargs)
+    if kinds.is_a(cls, abc.ABCMeta):
+        rec.has_flag(cls, inspect.TPFLAGS_IS_ABSTRACT)
     new = rec.bind_descriptor(rec.class_attribute(cls, "__new__"), None, cls)
     obj = rec.call(new, cls, *args, **kwargs)
     if cls in type(obj).__mro__:
@@ -47,17 +50,18 @@ def _holds_only(fn: Any) -> bool:
 
 
 @family(_holds_only)
-@lookaside(type.__init__, vars(abc)["_abc_init"], callable, *methods(property, "getter setter deleter"))
+@lookaside(type.__init__, vars(abc)["_abc_init"], *methods(property, "getter setter deleter"))
 @lookaside(*methods(BaseException, "with_traceback add_note"))
 def _harmless(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (
-        fn not in (callable, object.__init__)
-        and args
-        and not kinds.is_a(args[0], type)
-        and rec.effects.outlives(args[0])
-    ):
+    if fn is not object.__init__ and args and not kinds.is_a(args[0], type) and rec.effects.outlives(args[0]):
         rec.stop(f"it calls {kinds.describe(fn)} on an older object")
     return fn(*args, **kwargs)
+
+
+@lookaside(callable)
+def _is_callable(rec: Recorder, fn: Any, obj: Any, /) -> bool:
+    rec.class_attribute(type(obj), "__call__")
+    return fn(obj)
 
 
 @lookaside(types.MappingProxyType)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from jitcore.frontend import kinds
+from jitcore.frontend import kinds, surroundings
 from jitcore.frontend.script import Script
 from jitcore.interpreter import MISSING
 from jitcore.ir.printer import keyword_source, tuple_source
@@ -150,6 +150,7 @@ class Rebuilder:
         return name
 
     def _exception(self, obj: Any, cls: type, base: Any) -> str:
+        surroundings.depend_on_handled(self.recorder, obj.__context__)
         name = self._bind(obj, base.__new__, cls, *obj.args)
         self._run(base.__init__, obj, *obj.args)
         for field in ("__cause__", "__context__", "__suppress_context__"):

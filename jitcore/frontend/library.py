@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import cmath
 import collections
 import contextlib
@@ -160,15 +159,7 @@ def _attribute_names(obj: Any) -> tuple[str, ...]:
     return tuple(dir(obj))
 
 
-@lookaside(
-    ContextVar,
-    copy_context,
-    sys.exc_info,
-    sys.exception,
-    operator.itemgetter,
-    operator.attrgetter,
-    operator.methodcaller,
-)
+@lookaside(ContextVar, copy_context, operator.itemgetter, operator.attrgetter, operator.methodcaller)
 def _native(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     return fn(*args, **kwargs)
 
@@ -194,14 +185,6 @@ def _apply_getter(rec: Recorder, fn: Any, getter: Any, obj: Any, /) -> Any:
 def _count(rec: Recorder, fn: Any, counts: Any, iterable: Any, /) -> None:
     for item in iterate(rec, iterable):
         rec.call(operator.setitem, counts, item, rec.call(operator.add, rec.call(dict.get, counts, item, 0), 1))
-
-
-@lookaside(builtins.__import__)
-def _import(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # Loading a module happens once in eager too, so there is nothing to replay.
-    module = fn(*args, **kwargs)
-    rec.read_variable(sys.modules, getattr(module, "__name__", ""))
-    return module
 
 
 @lookaside(type(functools.cache(print)).__call__)
@@ -231,10 +214,14 @@ def _signature(rec: Recorder, fn: Any, target: Any, /, **options: Any) -> Any:
     function = rec.shadows.attribute(target, "__func__") if bound else target
     if type(function) is not types.FunctionType or options:
         return rec.enter(fn, target, **options)
-    while (inner := rec.call(getattr, function, "__wrapped__", None)) is not None and type(inner) is types.FunctionType:
+    while (stated := rec.call(getattr, function, "__signature__", None)) is None:
+        if type(inner := rec.call(getattr, function, "__wrapped__", None)) is not types.FunctionType:
+            break
         function = inner
+    if stated is not None:
+        return rec.enter(fn, target)
     rec.shadows.attribute(function, "__code__")
-    for name in ("__defaults__", "__kwdefaults__"):
+    for name in ("__defaults__", "__kwdefaults__", "__annotations__"):
         rec.shadows.expand(rec.shadows.attribute(function, name))
     return fn(target)
 

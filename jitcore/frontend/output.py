@@ -13,7 +13,7 @@ import warnings
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from jitcore.frontend import data, kinds, tensors
+from jitcore.frontend import data, kinds, surroundings, tensors
 from jitcore.frontend.epilogue import Effect
 from jitcore.frontend.iteration import iterate
 from jitcore.frontend.registry import family, lookaside, methods
@@ -186,6 +186,8 @@ def _write(rec: Recorder, fn: Any, stream: Any, text: str, /) -> int:
 
 @lookaside(warnings.warn)
 def _warn(rec: Recorder, fn: Any, /, message: Any, category: Any = None, stacklevel: int = 1, **options: Any) -> None:
+    if rec.may_catch():
+        surroundings.depend_on(rec, surroundings.raising_filters)
     _say(rec, max(stacklevel - 1, 0), fn, message, category, **options)
 
 

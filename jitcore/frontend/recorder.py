@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jitcore import _torch, modes
-from jitcore.frontend import aliasing, kinds, registry
+from jitcore.frontend import aliasing, kinds, registry, surroundings
 from jitcore.frontend.builder import Builder
 from jitcore.frontend.effects import Effects
 from jitcore.frontend.epilogue import Rebuilder
@@ -20,7 +20,7 @@ from jitcore.frontend.history import History
 from jitcore.frontend.quick_guards import state_guard
 from jitcore.frontend.shadows import Guard, Shadows
 from jitcore.frontend.varying import Varying
-from jitcore.interpreter import MISSING, Frame, Interpreter, introspection, unsupported
+from jitcore.interpreter import MISSING, Frame, Interpreter, introspection, patterns, unsupported
 from jitcore.interpreter.stack import MAX_DEPTH, deep_stack
 from jitcore.ir.printer import tuple_source
 from jitcore.ir.trace import Kind, Location, Node, Op, Trace
@@ -73,6 +73,7 @@ class Recorder(Interpreter):
         self.shadows = Shadows(self.location, self.varying.input_number)
         self.builder = Builder(self)
         self.effects = Effects(self)
+        self.surroundings = surroundings.sample()
         self.refusal: Refusal | None = None
         self.finished = False
         self.start: Location | None = None
@@ -152,7 +153,7 @@ class Recorder(Interpreter):
     def release(self) -> None:
         """Let go of the program's objects. Generators and callbacks that outlive the call go on in eager."""
         self.finished, self.strict = True, False
-        for table in (self.shadows.by_id, self.builder.table, self.builder.inputs):
+        for table in (self.shadows.by_id, self.builder.table, self.builder.inputs, self.surroundings):
             table.clear()
         self.effects = Effects(self)
 
@@ -255,6 +256,11 @@ class Recorder(Interpreter):
 
     def class_attribute(self, cls: type, name: str) -> Any:
         return self.shadows.class_attribute(cls, name)
+
+    def has_flag(self, cls: type, flag: int) -> bool:
+        if kinds.is_builtin_type(cls) or self.finished or not self.shadows.get(cls):
+            return patterns.has_flag(cls, flag)
+        return self.shadows.read_call(patterns.has_flag, cls, flag)
 
     def truth(self, value: Any) -> bool:
         return value if type(value) is bool else super().truth(value)

@@ -39,6 +39,7 @@ class Script:
             named = callable(value) and (kinds.is_singleton(value) or type(value) is type(literal))
             label = str(getattr(value, "__qualname__", "")) if named else ""
             if vars(builtins).get(label) is value:
+                self.namespace[label] = value  # in case the builtin is replaced
                 return label
             name = self._constants[id(value)] = self.names.fresh(hint or label or type(value).__name__)
             self.namespace[name] = value

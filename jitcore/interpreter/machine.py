@@ -9,7 +9,7 @@ from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from jitcore.interpreter import code, exceptions, introspection
+from jitcore.interpreter import code, exceptions, introspection, patterns
 from jitcore.interpreter.frame import MISSING, Exit, Frame, Reraise, Thrown
 
 
@@ -32,6 +32,10 @@ class Interpreter:
     def class_attribute(self, cls: type, name: str) -> Any:
         """What the first class in the MRO that defines `name` holds under it, or MISSING."""
         return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
+
+    def has_flag(self, cls: type, flag: int) -> bool:
+        """A bit of the type's flags, which `abc` can change."""
+        return patterns.has_flag(cls, flag)
 
     def read_variable(self, namespace: dict[str, Any], name: str) -> Any:
         return dict.get(namespace, name, MISSING)

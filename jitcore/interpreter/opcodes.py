@@ -128,8 +128,8 @@ COMMON |= {
     "SET_ADD": collecting(set.add),
     "SET_UPDATE": collecting(set.update),
     "MAP_ADD": collecting(operator.setitem, 2),
-    "MATCH_MAPPING": lambda vm, f, step: f.stack.append(patterns.is_mapping(f.stack[-1])),
-    "MATCH_SEQUENCE": lambda vm, f, step: f.stack.append(patterns.is_sequence(f.stack[-1])),
+    "MATCH_MAPPING": lambda vm, f, step: f.stack.append(vm.has_flag(type(f.stack[-1]), patterns.MAPPING)),
+    "MATCH_SEQUENCE": lambda vm, f, step: f.stack.append(vm.has_flag(type(f.stack[-1]), patterns.SEQUENCE)),
     "MATCH_KEYS": lambda vm, f, step: f.stack.append(patterns.match_keys(vm, *f.stack[-2:])),
     "MATCH_CLASS": pushing(3, lambda vm, step, *operands: patterns.match_class(vm, step.arg, *operands)),
     "RERAISE": lambda vm, f, step: Reraise(f.stack.pop()),
@@ -393,7 +393,7 @@ def _instance(vm: VM, error: Any, role: str) -> Any:
 @opcode("RAISE_VARARGS")
 def _raise(vm: VM, f: Frame, step: Step) -> Reraise:
     if not step.arg:
-        if (current := sys.exception()) is None:
+        if (current := vm.call(sys.exception)) is None:
             raise RuntimeError("No active exception to reraise")
         return Reraise(current)
     error, *cause = f.pop_many(step.arg)

@@ -10,15 +10,11 @@ if TYPE_CHECKING:
     from jitcore.interpreter.machine import Interpreter
 
 # Bits of a type's flags.
-_SEQUENCE, _MAPPING, _MATCHES_ITSELF = 1 << 5, 1 << 6, 1 << 22
+SEQUENCE, MAPPING, _MATCHES_ITSELF = 1 << 5, 1 << 6, 1 << 22
 
 
-def is_sequence(subject: Any) -> bool:
-    return bool(type(subject).__flags__ & _SEQUENCE)
-
-
-def is_mapping(subject: Any) -> bool:
-    return bool(type(subject).__flags__ & _MAPPING)
+def has_flag(cls: type, flag: int) -> bool:
+    return bool(cls.__flags__ & flag)
 
 
 def match_keys(vm: Interpreter, subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -38,7 +34,7 @@ def match_class(vm: Interpreter, count: int, subject: Any, cls: Any, named: tupl
     if not vm.call(isinstance, subject, cls):
         return None
     fields = vm.call(getattr, cls, "__match_args__", MISSING) if count else ()
-    values = [subject] if fields is MISSING and cls.__flags__ & _MATCHES_ITSELF else []
+    values = [subject] if fields is MISSING and has_flag(cls, _MATCHES_ITSELF) else []
     fields = () if fields is MISSING else fields
     if type(fields) is not tuple:
         raise TypeError(f"{cls.__name__}.__match_args__ must be a tuple (got {type(fields).__name__})")

@@ -20,7 +20,7 @@ from jitcore import _torch
 from jitcore.ir import wrapping
 from jitcore.ir.values import storages_of
 from jitcore.runtime import rng
-from jitcore.runtime.region import CompiledRegion
+from jitcore.runtime.region import Backward, CompiledRegion
 from jitcore.runtime.rerun import Rerun, Rerunner
 
 Grads = Sequence[Tensor | None]
@@ -166,7 +166,7 @@ class Pending:
             and all(map(_is_plain, present))
         ):
             backward, laid_out = compiled.backward_for_tensors(grads, self.numbers)
-        if backward is None:
+        if backward is None or (_torch.any_autocast() and self._yields_to_autocast(backward)):
             result = self._run_again().to_inputs(grads, attach.tracked, attach.observable if exact else ())
             self.rerun = None
             self._spend(steps)
@@ -177,6 +177,15 @@ class Pending:
         self._spend(steps)
         with _torch.raw():
             return backward.run(boxed, *self.numbers)
+
+    def _yields_to_autocast(self, backward: Backward) -> bool:
+        """Eager's backward casts its products if it is called under autocast, whatever the forward did."""
+        compiled = self.attach.compiled
+        return (
+            any(map(torch.is_autocast_enabled, backward.float32_products))
+            and not (compiled.communicates or compiled.draws_in_kernels)
+            and not self.attach.rerunner.missing(self._overwritten(range(len(self.inputs))))
+        )
 
     def _check_versions(self, held: Sequence[Any]) -> None:
         attach = self.attach

@@ -23,6 +23,7 @@ from jitcore.runtime.collectives import communicates
 from jitcore.runtime.cotangents import Matcher, Undescribable
 
 _MAX_BACKWARDS = 64
+_PRODUCTS = ("aten.mm.default", "aten.bmm.default", "aten.addmm.default", "aten.baddbmm.default")
 
 
 @dataclass(eq=False)
@@ -63,6 +64,12 @@ class Backward:
     def returns_cotangent(self) -> bool:
         trace = self.joined[-1]
         return not {c.storage for c in trace.inputs[len(self.held) :]}.isdisjoint(r.storage for r in trace.results)
+
+    @cached_property
+    def float32_products(self) -> set[str]:
+        """The types of device on which autocast would lower the precision of one of its ops."""
+        results = (node.result for node in self.joined[-1].nodes if node.op.name in _PRODUCTS)
+        return {result.device.type for result in results if result.dtype is torch.float32}
 
     def holds(self, numbers: Sequence[Any]) -> bool:
         try:

@@ -33,10 +33,14 @@ class Rerunner:
         self.lost = [n for n in self.written if self.source.inputs[n].storages & read]
         self.needed = {n for n, proxy in enumerate(self.source.inputs) if proxy.storages & read}
 
+    def missing(self, overwritten: Sequence[int]) -> list[int]:
+        """The inputs that it needs, and whose values are gone."""
+        return [*self.lost, *(n for n in overwritten if n in self.needed)]
+
     def run(
         self, inputs: Sequence[Tensor], numbers: Sequence[Any], overwritten: Sequence[int], seeds: rng.States
     ) -> Rerun:
-        for position in (*self.lost, *(n for n in overwritten if n in self.needed)):
+        for position in self.missing(overwritten):
             raise RuntimeError(
                 "this backward pass has to run a jitted call again, but one of its inputs has been modified by an "
                 f"inplace operation: {self.source.inputs[position].describe()}"

@@ -245,3 +245,22 @@ def changing_a_saved_input_before_backward_is_detected(jit):
         if tamper:
             x.add_(1)
         yield raised(lambda: backward(out)), w.grad
+
+
+@case
+def the_backward_is_called_under_autocast(jit):
+    f = jit(lambda x, w: (x @ w).tanh())
+    for lowered in (False, True) * 2:
+        x, w = leaf(4, 64), leaf(64, 4)
+        out = f(x, w / 8)
+        with torch.autocast("cpu", enabled=lowered):
+            yield torch.autograd.grad(out, (x, w), torch.randn(4, 4))
+
+
+@case
+def zeros_without_memory_are_an_argument_and_a_cotangent(jit):
+    f, g = jit(lambda x, zeros: x.add_(zeros) + 1), jit(lambda x: x.sin() * 2)
+    for _ in range(3):
+        x = leaf(3)
+        (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+        yield f(torch.randn(3), zeros), torch.autograd.grad(g(x).sgn().sum(), x)[0] + 1
