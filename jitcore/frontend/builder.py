@@ -235,7 +235,8 @@ class Builder:
             return self.define(item), item
 
         node.result, result = capture(result)
-        node.mode, node.writes = watch.mode, values_in((node.writes, watch.writes()))
+        counted = watch.writes()
+        node.mode, node.writes = watch.mode, values_in((node.writes, counted))
         reshaped = watch.reshaped()
         old = [p for p in node.writes if watch.mode.grad and watch.after_requires_grad(p)]
         old += [
@@ -244,8 +245,9 @@ class Builder:
         ]
         irreversible = any(self.is_input_storage(proxy.storage) for proxy in old)
         predictable = any(map(wrapping.is_wrapper, reshaped)) and _follows_from_layouts(node)
+        caught = self.recorder.may_catch()
         node.observed = Observed(
-            watch.tracked, frozenset(tracked), self.recorder.may_catch(), irreversible, watch.communicates, predictable
+            watch.tracked, frozenset(tracked), caught, irreversible, watch.communicates, predictable, counted
         )
         objects = [out for out in node.outputs if not isinstance(out, Proxy)]
         # A Function that stays a source node has computed its numbers from sizes alone.

@@ -196,7 +196,7 @@ def _call_cached(rec: Recorder, fn: Any, cached: Any, /, *args: Any, **kwargs: A
     return rec.shadows.read_call(cached, *args, **kwargs)
 
 
-@lookaside(weakref.ref.__call__, threading.get_ident, threading.current_thread, sys.getrecursionlimit)
+@lookaside(weakref.ref.__call__, threading.get_ident, threading.current_thread)
 def _ask(rec: Recorder, fn: Any, /, *args: Any) -> Any:
     return rec.shadows.read_call(fn, *args) if rec.shadows.reachable(args) else fn(*args)
 

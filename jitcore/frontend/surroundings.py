@@ -10,6 +10,7 @@ from importlib.util import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from jitcore.frontend.registry import lookaside
+from jitcore.interpreter.stack import recursion_limit
 
 if TYPE_CHECKING:
     from jitcore.frontend.recorder import Recorder
@@ -48,6 +49,11 @@ def _handled(rec: Recorder, fn: Any, /) -> Any:
     if error is not None and fn is sys.exc_info:
         rec.shadows.attribute(error, "__traceback__")
     return fn()
+
+
+@lookaside(sys.getrecursionlimit)
+def _recursion_limit(rec: Recorder, fn: Any, /) -> int:
+    return rec.shadows.read_call(recursion_limit)
 
 
 def import_failure(name: str, wanted: tuple[str, ...]) -> str | None:

@@ -46,6 +46,7 @@ class Observed(NamedTuple):
     irreversible: bool = False  # it changed an input in a way that cannot be undone
     communicates: bool = False  # it may run a collective
     predictable: bool = False  # it has to stay opaque, but the layouts of its results follow from its arguments'
+    counted: tuple[Proxy, ...] = ()  # the arguments whose version rose
 
 
 class Variation(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -165,10 +165,20 @@ class Replay:
                 raise Unlowerable("its fake kernel gives wrong strides")
         self._adopt(node, pairs, start, fakes_start, verified=not corrections)
 
+    @contextlib.contextmanager
+    def _counting_writes(self, node: Node) -> Iterator[None]:
+        """Views learn of a write from the version, which fake kernels such as the `_foreach_` ones leave alone."""
+        counted = node.observed.counted if node.observed else ()
+        fakes = [self.fakes[proxy] for proxy in counted if proxy in self.fakes]
+        before = [*map(_torch.version, fakes)]
+        yield
+        _torch.bump_versions([fake for fake, version in zip(fakes, before) if _torch.version(fake) == version])
+
     def _results(self, node: Node) -> list[tuple[Proxy, Any]]:
         wrappers = [self.fakes[value] for value in node.inputs if isinstance(value, Proxy) and value.wrapping]
         before = [*map(wrapping.state, wrappers)]
-        pairs = _pairs(node.result, self._call(node))
+        with self._counting_writes(node):
+            pairs = _pairs(node.result, self._call(node))
         if before != [*map(wrapping.state, wrappers)]:
             raise Unlowerable("it changes a wrapper in place")
         numbers: dict[Value, Any] = {

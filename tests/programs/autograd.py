@@ -264,3 +264,28 @@ def zeros_without_memory_are_an_argument_and_a_cotangent(jit):
         x = leaf(3)
         (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
         yield f(torch.randn(3), zeros), torch.autograd.grad(g(x).sgn().sum(), x)[0] + 1
+
+
+@case
+def a_view_follows_a_foreach_write_to_its_base(jit):
+    @jit
+    def f(x):
+        base = x * 2
+        row = base[-1]
+        torch._foreach_add_([base], [x.sin()], alpha=2)
+        return row + 1
+
+    for _ in range(3):
+        x = leaf(2, 3)
+        yield torch.autograd.grad(f(x).sum(), x)
+
+
+@case
+def a_foreach_write_spoils_a_saved_tensor(jit):
+    f = jit(lambda w: torch._foreach_mul_([w], 2))
+    for _ in range(3):
+        w = leaf(3)
+        loss = w.square().sum()
+        with torch.no_grad():
+            f(w)
+        yield w, raised(loss.backward)

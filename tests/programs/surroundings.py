@@ -149,3 +149,10 @@ def a_class_becomes_abstract(jit):
     Gain.apply = abc.abstractmethod(lambda self: None)
     abc.update_abstractmethods(Gain)
     yield raised(lambda: f(torch.randn(3)))
+
+
+@case
+def the_recursion_limit_is_read(jit):
+    f = jit(lambda x: x + sys.getrecursionlimit())
+    for _ in range(3):
+        yield f(torch.randn(3))
