@@ -289,3 +289,19 @@ def a_foreach_write_spoils_a_saved_tensor(jit):
         with torch.no_grad():
             f(w)
         yield w, raised(loss.backward)
+
+
+@case
+def a_write_gives_a_detached_alias_a_history(jit):
+    @jit
+    def f(x, w):
+        base = x * 2
+        alias = base.detach()
+        alias.sub_(w.sin())
+        return base, alias[1:], alias
+
+    for _ in range(3):
+        w = leaf(3)
+        base, part, alias = f(torch.randn(3), w)
+        yield base, part, alias
+        yield torch.autograd.grad(part.sum() + alias.sum(), w)
