@@ -120,6 +120,12 @@ def without_saved_tensor_hooks() -> Iterator[None]:
             C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
+def register_hook(tensor: torch.Tensor, hook: Any) -> Any:
+    """Torch's own crashes on a view that is unused since its base was written, as it is once dead code is gone."""
+    _ = tensor.grad_fn
+    return torch.Tensor.register_hook(tensor, hook)
+
+
 def hook_table(tensor: Any) -> dict[int, Any]:
     """The dict that `tensor.register_hook` will fill. It outlives the tensor, as the hooks do."""
     hooks: dict[int, Any] = OrderedDict()

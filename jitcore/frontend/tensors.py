@@ -211,7 +211,7 @@ def _call_scripted(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _register_hook(rec: Recorder, fn: Any, tensor: Any, hook: Any) -> Any:
     if rec.dry and rec.shadows.get(tensor):
         rec.stop("planning cannot undo a hook on an argument")
-    handle = call_opaque(rec, fn, tensor, hook)
+    handle = call_opaque(rec, _torch.register_hook, tensor, hook)
     rec.builder.has_hooks = True
     if rec.shadows.get(tensor):
         _mark_irreversible(rec)

@@ -90,11 +90,6 @@ def _lower_span(trace: Trace, span: list[Node], used_later: Any, numbers: Number
                 torch.clear_autocast_cache()
     if any(replay.fakes[proxy].grad_fn is not step for proxy, step in zip(inputs, histories)):
         raise Unlowerable("it rewrites the history of an older tensor", layout_known=True)
-    for node in views:
-        tracked_results = node.observed.tracked_results if node.observed else ()
-        untracked = [replay.fakes[p] for p in node.outputs if p not in tracked_results and p in replay.fakes]
-        if any(fake.requires_grad and fake._base is None for fake in untracked):
-            raise Unlowerable("it returns a detached alias that a write gave a history", node, layout_known=True)
     if not all(is_portable(m.wrapping) for proxy in (*inputs, *outputs) for m in proxy.family if m.wrapping):
         raise Unlowerable("a wrapper whose context holds tensors enters or leaves it")
     forward = Trace("forward", plain_of(inputs), tracer.nodes, plain_of(outputs), trace.names, "lower")

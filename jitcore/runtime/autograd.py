@@ -21,7 +21,7 @@ from jitcore.ir import wrapping
 from jitcore.ir.values import storages_of
 from jitcore.runtime import rng
 from jitcore.runtime.region import Backward, CompiledRegion
-from jitcore.runtime.rerun import Rerun, Rerunner
+from jitcore.runtime.rerun import Listeners, Rerun, Rerunner
 
 Grads = Sequence[Tensor | None]
 
@@ -55,20 +55,26 @@ class Attach:
         self.watched = [n for n, storages in enumerate(self.memory) if storages & saved]
         self.shared = [slot for slot, proxy in enumerate(forward.saved) if proxy in self.visible]
         self.observable = sorted({index for above in self.tape.upstream for index in above})
+        # The outputs that a double backward can pass through, on its way back from the first one's formulas.
+        kept = storages_of(region.forward.saved)
+        self.revisited = [
+            index for index, proxy in enumerate(self.tape.outputs) if index in self.observable or proxy.storages & kept
+        ]
         self.order = sorted(range(len(self.differentiable)), key=lambda index: len(self.tape.upstream[index]))
+
+    @property
+    def unrepeatable(self) -> str | None:
+        """Why the forward cannot run again in eager, if it cannot."""
+        if self.compiled.communicates:
+            return "would repeat its collectives; call the function without jit"
+        if self.compiled.draws_in_kernels:
+            return "cannot draw the numbers that its kernels drew; use fast_random=False"
+        return None
 
     @cached_property
     def rerunner(self) -> Rerunner:
-        if self.compiled.communicates:
-            raise RuntimeError(
-                "this backward pass has to run a jitted call again in eager, which would repeat its collectives; "
-                "call the function without jit"
-            )
-        if self.compiled.draws_in_kernels:
-            raise RuntimeError(
-                "this backward pass has to run a jitted call again in eager, which cannot draw the numbers that its "
-                "kernels drew; use fast_random=False"
-            )
+        if self.unrepeatable:
+            raise RuntimeError(f"this backward pass has to run a jitted call again in eager, which {self.unrepeatable}")
         return Rerunner(self.compiled.region)
 
     def __call__(
@@ -80,12 +86,13 @@ class Attach:
         tracked = [inputs[position] for position in self.tracked]
         if len(results) == 1:
             Compiled.apply([pending, results], *tracked)
-            return
-        stand_ins = Compiled.apply([pending, [result.detach() for result in results]], *tracked)
-        for index in self.order:
-            above = [results[other] for other in self.tape.upstream[index]]
-            Tap.apply([pending, index, results[index]], stand_ins[index], *above)
-        pending.observable = [(weakref.ref(results[i]), _torch.hook_table(results[i])) for i in self.observable]
+        else:
+            stand_ins = Compiled.apply([pending, [result.detach() for result in results]], *tracked)
+            for index in self.order:
+                above = [results[other] for other in self.tape.upstream[index]]
+                Tap.apply([pending, index, results[index]], stand_ins[index], *above)
+        for index in self.revisited:
+            pending.listeners[index] = Listeners(weakref.ref(results[index]), _torch.hook_table(results[index]))
 
 
 def _alias(tensor: Tensor) -> Tensor:
@@ -116,16 +123,17 @@ class Pending:
         self.inputs = [self.watched[n][0] if t.is_leaf else _untied(t) for n, t in enumerate(inputs)]
         self.spent = 0
         self.numbers: Sequence[Any] = ()  # the values of the region's symbols
-        self.observable: list[tuple[Any, dict[int, Any]]] = []
+        self.listeners: dict[int, Listeners] = {}
         self.task, self.exact = -1, False
         self.rerun: Rerun | None = None
 
     def _is_observed(self) -> bool:
         """Whether this backward pass shows anybody the gradient of an output that other outputs were computed from."""
-        if self.observable and self.task != (task := _torch.graph_task()):
+        if self.attach.observable and self.task != (task := _torch.graph_task()):
             self.task, self.rerun = task, None
-            alive = [tensor for reference, _ in self.observable if (tensor := reference()) is not None]
-            self.exact = any(hooks for _, hooks in self.observable) or any(tensor.retains_grad for tensor in alive)
+            observable = [self.listeners[index] for index in self.attach.observable]
+            alive = [tensor for reference, _ in observable if (tensor := reference()) is not None]
+            self.exact = any(hooks for _, hooks in observable) or any(tensor.retains_grad for tensor in alive)
             if not self.exact and (requested := _torch.requested_gradients()) != []:
                 # An edge, or an output that was since overwritten, can stand for one of ours.
                 self.exact = requested is None or any(
@@ -142,6 +150,8 @@ class Pending:
                 raise RuntimeError(_FREED)
             overwritten = self._overwritten(range(len(self.inputs)))
             self.rerun = self.attach.rerunner.run(self.inputs, self.numbers, overwritten, self.seeds)
+            if torch.is_grad_enabled():
+                self.rerun.relay(self.listeners)
         return self.rerun
 
     def through_tap(self, index: int, grad: Tensor | None) -> Grads:
@@ -180,10 +190,9 @@ class Pending:
 
     def _yields_to_autocast(self, backward: Backward) -> bool:
         """Eager's backward casts its products if it is called under autocast, whatever the forward did."""
-        compiled = self.attach.compiled
         return (
             any(map(torch.is_autocast_enabled, backward.float32_products))
-            and not (compiled.communicates or compiled.draws_in_kernels)
+            and not self.attach.unrepeatable
             and not self.attach.rerunner.missing(self._overwritten(range(len(self.inputs))))
         )
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from jitcore import codegen, modes
+from jitcore import _torch, codegen, modes
 from jitcore.ir.trace import is_view
 from jitcore.lowering import Region
 from jitcore.runtime import rng
@@ -17,10 +18,27 @@ from jitcore.runtime import rng
 Grads = Sequence[Tensor | None]
 
 
+class Listeners(NamedTuple):
+    """Those who are told an output's gradient."""
+
+    tensor: Callable[[], Tensor | None]  # a weak reference, for `retain_grad`
+    hooks: dict[int, Any]
+
+    def tell(self, muted: list[bool], grad: Tensor | None) -> Tensor | None:
+        if muted or grad is None:
+            return None
+        for hook in list(self.hooks.values()):
+            grad = grad if (changed := hook(grad)) is None else changed
+        if (tensor := self.tensor()) is not None and tensor.retains_grad:
+            tensor.grad = grad.clone() if tensor.grad is None else tensor.grad + grad
+        return grad
+
+
 class Rerunner:
     def __init__(self, region: Region) -> None:
         self.source = region.source
         self.function = codegen.to_function(region.source)
+        self.tracked = [self.source.inputs.index(proxy) for proxy in region.tape.inputs] if region.tape else []
         nodes, written = region.forward.nodes, region.forward.written()
         self.written = {n for n, proxy in enumerate(self.source.inputs) if proxy.storages & written}
         # An input that the region overwrites is lost. That is no matter if, like a running mean, it feeds only itself.
@@ -53,6 +71,8 @@ class Rerunner:
                 t.detach().clone() if n in self.written else t.view_as(t) if t.requires_grad else t
                 for n, t in enumerate(inputs)
             ]
+            for n in (n for n in self.tracked if not aliases[n].requires_grad):  # it has been frozen since
+                aliases[n] = aliases[n].detach().requires_grad_()
         now = rng.save(generator for generator, _ in seeds)
         rng.restore(seeds)
         try:
@@ -67,10 +87,18 @@ class Rerun:
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self.inputs, self.outputs = inputs, outputs
+        self._muted: list[bool] = []  # the hooks share this, since one that held `self` would make a cycle
+
+    def relay(self, listeners: Mapping[int, Listeners]) -> None:
+        """A later backward that comes through these outputs would, in eager, come through the real ones."""
+        for index, each in listeners.items():
+            _torch.register_hook(self.outputs[index], partial(each.tell, self._muted))
 
     def _grad(self, seeds: dict[int, Tensor], targets: list[Tensor], forced: dict[int, Tensor | None]) -> Grads:
         """`forced` is what flows on from some outputs, in place of what reaches them."""
         with ExitStack() as hooks:
+            self._muted.append(True)
+            hooks.callback(self._muted.pop)
             for index, grad in forced.items():
                 output: Any = self.outputs[index]
 

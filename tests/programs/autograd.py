@@ -305,3 +305,90 @@ def a_write_gives_a_detached_alias_a_history(jit):
         base, part, alias = f(torch.randn(3), w)
         yield base, part, alias
         yield torch.autograd.grad(part.sum() + alias.sum(), w)
+
+
+@case
+def a_view_keeps_its_hook_for_uses_before_a_write_without_grad(jit):
+    @jit
+    def f(view, base):
+        early = view.sum()
+        with torch.no_grad():
+            base.mul_(2)
+        return early + 5 * view.sum()
+
+    for _ in range(3):
+        w = leaf(2, 3)
+        view = w[0]
+        view.register_hook(lambda grad: 3 * grad)
+        yield torch.autograd.grad(f(view, w), w)
+
+
+@case
+def a_hook_on_a_view_whose_last_use_is_dead(jit):
+    @jit
+    def f(x):
+        view = x[0]
+        x.mul_(2)
+        view + 1
+        view.register_hook(lambda grad: 3 * grad)
+        return view.sum()
+
+    for _ in range(3):
+        w = leaf(2, 3)
+        yield torch.autograd.grad(f(w + 1), w)
+
+
+@case
+def a_double_backward_meets_the_hooks_of_outputs_again(jit):
+    @jit
+    def f(x):
+        hidden = x.sin()
+        return hidden, (hidden * x).tanh()
+
+    for _ in range(3):
+        x = leaf(3)
+        hidden, out = f(x)
+        hidden.register_hook(lambda grad: 2 * grad)
+        out.register_hook(lambda grad: 3 * grad)
+        out.retain_grad()
+        del hidden
+        (first,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+        (first.square().sum() + out.sum()).backward()
+        yield first, x.grad, out.grad
+
+
+@case
+def a_write_to_an_expanded_result_is_differentiated(jit):
+    f = jit(lambda x: (x * 2).expand(3, 3))
+    for _ in range(3):
+        x, w = leaf(3), leaf()
+        out = f(x)
+        out[0, 1] = w
+        yield out, torch.autograd.grad((out * torch.arange(9).view(3, 3)).sum(), (x, w))
+
+
+@case
+def a_view_loses_its_history_with_a_base_that_is_written_and_detached(jit):
+    @jit
+    def f(x):
+        base = x * 2
+        row = base[0]
+        base.add_(x)
+        base.detach_()
+        return row
+
+    for _ in range(3):
+        x = leaf(2, 3)
+        yield torch.autograd.grad(f(x).sum() + x.sum(), x)
+
+
+@case
+def a_double_backward_after_a_weight_is_frozen(jit):
+    f = jit(lambda x, w: (x * w).tanh().sum())
+    for _ in range(3):
+        x, w = leaf(3), leaf(3)
+        out = f(x, w)
+        w.requires_grad_(False)
+        (first,) = torch.autograd.grad(out, x, create_graph=True)
+        first.square().sum().backward()
+        yield x.grad, w.grad
