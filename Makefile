@@ -7,7 +7,7 @@ WORKERS ?= 2
 export PYTHONPATH := $(CURDIR)
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test lint bench test-random test-ops test-matrix test-nvfuser test-install bench-latency
+.PHONY: demo test lint bench test-random test-histories test-ops test-matrix test-nvfuser test-install bench-latency
 
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -36,6 +36,9 @@ test-install:
 
 test-random: $(READY)
 	$(RUN) tests/random_programs.py 10000
+
+test-histories: $(READY)
+	$(RUN) tests/random_histories.py 10000
 
 test-ops: $(READY)
 	JITCORE_ALL_OPS=1 $(RUN) -m pytest -q -n 2 tests/test_operators.py

@@ -4,6 +4,9 @@
 with and without grad, Functions, hooks and value checks, on arguments that share memory or have a history. The last
 lines may run outside the jitted function, on what it returned.
 
+A backward may refuse memory that was overwritten, where docs/semantics.md says so. That is counted, and is a fault
+if it happens to more than one program in twenty.
+
     python tests/random_histories.py COUNT [FIRST_SEED] [EXECUTOR]
 """
 
@@ -15,8 +18,7 @@ import warnings
 import conftest  # noqa: F401  (sets up Triton's interpreter when run as a script)
 import oracle
 import torch
-import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+import torch.utils.checkpoint
 
 import jitcore
 
@@ -26,14 +28,14 @@ ALIASES = [
     "{a}.reshape(-1)[3:6]", "Reverse.apply({a})", "untracked(lambda: {a}[:])", "{a}.detach().requires_grad_()",
 ]  # fmt: skip
 NEW = [
-    "{a} + {b}", "{a} + {b}", "{a} * 2", "{a} * {b}", "{a}.clone()", "{a}.sum(0)", "{a}.relu()", "{a}.sin()", "{a}.tanh()",
-    "{a} @ {b}", "torch.zeros_like({a})", "Square.apply({a})", "untracked(lambda: {a} + {b})",
+    "{a} + {b}", "{a} + {b}", "{a} * 2", "{a} * {b}", "{a}.clone()", "{a}.sum(0)", "{a}.relu()", "{a}.sin()",
+    "{a}.tanh()", "{a} @ {b}", "torch.zeros_like({a})", "Square.apply({a})", "untracked(lambda: {a} + {b})",
     "({a} + 1 if {b}.sum() > 0.01 else {a} * 2)", "{a}[{a} > 0.01].sum() + {b}",
-    "checkpoint(lambda x: (x * 2).sin(), {a} + 1, use_reentrant=False)",
+    "torch.utils.checkpoint.checkpoint(lambda x: (x * 2).sin(), {a} + 1, use_reentrant=False)",
 ]  # fmt: skip
 STATEMENTS = [
     "{a}.add_({b})", "{a}.add_({b} * 2)", "{a}.mul_(2)", "{a}.mul_({b} + 1)", "{a}.copy_({b} * 2)", "{a}.zero_()",
-    "{a}[{n}] = {b}[0] * 2", "{a}[0] = 1", "{a} += 1", "F.relu({a}, inplace=True)", "{a}.tanh_()",
+    "{a}[{n}] = {b}[0] * 2", "{a}[0] = 1", "{a} += 1", "{a}.relu_()", "{a}.tanh_()",
     "{a}.masked_fill_({b} > 0.01, 2)", "{a}[[0, 2]] += 1", "{a}[{a} > 0.01] = 3", "torch._foreach_mul_([{a}], 2)",
     "torch._foreach_add_([{a}], [{b} * 2])", "torch.add({b}, 1, out={a})", "Double.apply({a})",
     "untracked(lambda: {a}.mul_(2))", "untracked(lambda: {a}.add_({b} * 2))", "{a}.detach_()", "{a}.t_()",
@@ -109,6 +111,8 @@ def as_program(before, inside, results, after, calls, twice):
         def edit(code):  # with `detach`, eager notices a write to what it saved
             return code.replace(".data", ".detach()") if picky else code
 
+        assert not (picky and twice and ".data" in source)
+
         def picky_hook(x):
             assert not x._is_view() or any(x.untyped_storage() is t.untyped_storage() for t in arguments)
             hook(x)
@@ -176,7 +180,7 @@ def generate(rng):
 
 
 def check(rng, executor="torch"):
-    """False if the backward refuses overwritten memory that eager lets pass, as docs/semantics.md says it may."""
+    """False if the backward refuses."""
     program = generate(rng)
     if not is_sound(program):  # on another branch
         return check(rng, executor)
@@ -192,19 +196,21 @@ def check(rng, executor="torch"):
 
 
 def main(count, first=0, executor="torch"):
-    warnings.simplefilter("ignore")
-    warnings.simplefilter("error", jitcore.KernelWarning)
     failures = refusals = 0
-    for seed in range(int(first), int(first) + int(count)):
+    for seed in range(first, first + count):
         try:
             refusals += not check(random.Random(seed), executor)
         except Exception as error:
             failures += 1
-            print(f"seed {seed}: {type(error).__name__}: {error}", *error.__notes__, sep="\n", flush=True)
+            print(
+                f"seed {seed}: {type(error).__name__}: {error}", *getattr(error, "__notes__", ()), sep="\n", flush=True
+            )
         oracle.kernel_watch.LAUNCHES.clear()
-    print(f"{int(count) - failures - refusals} of {count} random histories match eager, and {refusals} are refused")
-    return int(failures > 0)
+    print(f"{count - failures - refusals} of {count} random histories match eager, and {refusals} are refused")
+    return int(failures > 0 or 20 * refusals > count)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("error", jitcore.KernelWarning)
+    sys.exit(main(*map(int, sys.argv[1:3]), *sys.argv[3:]))

@@ -1,4 +1,5 @@
 import pytest
+import random_histories
 import random_programs
 
 hypothesis = pytest.importorskip("hypothesis")
@@ -24,3 +25,8 @@ def test_a_random_program_matches_eager_as_its_sizes_change(rng):
 @hypothesis.given(hypothesis.strategies.randoms(use_true_random=True))
 def test_a_random_program_matches_eager_as_cpp(rng):
     random_programs.check(rng, rng.random() < 0.2, ["cpp"])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "error::jitcore.KernelWarning")
+def test_random_histories_match_eager():
+    assert random_histories.main(150) == 0

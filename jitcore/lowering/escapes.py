@@ -28,9 +28,9 @@ def _check_writes(nodes: list[Node], older: set[Storage]) -> None:
     for node in nodes:
         assert node.mode and node.observed
         tracked = node.observed.tracked if node.mode.grad else {}
-        if tracked and any(proxy.storage in older for proxy in node.writes):
-            if node.op.bodies or not node.outputs or any(proxy in tracked for proxy in node.writes):
-                raise _keep_opaque("it rewrites the history of an older tensor", node)
+        changes_history = node.op.bodies or not node.outputs or any(proxy in tracked for proxy in node.writes)
+        if tracked and changes_history and any(proxy.storage in older for proxy in node.writes):
+            raise _keep_opaque("it rewrites the history of an older tensor", node)
         # Even without grad, a write gives each view of that memory a new `grad_fn`, without the old one's hooks.
         if any(proxy.storage in differentiated for proxy in node.observed.counted):
             raise _keep_opaque("it overwrites an older tensor that has been differentiated through", node)

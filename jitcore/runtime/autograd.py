@@ -39,9 +39,11 @@ _HELD_BY_US = (
 class Attach:
     """The op that gives a region's outputs their history."""
 
-    def __init__(self, compiled: CompiledRegion, on_overwritten_input: Callable[[], None]) -> None:
+    def __init__(
+        self, compiled: CompiledRegion, copied: Sequence[int], on_overwritten_input: Callable[[], None]
+    ) -> None:
         assert compiled.tape
-        self.compiled, self.tape = compiled, compiled.tape
+        self.compiled, self.tape, self.copied = compiled, compiled.tape, copied
         self.natural = self.tape.natural
         self.on_overwritten_input = on_overwritten_input
         forward, region = compiled.stages[-1], compiled.region
@@ -75,13 +77,22 @@ class Attach:
     def rerunner(self) -> Rerunner:
         if self.unrepeatable:
             raise RuntimeError(f"this backward pass has to run a jitted call again in eager, which {self.unrepeatable}")
-        return Rerunner(self.compiled.region)
+        return Rerunner(self.compiled.region, self.copied)
 
     def __call__(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], saved: list[Any], seeds: Any = (), numbers: Any = ()
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        saved: list[Any],
+        seeds: Any = (),
+        numbers: Any = (),
+        copies: Sequence[Tensor] = (),
     ) -> None:
         pending = Pending(self, inputs, outputs, saved, seeds)
         pending.numbers = numbers
+        if copies:
+            for position, copy in zip(self.copied, copies):
+                pending.inputs[position] = copy
         results = [outputs[position] for position in self.differentiable]
         tracked = [inputs[position] for position in self.tracked]
         if len(results) == 1:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 from jitcore import _torch
 from jitcore.executors.selection import Selection
@@ -20,9 +21,11 @@ from jitcore.pipeline import Pipeline
 from jitcore.runtime import rng
 from jitcore.runtime.autograd import Attach
 from jitcore.runtime.region import CompiledRegion
+from jitcore.runtime.rerun import worth_copying
 
 _FEW_OPS = 6
 _COUNT_WRITES = Op("count_writes", _torch.bump_versions, Kind.OPAQUE)
+_COPY_STATE = Op("copy_state", lambda *tensors: [tensor.clone() for tensor in tensors], Kind.OPAQUE)
 
 
 def _names_used(nodes: list[Node]) -> set[str]:
@@ -65,6 +68,7 @@ class Compilation:
         if self.guards:
             self.source = replace(source, prologue=f"{source.prologue}\n\n{self.guards}")
         self.regions = [part for part in self.parts if isinstance(part, CompiledRegion)]
+        self._state = storages_of(source.inputs) & source.written()
         self.executed = free_dead_values(self._splice(-1, "attach", self._attached))
 
     def _splice(
@@ -125,19 +129,16 @@ class Compilation:
             nodes.insert(
                 0, Node(Op(names.fresh("rng_state"), partial(rng.save, self.generators), Kind.OPAQUE), (), {}, seeds[0])
             )
-        op = Op(names.fresh("attach_backward"), Attach(compiled, self._on_overwritten_input), Kind.OPAQUE)
+        options: dict[str, Any] = {"numbers": region.symbols} if region.symbols else {}
+        if copied := worth_copying(region, self._state):
+            options["copies"] = Value(names.fresh("copies"))
+            originals = tuple(region.source.inputs[position] for position in copied)
+            nodes.insert(0, Node(_COPY_STATE, originals, {}, options["copies"]))
+        op = Op(names.fresh("attach_backward"), Attach(compiled, copied, self._on_overwritten_input), Kind.OPAQUE)
         assert self.source.ambient
         mode = self.source.ambient._replace(grad=True, inference=False)
-        numbers = {"numbers": region.symbols} if region.symbols else {}
-        return [
-            *nodes,
-            Node(
-                op,
-                (region.source.inputs, compiled.renaming(region.outputs), list(trace.saved), *seeds),
-                numbers,
-                mode=mode,
-            ),
-        ]
+        args = (region.source.inputs, compiled.renaming(region.outputs), list(trace.saved), *seeds)
+        return [*nodes, Node(op, args, options, mode=mode)]
 
     @cached_property
     def unlowered(self) -> Trace:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,11 +12,15 @@ import torch
 from torch import Tensor
 
 from jitcore import _torch, codegen, modes
+from jitcore.ir import layout
+from jitcore.ir.sizes import hints
 from jitcore.ir.trace import is_view
+from jitcore.ir.values import Storage, storages_of
 from jitcore.lowering import Region
 from jitcore.runtime import rng
 
 Grads = Sequence[Tensor | None]
+_MAX_COPY = 1 << 20  # bytes
 
 
 class Listeners(NamedTuple):
@@ -34,26 +39,47 @@ class Listeners(NamedTuple):
         return grad
 
 
+def _needed(region: Region) -> set[int]:
+    """The inputs whose values its gradients depend on."""
+    assert region.tape
+    nodes = region.forward.nodes
+    # A batch norm that updates its running statistics does not use them.
+    statistics = {node: storages_of(node.writes) for node in nodes if "batch_norm" in node.op.name}
+    live = storages_of(region.tape.outputs) | storages_of(region.forward.saved).difference(*statistics.values())
+    for node in reversed(nodes):
+        if storages_of((*node.outputs, *node.writes)) & live and (node.writes or not is_view(node)):
+            live |= storages_of(node.inputs).difference(statistics.get(node, ()))
+    return {n for n, proxy in enumerate(region.source.inputs) if proxy.storages & live}
+
+
+def worth_copying(region: Region, state: set[Storage]) -> list[int]:
+    """The small inputs that running again needs and that each call overwrites, like the vectors of a spectral norm."""
+    assert region.tape
+    inputs = region.source.inputs
+    sharing = Counter(proxy.storage for proxy in inputs)
+    small = {
+        n
+        for n, proxy in enumerate(inputs)
+        if proxy.storage in state and sharing[proxy.storage] == 1 and proxy not in region.tape.inputs
+        if not proxy.wrapping and proxy.nbytes <= _MAX_COPY and layout.is_dense(*map(hints, proxy.layout))
+    }
+    return sorted(small and small & _needed(region))
+
+
 class Rerunner:
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, copied: Collection[int]) -> None:
+        """It is given copies of the `copied` inputs, made before the region ran."""
+        assert region.tape
         self.source = region.source
         self.function = codegen.to_function(region.source)
-        self.tracked = [self.source.inputs.index(proxy) for proxy in region.tape.inputs] if region.tape else []
-        nodes, written = region.forward.nodes, region.forward.written()
+        self.tracked = [self.source.inputs.index(proxy) for proxy in region.tape.inputs]
+        written = region.forward.written()
         self.written = {n for n, proxy in enumerate(self.source.inputs) if proxy.storages & written}
-        # An input that the region overwrites is lost. That is no matter if, like a running mean, it feeds only itself.
-        read = {
-            value.storage
-            for node in nodes
-            for value in node.inputs
-            if not is_view(node) and all(value.storage is not proxy.storage for proxy in node.writes)
-        }
-        self.lost = [n for n in self.written if self.source.inputs[n].storages & read]
-        self.needed = {n for n, proxy in enumerate(self.source.inputs) if proxy.storages & read}
+        self.needed = _needed(region).difference(copied)
 
     def missing(self, overwritten: Sequence[int]) -> list[int]:
         """The inputs that it needs, and whose values are gone."""
-        return [*self.lost, *(n for n in overwritten if n in self.needed)]
+        return sorted(self.needed & {*self.written, *overwritten})
 
     def run(
         self, inputs: Sequence[Tensor], numbers: Sequence[Any], overwritten: Sequence[int], seeds: rng.States

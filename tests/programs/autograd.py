@@ -392,3 +392,31 @@ def a_double_backward_after_a_weight_is_frozen(jit):
         (first,) = torch.autograd.grad(out, x, create_graph=True)
         first.square().sum().backward()
         yield x.grad, w.grad
+
+
+@case
+def a_gradient_penalty_through_spectral_norms(jit):
+    norms = nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm
+    critic = nn.Sequential(norms[0](nn.Linear(3, 4)), nn.BatchNorm1d(4), nn.Tanh(), norms[1](nn.Linear(4, 2)))
+    f = jit(critic)
+    for _ in range(4):
+        x, other = leaf(5, 3), leaf(5, 3)
+        out, later = f(x), f(other)
+        (first,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+        yield first, torch.autograd.grad(first.square().sum() + later.square().sum(), [*critic.parameters()])
+
+
+@case
+def a_double_backward_sees_state_as_its_forward_did(jit):
+    @jit
+    def f(x, scale, average):
+        out = (x * (scale + 1)).sin()
+        scale.mul_(2)
+        average.copy_(0.9 * average + 0.1 * out.detach().sum())
+        return out
+
+    scale, average = torch.ones(3), torch.zeros(1 << 19)  # too large to copy, and no gradient needs it
+    for _ in range(3):
+        x = leaf(3)
+        (first,) = torch.autograd.grad(f(x, scale, average).sum(), x, create_graph=True)
+        yield first, torch.autograd.grad(first.square().sum(), x), scale, average
