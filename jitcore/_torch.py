@@ -259,6 +259,11 @@ def schema(op: Any) -> Any:
     return op._schema
 
 
+def schemas(operator: str) -> list[Any]:
+    """Those of all its overloads, or none for a name that is not an operator's."""
+    return C._jit_get_schemas_for_operator(operator)
+
+
 def operator_name(fn: Any) -> str:
     """Such as "aten::add" for one of `torch.ops`, and empty for any other callable."""
     if isinstance(fn, OpOverload):

@@ -14,6 +14,7 @@ from jitcore import _torch
 from jitcore.frontend import data, kinds, reach
 from jitcore.frontend.builder import Watch, needs_value, opaque
 from jitcore.frontend.registry import family, lookaside
+from jitcore.frontend.writes import silent_writes
 from jitcore.interpreter import MISSING
 from jitcore.ir import checks
 from jitcore.ir.trace import Kind, Node
@@ -54,8 +55,6 @@ _UNRECORDABLE = _names(
 # These act on the tensor object or its place in the autograd graph.
 _GRAPH_EDITS = _names("requires_grad_ detach_ retain_grad register_hook setattr set_")
 _READ_OFFSET = _names("storage_offset set_ as_strided as_strided_ as_strided_copy as_strided_scatter")
-_IN_PLACE_OPERATORS = _names("setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift")
-_KEEP_STATISTICS = ("batch_norm", "instance_norm")
 _SIDE_EFFECTS = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "profiler")
 
 
@@ -80,28 +79,6 @@ def _is_leaf(leaf: Any) -> bool:
 def is_argument(rec: Recorder, value: Any) -> bool:
     """Whether an op can be given `value` without running the program's code."""
     return all(_is_leaf(leaf) for leaf in leaves(data.unpacked(rec, value)))
-
-
-def _silent_writes(fn: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """Tensors that a call may write without counting a version: running statistics, and inference tensors."""
-    tensors = [leaf for leaf in leaves((args, kwargs)) if kinds.is_tensor(leaf)]
-    if any(kind in name for kind in _KEEP_STATISTICS) and not any(
-        flag is False for flag in (kwargs.get("training"), *args[5:6])
-    ):
-        return [t for t in tensors[1:] if not t.requires_grad]
-    if not any(t.is_inference() for t in tensors):
-        return []
-    if kinds.is_a(fn, (_torch.OpOverload, _torch.OpOverloadPacket)):
-        overloads = [fn] if kinds.is_a(fn, _torch.OpOverload) else [getattr(fn, each) for each in fn.overloads()]
-        return tensors if any(_torch.schema(overload).is_mutable for overload in overloads) else []
-    in_place = name.strip("_") in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-    if name.startswith("embedding"):  # `max_norm` rescales the table
-        return tensors if kwargs.get("max_norm") or any(type(arg) is float for arg in args[3:4]) else []
-    if in_place and name.startswith(("_foreach", "_fused", "_amp")):
-        return tensors
-    if in_place or kwargs.get("inplace") or (type(fn) is types.FunctionType and any(arg is True for arg in args)):
-        return tensors[:1]
-    return list(leaves(kwargs.get("out", ())))
 
 
 def _guard_offsets(rec: Recorder, tensor: Any) -> None:
@@ -147,7 +124,7 @@ def call(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if name in _GRAPH_EDITS and rec.dry and rec.shadows.get(args[0]):
         rec.stop(f"planning cannot undo {name} on an argument")
     try:
-        result = builder.record(op, plain, lambda: rec.native(fn, *args, **kwargs), _silent_writes(fn, name, *plain))
+        result = builder.record(op, plain, lambda: rec.native(fn, *args, **kwargs), silent_writes(fn, *plain))
     except Exception as error:
         if any(
             type(t) is _torch.FakeTensor or t.is_meta for t in filter(kinds.is_tensor, leaves(plain))

@@ -87,7 +87,8 @@ class Rerunner:
         for position in self.missing(overwritten):
             raise RuntimeError(
                 "this backward pass has to run a jitted call again, but one of its inputs has been modified by an "
-                f"inplace operation: {self.source.inputs[position].describe()}"
+                f"inplace operation: {self.source.inputs[position].describe()}. Write to a copy of it, or call "
+                "the function without jit"
             )
         ambient = self.source.ambient
         assert ambient

@@ -171,3 +171,30 @@ def writing_to_an_expanded_input_is_refused(jit):
         yield f(torch.randn(2, 3), torch.randn(2, 3))
         row = torch.randn(3)
         yield raised(lambda: f(row.expand(2, 3), torch.randn(2, 3))), row
+
+
+_library = torch.library.Library("uncounted", "FRAGMENT")
+_library.define("bump(Tensor x, Tensor(a!) state) -> ()")
+_library.impl("bump", lambda x, state: (state.data.add_(x), None)[1], "CPU")
+
+
+@case
+def writes_that_count_no_version_happen_once_before_a_failed_check(jit):
+    weight, momentum, total, scale = torch.ones(4), torch.zeros(4), torch.zeros(4), torch.ones(1)
+    optimizer = {"weight_decay": 0.0, "momentum": 0.9, "lr": 0.1, "dampening": 0.0}
+    flags = dict.fromkeys(("nesterov", "maximize", "is_first_step"), False)
+    on, low, high, zero = torch.ones(1).long(), torch.zeros(()), torch.ones(()), torch.zeros(1).int()
+    writes = [
+        lambda x: torch._fused_sgd_([weight], [x], [momentum], **optimizer, **flags),
+        lambda x: torch.fused_moving_avg_obs_fake_quant(x, on, on, low, high, scale, zero, 0.1, 0, 255, -1),
+        lambda x: torch.ops.uncounted.bump(x, state=total),
+    ]
+    for write in writes:
+
+        @jit
+        def f(x, write=write):
+            write(x)
+            return x + 1 if x.sum() > 0 else x * 2
+
+        for sign in (1, 1, -1, 1, -1, -1):
+            yield f(torch.rand(4) * sign), weight, momentum, total, low, high
