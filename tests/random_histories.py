@@ -13,12 +13,12 @@ if it happens to more than one program in twenty.
 import functools
 import random
 import sys
-import warnings
 
 import conftest  # noqa: F401  (sets up Triton's interpreter when run as a script)
 import oracle
 import torch
 import torch.utils.checkpoint
+from random_programs import count_failures
 
 import jitcore
 
@@ -196,21 +196,14 @@ def check(rng, executor="torch"):
 
 
 def main(count, first=0, executor="torch"):
-    failures = refusals = 0
-    for seed in range(first, first + count):
-        try:
-            refusals += not check(random.Random(seed), executor)
-        except Exception as error:
-            failures += 1
-            print(
-                f"seed {seed}: {type(error).__name__}: {error}", *getattr(error, "__notes__", ()), sep="\n", flush=True
-            )
-        oracle.kernel_watch.LAUNCHES.clear()
-    print(f"{count - failures - refusals} of {count} random histories match eager, and {refusals} are refused")
+    matched = []
+    failures = count_failures(
+        lambda seed: matched.append(check(random.Random(seed), executor)), range(first, first + count)
+    )
+    refusals = matched.count(False)
+    print(f"{matched.count(True)} of {count} random histories match eager, and {refusals} are refused")
     return int(failures > 0 or 20 * refusals > count)
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    warnings.simplefilter("error", jitcore.KernelWarning)
     sys.exit(main(*map(int, sys.argv[1:3]), *sys.argv[3:]))

@@ -253,19 +253,27 @@ def _check(rng, vary, executors):
             raise
 
 
-def main(count, first=0, step=1):
-    warnings.simplefilter("ignore")
-    warnings.simplefilter("error", jitcore.KernelWarning)
+def count_failures(check_seed, seeds):
     failures = 0
-    for seed in range(first, first + count * step, step):
-        try:
-            check(random.Random(seed), seed % 10 == 0, ("torch", "triton", *["cpp"] * (seed % 7 == 0 and ON_CPU)))
-        except Exception as error:
-            failures += 1
-            print(
-                f"seed {seed}: {type(error).__name__}: {error}", *getattr(error, "__notes__", ()), sep="\n", flush=True
-            )
-        oracle.kernel_watch.LAUNCHES.clear()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("error", jitcore.KernelWarning)
+        for seed in seeds:
+            try:
+                check_seed(seed)
+            except Exception as error:
+                failures += 1
+                notes = getattr(error, "__notes__", ())
+                print(f"seed {seed}: {type(error).__name__}: {error}", *notes, sep="\n", flush=True)
+            oracle.kernel_watch.LAUNCHES.clear()
+    return failures
+
+
+def main(count, first=0, step=1):
+    def check_seed(seed):
+        check(random.Random(seed), seed % 10 == 0, ("torch", "triton", *["cpp"] * (seed % 7 == 0 and ON_CPU)))
+
+    failures = count_failures(check_seed, range(first, first + count * step, step))
     print(f"{count - failures} of {count} random programs match eager")
     return int(failures > 0)
 

@@ -27,6 +27,5 @@ def test_a_random_program_matches_eager_as_cpp(rng):
     random_programs.check(rng, rng.random() < 0.2, ["cpp"])
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning", "error::jitcore.KernelWarning")
 def test_random_histories_match_eager():
     assert random_histories.main(150) == 0

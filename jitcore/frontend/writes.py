@@ -28,10 +28,9 @@ def silent_writes(fn: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     if operator := _torch.operator_name(fn):
         return _declared(operator, args, kwargs)
     declared = _declared(f"aten::{name}", args, kwargs) if type(fn) is types.BuiltinFunctionType else []
-    # An inference tensor has no version at all.
-    return declared + (
-        _by_convention(fn, name, args, kwargs, tensors) if any(t.is_inference() for t in tensors) else []
-    )
+    if any(t.is_inference() for t in tensors):  # these have no version at all
+        return declared + _by_convention(fn, name, args, kwargs, tensors)
+    return declared
 
 
 def _declared(operator: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
