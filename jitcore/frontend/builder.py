@@ -12,7 +12,7 @@ import torch
 from jitcore import _torch, codegen, modes
 from jitcore.frontend import aliasing, kinds, overrides, subclasses
 from jitcore.frontend.numbers import distinct_copy
-from jitcore.frontend.quick_guards import TensorGuard
+from jitcore.frontend.tensor_guard import TensorGuard
 from jitcore.ir import checks, wrapping
 from jitcore.ir.trace import Kind, Node, Observed, Op
 from jitcore.ir.values import Names, Proxy, Storage, Value, leaves, map_leaves, values_in

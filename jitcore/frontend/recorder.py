@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitcore import _torch, modes
+from jitcore import modes
 from jitcore.frontend import aliasing, kinds, registry, surroundings
 from jitcore.frontend.builder import Builder
 from jitcore.frontend.effects import Effects
 from jitcore.frontend.epilogue import Rebuilder
 from jitcore.frontend.history import History
-from jitcore.frontend.quick_guards import state_guard
 from jitcore.frontend.shadows import Guard, Shadows
+from jitcore.frontend.state_guard import state_guard
 from jitcore.frontend.varying import Varying
 from jitcore.interpreter import MISSING, Frame, Interpreter, introspection, patterns, unsupported
 from jitcore.interpreter.stack import MAX_DEPTH, deep_stack
 from jitcore.ir.printer import tuple_source
 from jitcore.ir.trace import Kind, Location, Node, Op, Trace
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, _torch.__file__))
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, modes.__file__))
 _CELL = vars(types.CellType)["cell_contents"]
 
 

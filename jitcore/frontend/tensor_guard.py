@@ -1,0 +1,32 @@
+"""The guard on a tensor, with a short cut for the usual case."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from jitcore import _torch
+
+
+def _never(*args: Any) -> bool:
+    return False
+
+
+class TensorGuard:
+    """`quick(t) or exact(t)` says whether a tensor has the recorded summary."""
+
+    __slots__ = ("expected", "quick", "summary")
+
+    def __init__(self, summary: Callable[[Any], Any], tensor: torch.Tensor) -> None:
+        self.summary, self.expected = summary, summary(tensor)
+        self.quick: Callable[[Any], bool] = _never
+
+    def exact(self, tensor: torch.Tensor) -> bool:
+        if self.summary(tensor) != self.expected:
+            return False
+        # Made here, since it also holds the thread's state, which the recording may have changed by then.
+        if self.summary in (_torch.fingerprint, _torch.unsized_fingerprint):
+            self.quick = _torch.matcher(tensor, sized=self.summary is _torch.fingerprint)
+        return True
