@@ -19,7 +19,17 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-__all__ = ["CustomOpDef", "FakeTensor", "FakeTensorMode", "OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
+from jitcore._torch.settings import kernel_settings
+
+__all__ = [
+    "CustomOpDef",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "kernel_settings",
+]
 
 C: Any = torch._C
 _Key = C.DispatchKey
@@ -57,6 +67,11 @@ def with_autograd() -> Iterator[None]:
         for key in (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.ADInplaceOrView):
             stack.enter_context(C._SetExcludeDispatchKeyGuard(key, False))
         yield
+
+
+def is_capturing() -> bool:
+    """Return whether a CUDA graph is being captured on the current stream. It never initialises CUDA."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def storage_id(tensor: torch.Tensor) -> int:
