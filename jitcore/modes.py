@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
+from jitcore._torch.settings import ATTENTION_BACKENDS
 from jitcore.ir.trace import Mode
 
 AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
@@ -35,7 +36,8 @@ def global_state() -> tuple[Any, ...]:
 
 
 def describe(state: tuple[Any, ...] | None = None) -> str:
-    interposed, mode, dtype, gpu, (cudnn, mkldnn, deterministic) = state or global_state()
+    interposed, mode, dtype, gpu, (cudnn, mkldnn, deterministic, raises) = state or global_state()
+    backends, half_precision = mode.attention[: len(ATTENTION_BACKENDS)], mode.attention[-2]
     facts = {
         f"grad mode is {'on' if mode.grad else 'off'}": True,
         "inference mode is on": mode.inference,
@@ -46,7 +48,9 @@ def describe(state: tuple[Any, ...] | None = None) -> str:
         "cuDNN is off": not cudnn,
         "oneDNN is off": not mkldnn,
         "algorithms are deterministic": deterministic,
-        f"the attention backends are {mode.attention[:-1]}": not all(mode.attention[:-2]),
+        "others only warn": deterministic and not raises,
+        f"the attention backends are {backends}": not all(backends[:-1]),
+        "math attention stays in half precision": half_precision,
     }
     return " and ".join(fact for fact, holds in facts.items() if holds)
 

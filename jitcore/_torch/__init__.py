@@ -19,16 +19,28 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from jitcore._torch.settings import kernel_settings
+from jitcore._torch.settings import (
+    ATTENTION_GETTERS,
+    ATTENTION_SETTERS,
+    attention_settings,
+    dispatch_settings,
+    kernel_settings,
+    set_attention_settings,
+)
 
 __all__ = [
+    "ATTENTION_GETTERS",
+    "ATTENTION_SETTERS",
     "CustomOpDef",
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
     "OpOverloadPacket",
     "TorchDispatchMode",
+    "attention_settings",
+    "dispatch_settings",
     "kernel_settings",
+    "set_attention_settings",
 ]
 
 C: Any = torch._C
@@ -182,37 +194,13 @@ def interposed() -> Any:
     return None
 
 
-_ATTENTION_BACKENDS = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
-ATTENTION_GETTERS = (
-    *(getattr(C, f"_get_{name}_sdp_enabled") for name in _ATTENTION_BACKENDS),
-    C._get_sdp_priority_order,
-)
-ATTENTION_SETTERS = (*(getattr(C, f"_set_sdp_use_{name}") for name in _ATTENTION_BACKENDS), C._set_sdp_priority_order)
-
-
-def attention_settings() -> tuple[Any, ...]:
-    """Which kernels `scaled_dot_product_attention` may pick, then in which order."""
-    *enabled, order = [get() for get in ATTENTION_GETTERS]
-    return *enabled, tuple(order)
-
-
-def set_attention_settings(settings: tuple[Any, ...]) -> None:
-    for change, value in zip(ATTENTION_SETTERS, settings):
-        change(value)
-
-
-def dispatch_settings() -> tuple[bool, ...]:
-    """Other global switches that decide which kernels a composite op picks, and so its strides."""
-    return C._get_cudnn_enabled(), C._get_mkldnn_enabled(), C._get_deterministic_algorithms()
-
-
 _dispatch_modes, _function_modes = C._len_torch_dispatch_stack, C._len_torch_function_stack
 _transforms, _tracing, _forward_ad = C._are_functorch_transforms_active, C._is_tracing, torch.autograd.forward_ad
 _cudnn, _mkldnn, _deterministic = C._get_cudnn_enabled, C._get_mkldnn_enabled, C._get_deterministic_algorithms
 
 
 def is_undisturbed(cudnn: bool, mkldnn: bool, deterministic: bool) -> bool:
-    """Whether nothing is `interposed`, and these are the `dispatch_settings`."""
+    """Return whether nothing is `interposed`, and the `dispatch_settings` start with these three."""
     return (
         not (_dispatch_modes() or _function_modes() or _transforms() or _tracing())
         and _forward_ad._current_level < 0

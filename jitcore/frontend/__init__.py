@@ -13,6 +13,7 @@ from jitcore.frontend import (  # noqa: F401
     operators,
     output,
     surroundings,
+    switches,
     tensors,
     torch_state,
     twins,

@@ -12,16 +12,19 @@ from jitcore import _torch, modes
 
 def state_guard(state: tuple[Any, ...], *, attention: bool) -> Callable[[], bool]:
     """Whether `modes.global_state` is the same. Without `attention`, its backends may differ."""
-    interposed, mode, dtype, device, settings = state
+    interposed, mode, dtype, device, (cudnn, mkldnn, deterministic, _) = state
 
     def exact() -> bool:
-        return modes.global_state() == state
+        now = modes.global_state()
+        return now == state or (
+            not attention and (now[0], now[1]._replace(attention=mode.attention), *now[2:]) == state
+        )
 
-    if interposed is not None or mode.autocast or torch.backends.mps.is_built():
+    if interposed is not None or mode.autocast or deterministic or torch.backends.mps.is_built():
         return exact
     grad, inference, autocast = torch.is_grad_enabled, torch.is_inference_mode_enabled, _torch.any_autocast
     default_dtype, undisturbed, has_gpus = torch.get_default_dtype, _torch.is_undisturbed, torch.cuda.is_available()
-    (cudnn, mkldnn, deterministic), tracks, infers = settings, mode.grad, mode.inference
+    tracks, infers = mode.grad, mode.inference
 
     def quick() -> bool:
         return (

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from jitcore import _torch
-from jitcore.frontend import data, kinds, reach
+from jitcore._torch.settings import attention_order
+from jitcore.frontend import data, kinds, reach, switches
 from jitcore.frontend.builder import Watch, needs_value, opaque
 from jitcore.frontend.registry import family, lookaside
 from jitcore.frontend.writes import silent_writes
 from jitcore.interpreter import MISSING
 from jitcore.ir import checks
-from jitcore.ir.trace import Kind, Node
+from jitcore.ir.trace import Kind, Node, Op
 from jitcore.ir.values import Proxy, leaves, map_leaves
 
 if TYPE_CHECKING:
@@ -120,20 +121,28 @@ def call(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if name in _METADATA or name == "storage_offset" or (name == "type" and len(args) + len(kwargs) == 1):
         map_leaves(lambda leaf: builder.value_of(leaf) if kinds.is_tensor(leaf) else builder.settle(leaf), plain)
         return fn(*args, **kwargs)
+    tensors = [leaf for leaf in leaves(plain) if kinds.is_tensor(leaf)]
     op = builder.op(fn, Kind.OPAQUE if name in _GRAPH_EDITS else Kind.SOURCE)
     if name in _GRAPH_EDITS and rec.dry and rec.shadows.get(args[0]):
         rec.stop(f"planning cannot undo {name} on an argument")
+    switches.guard_for_op(rec, qualified.partition("::")[2] or name, tensors)
     try:
-        result = builder.record(op, plain, lambda: rec.native(fn, *args, **kwargs), silent_writes(fn, *plain))
+        result = _record(rec, op, plain, args, kwargs, silent_writes(fn, *plain))
     except Exception as error:
-        if any(
-            type(t) is _torch.FakeTensor or t.is_meta for t in filter(kinds.is_tensor, leaves(plain))
-        ) and _needs_values(error):
+        if any(type(t) is _torch.FakeTensor or t.is_meta for t in tensors) and _needs_values(error):
             rec.stop(f"{name} needs the values of a meta or fake tensor")
         raise
     if name in _GRAPH_EDITS and rec.shadows.get(args[0]):
         _mark_irreversible(rec)
     return result
+
+
+def _record(rec: Recorder, op: Op, plain: Any, args: Any, kwargs: dict[str, Any], writes: Any = ()) -> Any:
+    order = attention_order()
+    try:
+        return rec.builder.record(op, plain, lambda: rec.native(op.fn, *args, **kwargs), writes)
+    finally:
+        switches.follow_attention_order(rec, order)
 
 
 def _ask_about_sizes(rec: Recorder, fn: Any, plain: Any) -> Any:
@@ -168,7 +177,7 @@ def call_opaque(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     for leaf in leaves(plain):
         if not _is_leaf(leaf):
             rec.publish(leaf)
-    return rec.builder.record(rec.builder.op(fn, Kind.OPAQUE), plain, lambda: rec.native(fn, *args, **kwargs))
+    return _record(rec, rec.builder.op(fn, Kind.OPAQUE), plain, args, kwargs)
 
 
 @lookaside(_torch.CustomOpDef.__call__)

@@ -35,12 +35,6 @@ def _mode(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     return fn(*args, **kwargs)
 
 
-@lookaside(*_torch.ATTENTION_GETTERS, *_torch.ATTENTION_SETTERS)
-def _attention_setting(rec: Recorder, fn: Any, /, *args: Any) -> Any:
-    rec.builder.touched_attention = True
-    return fn(*args)
-
-
 @lookaside(*methods(torch.inference_mode, "__enter__ __exit__"))
 def _inference_mode(rec: Recorder, fn: Any, manager: Any, /, *args: Any) -> Any:
     rec.call(getattr, manager, "mode")
