@@ -13,7 +13,17 @@ from jitcore.ir.sizes import Undecided, below
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.values import Proxy, leaves
 from jitcore.passes.dead_code import dead_code
-from jitcore.passes.decompose import activations, indexing, losses, norms, pointwise, random, rearranging, reductions  # noqa: F401  (they fill RULES)
+from jitcore.passes.decompose import (  # noqa: F401  (they fill RULES)
+    activations,
+    division,
+    indexing,
+    losses,
+    norms,
+    pointwise,
+    random,
+    rearranging,
+    reductions,
+)
 from jitcore.passes.decompose.foreach import per_tensor
 from jitcore.passes.decompose.terms import RULES, Decline, Emitter, Rule
 from jitcore.passes.overwrites import overwrites

@@ -8,10 +8,18 @@ from typing import Any
 import torch
 
 from jitcore import _torch
+from jitcore.ir import layout
+from jitcore.ir.sizes import hints
 from jitcore.ir.trace import Kind, Node, Op
 from jitcore.ir.values import Proxy
 
 _RENAMED = {"norm": "linalg_vector_norm"}
+
+
+def _takes_one_kernel(tensors: list[Proxy]) -> bool:
+    """Return whether CUDA divides these tensors in a kernel of the foreach op's own, and not one by one."""
+    alike = len({(t.dtype, t.device) for t in tensors}) == 1 and tensors[0].dtype.is_floating_point
+    return alike and all(layout.is_dense(*map(hints, t.layout)) for t in tensors)
 
 
 def per_tensor(node: Node) -> list[Node] | None:
@@ -28,6 +36,8 @@ def per_tensor(node: Node) -> list[Node] | None:
         if isinstance(args[3], Proxy):
             return None
         args, kwargs = args[:3], {"value": args[3]}
+    if name.rstrip("_") == "div" and isinstance(args[1], (list, tuple)) and _takes_one_kernel(args[0]):
+        kwargs = {"divides": True}
     op = Op(f"aten.{name}", getattr(packet, packet.overloads()[0]), Kind.LIBRARY)
 
     def part(position: int) -> Node:

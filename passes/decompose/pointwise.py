@@ -98,57 +98,6 @@ _POWERS: dict[Any, Callable[[Term], Term]] = {
 }
 
 
-def _is_safe_divisor(b: Any) -> bool:
-    """Eager raises on integer division by zero, and a kernel could not."""
-    return b > 0 if isinstance(b, Expression) else not isinstance(b, Term) and b not in (0, -1)
-
-
-def _fmod(a: Any, b: Any) -> Term:
-    require(isinstance(a, Term) and (a.dtype.is_floating_point or _is_safe_divisor(b)))
-    return a.fmod(b)
-
-
-def _signs_differ(rest: Term, b: Any) -> Term:
-    return rest.ne(0) & (rest < 0).ne(term(b, rest) < 0)
-
-
-def _remainder(a: Any, b: Any) -> Term:
-    rest = _fmod(a, b)
-    return _signs_differ(rest, b).where(rest + b, rest)
-
-
-def _floor_divide(a: Term, b: Any) -> Term:
-    rest = _fmod(a, b)
-    if not a.dtype.is_floating_point:
-        return a.quotient(b) - _signs_differ(rest, b).to(a.dtype)
-    exact = (a - rest) / b - _signs_differ(rest, b).to(a.dtype)
-    nearest = exact.floor() + (exact - exact.floor() > 0.5).to(a.dtype)
-    return term(b, a).eq(0).where(a / b, exact.eq(0).where(a.full(0).copysign(a / b), nearest))
-
-
-@rule("div", "floor_divide", "remainder", "fmod")
-def _division(e: Emitter, a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
-    name = e.name.rstrip("_")
-    if name == "div" and rounding_mode is None:
-        return elementwise(lambda a, b: a / b, floats=True, wide=False)(e, a, b)
-    require(e.out.dtype not in prims.HALVES)  # where eager rounds on the way differs by device
-    formula = {
-        "floor": _floor_divide,
-        "trunc": _truncating,
-        "floor_divide": _floor_divide,
-        "remainder": _remainder,
-        "fmod": _fmod,
-    }
-    return elementwise(formula[rounding_mode or name])(e, a, b)
-
-
-def _truncating(a: Term, b: Any) -> Term:
-    if a.dtype.is_floating_point:
-        return (a / b).trunc()
-    require(_is_safe_divisor(b))
-    return a.quotient(b)
-
-
 def _lerp(a: Term, b: Term, weight: Any) -> Term:
     if not isinstance(weight, Term):
         return a + (b - a) * weight if abs(weight) < 0.5 else b - (b - a) * (1 - weight)
