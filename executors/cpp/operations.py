@@ -167,8 +167,8 @@ def apply(scalar: Scalar, operands: list[str]) -> str:
         text = _TABLES.get(TYPES[source], _INTEGER)[scalar.op].format(*operands, all=", ".join(operands))
     elif source is torch.bool:
         text = f"{operands[0]} ? {TYPES[target]}(1) : {TYPES[target]}(0)"  # GCC vectorises this, and not a conversion
-    elif source.is_floating_point and target in prims.INTEGERS and target.itemsize < 4:
-        text = f"i64({operands[0]})"  # so that it wraps as in eager
+    elif (first := prims.cast_through(source, target)) is not target:
+        text = f"{TYPES[first]}({operands[0]})"
     else:
         text = operands[0]
     return rounded(text, target)

@@ -18,7 +18,8 @@ _WORD = 0xFFFFFFFF
 
 def cast(fd: Definition, x: Val, dtype: torch.dtype) -> Val:
     """To and from half types by way of float32, as in eager."""
-    for step in (prims.compute_dtype(x.dtype), prims.compute_dtype(dtype), dtype) if x.dtype is not dtype else ():
+    steps = prims.compute_dtype(x.dtype), prims.compute_dtype(prims.cast_through(x.dtype, dtype)), dtype
+    for step in steps if x.dtype is not dtype else ():
         if step is torch.bool and x.dtype is not step:
             x = op(fd, "ne", x, 0)
         elif x.dtype is not step:

@@ -73,8 +73,8 @@ def _cast(operand: str, source: torch.dtype, target: torch.dtype) -> str:
     if target is torch.bool:
         return f"{operand} != 0"
     steps = [prims.compute_dtype(target)] if prims.compute_dtype(source) is not prims.compute_dtype(target) else []
-    if source.is_floating_point and target in prims.INTEGERS and target.itemsize < 4:
-        steps.insert(0, torch.int64)  # so that it wraps as in eager, and does not saturate
+    if (first := prims.cast_through(source, target)) is not target:
+        steps.insert(0, first)
     return operand + "".join(f".to({TYPES[step]})" for step in steps)
 
 

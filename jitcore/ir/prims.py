@@ -39,6 +39,13 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALVES else dtype
 
 
+def cast_through(source: torch.dtype, target: torch.dtype) -> torch.dtype:
+    """Return the type that eager converts to first. A float that a small integer cannot hold wraps from there."""
+    if source.is_floating_point and target in (torch.uint8, torch.int8, torch.int16):
+        return torch.int64 if target is torch.uint8 else torch.int32
+    return target
+
+
 def _pointwise(fn: Callable[..., Tensor], *args: Any) -> Tensor:
     like = next(arg for arg in args if isinstance(arg, Tensor))
     wide = compute_dtype(like.dtype)
