@@ -23,6 +23,8 @@ _TWO_FORMULAS = {
     aten.binary_cross_entropy_with_logits.default,
 }  # fmt: skip
 _TOO_COSTLY = ("convolution", "attention", "embedding")
+# These take a workspace that their forward filled, whose size a fake kernel does not know.
+_WITH_WORKSPACE = ("aten::cudnn_", "aten::miopen_", "aten::batch_norm_backward")
 _LARGEST = 1 << 28  # elements
 
 
@@ -40,6 +42,8 @@ def real_strides(op: Any, arguments: Any) -> tuple[Shape | None, ...]:
     """The strides of a backward op's results on real tensors, or nothing if its fake kernel has to be believed."""
     name, tensors = _torch.schema(op).name, values_in(arguments)
     if not name.startswith("aten::") or "backward" not in name or any(word in name for word in _TOO_COSTLY):
+        return ()
+    if name.startswith(_WITH_WORKSPACE):
         return ()
     usable = all(t.device.type == "cpu" or (t.device.type == "cuda" and torch.cuda.is_initialized()) for t in tensors)
     if not usable or not any(map(_unusual, tensors)):

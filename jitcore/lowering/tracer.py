@@ -16,7 +16,7 @@ from jitcore.ir.layout import Shape
 from jitcore.ir.sizes import Size, hint, hints
 from jitcore.ir.trace import Kind, Location, Node, Op, Renaming, is_view
 from jitcore.ir.values import Names, Proxy, Storage, leaves, map_leaves
-from jitcore.lowering import gradient_layouts
+from jitcore.lowering import gradient_layouts, statistics
 from jitcore.lowering.symbols import Symbols
 from jitcore.lowering.wrappers import is_portable
 from jitcore.quiet import alone_and_quiet
@@ -218,7 +218,7 @@ class Tracer(_torch.TorchDispatchMode):
             if not -size <= index < size:
                 raise IndexError("an index is out of range")
         written = list(_torch.written_arguments(func, args, kwargs))
-        result = func(*args, **kwargs)
+        result = statistics.with_real_dtypes(func, args, func(*args, **kwargs))
         if func is aten.detach.default:
             self.bind(result, symbols[0][0])
         elif torch.Tag.inplace_view in func.tags:
