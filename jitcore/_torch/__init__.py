@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -61,6 +61,16 @@ set_versions = C._autograd._unsafe_set_version_counter
 without_overrides = C.DisableTorchFunction
 without_modes = _disable_current_modes
 any_autocast = C._is_any_autocast_enabled
+initialise_cuda = torch.cuda._lazy_init
+
+CudaStreamBase: type = C._CudaStreamBase
+CudaEventBase: type = C._CudaEventBase
+_DEVICE_SETTERS = (
+    "_cuda_setDevice",
+    "_accelerator_setDeviceIndex",
+    "_accelerator_exchangeDevice",
+    "_accelerator_maybeExchangeDevice",
+)
 
 _ABOVE_KERNELS = C.DispatchKeySet(_Key.ADInplaceOrView)
 for _name in ("AutogradFunctionality", "AutogradOther", "AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS"):
@@ -84,6 +94,22 @@ def with_autograd() -> Iterator[None]:
 def is_capturing() -> bool:
     """Return whether a CUDA graph is being captured on the current stream. It never initialises CUDA."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def sharing_state(generator: torch.Generator) -> torch.Generator:
+    """Return a second handle on a CUDA generator's seed and offset, through which they can be set unnoticed.
+
+    Setting them on the generator itself tells the next cuDNN RNN to draw a new seed for its dropout.
+    """
+    return generator.graphsafe_get_state()
+
+
+def sets_device(fn: Any) -> bool:
+    """Return whether this is one of the functions that take an index and make that device the current one."""
+    if fn is torch.cuda._exchange_device or fn is torch.cuda._maybe_exchange_device:
+        return True
+    name = fn.__name__ if type(fn) in (FunctionType, BuiltinFunctionType) else ""
+    return name in _DEVICE_SETTERS and fn is getattr(C, name, None)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -6,9 +6,9 @@ such an op. A switch that a library kernel reads when it runs needs a guard only
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import partial
-from operator import call
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ import torch.backends.opt_einsum
 from torch.nn.attention import current_flash_attention_impl
 
 C: Any = torch._C
+call: Any = operator.call
 
 
 def _existing(*names: str) -> tuple[Callable[..., Any], ...]:

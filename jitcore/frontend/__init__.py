@@ -6,6 +6,7 @@ from jitcore.frontend import (  # noqa: F401
     autograd_function,
     classes,
     containers,
+    cuda_state,
     distributed,
     draws,
     iteration,

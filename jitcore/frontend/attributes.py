@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from torch.nn.attention import SDPBackend
 
 from jitcore import _torch
-from jitcore.frontend import data, kinds, surroundings, tensors
+from jitcore.frontend import cuda_state, data, kinds, surroundings, tensors
 from jitcore.frontend.registry import family, lookaside, methods
 from jitcore.interpreter import MISSING
 from jitcore.ir import wrapping
@@ -69,6 +69,9 @@ def get_attribute(rec: Recorder, fn: Any, obj: Any, name: str, /, *default: Any)
         if rec.shadows.get(obj):
             rec.shadows.pin(obj)
         return value
+    if kinds.is_device_properties(obj) and not name.startswith("__"):
+        rec.shadows.pin(obj)
+        return getattr(obj, name, *default)
     if kinds.is_tensor(obj) and (found := tensors.read_wrapper(rec, obj, name)) is not MISSING:
         return found
     try:
@@ -202,6 +205,8 @@ def _read_slot(rec: Recorder, fn: Any, descriptor: Any, obj: Any, /, *owner: Any
         return type(obj)
     if getattr(descriptor, "__objclass__", None) is _torch.TensorBase:
         return tensors.read_attribute(rec, obj, descriptor)
+    if cuda_state.is_run_time_object(rec, obj) and not name.startswith("__"):
+        return cuda_state.read_attribute(rec, obj, name)
     if kinds.is_a(obj, type) and name == "__dict__":
         return rec.shadows.namespace_of(obj)
     if (value := rec.shadows.slot(obj, descriptor)) is MISSING:

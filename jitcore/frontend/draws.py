@@ -24,11 +24,18 @@ _PYTHON_DRAWS = (
 
 
 @lookaside(
-    torch.Generator, torch.manual_seed, *methods(torch.Generator, "manual_seed get_state set_state initial_seed")
+    torch.Generator,
+    torch.manual_seed,
+    *methods(torch.Generator, "manual_seed get_state set_state get_offset set_offset initial_seed"),
 )
 def _use_generator(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if fn is torch.manual_seed:
         rec.shadows.pin(torch.default_generator)
+    return call_opaque(rec, fn, *args, **kwargs)
+
+
+@lookaside(torch.cuda.manual_seed, torch.cuda.manual_seed_all, torch.cuda.get_rng_state, torch.cuda.set_rng_state)
+def _use_cuda_generator(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     return call_opaque(rec, fn, *args, **kwargs)
 
 

@@ -72,6 +72,11 @@ def is_foreign_value(value: Any) -> bool:
     return is_numpy_scalar(value) or is_placement(value)
 
 
+def is_device_properties(value: Any) -> bool:
+    """Return whether this is what `torch.cuda.get_device_properties` gives, which never changes."""
+    return type(value).__name__ == "_CudaDeviceProperties"
+
+
 def is_atom(value: Any) -> bool:
     """Immutable all the way down, so that a guard can compare it and a trace can hold it."""
     kind = type(value)

@@ -12,12 +12,12 @@ import torch
 
 from jitcore import _torch
 from jitcore._torch.settings import attention_order
-from jitcore.frontend import data, kinds, reach, switches
+from jitcore.frontend import data, kinds, reach, switches, transfers
 from jitcore.frontend.builder import Watch, needs_value, opaque
 from jitcore.frontend.registry import family, lookaside
 from jitcore.frontend.writes import silent_writes
 from jitcore.interpreter import MISSING
-from jitcore.ir import checks
+from jitcore.ir import checks, rnn
 from jitcore.ir.trace import Kind, Node, Op
 from jitcore.ir.values import Proxy, leaves, map_leaves
 
@@ -50,7 +50,7 @@ _METADATA_FIELDS = _names(
 _VIEW_FIELDS = _names("T mT H mH real imag")
 _UNRECORDABLE = _names(
     "backward numpy __array__ __array_wrap__ __dlpack__ storage untyped_storage _typed_storage apply_ map_ map2_ "
-    "share_memory_ record_stream from_numpy frombuffer from_file _make_subclass as_subclass "
+    "share_memory_ from_numpy frombuffer from_file _make_subclass as_subclass "
     "register_post_accumulate_grad_hook"
 )
 # These act on the tensor object or its place in the autograd graph.
@@ -122,16 +122,26 @@ def call(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         map_leaves(lambda leaf: builder.value_of(leaf) if kinds.is_tensor(leaf) else builder.settle(leaf), plain)
         return fn(*args, **kwargs)
     tensors = [leaf for leaf in leaves(plain) if kinds.is_tensor(leaf)]
-    op = builder.op(fn, Kind.OPAQUE if name in _GRAPH_EDITS else Kind.SOURCE)
+    operator_name = qualified.partition("::")[2] or name
+    if operator_name == "pin_memory" and tensors:  # it returns its argument if that is pinned, which no guard covers
+        call_opaque(rec, torch.Tensor.is_pinned, tensors[0])
+    # On fake tensors too, cuDNN's RNNs would use and replace the dropout state that torch keeps for the device.
+    recurrent = operator_name in rnn.NAMES and any(map(rnn.runs_in_cudnn, tensors))
+    if recurrent and rec.dry and rnn.has_dropout(*plain):
+        rec.stop("planning cannot undo the draws of a cuDNN RNN's dropout; plan it in eval mode or on meta tensors")
+    stays_opaque = recurrent or transfers.pins(operator_name, kwargs) or name in _GRAPH_EDITS
+    op = builder.op(fn, Kind.OPAQUE if stays_opaque else Kind.SOURCE)
     if name in _GRAPH_EDITS and rec.dry and rec.shadows.get(args[0]):
         rec.stop(f"planning cannot undo {name} on an argument")
-    switches.guard_for_op(rec, qualified.partition("::")[2] or name, tensors)
+    switches.guard_for_op(rec, operator_name, tensors)
     try:
         result = _record(rec, op, plain, args, kwargs, silent_writes(fn, *plain))
     except Exception as error:
         if any(type(t) is _torch.FakeTensor or t.is_meta for t in tensors) and _needs_values(error):
             rec.stop(f"{name} needs the values of a meta or fake tensor")
         raise
+    if operator_name in transfers.COPIES and not rec.refusal and builder.nodes[-1].op is op:
+        transfers.keep_in_order(rec, builder.nodes[-1])
     if name in _GRAPH_EDITS and rec.shadows.get(args[0]):
         _mark_irreversible(rec)
     return result

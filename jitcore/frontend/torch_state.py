@@ -10,7 +10,7 @@ import torch
 import torch.utils.checkpoint
 
 from jitcore import _torch, modes
-from jitcore.frontend import data, kinds
+from jitcore.frontend import cuda_state, data, kinds
 from jitcore.frontend.registry import family, lookaside, methods
 from jitcore.ir.values import leaves
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jitcore.frontend.recorder import Recorder
 
 _GETTER = re.compile(r"_?(cuda_|xpu_|mps_|accelerator_|autograd_)?(is|get|has|are|len)[_A-Z].*|_dispatch_tls_is.*")
+_FOLLOWS_SWITCHES = re.compile(r"Stream|getDevice(Index)?$")
 _ENUM_METHODS = ("__eq__", "__ne__", "__hash__", "__int__", "__index__", "name")
 _OVERRIDE_TESTS = (
     torch.overrides.has_torch_function,
@@ -72,8 +73,7 @@ def _is_getter(fn: Any) -> bool:
 
 
 @family(_is_getter)
-@lookaside(torch.cuda.is_available, torch.cuda.device_count, torch.cuda.current_device, torch.cuda.is_bf16_supported)
-@lookaside(torch.cuda.get_device_capability, torch.cuda.is_current_stream_capturing, torch.get_default_device)
+@lookaside(torch.cuda.is_available, torch.cuda.device_count, torch.get_default_device)
 @lookaside(torch.accelerator.current_accelerator, torch.accelerator.is_available)
 def _read_setting(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if args and all(map(kinds.is_tensor, args)) and re.fullmatch(r"_?is_.*(tensor|batched|wrapped).*", fn.__name__):
@@ -83,6 +83,8 @@ def _read_setting(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not kinds.is_atom((*args, *kwargs.values())):
         return rec.give_up(f"it calls {kinds.describe(fn)}, which a trace cannot replay", fn, *args, **kwargs)
     data.settled(rec, (args, kwargs))
+    if cuda_state.has_acted(rec) and _FOLLOWS_SWITCHES.search(fn.__name__):
+        return cuda_state.ask(rec, fn, *args, **kwargs)
     return rec.shadows.read_call(fn, *args, **kwargs)
 
 
@@ -113,6 +115,7 @@ def _has_override(rec: Recorder, fn: Any, /, *args: Any) -> bool:
 
 @family(_torch.tags_modules_for_dynamo)
 @lookaside(_torch.C._log_api_usage_once, *methods(torch.profiler.record_function, "__enter__ __exit__"))
+@lookaside(torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop, torch.cuda.nvtx.mark)
 def _annotation(rec: Recorder, fn: Any, /, *args: Any) -> Any:
     """Only tools see these, and fused code has no such ranges."""
     return fn(*args)
@@ -149,6 +152,9 @@ def _checkpoint(rec: Recorder, fn: Any, function: Any, /, *args: Any, **kwargs: 
 
     if kwargs.get("preserve_rng_state", True):
         return fn.__wrapped__(recorded_once, *args, **kwargs)
+    if _torch.is_capturing():
+        reason = "it checkpoints without the RNG state during a CUDA graph capture, where its draws cannot be told"
+        return rec.give_up(reason, fn, function, *args, **kwargs)
     before, result = _random_states(), fn.__wrapped__(recorded_once, *args, **kwargs)
     if _random_states() != before:
         rec.stop("it checkpoints random ops without the RNG state, so that eager draws again in the backward")

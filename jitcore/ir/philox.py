@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import threading
+
 import torch
 from torch import Tensor
 
+from jitcore import _torch
+
 _WORD = 0xFFFFFFFF
 MULTIPLIERS, KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
+_RESERVING = threading.Lock()
 
 
 def bits(seed: int, counters: Tensor) -> Tensor:
@@ -27,9 +32,15 @@ def bits(seed: int, counters: Tensor) -> Tensor:
 def draw_seed(device: torch.device) -> Tensor:
     """Advance the device's generator and make a key of its state, without a launch."""
     if device.type == "cuda":
-        generator = torch.cuda.default_generators[device.index]
-        offset = generator.get_offset()
-        generator.set_offset(offset + 4)
+        if _torch.is_capturing():
+            raise RuntimeError(
+                "fast_random=True cannot be captured in a CUDA graph: its seed is drawn on the host, so that every "
+                "replay would repeat the same numbers; use fast_random=False"
+            )
+        generator = _torch.sharing_state(torch.cuda.default_generators[device.index])
+        with _RESERVING:
+            offset = generator.get_offset()
+            generator.set_offset(offset + 4)
         key = (generator.initial_seed() * 0x9E3779B97F4A7C15 + offset * 0xBF58476D1CE4E5B9) >> 1
     else:
         key = int(torch.randint(1 << 62, (), device="cpu"))

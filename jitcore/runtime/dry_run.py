@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jitcore import _torch
+from jitcore import _torch, streams
 from jitcore.frontend import Recorder
 from jitcore.ir.checks import memory_of
 from jitcore.ir.values import leaves
@@ -22,6 +22,7 @@ class DryRun:
         self._copies: list[tuple[torch.Tensor, torch.Tensor, int]] = []
         self._inputs: dict[int, tuple[torch.Tensor, torch.Tensor, int, bool]] = {}
         self._storages: set[int] = set()
+        self._position = streams.Position() if torch.cuda.is_initialized() else None
 
     def __enter__(self) -> DryRun:
         with _torch.without_modes():
@@ -49,6 +50,8 @@ class DryRun:
                 self._copies.append((alias := memory_of(tensor), alias.clone(), 0))
 
     def __exit__(self, *exception: Any) -> None:
+        if self._position:
+            self._position.restore()
         with _torch.without_modes():
             undo.restore(self._states, self._copies)
         for tensor, alias, version, requires_grad in self._inputs.values():

@@ -70,7 +70,7 @@ class Rerunner:
     def __init__(self, region: Region, copied: Collection[int]) -> None:
         """It is given copies of the `copied` inputs, made before the region ran."""
         assert region.tape
-        self.source = region.source
+        self.source, self.nodes = region.source, region.forward.nodes
         self.function = codegen.to_function(region.source)
         self.tracked = [self.source.inputs.index(proxy) for proxy in region.tape.inputs]
         written = region.forward.written()
@@ -89,6 +89,12 @@ class Rerunner:
                 "this backward pass has to run a jitted call again, but one of its inputs has been modified by an "
                 f"inplace operation: {self.source.inputs[position].describe()}. Write to a copy of it, or call "
                 "the function without jit"
+            )
+        seeds = [pair for pair in seeds if rng.drawn_from(self.nodes, [pair[0]])]
+        if not rng.can_restore(seeds):
+            raise RuntimeError(
+                "this backward pass has to run a jitted call again, but its random numbers cannot be drawn again "
+                "when either pass is captured in a CUDA graph. Call the function without jit"
             )
         ambient = self.source.ambient
         assert ambient

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from jitcore import _torch
-from jitcore.ir import checks, wrapping
+from jitcore import _torch, streams
+from jitcore.ir import checks, rnn, wrapping
 from jitcore.ir.checks import memory_of
+from jitcore.ir.nesting import calls
 from jitcore.ir.sizes import symbols_of
 from jitcore.ir.trace import Kind, Node, Trace
 from jitcore.ir.values import Proxy, leaves, storages_of
@@ -37,6 +38,8 @@ def _rejects_values_on_host(node: Node) -> bool:
     tensors = [value for value in node.inputs if isinstance(value, Proxy)]
     if node.op.kind is Kind.NUMBER or (node.observed is None and node.op.kind is Kind.OPAQUE):
         return False  # it reads a size, or sits among the checks
+    if node.op.fn in (streams.order, streams.switch):
+        return False
     if node.op.kind is Kind.OPAQUE and (
         len(tensors) < len(node.inputs) or symbols_of(leaves((node.args, node.kwargs)))
     ):
@@ -51,6 +54,19 @@ def _may_raise_on_values(node: Node, has_effects: bool) -> bool:
     if _rejects_values_on_host(node) or (has_effects and any(word in node.op.name for word in _RAISING)):
         return True
     return any(_may_raise_on_values(inner, has_effects) for body in node.op.bodies for inner in body.nodes)
+
+
+def _obstacle_on_cuda(trace: Trace, nodes: list[Node]) -> Node | None:
+    """Return one of `nodes`, which end with a check, whose effect on a GPU could not be taken back."""
+    inputs, ordered = storages_of(trace.inputs), False
+    # A check on layouts fails only while sizes are being learnt, and every opaque node has one.
+    last_branch = max((n for n, node in enumerate(nodes) if calls(node, checks.check, checks.assume)), default=-1)
+    for index, node in enumerate(nodes):
+        # The copy that undoes a write is made at the start of the call, before the waits that the write relies on.
+        ordered = ordered or calls(node, streams.order, streams.switch)
+        if (ordered and storages_of(node.writes) & inputs) or (index <= last_branch and rnn.draws_irreversibly(node)):
+            return node
+    return None
 
 
 class Undo:
@@ -76,6 +92,8 @@ class Undo:
         self.obstacle = self.obstacle or next(
             (n for n in nodes[: last_check + 1] if storages_of(n.writes) & wrapped), None
         )
+        self.obstacle = self.obstacle or _obstacle_on_cuda(trace, nodes[: last_check + 1])
+        self.switches = any(calls(node, streams.switch) for node in nodes)
         self.storages = {proxy.storage for node in nodes[: last + 1] for proxy in node.writes}
         self.executed, journalled = add_journal(executed, self.storages)
         catches = any(node.observed and node.observed.caught for node in nodes)
@@ -86,12 +104,11 @@ class Undo:
         self.has_journal = bool(journalled)
         tensors = ((n, v.storage) for n, v in enumerate(trace.inputs) if isinstance(v, Proxy) and not v.wrapping)
         self.tensors = [(n, storage not in journalled) for n, storage in tensors if storage in self.storages]
-        draws = any(node.op.random or (node.op.kind is Kind.OPAQUE and node.observed) for node in executed.nodes)
-        self.generators = generators if draws else []
+        self.generators = rng.drawn_from(executed.nodes, generators)
         self.objects = [n for n, value in enumerate(trace.inputs) if not isinstance(value, Proxy)]
         changed = {node.args[0] for node in nodes[: last + 1] if node.op is checks.REBIND and node.result.wrapping}
         self.wrappers = [n for n, value in enumerate(trace.inputs) if value in changed]
-        self.needed = bool(self.wrappers or self.tensors or self.generators or self.objects)
+        self.needed = bool(self.wrappers or self.tensors or self.generators or self.objects or self.switches)
         self._arguments = storages_of(trace.inputs) - {trace.inputs[n].storage for n, _ in self.tensors}
 
     def commits(self, node: Node) -> bool:

@@ -1,0 +1,34 @@
+"""cuDNN's RNNs. Their dropout draws from a state that torch keeps for each device, and that cannot be put back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jitcore.ir.nesting import walk
+from jitcore.ir.trace import Node
+from jitcore.ir.values import Proxy
+
+NAMES = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+def runs_in_cudnn(argument: Any) -> bool:
+    """Return whether a tensor or a proxy can send one of these ops to cuDNN."""
+    return argument.device.type == "cuda"
+
+
+def has_dropout(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether a call of one of these ops with these arguments may draw."""
+    # The options follow the list of weights, in the overloads for padded and for packed input alike.
+    start = 1 + max((n for n, arg in enumerate(args) if isinstance(arg, (list, tuple))), default=len(args))
+    options = dict(zip(("has_biases", "num_layers", "dropout", "train"), args[start:])) | kwargs
+    return options.get("train") is not False and options.get("dropout") != 0
+
+
+def draws_irreversibly(node: Node) -> bool:
+    """Return whether a source node is or holds such an RNN with dropout."""
+    return any(
+        has_dropout(step.args, step.kwargs)
+        for step in walk([node])
+        if any(part in NAMES for part in step.op.name.split("."))
+        and any(runs_in_cudnn(value) for value in step.inputs if isinstance(value, Proxy))
+    )
