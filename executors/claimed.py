@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from jitcore import _torch
 from jitcore.errors import KernelWarning, summary
 from jitcore.executors.first_launch import Mismatch
 from jitcore.executors.foreign import Results, fits, read_only
@@ -107,7 +109,9 @@ class Claimed:
                 continue
             try:
                 if (fitted := self.verified.get(id(claim))) is None:
-                    fitted = self.verified[id(claim)] = self._verify(run, inputs)
+                    if (fitted := self._verify_if_possible(run, inputs)) is None:
+                        break
+                    self.verified[id(claim)] = fitted
                 return fitted(run(*inputs), inputs)
             except torch.OutOfMemoryError:
                 raise
@@ -123,6 +127,12 @@ class Claimed:
         fitting = [n for n, (result, proxy) in enumerate(zip(results, self.outputs)) if fits(result, proxy)]
         laid_out = Results([self.outputs[n] for n in fitting])([results[n] for n in fitting], inputs)
         return tuple((dict(enumerate(results)) | dict(zip(fitting, laid_out))).values())
+
+    def _verify_if_possible(self, run: Flat, inputs: Sequence[Tensor]) -> Results | None:
+        """Return None to leave this call to torch, if there is no memory to compare or a capture forbids waiting."""
+        with suppress(torch.OutOfMemoryError):
+            return None if _torch.is_capturing() else self._verify(run, inputs)
+        return None
 
     def _verify(self, run: Flat, inputs: Sequence[Tensor]) -> Results:
         want = self._by_torch(inputs)

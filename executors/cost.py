@@ -2,26 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from jitcore.executors.loops import Access
+from jitcore.executors.machines import Machine
 from jitcore.executors.placement import ROW_IN_REGISTERS, Placement, fastest_digit, tiled
 from jitcore.ir.sizes import hint
 from jitcore.ir.values import Proxy
-
-
-class Machine(NamedTuple):
-    processors: int
-    resident: int  # how many rows each has in flight
-    sector: int  # the bytes that one access fetches
-    cache: int  # the bytes in which the rows in flight have to fit, to be read again for nothing
-    launch: int  # the bytes that move in the time of a launch
-
-
-# Programs of eight warps, the half of L2 that one multiprocessor sees, and two microseconds.
-H100 = Machine(132, 4, 32, 25 << 20, 6 << 20)
-# The same for any number of threads, so that results do not depend on it. Each core has 1 MiB of L2.
-CPU = Machine(16, 1, 64, 16 << 20, 128 << 10)
 
 
 def _bytes(access: Access, points: int) -> int:

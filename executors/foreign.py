@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -89,5 +89,9 @@ class ForeignProgram(Program):
         self.only_read = [n for n, proxy in enumerate(region.inputs) if proxy.storage not in written]
 
     def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
-        with torch.no_grad(), nullcontext() if self.verified else read_only([inputs[n] for n in self.only_read]):
+        with torch.no_grad():
             return self.results(self.run(*inputs), inputs[: self.count])
+
+    def trial(self, *inputs: Any) -> tuple[Tensor, ...]:
+        with read_only([inputs[n] for n in self.only_read]):
+            return self(*inputs)

@@ -7,17 +7,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
+from typing import Any
 
 import torch
 
+from jitcore.executors import disk
 from jitcore.executors import index as indices
 from jitcore.executors.index import Index, Variable
+from jitcore.executors.machines import Machine
 from jitcore.executors.placement import Placement, fastest_digit, tiled
 from jitcore.executors.scalars import REDUCTIONS, Scalar, Scalars, in_order
 from jitcore.ir import layout, prims
 from jitcore.ir.sizes import hint
 from jitcore.ir.trace import Trace
-from jitcore.ir.values import Proxy
+from jitcore.ir.values import Proxy, map_leaves
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +92,7 @@ class Kernel:
     name: str
     region: Trace  # the primitives that it stands for
     sections: list[Section]
+    machine: Machine  # what it was fused for, and is to be scheduled for
     reuse: dict[Proxy, Proxy] = field(default_factory=dict)  # outputs that may take the memory of an input
 
     @property
@@ -98,6 +102,24 @@ class Kernel:
     @property
     def validates(self) -> bool:
         return any(section.validates for section in self.sections)
+
+    @cached_property
+    def signature(self) -> str:
+        """A digest of what it computes. Kernels that differ only in the names of their values have the same."""
+        numbers: dict[Any, int] = {}
+
+        def anonymous(leaf: Any) -> Any:
+            if not isinstance(leaf, Proxy):
+                return leaf
+            if leaf in numbers:
+                return f"value {numbers[leaf]}"
+            numbers[leaf] = len(numbers)
+            return numbers.setdefault(leaf.storage, len(numbers)), leaf.dtype, leaf.device, leaf.layout, leaf.offset
+
+        region = self.region
+        steps = [(node.op.name, node.args, node.result) for node in region.nodes]
+        parts = self.name, region.symbols, region.inputs, steps, region.outputs, [*self.reuse.items()]
+        return disk.digest(repr(map_leaves(anonymous, parts)).encode())
 
     @property
     def bytes_read(self) -> int:
@@ -146,6 +168,6 @@ def _section(placement: Placement, visible: set[Proxy]) -> Section:
     return Section(x, placement.r, stores, group)
 
 
-def build_kernel(name: str, region: Trace, placements: Sequence[Placement]) -> Kernel:
+def build_kernel(name: str, region: Trace, placements: Sequence[Placement], machine: Machine) -> Kernel:
     sections = [_section(tiled(placement), {*region.inputs, *region.outputs}) for placement in placements]
-    return Kernel(name, region, [section for section in sections if section.stores])
+    return Kernel(name, region, [section for section in sections if section.stores], machine)

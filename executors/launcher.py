@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,12 +16,16 @@ from jitcore.errors import KernelWarning, summary
 from jitcore.executors import first_launch, reproducer
 from jitcore.executors.foreign import ForeignProgram
 from jitcore.executors.kernel import Kernel
-from jitcore.executors.protocol import Executor, Program
+from jitcore.executors.protocol import Convention, Executor, Function, Program
 from jitcore.executors.recent import Recent
 from jitcore.executors.torch_eager import evaluate
 from jitcore.ir import sizes
 from jitcore.ir.trace import specialise
 from jitcore.ir.values import Proxy, map_leaves
+
+_MOST_BOUND = 1024  # contexts and sizes for which one kernel's launch is kept ready
+# What has agreed with torch in this process, as a kernel's signature and a binary's identity.
+_CHECKED: set[tuple[str, Hashable]] = set()
 
 
 @dataclass(eq=False)
@@ -87,8 +91,37 @@ class _Candidate:
         return _Translation(self.executor, program, kernel, taken if self.fixed else None)
 
 
+class Profiled(NamedTuple):
+    """Marks the context of launches that a profiler is watching."""
+
+    context: Hashable
+
+
+class _DirectLaunches(dict[Any, tuple[Function, tuple[Any, ...]]]):
+    """The results of `Program.bind`, by context and sizes. A lookup raises KeyError while there is none."""
+
+    def __init__(self, bind: Callable[..., Any]) -> None:
+        self._bind = bind
+
+    def __missing__(self, key: Any) -> Any:
+        if (bound := self._bind(*key) if type(key) is tuple else self._bind(key)) is None:
+            raise KeyError(key)
+        if len(self) >= _MOST_BOUND:
+            self.clear()
+        return self.setdefault(key, bound)
+
+
+def _profiled(name: str, launch: Function, *arguments: Any) -> Any:
+    with torch.profiler.record_function(name):
+        return launch(*arguments)
+
+
 class Launcher:
-    """What the trace calls for a fused region, with its tensors and then the values of its symbols."""
+    """Launches a kernel, given its tensors and then the values of its symbols.
+
+    It checks each binary before that first runs, and passes the kernel to the next executor if one fails. Linked code
+    goes round it where `direct` has a launch, and comes here for everything else.
+    """
 
     def __init__(self, kernel: Kernel, executors: Sequence[Executor]) -> None:
         self.kernel, self._recorded = kernel, sizes.hints(kernel.region.symbols)
@@ -96,6 +129,24 @@ class Launcher:
         self._last = executors[-1]
         self._settled: _Translation | None = None  # once no size can make a difference
         self._lock = threading.RLock()
+        self._linked: Program | None = None  # the program whose convention linked code follows
+        self.direct = _DirectLaunches(self._bind)
+
+    def link(self) -> Convention | None:
+        """Start compiling, and return how linked code can launch the result itself, if it can."""
+        chosen = self._settled or self._choose(self._recorded)
+        chosen.program.prepare()
+        if chosen.program.convention and chosen is self._settled:
+            self._linked = chosen.program
+        return self._linked.convention if self._linked else None
+
+    def _bind(self, context: Hashable, *numbers: Any) -> tuple[Function, tuple[Any, ...]] | None:
+        if (program := self._linked) is None:
+            return None
+        if not isinstance(context, Profiled):
+            return program.bind(context, numbers)
+        bound = program.bind(context.context, numbers)
+        return bound and (partial(_profiled, self.kernel.name, bound[0]), bound[1])
 
     @property
     def executors(self) -> tuple[Executor, ...]:
@@ -132,6 +183,8 @@ class Launcher:
     def _move_on(self, failed: Executor, error: Exception, script: str | None) -> None:
         position = [candidate.executor for candidate in self._candidates].index(failed)
         self._candidates, self._settled = [c for c in self._candidates if c.executor is not failed], None
+        self._linked = None
+        self.direct.clear()
         region = self.kernel.region
         message = (
             f"the {failed.name} kernel {region.name} (from {region.nodes[-1].location}) failed, "
@@ -140,10 +193,24 @@ class Launcher:
         warnings.warn(message + (f"\nTo reproduce it: python {script}" if script else ""), KernelWarning, stacklevel=4)
 
     def __call__(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
-        if not _torch.profiling():
-            return self._launch(arguments)
-        with torch.profiler.record_function(self.kernel.name):
-            return self._launch(arguments)
+        return _profiled(self.kernel.name, self._launch, arguments) if _torch.profiling() else self._launch(arguments)
+
+    def _verified_binary(self, chosen: _Translation, inputs: Sequence[Any]) -> Program | None:
+        """Return the binary for these inputs, checked. During a capture nothing can be checked, and it may be None."""
+        # Tuning may pick another binary, which then has its own turn.
+        while not (binary := chosen.program.binary_for(inputs)).verified:
+            if _torch.is_capturing():
+                return None
+            with self._lock:
+                if binary.verified:
+                    continue
+                if (key := (chosen.kernel.signature, binary.identity)) not in _CHECKED:
+                    first_launch.check(binary, chosen.kernel, inputs)
+                if binary.identity is not None:
+                    _CHECKED.add(key)
+                chosen.program.tune(inputs)
+                binary.verified = True
+        return binary
 
     def _launch(self, arguments: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
         chosen = self._settled or self._choose(arguments[len(self.kernel.region.inputs) :])
@@ -152,20 +219,18 @@ class Launcher:
             return program(*inputs)
         kept: list[tuple[torch.Tensor, torch.Tensor]] = []
         try:
-            if not program.verified:
-                first_launch.check(program, chosen.kernel.region, inputs)
-                program.tune(inputs)
-                program.verified = True
+            if (binary := self._verified_binary(chosen, inputs)) is None:
+                return evaluate(chosen.kernel.region, inputs)
             if not program.atomic:
                 kept = [(window, window.clone()) for window in chosen.at_risk(inputs)]
-            return program(*inputs)
+            return binary(*inputs)
         except Exception as error:
             for window, copy in kept:
                 window.copy_(copy)
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             if self.kernel.validates:  # raises if the fault is a bad index and not the kernel
-                evaluate(chosen.kernel.region, first_launch.scratch(chosen.kernel.region, inputs)[0])
+                evaluate(chosen.kernel.region, first_launch.scratch(chosen.kernel.region, inputs))
             with self._lock:
                 if any(c.executor is chosen.executor for c in self._candidates):  # no other thread has reported it
                     self._move_on(chosen.executor, error, reproducer.of_launch(program, chosen.kernel, inputs, error))

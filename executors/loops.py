@@ -164,9 +164,8 @@ class LoopNest:
 
     def _uniform(self, at: Coordinates, seed: Proxy, shape: Any, device: Any) -> Scalar:
         make, position = self._scalars.make, indices.combine(at, layout.contiguous_strides(shape))
-        return make(
-            "uniform", torch.float32, (make("seed", seed.dtype, (), seed), make("index", torch.int64, index=position))
-        )
+        key = self._value(seed, (Index(),)) if seed.ndim else make("seed", seed.dtype, (), seed)
+        return make("uniform", torch.float32, (key, make("index", torch.int64, index=position)))
 
     def _loop(self, node: Node) -> Loop:
         kind = node.op.kind

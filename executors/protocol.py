@@ -4,22 +4,42 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from jitcore import _torch
-from jitcore.executors import cost
 from jitcore.executors.kernel import Kernel
+from jitcore.executors.machines import Machine
 from jitcore.frontend.tensors import is_operator
-from jitcore.ir.sizes import Symbol
+from jitcore.ir.sizes import Expression, Symbol
 from jitcore.ir.trace import Trace
 from jitcore.ir.values import Proxy
 
 Function = Callable[..., Any]
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # from shape, strides and dtype
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How linked code calls a program's machine code itself, with no Python function in between.
+
+    It passes an address for each of `tensors`, then the numbers that `Program.bind` gave, then `numbers`.
+    """
+
+    # Returns what a launch depends on besides its arguments, such as the stream, and an Allocator for that context.
+    # Kernels with equal functions share one call of it.
+    read_context: Callable[[], tuple[Hashable, Allocator]]
+    tensors: tuple[Proxy, ...]  # among the region's inputs and outputs
+    numbers: tuple[Expression, ...]
+    by_value: Collection[Proxy] = ()  # tensors on the host that are passed as integers
+    aligned: Mapping[Proxy, bool] = field(default_factory=dict)  # whether 16 has to divide an input's address
+    bound_to: tuple[Symbol, ...] = ()  # the symbols whose values `Program.bind` needs
+    packed: bool = False  # the arguments go in one tuple
+    returns_status: bool = False  # the launch has failed if it returns anything but 0
+    allocate: Allocator | None = None  # in place of the context's
 
 
 class Program(ABC):
@@ -28,7 +48,9 @@ class Program(ABC):
     source = ""
     programs = 1  # the size of its grid
     bytes_reread = 0
-    verified = False  # its results have been compared with torch's; until then it may not reuse an input
+    verified = False  # its results have been compared with torch's
+    identity: Hashable = None  # if set, it is equal for programs that run the same machine code in the same way
+    convention: Convention | None = None
     reuses = False  # it stores results over the inputs that `Kernel.reuse` offers
     atomic = False  # a launch that raises has written nothing, so there is nothing to keep a copy of
 
@@ -39,11 +61,26 @@ class Program(ABC):
         `inputs` are its tensors, then the values of `region.symbols`.
         """
 
+    def trial(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        """Launch it to be compared with torch. No result may take the memory of an input."""
+        return self(*inputs)
+
+    def binary_for(self, inputs: Sequence[Any]) -> Program:
+        """Return the program that runs on these inputs. Each that an executor compiles apart is checked apart."""
+        return self
+
+    def bind(self, context: Hashable, numbers: Sequence[Any]) -> tuple[Function, tuple[Any, ...]] | None:
+        """Return a function to call by `convention` and further numbers to pass it, or None if none is verified.
+
+        `numbers` are the values of `convention.bound_to`. The function must write nothing if it fails.
+        """
+        return None
+
     def prepare(self) -> None:  # noqa: B027
         """Called ahead of its first launch, so that it can start compiling in the background."""
 
     def tune(self, inputs: Sequence[Any]) -> None:  # noqa: B027
-        """Called once its results have proved right. It may time itself, but must leave the inputs as they are."""
+        """Called after each binary has been checked. It may time itself, but must leave the inputs as they are."""
 
     def build(self, capability: int) -> Any:
         """Compile for a GPU architecture, such as 90, without running."""
@@ -76,7 +113,7 @@ class Executor:
 
     name = ""
     claims: tuple[Claim, ...] = ()
-    machine = cost.H100  # what its regions are fused for
+    machine: Machine | None = None  # what its regions are fused for, if not for the GPU that holds the tensors
 
     def __init__(self, name: str | None = None) -> None:
         if name is not None and not (isinstance(name, str) and name):

@@ -116,7 +116,7 @@ def _listed(name: str, items: Sequence[str]) -> str:
 
 
 def _expected(region: Trace, inputs: Sequence[Any], written: list[int]) -> list[Tensor]:
-    copies, _ = first_launch.scratch(region, inputs)
+    copies = first_launch.scratch(region, inputs)
     return [*evaluate(region, copies), *(copies[n] for n in written)]
 
 
@@ -132,7 +132,7 @@ def of_launch(program: Program, kernel: Kernel, inputs: Sequence[Any], error: Ex
         memory = _listed("memory", [*map(_made_up, blocks)])
         return str(_save(kernel, error, f"{source}\n\ntorch.manual_seed(0)\n{memory}{launch}"))
     region = kernel.region
-    written = [n for n, proxy in enumerate(region.inputs) if proxy.storage in region.written()]
+    written = first_launch.written_positions(region)
     load = 'memory, expected = torch.load(__file__.removesuffix(".py") + ".pt")\n'
     file = _save(
         kernel, error, f"{source}\n\n{load}{launch}{_COMPARISON.format(written=written, ulps=first_launch.ULPS)}"

@@ -8,12 +8,9 @@ from typing import Any
 import torch
 
 from jitcore.errors import KernelWarning
-from jitcore.executors import EXECUTORS, resolve
-from jitcore.executors.cost import Machine
-from jitcore.executors.kernel import Kernel
-from jitcore.executors.launcher import Launcher
+from jitcore.executors import EXECUTORS, machines, resolve
+from jitcore.executors.machines import Machine
 from jitcore.executors.protocol import Allocator, Claim, Executor
-from jitcore.ir.trace import Trace
 from jitcore.ir.values import Proxy
 from jitcore.options import Options
 
@@ -21,12 +18,14 @@ _TORCH = EXECUTORS["torch"]
 
 
 class Selection:
-    def __init__(self, options: Options, *, planning: bool = False) -> None:
-        self.by_default, self.planning = options.executors is None, planning
+    def __init__(self, options: Options, *, planned_for: Machine | None = None) -> None:
+        """With `planned_for`, kernels are made for that GPU, and will never run."""
+        self.by_default, self.planned_for = options.executors is None, planned_for
+        self.planning = planned_for is not None
         named = [*(EXECUTORS if options.executors is None else options.executors), _TORCH]
         executors = [resolve(executor) for executor in named]
         self.executors = executors[: executors.index(_TORCH) + 1]
-        self.fast_random, self.cuda_graphs = options.fast_random, options.cuda_graphs and not planning
+        self.fast_random, self.cuda_graphs = options.fast_random, options.cuda_graphs and not self.planning
         self._chains: dict[torch.device, list[Executor]] = {}
 
     def chain(self, device: torch.device) -> list[Executor]:
@@ -47,19 +46,14 @@ class Selection:
         return len(self.chain(device)) > 1
 
     def machine(self, device: torch.device) -> Machine:
-        return self.chain(device)[0].machine
+        return self.chain(device)[0].machine or self.planned_for or machines.of_device(device)
+
+    def fused_for(self, device: torch.device) -> Machine | None:
+        """Return the machine that ops on this device are fused for, or None if they are not fused."""
+        return self.machine(device) if self.fuses(device) else None
 
     def allocator(self, result: Proxy) -> Allocator | None:
         return None if self.planning else self.chain(result.device)[0]._allocator(result)
-
-    def launcher(self, kernel: Kernel) -> Launcher:
-        return Launcher(kernel, self.chain(kernel.device))
-
-    def prepare(self, trace: Trace) -> None:
-        """Let a trace's kernels compile side by side."""
-        for launcher in (node.op.fn for node in trace.nodes if isinstance(node.op.fn, Launcher)):
-            if launcher.executors[0] in EXECUTORS.values() and not self.planning:
-                launcher.program.prepare()
 
     @property
     def has_claims(self) -> bool:

@@ -22,7 +22,7 @@ class Parameters:
     def __init__(self, kernel: Kernel, division: str) -> None:
         scalars = [scalar for section in kernel.sections for scalar in section.scalars]
         touched = {s.tensor for s in scalars} | {s.tensor for section in kernel.sections for s in section.stores}
-        self.seeds = {scalar.tensor for scalar in scalars if scalar.op == "seed"}
+        self.seeds = {scalar.tensor for scalar in scalars if scalar.op == "seed" and scalar.tensor}
         inputs = [proxy for proxy in kernel.region.inputs if proxy in touched]
         self.tensors: dict[Proxy, str] = {proxy: f"in{n}" for n, proxy in enumerate(inputs)}
         self.tensors |= {proxy: f"out{n}" for n, proxy in enumerate(kernel.region.outputs)}
@@ -32,7 +32,11 @@ class Parameters:
 
     @property
     def numbers(self) -> list[tuple[Expression, str]]:
-        return [*self.factors.items(), *self._values.items()]
+        """The integers, and then the floats in an order that does not depend on the schedule."""
+        floats = sorted(
+            (pair for pair in self._values.items() if type(pair[0].hint) is float), key=lambda pair: repr(pair[0])
+        )
+        return [*self.factors.items(), *(pair for pair in self._values.items() if pair not in floats), *floats]
 
     def size(self, size: Size) -> str:
         if type(size) is not Sym:

@@ -14,6 +14,9 @@ from jitcore.ir.sizes import Symbol
 from jitcore.ir.trace import Node, Trace, specialise
 from jitcore.ir.values import Value
 
+# Given a node, its arguments and its result, it returns the result to go on with.
+Adjust = Callable[[Node, list[Any], Any], Any]
+
 
 def concrete(region: Trace, arguments: Any) -> tuple[Trace, Any]:
     """A region for the numbers that follow the tensors in `arguments`, and those tensors."""
@@ -23,9 +26,7 @@ def concrete(region: Trace, arguments: Any) -> tuple[Trace, Any]:
     return specialise(region, dict(zip(region.symbols, arguments[count:]))), arguments[:count]
 
 
-def evaluate(
-    region: Trace, inputs: Any, adjust: Callable[[Node, list[Any], Any], Any] | None = None
-) -> tuple[Any, ...]:
+def evaluate(region: Trace, inputs: Any, adjust: Adjust | None = None) -> tuple[Any, ...]:
     """Run primitives one by one. `adjust` may change each result."""
     region, inputs = concrete(region, inputs)
     values = dict(zip(region.inputs, inputs))

@@ -116,8 +116,11 @@ def plan(f: Any, /, *args: Any, **kwargs: Any) -> planning.Plan:
     """Compile a call without launching its kernels, and list the launches of its forward and backward.
 
     Tensors, Python state and the random number generators are left as they were. Arguments may be meta or fake tensors.
+    `device` names the GPU to plan for: "A100", "H100" (the default), "B200", "L4" or "RTX 4090". If `f` has a parameter
+    of that name, `f` gets it.
     """
     jitted = owners.jitted(f) or owners.jitted(jit(f))
     assert jitted
     receiver = (f.__self__,) if isinstance(f, types.MethodType) and f.__func__ is jitted else ()
-    return planning.plan(jitted._fn, jitted._cache, (*receiver, *args), kwargs)
+    machine = planning.take_device(jitted._fn, kwargs)
+    return planning.plan(jitted._fn, jitted._cache, machine, (*receiver, *args), kwargs)

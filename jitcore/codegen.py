@@ -21,6 +21,7 @@ _serial = itertools.count()
 _PRIMS = (
     *prims.OPS.values(),
     prims.SEED,
+    prims.DEVICE_SEED,
     *checks.CHECKS,
     checks.CONFORM,
     checks.REBIND,

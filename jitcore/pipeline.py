@@ -22,6 +22,7 @@ from jitcore.passes.conform_layouts import conform_layouts
 from jitcore.passes.cut import cut, recompute
 from jitcore.passes.dead_code import dead_code
 from jitcore.passes.decompose import decompose
+from jitcore.passes.device_seeds import device_seeds
 from jitcore.passes.free_dead_values import free_dead_values
 from jitcore.passes.fuse import fuse, materialised
 from jitcore.passes.overwrites import overwrites
@@ -54,9 +55,11 @@ class Pipeline:
             by_users = [calls, *by_users, ops]
         to_primitives: list[Pass] = [
             dead_code,
-            partial(decompose, claims=self.executors.fuses, fast_random=self.executors.fast_random),
+            partial(decompose, machines=self.executors.fused_for, fast_random=self.executors.fast_random),
             overwrites,
         ]
+        if self.executors.fast_random and self.executors.cuda_graphs:
+            to_primitives.append(device_seeds)
         return _run(stages, *by_users, *to_primitives * self.fusing, common_subexpressions, dead_code)
 
     def differentiate(self, derivative: Derivative, residuals: Renaming) -> list[Trace]:
@@ -84,15 +87,13 @@ class Pipeline:
 
     def execute(self, stages: list[Trace], doubtful_inputs: Collection[Proxy] = ()) -> list[Trace]:
         is_backward = stages[-1].boxed
-        fusion = partial(fuse, launcher=self.executors.launcher, machines=self.executors.machine)
+        fusion = partial(fuse, machines=self.executors.machine)
         products = partial(place_products, allocators=self.executors.allocator)
         to_kernels: list[Pass] = [fusion, reuse_buffers, products] if self.fusing else []
         to_graph = [capture] if self.executors.cuda_graphs else []
         conform = partial(conform_layouts, outputs=not is_backward, doubtful_inputs=doubtful_inputs)
         # The forward's values are freed once its regions are spliced together.
-        stages = _run(stages, *to_kernels, conform)
-        self.executors.prepare(stages[-1])
-        return _run(stages, *to_graph, *[free_dead_values] * is_backward)
+        return _run(stages, *to_kernels, conform, *to_graph, *[free_dead_values] * is_backward)
 
 
 def _run(stages: list[Trace], *passes: Callable[[Trace], Trace]) -> list[Trace]:

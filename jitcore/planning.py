@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -10,9 +11,11 @@ from typing import Any
 import torch
 
 from jitcore import _torch
+from jitcore.compiler import Linker
 from jitcore.errors import TraceError
+from jitcore.executors import machines
 from jitcore.executors.claimed import Claimed
-from jitcore.executors.launcher import Launcher
+from jitcore.executors.machines import Machine
 from jitcore.executors.protocol import Program
 from jitcore.executors.selection import Selection
 from jitcore.frontend import History, Recorder, Stopped
@@ -43,12 +46,16 @@ class Step:
     programs: int = 0
     source: str = field(default="", repr=False)
     _program: Program | None = field(default=None, repr=False, compare=False)
+    _capability: int = field(default=90, repr=False, compare=False)
 
-    def build(self, capability: int = 90) -> Any:
-        """Triton's CompiledKernel for a GPU architecture, or nvFuser's FusionDefinition. It needs no GPU."""
+    def build(self, capability: int | None = None) -> Any:
+        """Return Triton's CompiledKernel, or nvFuser's FusionDefinition. It needs no GPU.
+
+        `capability` is a GPU architecture, such as 90, and by default that of the plan's device.
+        """
         if self._program is None:
             raise TypeError(f"{self.name} is a library call, which has no kernel to build")
-        return self._program.build(capability)
+        return self._program.build(capability or self._capability)
 
 
 def _size(count: int) -> str:
@@ -95,12 +102,22 @@ def _library_step(node: Node) -> Step | None:
     return Step(executor, name, sum(t.nbytes for t in reads), sum(t.nbytes for t in (*made, *node.writes)))
 
 
-def _steps(trace: Trace) -> Iterator[Step]:
+def _steps(trace: Trace, linker: Linker) -> Iterator[Step]:
     for node in trace.nodes:
-        if isinstance(launcher := node.op.fn, Launcher):
-            kernel, program = launcher.kernel, launcher.program
-            traffic = kernel.bytes_read, kernel.bytes_written, program.bytes_reread
-            yield Step(launcher.executors[0].name, node.op.name, *traffic, program.programs, program.source, program)
+        if node.op.kind is Kind.KERNEL:
+            launcher = linker.launcher(kernel := node.op.description)
+            program = launcher.program
+            yield Step(
+                launcher.executors[0].name,
+                node.op.name,
+                kernel.bytes_read,
+                kernel.bytes_written,
+                program.bytes_reread,
+                program.programs,
+                program.source,
+                program,
+                kernel.machine.capability,
+            )
         elif step := _library_step(node):
             yield step
 
@@ -126,7 +143,7 @@ def _record(fn: Any, cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]
     return trace
 
 
-def plan(fn: Any, cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
+def plan(fn: Any, cache: Cache, machine: Machine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
     source = _record(fn, cache, args, kwargs)
     tracked = {p.device.type for node in source.nodes if node.observed for p in node.observed.tracked_results}
     if "cuda" in tracked and not torch.cuda.is_available():
@@ -134,15 +151,35 @@ def plan(fn: Any, cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             "autograd aborts on fake CUDA tensors without CUDA; plan on meta tensors with executors=['triton']"
         )
     with _torch.without_modes():
-        compilation = Compilation(source, Selection(cache.options, planning=True), cache.options.passes)
+        compilation = Compilation(source, Selection(cache.options, planned_for=machine), cache.options.passes)
         backwards = [region.natural.stages[-1] for region in reversed(compilation.regions) if region.natural]
         lowered = compilation.forward_traces[1]
     regions = compilation.regions
     derivatives = [region.tape.derivative.trace for region in reversed(regions) if region.tape]
-    eager = _plan_of(lowered, derivatives, [proxy for region in regions for proxy in region.region.forward.saved], None)
-    return _plan_of(compilation.executed, backwards, [proxy for region in regions for proxy in region.saved], eager)
+    linker, saved_by_eager = compilation.linker, [proxy for region in regions for proxy in region.region.forward.saved]
+    eager = _plan_of(linker, lowered, derivatives, saved_by_eager, None)
+    return _plan_of(linker, compilation.executed, backwards, [p for region in regions for p in region.saved], eager)
 
 
-def _plan_of(forward: Trace, backwards: list[Trace], saved: list[Proxy], eager: Plan | None) -> Plan:
+def _plan_of(linker: Linker, forward: Trace, backwards: list[Trace], saved: list[Proxy], eager: Plan | None) -> Plan:
     sizes = {proxy.storage: proxy.nbytes for proxy in sorted(saved, key=lambda proxy: proxy.nbytes)}
-    return Plan([*_steps(forward)], [s for trace in backwards for s in _steps(trace)], sum(sizes.values()), eager)
+    backward = [step for trace in backwards for step in _steps(trace, linker)]
+    return Plan([*_steps(forward, linker)], backward, sum(sizes.values()), eager)
+
+
+def take_device(fn: Any, kwargs: dict[str, Any]) -> Machine:
+    """Return the GPU that `device=` names, and remove that keyword. One that is meant for `fn` is left in place."""
+    if "device" not in kwargs:
+        return machines.H100
+    try:
+        parameters = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn).parameters
+    except ValueError:  # a C function, which may take any keyword
+        parameters = inspect.signature(lambda **keywords: None).parameters
+    name = kwargs["device"]
+    if "device" not in parameters and isinstance(name, str) and (machine := machines.named(name)):
+        del kwargs["device"]
+        return machine
+    if "device" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return machines.H100
+    valid = ", ".join(repr(gpu.name) for gpu in machines.GPUS)
+    raise ValueError(f"unknown device {name!r}; the valid ones are {valid}")

@@ -11,13 +11,14 @@ from functools import partial
 import networkx as nx
 import torch
 
-from jitcore.executors.cost import Machine, cost
-from jitcore.executors.kernel import Kernel, build_kernel
+from jitcore.executors.cost import cost
+from jitcore.executors.kernel import build_kernel
 from jitcore.executors.loops import Loop, LoopNest
+from jitcore.executors.machines import Machine
 from jitcore.executors.placement import Placement, place
 from jitcore.ir import prims
 from jitcore.ir.sizes import hint
-from jitcore.ir.trace import Kind, Node, Op, Trace, free_values, symbols_in
+from jitcore.ir.trace import Kind, Node, Op, Trace, free_values, symbols_in, unlinked
 from jitcore.ir.values import Proxy, Storage
 from jitcore.logs import Progress
 from jitcore.passes.dead_code import dead_code
@@ -53,6 +54,10 @@ class Group:
 
 def _made(group: Group) -> list[Proxy]:
     return [out for loop in group.loops for out in loop.node.outputs]
+
+
+def _device(loop: Loop) -> torch.device:
+    return loop.accesses[-1].tensor.device
 
 
 class _Planner:
@@ -115,7 +120,7 @@ class _Planner:
     def _merge(self, a: Group, b: Group) -> Group | None:
         loops = sorted([*a.loops, *b.loops], key=lambda loop: loop.position)
         assert a.placement and b.placement
-        price = partial(cost, machine=self.machines(loops[0].accesses[-1].tensor.device))
+        price = partial(cost, machine=self.machines(_device(loops[0])))
         if len(loops) > _MAX_LOOPS or len({x.tensor for loop in loops for x in loop.accesses}) > _MAX_TENSORS:
             reason = "together they would run out of registers"
         elif self._detour(a, b) or self._detour(b, a):
@@ -169,7 +174,7 @@ class _Planner:
 
     def _can_share(self, a: Group, b: Group) -> bool:
         tensors = {access.tensor for loop in (*a.loops, *b.loops) for access in loop.accesses}
-        devices = {loop.accesses[-1].tensor.device for loop in (a.loops[0], b.loops[0])}
+        devices = {_device(a.loops[0]), _device(b.loops[0])}
         # They get one number of warps, which large kernels agree on only if their rows do.
         alike = len({placement.r.size for placement in (*a.large, *b.large)}) < 2
         stored = len(self.stored(a)) + len(self.stored(b)) + len(tensors - {t for g in (a, b) for t in _made(g)})
@@ -197,7 +202,7 @@ def materialised(trace: Trace, machines: Machines) -> set[Storage]:
     return library | {proxy.storage for group in groups for proxy in planner.stored(group)}
 
 
-def fuse(trace: Trace, launcher: Callable[[Kernel], Callable[..., object]], machines: Machines) -> Trace:
+def fuse(trace: Trace, machines: Machines) -> Trace:
     planner = _Planner(trace, machines)
     planner.share_launches()
     nodes = []
@@ -212,8 +217,8 @@ def fuse(trace: Trace, launcher: Callable[[Kernel], Callable[..., object]], mach
         label = labels[group] = _label(body)
         region = Trace(trace.names.fresh(f"fused_{label}"), inputs, body, outputs, trace.names, "fuse")
         region.symbols = symbols_in(body, inputs)
-        kernel = build_kernel(f"fused_{label}", region, group.sections)
-        op = Op(region.name, launcher(kernel), Kind.KERNEL, bodies=(region,))
+        kernel = build_kernel(f"fused_{label}", region, group.sections, machines(_device(group.loops[0])))
+        op = Op(region.name, unlinked, Kind.KERNEL, bodies=(region,), description=kernel)
         writes = tuple(store.tensor for part in kernel.sections for store in part.stores if store.tensor not in outputs)
         arguments, location = (*inputs, *region.symbols), group.loops[-1].node.location
         nodes.append(Node(op, arguments, {}, outputs, tuple(dict.fromkeys(writes)), location))

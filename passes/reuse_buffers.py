@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from jitcore.executors.kernel import Kernel
-from jitcore.executors.launcher import Launcher
 from jitcore.ir.trace import Kind, Trace, is_view
 from jitcore.ir.values import Proxy
 
@@ -30,12 +29,11 @@ def reuse_buffers(trace: Trace) -> Trace:
     temporaries = {out for node in ours if not is_view(node) for out in node.outputs if out.storage not in kept}
     nodes = []
     for node in trace.nodes:
-        if isinstance(launcher := node.op.fn, Launcher) and not launcher.kernel.validates:
+        if isinstance(kernel := node.op.description, Kernel) and not kernel.validates:
             storages = [value.storage for value in node.inputs]
             free = (t for t in node.inputs if t in temporaries and t not in node.writes and t.offset == 0)
             dying = [t for t in free if last_use[t.storage] is node and storages.count(t.storage) == 1]
-            if reuse := _pairs(launcher.kernel, dying):
-                fn = Launcher(replace(launcher.kernel, reuse=reuse), launcher.executors)
-                node = replace(node, op=replace(node.op, fn=fn))
+            if reuse := _pairs(kernel, dying):
+                node = replace(node, op=replace(node.op, description=replace(kernel, reuse=reuse)))
         nodes.append(node)
     return trace.derive("reuse buffers", nodes)

@@ -21,6 +21,7 @@ import torch
 import torch.nn.functional as F
 
 import jitcore
+from jitcore.executors import first_launch, tiles
 from jitcore.executors.cpp import loops, simd, streams
 from jitcore.executors.cpp import program as cpp_program
 from jitcore.executors.triton import schedule
@@ -176,7 +177,7 @@ def _is_ill_defined(template, kind, a, b, result, fuzzy):
 
 @contextlib.contextmanager
 def small_blocks(rng):
-    """Make small tensors take the paths of large ones: many programs, loops, ragged edges and split reductions."""
+    """Make small tensors take the paths of large ones: many programs, loops, ragged edges, split reductions, tiles."""
 
     def choose(kernel, extents):
         return schedule.Schedule(1, tuple(map(blocks, kernel.sections, extents)))
@@ -193,6 +194,8 @@ def small_blocks(rng):
     with (
         mock.patch.object(schedule, "choose", choose),
         mock.patch.multiple(terms, **limits),
+        mock.patch.object(first_launch, "WHOLE_UP_TO", 0),
+        mock.patch.object(tiles, "ELEMENTS_IN_FLIGHT", 1 << 12),
         mock.patch.multiple(
             loops, _ELEMENTS=5, _COLUMNS=8, _NARROW=2, _TILE=(3, 5), _SUM_BLOCK=3, _LANES=rng.choice([0, 4])
         ),

@@ -12,7 +12,7 @@ from programs.autograd import Blend
 from torch.utils.checkpoint import checkpoint
 
 from jitcore.backend import backend
-from jitcore.executors.triton.program import TritonProgram
+from jitcore.executors.triton.variant import Binary
 
 # Straight from a checkout there is no entry point.
 INSTALLED = any(importlib.metadata.entry_points(group="torch_dynamo_backends", name="jitcore"))
@@ -30,8 +30,8 @@ def block(x, w):
 
 
 def test_the_backend_launches_fused_kernels_and_matches_eager(monkeypatch):
-    launched, launch = [], TritonProgram.__call__
-    monkeypatch.setattr(TritonProgram, "__call__", lambda self, *args: launched.append(self) or launch(self, *args))
+    launched, launch = [], Binary.__call__
+    monkeypatch.setattr(Binary, "__call__", lambda self, *args: launched.append(self) or launch(self, *args))
     sizes = iter([4, 4, 6, 6, 8, 8] * 2)
 
     def arguments():

@@ -1,10 +1,9 @@
 """Kernels compile for real GPUs. Triton cannot compile where it interprets, so this runs in a process of its own."""
 
 import os
-import subprocess
-import sys
 
 import pytest
+from processes import in_a_process
 
 
 def build_everything(capability):
@@ -82,24 +81,15 @@ def build_despite_the_cache():
     assert binaries() == first
 
 
-def in_a_process(call, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, "-c", f"import test_build; test_build.{call}"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return done.stdout
-
-
 def test_kernels_with_symbolic_sizes_build_and_keep_their_vector_loads():
-    in_a_process("build_symbolic()")
+    in_a_process(__name__, "build_symbolic()")
 
 
 def test_a_damaged_or_unwritable_kernel_cache_only_costs_time(tmp_path):
     folders = {name: str(tmp_path / name) for name in ("TRITON_CACHE_DIR", "JITCORE_CACHE_DIR")}
-    in_a_process("build_despite_the_cache()", **folders)
+    in_a_process(__name__, "build_despite_the_cache()", **folders)
 
 
 @pytest.mark.parametrize("capability", [80, 90, 100])
 def test_every_workloads_kernels_and_every_primitive_build(capability):
-    assert int(in_a_process(f"build_everything({capability})")) > 50
+    assert int(in_a_process(__name__, f"build_everything({capability})")) > 50

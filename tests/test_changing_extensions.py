@@ -10,7 +10,7 @@ from test_executors import Regions, claiming, fail, from_call, softmax, softmax_
 
 from jitcore import InvalidTrace, KernelWarning, cache_info, explain, jit, last_traces, plan, replace_pattern
 from jitcore.executors import recent
-from jitcore.executors.triton.program import Variant
+from jitcore.executors.triton.variant import Binary
 from jitcore.ir.trace import symbols_in
 
 aten = torch.ops.aten
@@ -82,8 +82,8 @@ def test_a_failure_at_a_later_size_is_named_once(kind, damage):
 
 
 def test_a_symbolic_triton_kernel_that_fails_has_a_script(monkeypatch):
-    launch, flaky = Variant.launch, from_call(4, fail)
-    monkeypatch.setattr(Variant, "launch", lambda *args: flaky(launch(*args), ()))
+    launch, flaky = Binary.launch, from_call(4, fail)
+    monkeypatch.setattr(Binary, "launch", lambda *args: flaky(launch(*args), ()))
     with pytest.warns(KernelWarning, match="launch failed") as caught:
         agrees(
             lambda x, c: x[1:].mul_(c).sin(),

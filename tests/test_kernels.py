@@ -13,7 +13,7 @@ from reproducers import reproduce, script_of
 
 from benchmarks.workloads import WORKLOADS
 from jitcore import KernelWarning, cache_info, jit, last_traces, plan
-from jitcore.executors.triton import operations, program
+from jitcore.executors.triton import operations, variant
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -194,16 +194,16 @@ def break_the_generator(monkeypatch):
 
 
 def break_a_later_launch(monkeypatch):
-    launch, count = program.Variant.launch, iter(range(100))
+    launch, count = variant.Binary.launch, iter(range(100))
 
-    def flaky(self, arguments):
+    def flaky(self, *arguments):
         # A GPU refuses a launch before it starts, but the interpreter can fail when it has written.
         if (number := next(count)) < 3 or DEVICE == "cpu":
-            launch(self, arguments)
+            launch(self, *arguments)
         if number >= 3:
             raise RuntimeError("launch failed")
 
-    monkeypatch.setattr(program.Variant, "launch", flaky)
+    monkeypatch.setattr(variant.Binary, "launch", flaky)
 
 
 def falls_to_torch():
@@ -214,7 +214,7 @@ def falls_to_torch():
         for _ in range(5):
             x = randn(6, 6)
             torch.testing.assert_close((f(x, total), total), (f.__wrapped__(x, expected), expected))
-    assert any(getattr(node.op.fn, "kernel", None) and node.op.fn.kernel.reuse for node in last_traces(f)[-1].nodes)
+    assert any(node.op.description and node.op.description.reuse for node in last_traces(f)[-1].nodes)
     assert len(caught) == 1 and cache_info(f) == (4, 1, 0)
     return caught[0]
 

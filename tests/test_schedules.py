@@ -10,7 +10,7 @@ from oracle import DEVICE
 from test_kernels import fused, randn
 
 from jitcore import cache_info, jit, plan
-from jitcore.executors.triton import operations, program, tuning
+from jitcore.executors.triton import operations, tuning, variant
 
 
 def steps_of(fn, make_args):
@@ -143,14 +143,14 @@ def test_broadcast_cotangents_are_read_in_place():
 
 
 def test_a_result_takes_the_buffer_of_a_temporary_that_dies(monkeypatch):
-    shared, run = [], program.TritonProgram._run
+    shared, run = [], variant.Binary._run
 
-    def watched(self, variant, inputs, reuse):
-        outputs = run(self, variant, inputs, reuse)
+    def watched(self, inputs, reuse):
+        outputs = run(self, inputs, reuse=reuse)
         shared.append(any(out is tensor for out in outputs for tensor in inputs))
         return outputs
 
-    monkeypatch.setattr(program.TritonProgram, "_run", watched)
+    monkeypatch.setattr(variant.Binary, "_run", watched)
     for fn, reuses in (
         (lambda x: (x @ x).softmax(-1), True),
         (lambda x: (y := x @ x) + y.t(), False),
@@ -204,8 +204,8 @@ def test_tuning_picks_the_fastest_and_remembers_it(monkeypatch, tmp_path):
         return 1.0 if len(timed) == 3 else 2.0
 
     monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(program, "_worth_tuning", lambda _: True)
-    monkeypatch.setattr(program, "_time", time)
+    monkeypatch.setattr(tuning, "is_worthwhile", lambda _: True)
+    monkeypatch.setattr(tuning, "_time", time)
     sources = []
     for _ in range(2):
         (f,) = oracle.check(oracle.calling(lambda x: x.add_(1) * 2, lambda: (randn(1500),)), "triton")

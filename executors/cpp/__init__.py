@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import torch
 
-from jitcore.executors import cost
+from jitcore.executors import machines
 from jitcore.executors.cpp import memory, toolchain
 from jitcore.executors.cpp.program import CppProgram
 from jitcore.executors.kernel import Kernel
@@ -17,7 +17,7 @@ from jitcore.ir.values import Proxy
 
 
 class CppExecutor(Executor):
-    name, machine = "cpp", cost.CPU
+    name, machine = "cpp", machines.CPU
 
     def obstacle(self, device: torch.device, *, planning: bool) -> str | None:
         if device.type != "cpu" and not (planning and device.type == "meta"):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from jitcore._torch.memory import empty_strided_cpu
 from jitcore.executors.cpp import toolchain
 from jitcore.ir import layout
 from jitcore.ir.sizes import hint
@@ -37,14 +38,10 @@ def is_large(tensor: Proxy) -> bool:
     return hint(layout.span(*tensor.layout)) * tensor.dtype.itemsize >= _LARGE
 
 
-def unpooled(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-
-
 def pooled(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     size = layout.span(shape, strides) * dtype.itemsize
     if size < _LARGE or not (address := _allocator()):
-        return unpooled(shape, strides, dtype)
+        return empty_strided_cpu(shape, strides, dtype)
     storage = torch.UntypedStorage(size, allocator=address)
     # Unlike the tensor that `set_` wrote, its `data` is at version 0.
     return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, strides).data

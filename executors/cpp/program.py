@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
 
+from jitcore._torch.memory import empty_strided_cpu
 from jitcore.executors import background
 from jitcore.executors.cpp import memory, operations, streams, toolchain
 from jitcore.executors.cpp.loops import loops_for
 from jitcore.executors.cpp.writer import Writer
 from jitcore.executors.kernel import Kernel
-from jitcore.executors.protocol import Program
+from jitcore.executors.protocol import Allocator, Convention, Function, Program
 from jitcore.executors.spelling import Parameters, calculator
 from jitcore.ir.sizes import hint, operand
 
@@ -57,23 +58,32 @@ def _start(tools: toolchain.Toolchain, source: str) -> Future[ctypes.CDLL]:
     return background.submit(tools.library, source)
 
 
+def _read_context() -> tuple[int, Allocator]:
+    return torch.get_num_threads(), empty_strided_cpu
+
+
 class CppProgram(Program):
     reuses = True
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.tools, self.parameters = kernel, toolchain.find(), Parameters(kernel, "/")
-        self.atomic = not kernel.validates
+        self.atomic = not (kernel.validates and kernel.region.written())
         self.source = self._write()
+        self.identity = self.tools.identity, self.source
         region, tensors = kernel.region, self.parameters.tensors
         self._count = len(region.inputs)
         self._taken = [(n, p in self.parameters.seeds) for n, p in enumerate(region.inputs) if p in tensors]
         donors = {out: region.inputs.index(donor) for out, donor in kernel.reuse.items()}
         self._outputs = [(out.dtype, donors.get(out)) for out in region.outputs]
-        self._empty = memory.pooled if region.symbols or any(map(memory.is_large, region.outputs)) else memory.unpooled
+        pooled = memory.pooled if region.symbols or any(map(memory.is_large, region.outputs)) else None
+        self._empty = pooled or empty_strided_cpu
         numbers = [number for number, _ in self.parameters.numbers]
         self._measure = calculator(kernel, (tuple(numbers), tuple(out.layout for out in region.outputs)))
         self._types = ["c_int", *("c_longlong" if p in self.parameters.seeds else "c_void_p" for p in tensors)]
         self._types += ["c_double" if type(number.hint) is float else "c_longlong" for number in numbers]
+        if self.atomic:
+            arguments = tuple(tensors), tuple(numbers), self.parameters.seeds
+            self.convention = Convention(_read_context, *arguments, returns_status=kernel.validates, allocate=pooled)
 
     def _write(self) -> str:
         kernel, parameters = self.kernel, self.parameters
@@ -112,10 +122,19 @@ class CppProgram(Program):
         function.argtypes = [getattr(ctypes, name) for name in self._types]
         return function
 
+    def bind(self, context: Hashable, numbers: Sequence[Any]) -> tuple[Function, tuple[Any, ...]] | None:
+        return (partial(self._function, context), ()) if self.verified else None
+
     def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        return self._run(inputs, reuse=True)
+
+    def trial(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        return self._run(inputs, reuse=False)
+
+    def _run(self, inputs: Sequence[Any], *, reuse: bool) -> tuple[torch.Tensor, ...]:
         numbers, layouts = self._measure(*inputs[self._count :])
         outputs = [
-            inputs[donor] if donor is not None and self.verified else self._empty(shape, strides, dtype)
+            inputs[donor] if donor is not None and reuse else self._empty(shape, strides, dtype)
             for (dtype, donor), (shape, strides) in zip(self._outputs, layouts)
         ]
         addresses = [int(inputs[n]) if by_value else inputs[n].data_ptr() for n, by_value in self._taken]

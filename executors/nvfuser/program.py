@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
+import math
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -54,6 +56,16 @@ class NvFuserProgram(Program):
         self._results, self._count = Results(kernel.region.outputs), len(kernel.region.inputs)
         # Eager does not contract a multiply and an add across ops.
         self._options = {"device": kernel.device.index, "_disable_options": ["fma"]}
+        self._by_alignment: dict[tuple[int, ...], NvFuserProgram] = {}
+
+    def binary_for(self, inputs: Sequence[Any]) -> Program:
+        """nvFuser compiles a definition again for inputs that are aligned differently."""
+        alignment = tuple(math.gcd(tensor.data_ptr(), 16) for tensor in inputs[: self._count])
+        if self._by_alignment and alignment not in self._by_alignment:
+            other = copy.copy(self)
+            other.verified = False
+            return self._by_alignment.setdefault(alignment, other)
+        return self._by_alignment.setdefault(alignment, self)
 
     @cached_property
     def definition(self) -> Any:

@@ -10,7 +10,7 @@ import torch
 
 from jitcore.executors.nvfuser import arithmetic, movement
 from jitcore.executors.nvfuser.arithmetic import op
-from jitcore.executors.nvfuser.definition import Definition, Val
+from jitcore.executors.nvfuser.definition import Definition, Unsupported, Val
 from jitcore.executors.nvfuser.memory import Memory
 from jitcore.ir import prims
 from jitcore.ir.layout import Shape
@@ -96,6 +96,8 @@ class _Translator:
         if node in self.moments:
             return self._moment(node)
         if name == "uniform":
+            if node.args[0].ndim:
+                raise Unsupported("a seed on the device")
             seed = fd.scalar(f"int(inputs[{self.region.inputs.index(node.args[0])}])", torch.int64)
             return arithmetic.uniform(fd, seed, out.shape)
         args = [self.memory.get(arg) if isinstance(arg, Proxy) else arg for arg in node.args]

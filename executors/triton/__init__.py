@@ -10,8 +10,8 @@ import torch
 
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.protocol import Executor, Program
-from jitcore.executors.triton.program import interpreting
 from jitcore.executors.triton.standalone import ReproducibleProgram
+from jitcore.executors.triton.variant import interpreting
 from jitcore.ir.sizes import Symbol
 from jitcore.ir.trace import Trace
 

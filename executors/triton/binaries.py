@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from jitcore._torch import cuda
 from jitcore.executors import background, disk
 from jitcore.logs import log
 from jitcore.quiet import without_collecting
@@ -70,7 +71,7 @@ def build(recipe: Recipe, target: Any) -> Any:
 def _target(device: torch.device) -> Any:
     import triton
 
-    with torch.cuda.device(device):
+    with cuda.on_device(device.index):
         return _despite_the_cache(lambda: triton.runtime.driver.active.get_current_target())
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jitcore.executors.cost import H100
 from jitcore.executors.kernel import Kernel, Section
+from jitcore.executors.machines import Machine
 from jitcore.executors.placement import GROUP_IN_ONE_BLOCK, ROW_IN_REGISTERS
 from jitcore.ir.sizes import Size, hint
 
@@ -49,16 +49,23 @@ def recorded_extents(kernel: Kernel) -> Extents:
     return extents(kernel, [(hint(section.x.size), hint(section.r.size)) for section in kernel.sections])
 
 
-def _blocks(section: Section, sizes: tuple[int, int], most: int) -> Blocks:
+def _tile_side(section: Section, most: int, machine: Machine) -> int:
+    """Return the side of a square tile. A transposed one passes through shared memory, which the programs share."""
+    widest = max((load.dtype.itemsize for load in section.loads), default=1)
+    side = 64 if 64 * 64 * widest * (machine.resident + 1) <= machine.shared else 32
+    return side if side * side <= most else 16
+
+
+def _blocks(section: Section, sizes: tuple[int, int], most: int, machine: Machine) -> Blocks:
     rows, extent = map(_power_of_two, sizes)
-    spread = _power_of_two(sizes[0] // H100.processors + 1) // 2  # the largest block that fills the chip
+    spread = _power_of_two(sizes[0] // machine.processors + 1) // 2  # the largest block that fills the chip
     # Each tensor that runs along the row takes registers.
     streams = sum(section.r in section.depends[load] for load in section.loads)
     fits = extent <= most and extent * max(streams, 2) <= 2 * ROW_IN_REGISTERS
     if extent == 1:
         return Blocks(min(rows, 1024, most, max(256, spread)), 1)
     if not section.reduces:
-        side = 64 if most >= 4096 else 16
+        side = _tile_side(section, most, machine)
         return Blocks(min(rows, side), min(extent, side))
     if section.group > GROUP_IN_ONE_BLOCK or (section.group and fits and extent * section.group > 4096):
         return Blocks(min(_power_of_two(section.group), max(1, 1024 // extent)), extent)
@@ -74,9 +81,10 @@ def _blocks(section: Section, sizes: tuple[int, int], most: int) -> Blocks:
 def choose(kernel: Kernel, sizes: Extents = ()) -> Schedule:
     """The largest section gets what suits it, and the others make do with its warps."""
     sections = list(zip(kernel.sections, sizes or recorded_extents(kernel)))
-    x, r = _blocks(*max(sections, key=lambda pair: pair[1][0] * pair[1][1]), _MOST_WARPS * _MOST_PER_WARP)
+    largest = max(sections, key=lambda pair: pair[1][0] * pair[1][1])
+    x, r = _blocks(*largest, _MOST_WARPS * _MOST_PER_WARP, kernel.machine)
     warps = min(_MOST_WARPS, max(1, min(4, x * r // 32), x * r // 256))
-    return Schedule(warps, tuple(_blocks(*pair, warps * _MOST_PER_WARP) for pair in sections))
+    return Schedule(warps, tuple(_blocks(*pair, warps * _MOST_PER_WARP, kernel.machine) for pair in sections))
 
 
 def blocks_in(size: Size, block: int) -> Size:

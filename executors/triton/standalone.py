@@ -38,7 +38,7 @@ class ReproducibleProgram(TritonProgram):
         self.atomic = not self.interpreted
 
     def standalone(self, inputs: Sequence[Any] = ()) -> str:
-        variant = self._variant_for(inputs, check=False)
+        variant = self.variant_for(inputs[self._count :])
         programs, numbers, layouts = variant.measure(*inputs[self._count :])
         outputs = (
             f"torch.empty_strided({shape}, {strides}, dtype={p.dtype}, device={str(p.device)!r})"
@@ -50,7 +50,7 @@ class ReproducibleProgram(TritonProgram):
             name=variant.name,
             programs=programs,
             numbers="".join(f"{operand(number)}, " for number in numbers),
-            arguments="".join(f"int(inputs[{n}]), " if by_value else f"inputs[{n}], " for n, by_value in self._taken),
+            arguments="".join(f"int(inputs[{n}]), " if by_value else f"inputs[{n}], " for n, by_value in variant.taken),
             options=variant.options,
         )
         if self.interpreted:

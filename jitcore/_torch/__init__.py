@@ -51,6 +51,7 @@ FunctionBase: type = C._FunctionBase
 InferenceGuard: type = C._InferenceMode
 OPERATOR_NAMESPACES = (C._VariableFunctions, C._nn, C._fft, C._linalg, C._special)
 
+assert_on_device = torch._assert_async
 make_subclass = torch.Tensor._make_subclass
 set_grad_enabled = C._set_grad_enabled
 keeps_graph = C._autograd._get_current_graph_task_keep_graph

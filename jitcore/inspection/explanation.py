@@ -6,8 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from jitcore.compiler import Linker
 from jitcore.executors.claimed import Claimed
-from jitcore.executors.launcher import Launcher
 from jitcore.ir import checks, prims
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.runtime.cache import Cache, is_disabled
@@ -36,11 +36,12 @@ def steps(trace: Trace) -> Iterator[Node]:
         yield from node.op.bodies[0].nodes if node.op.kind is Kind.GRAPH else [node]
 
 
-def _fused(node: Node) -> str | None:
+def _fused(node: Node, linker: Linker) -> str | None:
     if isinstance(node.op.fn, Claimed):
         return f"{node.op.fn.site.label} runs in {node.op.fn.executor}"
-    if not isinstance(launcher := node.op.fn, Launcher):
+    if node.op.kind is not Kind.KERNEL:
         return None
+    launcher = linker.launcher(node.op.description)
     inner = [step for step in launcher.kernel.region.nodes if step.op.kind is not Kind.VIEW]
     ops = ", ".join(dict.fromkeys(step.origin or prims.short_name(step.op) for step in inner))
     return f"{launcher.kernel.name} ({launcher.executors[0].name}): {ops}"
@@ -77,9 +78,11 @@ def _fusion(cache: Cache) -> Iterator[str]:
         return
     for side, traces in (("forward", [last.executed]), ("backward", last.backward_traces()[-1:])):
         nodes = [node for trace in traces for node in steps(trace)]
-        yield from _section(f"fused in the last call's {side}", ((_fused(node), node) for node in nodes))
+        yield from _section(f"fused in the last call's {side}", ((_fused(node, last.linker), node) for node in nodes))
         if last.fusing:
             yield from _section(f"what stopped a fusion in the {side}", ((_obstacle(node), node) for node in nodes))
+    if last.captured_unfused:
+        yield "it was captured in a CUDA graph with eager's ops: to have it fused there, call it twice beforehand"
     if not last.fusing:
         yield "nothing is fused: none of its executors makes kernels for its devices"
 

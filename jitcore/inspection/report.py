@@ -45,6 +45,7 @@ class _Page:
     def __init__(self, sides: dict[str, Sequence[Trace]]) -> None:
         self.sides = {side: traces for side, traces in sides.items() if traces}
         self.kernels = [n for traces in self.sides.values() for n in steps(traces[-1]) if n.op.kind is Kind.KERNEL]
+        self.sources = {name: text for traces in self.sides.values() for name, text in traces[-1].kernels.items()}
         self.anchors: dict[tuple[str, int], int] = {}
         # Values keep their names from stage to stage, so a name tells which kernel an earlier node ends up in.
         self.kernel_of: dict[tuple[bool, str], int] = {}
@@ -98,7 +99,7 @@ class _Page:
     def kernel_panels(self) -> Iterator[str]:
         for number, node in enumerate(self.kernels):
             heading = f'<h2 class="k{number % _COLOURS}">{escape(node.op.name)}</h2>'
-            code = (getattr(node.op.fn, "source", ""), Printer().function(node.op.bodies[0]))
+            code = (self.sources[node.op.name], Printer().function(node.op.bodies[0]))
             yield f'<div id="kernel{number}" hidden>{heading}{"".join(f"<pre>{escape(c)}</pre>" for c in code)}</div>'
 
     def source(self) -> Iterator[str]:

@@ -14,7 +14,7 @@ MULTIPLIERS, KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 _RESERVING = threading.Lock()
 
 
-def bits(seed: int, counters: Tensor) -> Tensor:
+def bits(seed: Tensor | int, counters: Tensor) -> Tensor:
     """The first 32-bit word for each int64 counter."""
     a, b, c, d = counters & _WORD, counters >> 32, torch.zeros_like(counters), torch.zeros_like(counters)
     for step in range(10):
@@ -35,7 +35,7 @@ def draw_seed(device: torch.device) -> Tensor:
         if _torch.is_capturing():
             raise RuntimeError(
                 "fast_random=True cannot be captured in a CUDA graph: its seed is drawn on the host, so that every "
-                "replay would repeat the same numbers; use fast_random=False"
+                "replay would repeat the same numbers; use fast_random=False, or add cuda_graphs=True"
             )
         generator = _torch.sharing_state(torch.cuda.default_generators[device.index])
         with _RESERVING:
@@ -46,3 +46,8 @@ def draw_seed(device: torch.device) -> Tensor:
         key = int(torch.randint(1 << 62, (), device="cpu"))
     # Odd and large: Triton compiles a kernel anew for integers that are small or multiples of 16.
     return torch.tensor(key % (1 << 62) | 1 << 62 | 1, device="cpu")
+
+
+def draw_device_seed(device: torch.device) -> Tensor:
+    """Draw a key with a launch of torch's, which a CUDA graph can capture."""
+    return torch.randint(1 << 62, (1,), device=device)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitcore import _torch
 from jitcore.ir import layout, philox
 from jitcore.ir.layout import Shape
 from jitcore.ir.trace import Kind, Op
@@ -77,13 +78,21 @@ def _take(x: Tensor, index: Tensor, dim: int) -> Tensor:
 
 
 def _in_range(index: Tensor, low: int, size: int) -> Tensor:
-    if ((index < low) | (index >= size)).any():
-        raise IndexError(f"an index is out of range for a dimension of size {size}")
+    valid, message = ((index >= low) & (index < size)).all(), f"an index is out of range for a dimension of size {size}"
+    if index.is_cuda and _torch.is_capturing():  # the host cannot wait for the answer
+        _torch.assert_on_device(valid, message)
+    elif not valid:
+        raise IndexError(message)
     return index % size
 
 
+def uniform_at(seed: Tensor, positions: Tensor) -> Tensor:
+    """Return the numbers that `uniform` gives at these positions in a contiguous result."""
+    return (philox.bits(seed.reshape(()), positions) >> 8).float() * 2.0**-24
+
+
 def _uniform(seed: Tensor, shape: Shape, device: torch.device) -> Tensor:
-    return (philox.bits(int(seed), _iota(shape, layout.contiguous_strides(shape), device)) >> 8).float() * 2.0**-24
+    return uniform_at(seed, _iota(shape, layout.contiguous_strides(shape), device))
 
 
 _MEANINGS: dict[Kind, dict[str, Callable[..., Any]]] = {
@@ -102,7 +111,7 @@ _MEANINGS: dict[Kind, dict[str, Callable[..., Any]]] = {
         # `torch.gather` with broadcasting. Its index has come through `in_range`, which raises or wraps.
         "take": _take,
         "in_range": _in_range,
-        # Random in [0, 1), a function of each position and of a seed on the host.
+        # Random in [0, 1), a function of each position and of a seed, which comes from SEED or DEVICE_SEED.
         "uniform": _uniform,
     },
     # The reduced dimensions stay, with size one. NaN wins in amax and amin.
@@ -117,7 +126,9 @@ _MEANINGS: dict[Kind, dict[str, Callable[..., Any]]] = {
 }
 OPS = {name: Op(f"prims.{name}", fn, kind) for kind, table in _MEANINGS.items() for name, fn in table.items()}
 KINDS = frozenset(_MEANINGS)
+# The first has no dimensions and is on the host, and a kernel takes its value. The second has one, and is loaded.
 SEED = Op("prims.seed", philox.draw_seed, Kind.LIBRARY, ordered=True, random=True)
+DEVICE_SEED = Op("prims.device_seed", philox.draw_device_seed, Kind.LIBRARY, ordered=True, random=True)
 
 
 def short_name(op: Op) -> str:

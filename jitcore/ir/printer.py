@@ -72,23 +72,34 @@ class Printer:
         if trace.boxed:
             lines += [f"    {tuple_source(names)} = boxed", "    boxed.clear()"]
         lines += [f"    # {one_line(value.describe())}" for value in trace.inputs if isinstance(value, Proxy)]
+        self.body(lines, trace, "    ")
+        return "\n".join(lines) + "\n"
+
+    def body(self, lines: list[str], trace: Trace, margin: str) -> None:
+        """Append the lines of a trace's nodes, and of its return."""
+        self.nodes(lines, trace.nodes, trace.ambient, margin)
+        saved = f", {self.expression(trace.saved)}" if trace.saved else ""
+        lines.append(f"{margin}return {self.expression(trace.outputs)}{saved}")
+
+    def nodes(self, lines: list[str], nodes: list[Node], ambient: Mode | None, margin: str) -> None:
         location, block = None, ""
-        for node in trace.nodes:
-            header = _mode_header(node.mode, trace.ambient)
+        for node in nodes:
+            header = _mode_header(node.mode, ambient)
             if header and header != block:
-                lines.append(f"    {header}")
+                lines.append(margin + header)
             block = header
-            indent = " " * (8 if block else 4)
+            indent = margin + "    " * bool(block)
             if node.location and node.location != location:
                 location = node.location
                 lines.append(f"{indent}# {_quote(location)}")
-            lines.append(indent + self.statement(node))
-            self.nodes_by_line[len(lines)] = node
+            for statement in self.statements(node):
+                lines.append(indent + statement)
+                self.nodes_by_line[len(lines)] = node
             if node.frees:
                 lines.append(f"{indent}del {', '.join(value.name for value in node.frees)}")
-        saved = f", {self.expression(trace.saved)}" if trace.saved else ""
-        lines.append(f"    return {self.expression(trace.outputs)}{saved}")
-        return "\n".join(lines) + "\n"
+
+    def statements(self, node: Node) -> list[str]:
+        return [self.statement(node)]
 
     def statement(self, node: Node) -> str:
         arguments = [self.expression(arg) for arg in node.args]

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -84,9 +84,15 @@ class Op:
     ordered: bool = False  # has an effect beyond its results and writes, such as raising or drawing random numbers
     random: bool = False
     bodies: tuple[Trace, ...] = ()
+    description: Any = None  # of a kernel or a CUDA graph, from which the link step makes what runs
 
     def __repr__(self) -> str:
         return self.name
+
+
+def unlinked(*arguments: Any) -> NoReturn:
+    """Stand in as the function of an op that has only a description."""
+    raise TypeError("a trace with kernels or CUDA graphs has to be linked before it can run")
 
 
 @dataclass(eq=False, repr=False)
@@ -138,6 +144,7 @@ class Trace:
     frozen: bool = False  # it depends on them in a way that only exact guards cover
     prologue: str = ""
     epilogue: str = ""
+    source_of: Callable[[Any], str] | None = None  # from a kernel's description; only the copies for users have it
 
     @property
     def results(self) -> tuple[Any, ...]:
@@ -148,7 +155,8 @@ class Trace:
         """The source of each generated kernel, by the name that the trace calls it."""
         nodes = [node for trace in (self, *self.siblings) for node in trace.nodes]
         nodes += [inner for node in nodes if node.op.kind is Kind.GRAPH for inner in node.op.bodies[0].nodes]
-        return {n.op.name: getattr(n.op.fn, "source", "") for n in nodes if n.op.kind is Kind.KERNEL}
+        kernels = (node.op for node in nodes if node.op.kind is Kind.KERNEL)
+        return {op.name: self.source_of(op.description) if self.source_of else "" for op in kernels}
 
     def written(self) -> set[Storage]:
         return {proxy.storage for node in self.nodes for proxy in node.writes}

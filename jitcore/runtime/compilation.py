@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from jitcore import _torch
+from jitcore.compiler import Linker
 from jitcore.executors.selection import Selection
 from jitcore.ir import checks
 from jitcore.ir.sizes import symbols_of
@@ -56,13 +57,15 @@ class Compilation:
         devices = rng.devices_of(source)
         self.fusing = any([executors.fuses(device) for device in devices])
         pipeline = Pipeline(executors, passes, self.fusing)
+        self.linker = linker = Linker(executors)
+        self.captured_unfused = False  # a caller has captured it in a CUDA graph before its kernels were checked
         self.generators = rng.generators(devices)
         volatile: set[Storage] = set() if hold_inputs else storages_of(source.inputs)
         self.parts: list[CompiledRegion | Node] = []
         lowered = pipeline.lower(source)
         self._guards = [part for part in lowered if isinstance(part, Node) and part.op.kind is Kind.NUMBER]
         for part in reversed(lowered[len(self._guards) :]):
-            self.parts.append(part if isinstance(part, Node) else CompiledRegion(part, pipeline, volatile))
+            self.parts.append(part if isinstance(part, Node) else CompiledRegion(part, pipeline, linker, volatile))
             volatile |= storages_of(part.writes) if isinstance(part, Node) else part.forward.written()
         self.parts.reverse()
         if self.guards:
@@ -158,7 +161,8 @@ class Compilation:
 
         stages = [trace.stage for trace in self.regions[0].stages] if self.regions else []
         source = self.source.derive("record", [*map(with_backward, self.source.nodes)])
-        return [source, *(self._splice(index, name) for index, name in enumerate(stages)), self.executed]
+        traces = [source, *(self._splice(index, name) for index, name in enumerate(stages)), self.executed]
+        return [replace(trace, source_of=self.linker.source) for trace in traces]
 
     def backward_traces(self) -> list[Trace]:
         """For each stage, the last region's backward, with those of the others as its siblings."""
@@ -166,5 +170,5 @@ class Compilation:
         merged = []
         for first, *rest in zip(*backwards):
             siblings = tuple(replace(trace, name=f"backward_{number}") for number, trace in enumerate(rest, 1))
-            merged.append(replace(first, siblings=siblings))
+            merged.append(replace(first, siblings=siblings, source_of=self.linker.source))
         return merged

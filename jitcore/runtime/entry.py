@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from functools import cached_property
+from types import TracebackType
 from typing import Any, NamedTuple
 
 from jitcore import _torch, codegen
+from jitcore.compiler import Linker, Revocable
 from jitcore.errors import KernelWarning
 from jitcore.frontend import Recording, Refusal
 from jitcore.interpreter import exceptions
@@ -27,13 +29,11 @@ class Failure(NamedTuple):
 
 
 class Executable:
-    def __init__(self, trace: Trace, log: undo.Undo, *, retries: bool = True) -> None:
-        printer = Printer()
-        self.function, self.log = codegen.to_function(trace, printer), log
-        self.nodes, self.symbolic = printer.nodes_by_line, bool(trace.varying)
+    def __init__(self, trace: Trace, linker: Linker, log: undo.Undo, *, retries: bool = True) -> None:
+        commits = (position for position, node in enumerate(trace.nodes) if log.commits(node))
+        self.function, self.nodes = linker.link(trace, revocable=next(commits, len(trace.nodes)) if retries else 0)
+        self.log, self.symbolic = log, bool(trace.varying)
         self.saves, self.takes_exchanges = retries and log.needed, retries and log.has_exchanges
-        commits = (line for line, node in self.nodes.items() if log.commits(node))
-        self.commit_line = min(commits, default=1 << 62) if retries else 0
 
     def exchanging(self, inputs: tuple[Any, ...], exchanges: Exchanges | None) -> tuple[Any, ...] | Failure:
         """For a trace that may fail after a collective, or that follows one which has."""
@@ -56,24 +56,25 @@ class Executable:
 
     def failed(self, error: Exception, kept: Any = None) -> Failure:
         """Take back a run whose function has just raised, or raise again if it is too late for that."""
-        step = error.__traceback__ and error.__traceback__.tb_next
-        line = step.tb_lineno if step else 0
-        node = self.nodes.get(line)
-        if line >= self.commit_line:
+        if not isinstance(error, Revocable):
+            step = error.__traceback__ and error.__traceback__.tb_next
+            node = self.nodes.get(step.tb_lineno if step else 0)
             if step and node and node.location:  # show the user's line, and below it only what the op itself ran
                 error.__traceback__ = None if node.op.name.startswith("aten.") else step.tb_next
                 exceptions.blame(error, exceptions.caller_at(*node.location, {}))
             raise
         if kept:
             undo.restore(*kept)
-        if isinstance(error, KernelWarning):  # the user's filter has made it an error
-            raise
-        return _failure(error, node, on_numbers=bool(node and self.symbolic and node.op.fn in checks.TESTS))
+        if isinstance(cause := error.args[0], KernelWarning):  # the user's filter has made it an error
+            raise cause from cause.__cause__
+        step = cause.__traceback__
+        node = self.nodes.get(step.tb_lineno if step else 0)
+        return _failure(cause, step, node, on_numbers=bool(node and self.symbolic and node.op.fn in checks.TESTS))
 
 
-def _failure(error: Exception, node: Node | None, *, on_numbers: bool) -> Failure:
+def _failure(error: Exception, step: TracebackType | None, node: Node | None, *, on_numbers: bool) -> Failure:
+    """Describe an error. `step` is the part of its traceback that is in generated code."""
     text = str(error) if isinstance(error, checks.CheckFailed) else f"{type(error).__name__}: {error}"
-    step = error.__traceback__ and error.__traceback__.tb_next
     if step and node and node.op.fn is checks.assume:
         symbols, values = node.args[0].symbols, step.tb_frame.f_locals
         text += ": " + ", ".join(f"{s.meaning or s.name} was {s.hint} and is {values[s.name]}" for s in symbols)
@@ -90,7 +91,7 @@ class SizeGuards:
             self.function(*inputs)
         except Exception as error:
             step = error.__traceback__ and error.__traceback__.tb_next
-            return _failure(error, self.nodes.get(step.tb_lineno if step else 0), on_numbers=True)
+            return _failure(error, step, self.nodes.get(step.tb_lineno if step else 0), on_numbers=True)
         return None
 
 
@@ -110,9 +111,13 @@ class Entry:
             self.compilation, self.refusal = None, Refusal(reason, node.location)
         else:
             compilation.executed = self.log.executed
-            self.run = Executable(compilation.executed, self.log)
+            self.run = Executable(compilation.executed, compilation.linker, self.log)
+            self._needs_no_care = not (
+                self.guard_sizes or self.differentiates or self.run.saves or self.run.takes_exchanges
+            )
+            self._has_launched = not compilation.fusing
             # Whether running it takes nothing but calling its function.
-            self.direct = not (self.guard_sizes or self.differentiates or self.run.saves or self.run.takes_exchanges)
+            self.direct = self._needs_no_care and self._has_launched
 
     def attempt(self, inputs: tuple[Any, ...], exchanges: Exchanges | None) -> tuple[Any, ...] | Failure | None:
         """None if the call has to run in eager, since saved-tensor hooks would also see what a failed attempt saved."""
@@ -123,11 +128,23 @@ class Entry:
             if self.log.has_checks:
                 return None
             run = self.run_unlowered
+        elif not self._has_launched:
+            run = self._first_run()
         return run.exchanging(inputs, exchanges) if exchanges or run.takes_exchanges else run(inputs)
+
+    def _first_run(self) -> Executable:
+        """Return what to run while no kernel has been checked. During a capture none can be, so eager's ops run."""
+        assert self.compilation
+        if not _torch.is_capturing():
+            self._has_launched, self.direct = True, self._needs_no_care
+        elif not self.log.has_checks:
+            self.compilation.captured_unfused = True
+            return self.run_unlowered
+        return self.run
 
     @cached_property
     def run_unlowered(self) -> Executable:
-        """For calls under saved-tensor hooks, which have to see the very tensors that eager saves."""
+        """The source trace. Saved-tensor hooks need it, since they have to see the very tensors that eager saves."""
         assert self.compilation
         # No second attempt: checkpointing ends a recomputation by raising from its hook.
-        return Executable(self.compilation.unlowered, self.log, retries=False)
+        return Executable(self.compilation.unlowered, self.compilation.linker, self.log, retries=False)

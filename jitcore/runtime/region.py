@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from jitcore import codegen
+from jitcore.compiler import Linker
 from jitcore.ir import prims
 from jitcore.ir.sizes import Formula, Undecided, evaluate
 from jitcore.ir.trace import Renaming, Trace, symbols_in
@@ -29,6 +29,7 @@ _PRODUCTS = ("aten.mm.default", "aten.bmm.default", "aten.addmm.default", "aten.
 @dataclass(eq=False)
 class Backward:
     pipeline: Pipeline
+    linker: Linker
     joined: list[Trace]
     held: tuple[Proxy, ...]  # the saved values and region inputs that it takes, before the cotangents
     guards: list[Callable[[], Any]]
@@ -43,7 +44,7 @@ class Backward:
 
     @cached_property
     def run(self) -> Callable[..., tuple[Any, ...]]:
-        function = codegen.to_function(self.stages[-1])
+        function = self.linker.link(self.stages[-1]).function
         if not any(gradient and gradient.wrapping for gradient in self.gradients):
             return function
 
@@ -80,8 +81,8 @@ class Backward:
 
 
 class CompiledRegion:
-    def __init__(self, region: Region, pipeline: Pipeline, volatile: Collection[Storage]) -> None:
-        self.region, self.pipeline, self.tape = region, pipeline, region.tape
+    def __init__(self, region: Region, pipeline: Pipeline, linker: Linker, volatile: Collection[Storage]) -> None:
+        self.region, self.pipeline, self.linker, self.tape = region, pipeline, linker, region.tape
         stages = pipeline.simplify([region.forward])
         self._whole = stages[-1]  # still able to compute every residual
         self._residuals = Renaming(zip(region.forward.saved, self._whole.saved))
@@ -89,7 +90,7 @@ class CompiledRegion:
         stages = pipeline.split(stages, backward[-1] if backward else None, volatile)
         self.stages = pipeline.execute(stages)
         self.saved = stages[-1].saved
-        self.draws_in_kernels = any(node.op is prims.SEED for node in stages[-1].nodes)
+        self.draws_in_kernels = any(node.op in (prims.SEED, prims.DEVICE_SEED) for node in stages[-1].nodes)
         self.communicates = any(map(communicates, region.forward.nodes))
         # From the lowered forward's outputs to those of the one that runs.
         self.renaming = Renaming(zip(region.forward.outputs, self.stages[-1].outputs))
@@ -108,7 +109,7 @@ class CompiledRegion:
         joined = [replace(trace, symbols=symbols) for trace in joined]
         held = joined[-1].inputs[: -len(cotangents)]
         facts = derivative.guards, derivative.conditions, derivative.gradients
-        return Backward(self.pipeline, joined, held, *facts, unverified(self._whole))
+        return Backward(self.pipeline, self.linker, joined, held, *facts, unverified(self._whole))
 
     @without_collecting()
     def _derive(self, cotangents: Cotangents) -> Backward | None:

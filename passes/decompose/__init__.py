@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from jitcore import _torch
+from jitcore.executors.machines import Machine
 from jitcore.ir import layout, prims
 from jitcore.ir.sizes import Undecided, below
 from jitcore.ir.trace import Kind, Node, Trace, is_view
@@ -28,20 +29,23 @@ from jitcore.passes.decompose.foreach import per_tensor
 from jitcore.passes.decompose.terms import RULES, Decline, Emitter, Rule
 from jitcore.passes.overwrites import overwrites
 
+Machines = Callable[[torch.device], Machine | None]
 
-def _claimed(node: Node, claims: Callable[[torch.device], bool]) -> bool:
+
+def _claimed(node: Node, machines: Machines) -> Machine | None:
+    """Return the machine that a node can be fused for, or None if it has to stay as it is."""
     tensors = (*node.inputs, *node.outputs)
     if (
         node.op.kind is not Kind.LIBRARY
         or not node.op.name.startswith("aten.")
         or len({t.device for t in tensors}) != 1
     ):
-        return False
+        return None
     if any(isinstance(leaf, (torch.Tensor, complex)) for leaf in leaves((node.args, node.kwargs))):
-        return False
+        return None
     supported = all(t.dtype in prims.DTYPES and not t.lazy for t in tensors)
     filled = all(t.numel != 0 for t in (*node.inputs, *node.outputs[:1]))
-    return claims(tensors[0].device) and supported and filled and all(map(_is_bounded, tensors))
+    return machines(tensors[0].device) if supported and filled and all(map(_is_bounded, tensors)) else None
 
 
 def _is_bounded(tensor: Proxy) -> bool:
@@ -62,7 +66,7 @@ def _as_views(node: Node, bases: dict[Proxy, Proxy]) -> list[Node] | None:
     ]
 
 
-def _by_rule(node: Node, trace: Trace, rules: dict[str, Rule]) -> list[Node] | None:
+def _by_rule(node: Node, trace: Trace, rules: dict[str, Rule], machine: Machine) -> list[Node] | None:
     name = _torch.schema(node.op.fn).name.removeprefix("aten::")
     in_place = name not in rules and name.endswith("_") and node.writes == node.args[:1]
     rule = rules.get(name[:-1] if in_place else name)
@@ -71,28 +75,28 @@ def _by_rule(node: Node, trace: Trace, rules: dict[str, Rule]) -> list[Node] | N
     if any(t in node.writes for t in leaves(node.kwargs)) or any(out.offset != 0 for out in node.outputs):
         return None
     try:
-        return Emitter(node, name, trace.names, in_place).apply(rule)
+        return Emitter(node, name, trace.names, in_place, machine).apply(rule)
     except (Decline, Undecided):
         return None
 
 
-def decompose(trace: Trace, claims: Callable[[torch.device], bool], fast_random: bool = False) -> Trace:
+def decompose(trace: Trace, machines: Machines, fast_random: bool = False) -> Trace:
     rules = RULES | (random.RULES if fast_random else {})
     # A kernel checks an index when it gets to it, which may be after a write that eager would not have reached.
     if trace.written().isdisjoint(value.storage for value in trace.inputs):
         used = {*trace.results, *(value for node in trace.nodes for value in node.inputs)}
-        whole = _rewrite(trace, claims, rules, used)
+        whole = _rewrite(trace, machines, rules, used)
         # No kernel gets to a lookup whose values turn out not to matter, as in `zeros_like(x[i])`.
         if not (checks := _count_checks(whole)) or checks == _count_checks(dead_code(overwrites(whole))):
             return whole
-    return _rewrite(trace, claims, rules, set())
+    return _rewrite(trace, machines, rules, set())
 
 
 def _count_checks(trace: Trace) -> int:
     return sum(node.op is prims.OPS["in_range"] for node in trace.nodes)
 
 
-def _rewrite(trace: Trace, claims: Callable[[torch.device], bool], rules: dict[str, Rule], used: set[Proxy]) -> Trace:
+def _rewrite(trace: Trace, machines: Machines, rules: dict[str, Rule], used: set[Proxy]) -> Trace:
     """A lookup is rewritten only if its result is among `used`."""
     checking = rules | indexing.CHECKING
     nodes: list[Node] = []
@@ -102,9 +106,10 @@ def _rewrite(trace: Trace, claims: Callable[[torch.device], bool], rules: dict[s
         rewritten: list[Node] = []
         for node in parts:
             found = None
-            if _claimed(node, claims):
+            if machine := _claimed(node, machines):
                 usable = rules if used.isdisjoint(node.outputs[:1]) else checking
-                found = _as_views(node, bases) if is_view(node) and not node.writes else _by_rule(node, trace, usable)
+                only_views = is_view(node) and not node.writes
+                found = _as_views(node, bases) if only_views else _by_rule(node, trace, usable, machine)
             if found is None:
                 rewritten = [whole]
                 break

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
+from jitcore.executors.machines import Machine
 from jitcore.ir import layout, prims
 from jitcore.ir.layout import Shape
 from jitcore.ir.sizes import Expression, Size, divides, hint, hints
@@ -26,7 +27,7 @@ RULES: dict[str, Rule] = {}
 _SPLIT_ABOVE = 1 << 16  # elements
 _SPLIT_WHOLE_ROWS_ABOVE = 1 << 21
 _PARTS, _LONG_ROW = 256, 512
-_ENOUGH_RESULTS = {"along memory": 264, "across memory": 8448}
+_RESULTS_OF_A_PROGRAM = {"along memory": 1, "across memory": 32}
 _LEAST_PART = {"along memory": 4096, "across memory": 4}
 _EMPTY = Op("aten.empty_strided.default", torch.ops.aten.empty_strided.default, Kind.LIBRARY)
 
@@ -165,7 +166,10 @@ class Term:
             and _PARTS <= count // shape[innermost] <= _SPLIT_ABOVE
         ):
             wanted = count // shape[innermost]  # one part a row, as the kernel that makes the rows has it
-        if numel // count * (4 if whole_rows else 1) >= _ENOUGH_RESULTS[side]:
+        if (
+            numel // count * (4 if whole_rows else 1)
+            >= self.emitter.machine.enough_programs * _RESULTS_OF_A_PROGRAM[side]
+        ):
             return self, list(dims), []
         inner, outer = sorted(dims, key=lambda dim: -strides[dim]), []
         while len(inner) > 1 and shape[inner[0]] <= wanted:
@@ -215,7 +219,8 @@ def _signature(fn: Rule) -> inspect.Signature:
 class Emitter:
     """Collects the primitives for one node."""
 
-    def __init__(self, node: Node, name: str, names: Names, in_place: bool) -> None:
+    def __init__(self, node: Node, name: str, names: Names, in_place: bool, machine: Machine) -> None:
+        self.machine = machine
         self.node, self.name, self.names, self.in_place = node, name, names, in_place
         self.out: Proxy = (node.writes if in_place else node.outputs or node.writes)[0]
         self.nodes: list[Node] = []

@@ -38,7 +38,8 @@ def test_it_is_second_on_cuda_and_absent_elsewhere():
 
 
 def executors_that_ran(f):
-    return [node.op.fn.executors[0].name for node in last_traces(f)[-1].nodes if hasattr(node.op.fn, "kernel")]
+    kernels = [node.op.description for node in last_traces(f)[-1].nodes if node.op.description]
+    return [f._cache.last.linker.launcher(kernel).executors[0].name for kernel in kernels]
 
 
 def test_it_takes_what_triton_fails_at_or_another_declines(monkeypatch):

@@ -1,0 +1,67 @@
+"""Captures launches into a CUDA graph, and leaves the process usable if that fails."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch
+
+from jitcore._torch import cuda
+from jitcore.quiet import without_collecting
+
+# Torch's allocators may go on referring to a graph whose capture did not end.
+_UNFINISHED: list[Any] = []
+
+
+def supports(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def new_pool() -> Any:
+    return torch.cuda.graph_pool_handle()
+
+
+@cache
+def _side_stream(replayed_on: torch.cuda.Stream) -> torch.cuda.Stream:
+    """Return the stream to capture on. cuBLAS keeps a workspace for each, which two replays must not use at once."""
+    return torch.cuda.Stream(replayed_on.device)
+
+
+def _end(graph: Any, device: torch.device, pool: Any) -> None:
+    """End a capture. If an op has invalidated it, torch raises before it has tidied up, so that is done here."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        _UNFINISHED.append(graph)
+        with suppress(RuntimeError):
+            cuda.abandon_pool(device.index, pool)
+        # Older generators refuse to draw until a capture has ended properly.
+        (other := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device=device)
+        other.capture_end()
+        raise
+
+
+# Collecting garbage could destroy another graph, which invalidates a capture.
+@without_collecting()
+def record(
+    function: Callable[..., Any], arguments: Sequence[Any], device: torch.device, pool: Any
+) -> tuple[Callable[[], Any], tuple[Any, ...]]:
+    """Capture a call without running it. Return a function that replays it, and the tensors that each replay fills."""
+    # A capture begins by resetting the generator's state on the device, which an earlier replay may still be reading.
+    torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()  # the allocator cannot do so during a capture
+    graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device)
+    try:
+        with torch.cuda.device(device), torch.cuda.stream(_side_stream(current)):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                results = function(*arguments)
+            finally:
+                _end(graph, device, pool)
+    finally:
+        current.wait_stream(_side_stream(current))
+    return graph.replay, results

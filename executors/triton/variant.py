@@ -1,0 +1,161 @@
+"""A Triton kernel under one schedule, and the binaries that it is compiled to."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from jitcore import codegen
+from jitcore._torch import cuda
+from jitcore.executors.kernel import Kernel
+from jitcore.executors.protocol import Program
+from jitcore.executors.spelling import calculator
+from jitcore.executors.triton import binaries, launching, schedule
+from jitcore.executors.triton.emitter import Emitter
+from jitcore.ir.sizes import hint
+
+_HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n\n"
+# Eager neither contracts a multiply and an add across ops nor flushes denormals.
+_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+_POINTERS = {
+    torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float64: "*fp64", torch.bool: "*i1",
+    torch.uint8: "*u8", torch.int8: "*i8", torch.int16: "*i16", torch.int32: "*i32", torch.int64: "*i64",
+}  # fmt: skip
+
+
+def interpreting() -> bool:
+    """Whether kernels run in Triton's interpreter, which Triton decides as it is imported."""
+    if "triton" not in sys.modules:
+        return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
+    return type(sys.modules["triton"].language.sum).__name__ == "InterpretedFunction"
+
+
+@lru_cache(maxsize=4096)
+def _define(name: str, source: str) -> Any:
+    """One function for each source, so that repeated layers compile once."""
+    function = codegen.define(name, source, {})
+    if interpreting():
+        from jitcore.executors.triton import interpreter
+
+        function.fn.__globals__["libdevice"] = interpreter.Libdevice()
+    return function
+
+
+class Facts(NamedTuple):
+    """What a binary assumes of its arguments."""
+
+    aligned: tuple[bool, ...]  # for each input that it takes, whether 16 divides the address
+    numbers: tuple[tuple[str, bool], ...]  # for each number, its type and whether 16 divides it
+
+
+def _describe(number: Any) -> tuple[str, bool]:
+    return ("fp64", False) if type(number) is float else ("i64" if abs(number) >> 31 else "i32", not number & 15)
+
+
+class Variant:
+    """A kernel under one schedule."""
+
+    def __init__(self, kernel: Kernel, chosen: schedule.Schedule, extents: schedule.Extents, wide: bool) -> None:
+        self.kernel, self.name, self.emitter = kernel, kernel.name, Emitter(kernel, chosen, extents, wide)
+        self.schedule, self.extents, self.wide = chosen, extents, wide
+        self.source = _HEADER + self.emitter.source
+        # `debug` keeps the asserts on indices, and would add others on every integer op.
+        self.wanted = {**_OPTIONS, "num_warps": chosen.warps, "debug": kernel.validates, "sanitize_overflow": False}
+        region, emitter = kernel.region, self.emitter
+        numbers = tuple(number for number, _ in emitter.numbers)
+        self.measure = calculator(kernel, (emitter.programs, numbers, tuple(out.layout for out in region.outputs)))
+        self.count, self.interpreted = len(region.inputs), interpreting()
+        # The position of each input that it takes, and whether it takes the value and not the address.
+        self.taken = [(n, p in emitter.seeds) for n, p in enumerate(region.inputs) if p in emitter.parameters]
+        self.recorded_alignment = tuple(
+            not by_value and not hint(region.inputs[n].offset) * region.inputs[n].dtype.itemsize & 15
+            for n, by_value in self.taken
+        )
+        self._binaries: dict[Facts, Binary] = {}
+
+    @cached_property
+    def function(self) -> Any:
+        return _define(self.name, self.source)
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        from triton.backends.nvidia.compiler import CUDAOptions
+
+        return {name: value for name, value in self.wanted.items() if hasattr(CUDAOptions, name)}
+
+    def binary(self, aligned: tuple[bool, ...], numbers: Sequence[Any]) -> Binary:
+        """Return the binary for inputs with this alignment, and for numbers like these."""
+        facts = Facts(aligned, tuple(map(_describe, numbers)))
+        return self._binaries.get(facts) or self._binaries.setdefault(facts, Binary(self, facts))
+
+    def recorded_binary(self) -> Binary:
+        return self.binary(self.recorded_alignment, [number.hint for number, _ in self.emitter.numbers])
+
+    def binary_for(self, inputs: Sequence[Any]) -> Binary:
+        if self.interpreted:  # the interpreter assumes nothing
+            return self.recorded_binary()
+        aligned = tuple(not by_value and not inputs[n].data_ptr() & 15 for n, by_value in self.taken)
+        return self.binary(aligned, self.measure(*inputs[self.count :])[1])
+
+
+class Binary(Program):
+    """A variant compiled for some facts about its arguments."""
+
+    def __init__(self, variant: Variant, facts: Facts) -> None:
+        self.variant, self.facts, self.source = variant, facts, variant.source
+        self.device = variant.kernel.device
+        self.identity = variant.source, tuple(variant.wanted.items()), facts
+
+    @cached_property
+    def recipe(self) -> binaries.Recipe:
+        variant, emitter = self.variant, self.variant.emitter
+        types = ["i64" if p in emitter.seeds else _POINTERS[p.dtype] for p in emitter.parameters]
+        types += [kind for kind, _ in self.facts.numbers]
+        names = [*emitter.parameters.values(), *(name for _, name in emitter.numbers)]
+        # An output is aligned unless it takes the memory of an input that is not.
+        aligned = dict(zip(emitter.parameters, self.facts.aligned))
+        divisible = [aligned.get(variant.kernel.reuse.get(proxy, proxy), True) for proxy in emitter.parameters]
+        divisible += [multiple for _, multiple in self.facts.numbers]
+        multiples = tuple(position for position, holds in enumerate(divisible) if holds)
+        return binaries.Recipe(variant.function, tuple(zip(names, types)), multiples, tuple(variant.options.items()))
+
+    @cached_property
+    def loaded(self) -> launching.Loaded:
+        with cuda.on_device(self.device.index):
+            return launching.Loaded(binaries.load(self.recipe, self.device), self.device)
+
+    def launch(self, programs: int, pointers: list[Any], numbers: tuple[Any, ...]) -> None:
+        """Launch in the way that linked code does, so that the first launch checks that too."""
+        if self.variant.interpreted:
+            from jitcore.executors.triton import interpreter
+
+            with interpreter.like_a_gpu():
+                self.variant.function[programs, 1, 1](*pointers, *numbers, **self.variant.options)
+            return
+        arguments = (*[pointer if type(pointer) is int else pointer.data_ptr() for pointer in pointers], *numbers)
+        context, _ = launching.context_reader(self.device)()
+        self.loaded.bind(context, programs)(*[arguments] if launching.takes_one_tuple() else arguments)
+
+    def _run(self, inputs: Sequence[Any], *, reuse: bool) -> tuple[torch.Tensor, ...]:
+        variant, kernel = self.variant, self.variant.kernel
+        programs, numbers, layouts = variant.measure(*inputs[variant.count :])
+        outputs = [
+            inputs[kernel.region.inputs.index(kernel.reuse[out])]
+            if reuse and out in kernel.reuse
+            else torch.empty_strided(*layout, dtype=out.dtype, device=out.device)
+            for out, layout in zip(kernel.region.outputs, layouts)
+        ]
+        pointers = [int(inputs[n]) if by_value else inputs[n] for n, by_value in variant.taken]
+        self.launch(programs, pointers + outputs, numbers)
+        return tuple(outputs)
+
+    def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        return self._run(inputs, reuse=True)
+
+    def trial(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        return self._run(inputs, reuse=False)

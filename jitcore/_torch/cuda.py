@@ -1,0 +1,28 @@
+"""The private CUDA functions that launches and CUDA graphs use. Tests without a GPU put stand-ins here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+C: Any = torch._C
+
+# It allocates on the current device, without the dispatcher, in less than half the time of `torch.empty_strided`.
+empty_strided = C._dynamo.guards._empty_strided_cuda
+on_device: Any = torch.cuda.device
+
+
+def current_device() -> int | None:
+    return C._cuda_getDevice()
+
+
+def current_stream(index: int | None) -> int:
+    """Return the handle of a device's current stream."""
+    return C._cuda_getCurrentRawStream(index)
+
+
+def abandon_pool(index: int | None, pool: tuple[int, int]) -> None:
+    """Do what `capture_end` leaves undone if it raises: stop routing allocations to the pool, and give it up."""
+    C._cuda_endAllocateToPool(index, pool)
+    C._cuda_releasePool(index, pool)

@@ -1,0 +1,18 @@
+"""The private functions for allocating tensors and for telling who holds their memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+C: Any = torch._C
+
+# It goes round the dispatcher, and takes less than half the time of `torch.empty_strided`.
+empty_strided_cpu = C._dynamo.guards._empty_strided_cpu
+copy_each: Any = torch._foreach_copy_
+
+
+def holders(storage: torch.UntypedStorage) -> int:
+    """Count the references to a storage. Each tensor that uses it has one."""
+    return C._storage_Use_Count(storage._cdata)
