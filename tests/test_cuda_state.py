@@ -381,3 +381,10 @@ def test_a_copy_that_waits_for_an_earlier_one_is_not_dead_code(non_blocking):
         x = torch.empty(4, device="cuda")
     steps = jitcore.plan(jitcore.jit(body, executors=["torch"]), x).forward
     assert any("sum" in step.name for step in steps) == non_blocking
+
+
+def test_a_kernel_does_not_allocate_what_has_to_be_pinned():
+    with FakeTensorMode():
+        x = torch.empty(4)
+    f = jitcore.jit(lambda x: torch.zeros(4, pin_memory=True).add_(x), executors=["cpp"])
+    assert [step.executor for step in jitcore.plan(f, x).forward] == ["torch", "cpp"]
