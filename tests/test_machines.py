@@ -19,7 +19,8 @@ def steps(fn, *shapes, dtype=torch.float32, **device):
 def test_a_gpu_is_described_by_its_own_properties(monkeypatch):
     l4 = SimpleNamespace(
         name="NVIDIA L4", major=8, minor=9, multi_processor_count=58, max_threads_per_multi_processor=1536,
-        L2_cache_size=48 << 20, shared_memory_per_multiprocessor=102400, memory_clock_rate=6251000, memory_bus_width=192,
+        L2_cache_size=48 << 20, shared_memory_per_multiprocessor=102400, memory_clock_rate=6251000,
+        memory_bus_width=192,
     )  # fmt: skip
     other = SimpleNamespace(**vars(l4) | {"multi_processor_count": 20})
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)

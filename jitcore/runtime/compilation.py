@@ -127,10 +127,10 @@ class Compilation:
         if not compiled.tape:
             return nodes
         seeds: tuple[Value, ...] = ()
-        if any(node.op.random for node in nodes):
+        if any(node.op.random for node in nodes) and (generators := rng.drawn_from(nodes, self.generators)):
             seeds = (Value(names.fresh("seeds")),)
             nodes.insert(
-                0, Node(Op(names.fresh("rng_state"), partial(rng.save, self.generators), Kind.OPAQUE), (), {}, seeds[0])
+                0, Node(Op(names.fresh("rng_state"), partial(rng.save, generators), Kind.OPAQUE), (), {}, seeds[0])
             )
         options: dict[str, Any] = {"numbers": region.symbols} if region.symbols else {}
         if copied := worth_copying(region, self._state):

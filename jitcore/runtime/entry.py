@@ -6,12 +6,12 @@ from functools import cached_property
 from types import TracebackType
 from typing import Any, NamedTuple
 
-from jitcore import _torch, codegen
+from jitcore import _torch, codegen, streams
 from jitcore.compiler import Linker, Revocable
 from jitcore.errors import KernelWarning
 from jitcore.frontend import Recording, Refusal
 from jitcore.interpreter import exceptions
-from jitcore.ir import checks
+from jitcore.ir import checks, rnn
 from jitcore.ir.printer import Printer
 from jitcore.ir.trace import Location, Node, Trace
 from jitcore.runtime import undo
@@ -47,11 +47,16 @@ class Executable:
 
     def __call__(self, inputs: tuple[Any, ...], *more: Any) -> tuple[Any, ...] | Failure:
         kept = self.log.save(inputs) if self.saves else None
+        position = streams.Position() if self.log.switches else None
         try:
             if kept and self.log.has_journal:
                 return self.function(*inputs, kept[-1], *more)
             return self.function(*inputs, *more)
-        except Exception as error:
+        except BaseException as error:
+            if position:
+                position.restore()
+            if not isinstance(error, Exception):
+                raise
             return self.failed(error, kept)
 
     def failed(self, error: Exception, kept: Any = None) -> Failure:
@@ -107,7 +112,8 @@ class Entry:
         self.guard_sizes = compilation.guards and SizeGuards(compilation.guards)
         self.differentiates = any(node.observed and node.observed.tracked_results for node in compilation.source.nodes)
         if node := self.log.obstacle:
-            reason = f"{node.op} changes an argument in a way that could not be undone if a later check failed"
+            change = "draws cuDNN's dropout" if rnn.draws_irreversibly(node) else "changes an argument"
+            reason = f"{node.op} {change} in a way that could not be undone if a later check failed"
             self.compilation, self.refusal = None, Refusal(reason, node.location)
         else:
             compilation.executed = self.log.executed
