@@ -8,6 +8,7 @@ export PYTHONPATH := $(CURDIR)
 export OMP_NUM_THREADS ?= 1
 
 .PHONY: demo test lint bench test-random test-histories test-ops test-matrix test-nvfuser test-install bench-latency
+.PHONY: test-gpu test-old-triton
 
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -30,6 +31,20 @@ bench: $(READY)
 
 bench-latency: $(READY)
 	$(RUN) -m benchmarks.latency
+
+# Everything that takes another path on a GPU. On a machine without a network: make test-gpu RUN=python3
+test-gpu: $(READY)
+	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "make test-gpu needs a GPU")'
+	JITCORE_OFFLINE=1 $(RUN) -m pytest -q $$($(RUN) -c 'import xdist; print("-n 4")' 2>/dev/null) \
+		tests/gpu tests/test_graphs.py tests/test_schedules.py tests/test_kernels.py
+
+# The oldest Triton that is supported calls its launcher in another way.
+.venv-triton3.6/ready: $(READY)
+	$(RUN) -m pip install --quiet --no-deps --upgrade --target .venv-triton3.6 triton==3.6.0
+	touch $@
+
+test-old-triton: .venv-triton3.6/ready
+	PYTHONPATH=$(CURDIR)/.venv-triton3.6:$(CURDIR) $(RUN) -m pytest -q -n $(WORKERS) tests/test_real_launches.py
 
 test-install:
 	tests/install.sh

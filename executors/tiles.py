@@ -22,6 +22,7 @@ from jitcore.ir.values import Proxy, Storage
 
 # A tile has as many elements as keep all the values that are computed for it within this many.
 ELEMENTS_IN_FLIGHT = 1 << 22
+_TIMES_AS_MANY_ON_A_GPU = 8  # where smaller tiles would only make the device wait for Python
 _MOST_REPEATS = 32  # of each node, for one element
 _COMBINE: dict[str, Any] = {"sum": torch.add, "amax": torch.maximum, "amin": torch.minimum}
 
@@ -97,7 +98,8 @@ class Tiles:
     def _boxes(self, tensor: Proxy, writes: int) -> Iterator[Box]:
         reads: dict[Any, Any] = {}
         self._tile(tensor, (slice(0, 1),) * tensor.ndim, writes, reads)
-        return _boxes(tensor.shape, max(1, ELEMENTS_IN_FLIGHT // len(reads)))
+        budget = ELEMENTS_IN_FLIGHT * (1 if self.device.type == "cpu" else _TIMES_AS_MANY_ON_A_GPU)
+        return _boxes(tensor.shape, max(1, budget // len(reads)))
 
     def _tile(self, tensor: Proxy, box: Box, writes: int, done: dict[Any, Any]) -> Tensor:
         """Compute a box. `done` gets each read that this takes, whose coordinates it keeps alive for their ids."""

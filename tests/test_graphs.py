@@ -281,6 +281,14 @@ def test_the_caller_captures_a_training_step(graphs, monkeypatch, warm_ups, own_
 
 
 @on_the_stand_in
+def test_a_callers_capture_gets_no_seed_from_the_host(graphs):
+    f, x = jit(lambda x: torch.rand_like(x) + x, cuda_graphs=False, fast_random=True), torch.zeros(9)
+    for graphs.capturing in (False, False, True, False):
+        draws = [(torch.manual_seed(0), fn(x))[1] for fn in (f, torch.rand_like)]
+        assert torch.equal(*draws) == (graphs.capturing or not jitcore.cache_info(f).hits)
+
+
+@on_the_stand_in
 def test_a_kernel_that_was_never_checked_is_left_to_torch_during_a_capture(graphs):
     f, x = jit(lambda x: (x * 1.375).tan(), cuda_graphs=False), randn(7, requires_grad=True)
     out, before = [f(x), f(x)][1], len(oracle.kernel_watch.LAUNCHES)

@@ -82,7 +82,7 @@ def _fusion(cache: Cache) -> Iterator[str]:
         if last.fusing:
             yield from _section(f"what stopped a fusion in the {side}", ((_obstacle(node), node) for node in nodes))
     if last.captured_unfused:
-        yield "it was captured in a CUDA graph with eager's ops: to have it fused there, call it twice beforehand"
+        yield "it was captured in a CUDA graph with eager's ops: its kernels were not yet checked, or had fast_random"
     if not last.fusing:
         yield "nothing is fused: none of its executors makes kernels for its devices"
 

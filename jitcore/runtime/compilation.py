@@ -58,7 +58,7 @@ class Compilation:
         self.fusing = any([executors.fuses(device) for device in devices])
         pipeline = Pipeline(executors, passes, self.fusing)
         self.linker = linker = Linker(executors)
-        self.captured_unfused = False  # a caller has captured it in a CUDA graph before its kernels were checked
+        self.captured_unfused = False  # a caller's CUDA graph got its source trace in place of its kernels
         self.generators = rng.generators(devices)
         volatile: set[Storage] = set() if hold_inputs else storages_of(source.inputs)
         self.parts: list[CompiledRegion | Node] = []

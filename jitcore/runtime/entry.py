@@ -11,7 +11,7 @@ from jitcore.compiler import Linker, Revocable
 from jitcore.errors import KernelWarning
 from jitcore.frontend import Recording, Refusal
 from jitcore.interpreter import exceptions
-from jitcore.ir import checks, rnn
+from jitcore.ir import checks, prims, rnn
 from jitcore.ir.printer import Printer
 from jitcore.ir.trace import Location, Node, Trace
 from jitcore.runtime import undo
@@ -122,6 +122,7 @@ class Entry:
                 self.guard_sizes or self.differentiates or self.run.saves or self.run.takes_exchanges
             )
             self._has_launched = not compilation.fusing
+            self._seeds_on_host = any(node.op is prims.SEED for node in compilation.executed.nodes)
             # Whether running it takes nothing but calling its function.
             self.direct = self._needs_no_care and self._has_launched
 
@@ -134,12 +135,12 @@ class Entry:
             if self.log.has_checks:
                 return None
             run = self.run_unlowered
-        elif not self._has_launched:
-            run = self._first_run()
+        elif not self._has_launched or self._seeds_on_host:
+            run = self._run_that_suits_a_capture()
         return run.exchanging(inputs, exchanges) if exchanges or run.takes_exchanges else run(inputs)
 
-    def _first_run(self) -> Executable:
-        """Return what to run while no kernel has been checked. During a capture none can be, so eager's ops run."""
+    def _run_that_suits_a_capture(self) -> Executable:
+        """Return what to run. A capture gets eager's ops, since in it no kernel is checked and no host draws a seed."""
         assert self.compilation
         if not _torch.is_capturing():
             self._has_launched, self.direct = True, self._needs_no_care
