@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -42,6 +43,20 @@ def overlaps(extents: Sequence[Extent], written: Sequence[int]) -> list[tuple[in
     return sorted((first, i, extents[i][2] - extents[first][2]) for first, *rest in shared for i in rest)
 
 
+def _lie_apart(tensors: Sequence[torch.Tensor]) -> bool:
+    """Return whether no two of these tensors' storages overlap. This is the usual case, and needs no loop in Python."""
+    storages = list(map(torch.Tensor.untyped_storage, tensors))
+    sizes = dict(zip(map(torch.UntypedStorage.data_ptr, storages), map(torch.UntypedStorage.nbytes, storages)))
+    starts = sorted(sizes)
+    ends = map(operator.add, starts, map(sizes.__getitem__, starts))
+    return len(starts) == len(tensors) and all(map(operator.le, ends, starts[1:]))
+
+
+def sharing_in_memory(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[tuple[int, int, int]]:
+    """Return what `sharing` does, sooner, for plain tensors that have memory."""
+    return [] if _lie_apart(tensors) else sharing(tensors, written)
+
+
 def sharing(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[tuple[int, int, int]]:
     return overlaps([extent(tensor) for tensor in tensors], written)
 
@@ -58,10 +73,13 @@ def guard(recorder: Recorder) -> None:
     written = tuple(i for i, proxy in enumerate(proxies) if proxy.storage in storages)
     if not written or len(proxies) < 2:
         return
-    pattern = overlaps([builder.extents[proxy] for proxy in proxies], written)
+    extents = [builder.extents[proxy] for proxy in proxies]
+    pattern = overlaps(extents, written)
     if any(proxies[first].storage is not proxies[other].storage for first, other, _ in pattern):
         recorder.stop("it writes to memory that two separate storages share")
     tensors = tuple_source([shadows.expression(builder.inputs[proxy]) for proxy in inputs])
     find = sharing_within if any(proxy.wrapping for proxy in inputs) else sharing
+    if find is sharing and all(start for start, _, _ in extents) and not overlaps(extents, range(len(extents))):
+        find = sharing_in_memory  # the tensors' own guards keep out those without memory
     failure = f"{shadows.script.constant(find)}({tensors}, {written}) != {pattern}"
     shadows.guard(failure, "the tensors that it writes overlap the others as before")
