@@ -11,6 +11,7 @@ import torch
 
 from jitcore import _torch, codegen, modes
 from jitcore.frontend import aliasing, kinds, overrides, subclasses
+from jitcore.frontend.guards.facts import TensorTest
 from jitcore.frontend.numbers import distinct_copy
 from jitcore.frontend.tensor_guard import TensorGuard
 from jitcore.ir import checks, wrapping
@@ -127,7 +128,8 @@ class Builder:
             summary, facts = home.unsized_fingerprint, f"{facts.partition('[')[0]} with {proxy.ndim} dimensions"
         guard, name = shadows.script.constant(TensorGuard(summary, tensor), f"{proxy.name}_is"), shadow.variable
         claim = f"{shadow.path} is {facts}" + (", requiring grad" if tensor.requires_grad else "")
-        shadows.guard(f"not ({guard}.quick({name}) or {guard}.exact({name}))", claim, name)
+        fact = TensorTest(name, guard) if type(tensor) in kinds.PLAIN_TENSORS else None
+        shadows.guard(f"not ({guard}.quick({name}) or {guard}.exact({name}))", claim, name, fact)
 
     def number_kind(self, values: Iterable[Value]) -> Kind:
         """For a node that only computes with these numbers."""

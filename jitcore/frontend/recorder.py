@@ -16,6 +16,8 @@ from jitcore.frontend import aliasing, kinds, registry, surroundings
 from jitcore.frontend.builder import Builder
 from jitcore.frontend.effects import Effects
 from jitcore.frontend.epilogue import Rebuilder
+from jitcore.frontend.guards import prologue as quick_prologue
+from jitcore.frontend.guards.facts import CellRead, FunctionTest
 from jitcore.frontend.history import History
 from jitcore.frontend.shadows import Guard, Shadows
 from jitcore.frontend.state_guard import state_guard
@@ -132,7 +134,7 @@ class Recorder(Interpreter):
         new = {name: builder.known(obj) for name, obj in rebuilder.parameters.items() if name not in old}
         inputs = [self.varying.variables.get(value) or shadows.expression(obj) for value, obj in builder.inputs.items()]
         handover = f"{tuple_source(inputs)}, {tuple_source([*old.values()])}"
-        prologue, prologue_source = shadows.script.finish(self._parameters, handover)
+        prologue, prologue_source = quick_prologue.finish(shadows.script, self._parameters, handover)
         epilogue, epilogue_source = rebuilder.script.finish([*old, *new], returned)
         names = builder.names
         trace = Trace(names.fresh(self.name), tuple(builder.inputs), builder.nodes, tuple(new.values()), names)
@@ -234,10 +236,12 @@ class Recorder(Interpreter):
             scope = shadows.pin(fn.__globals__, "module_globals").variable
             expected = shadows.script.constant(code, f"{code.co_name}_code")
             failure = f"{shadow.variable}.__code__ is not {expected} or {shadow.variable}.__globals__ is not {scope}"
-            shadows.guard(failure, f"{shadow.path or 'the callee'} is the function {code.co_qualname}")
+            claim = f"{shadow.path or 'the callee'} is the function {code.co_qualname}"
+            shadows.guard(failure, claim, fact=FunctionTest(shadow.variable, expected, scope))
             shadows.pin(fn.__builtins__, "builtin_names")
             for position, (name, cell) in enumerate(zip(code.co_freevars, fn.__closure__ or ())):
-                shadows.track(cell, f"{shadow.variable}.__closure__[{position}]", None, name)
+                read = CellRead(shadow.variable, position)
+                shadows.track(cell, f"{shadow.variable}.__closure__[{position}]", None, name, read=read)
         if len(self.frames) >= MAX_DEPTH:
             return self.give_up(f"its calls nest more than {MAX_DEPTH} deep", fn, *args, **kwargs)
         if problem := unsupported(fn):

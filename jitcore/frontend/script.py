@@ -7,6 +7,7 @@ from typing import Any
 
 from jitcore import codegen
 from jitcore.frontend import kinds
+from jitcore.frontend.guards.facts import Fact
 from jitcore.interpreter import MISSING
 from jitcore.ir.printer import literal, tuple_source
 from jitcore.ir.values import RESERVED, Names
@@ -22,6 +23,8 @@ class Script:
         for builtin in _UNRESERVED:
             self.names.fresh(builtin)
         self.lines: list[str] = []
+        self.facts: dict[int, Fact] = {}  # by the index of their lines
+        self.guard_numbers: dict[int, int] = {}  # likewise
         self.namespace: dict[str, Any] = {"MISSING": MISSING, "miss": int}
         self._constants: dict[int, str] = {id(MISSING): "MISSING"}
 
@@ -44,6 +47,10 @@ class Script:
             name = self._constants[id(value)] = self.names.fresh(hint or label or type(value).__name__)
             self.namespace[name] = value
         return self._constants[id(value)]
+
+    def describe_last_line(self, fact: Fact | None) -> None:
+        if fact is not None:
+            self.facts[len(self.lines) - 1] = fact
 
     def bind(self, hint: str, expression: str) -> str:
         name = self.names.fresh(hint or "v")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import types
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,6 +17,9 @@ from typing import Any, NamedTuple
 import torch
 
 from jitcore.frontend import kinds
+from jitcore.frontend.guards import facts
+from jitcore.frontend.guards.facts import DICT, DictRead, DictTest, Fact, PlainRead, PlainTest, Read
+from jitcore.frontend.guards.versions import dict_behind
 from jitcore.frontend.script import Script
 from jitcore.interpreter import MISSING
 from jitcore.ir.checks import same
@@ -29,6 +32,8 @@ _PLUMBING = ("", "_modules", "_parameters", "_buffers")
 _VALUE_LIKE = (tuple, frozenset, slice, types.MappingProxyType, types.MethodType, *kinds.C_BOUND)
 # What a copy of a container takes from it besides its contents.
 _SETTINGS: dict[type, Any] = {deque: vars(deque)["maxlen"], defaultdict: vars(defaultdict)["default_factory"]}
+# Builtin classes whose fields are read without running any of the program's code.
+_PLAIN_FIELDS = (types.FunctionType, types.MethodType, property)
 Store = Callable[[Any], Any]
 
 
@@ -74,6 +79,13 @@ def _is_few_numbers(value: Any) -> bool:
     return type(value) in (tuple, torch.Size) and len(value) <= 8 and all(type(item) in (int, float) for item in value)
 
 
+def _is_versioned(shadow: Shadow) -> bool:
+    """Return whether a mapping is a dict, or a constant view of one."""
+    if type(shadow.value) is types.MappingProxyType:
+        return not shadow.source and dict_behind(shadow.value) is not None
+    return kinds.is_a(shadow.value, dict)
+
+
 class Shadows:
     def __init__(self, locate: Callable[[], Location | None], vary: Callable[[Any, str, str, Store], Any]) -> None:
         """`vary` may make a number an input of the trace, and then returns what the program gets in its place."""
@@ -93,22 +105,52 @@ class Shadows:
             return self.pin(value)
         return shadow
 
-    def guard(self, failure: str, claim: str, probe: str = "") -> None:
+    def guard(self, failure: str, claim: str, probe: str = "", fact: Fact | None = None) -> None:
         """Miss if the expression `failure` is true."""
         if failure not in self._conditions:
             self._conditions.add(failure)
+            self.script.guard_numbers[len(self.script.lines)] = len(self.guards)
             self.script.lines.append(f"if {failure}: return miss({len(self.guards)})  # {one_line(claim)}")
+            self.script.describe_last_line(fact)
             self.guards.append(Guard(claim, self._locate(), probe))
 
-    def guard_value(self, expression: str, value: Any, subject: str) -> None:
+    def guard_value(self, expression: str, value: Any, subject: str, read: Read | None = None) -> None:
         text = self.script.constant(value)
         if value is None or value is MISSING or type(value) is bool:
-            failure = f"{expression} is not {text}"
+            before, after = "", f" is not {text}"
         elif type(value) in (int, str):
-            failure = f"type(_ := {expression}) is not {type(value).__name__} or _ != {text}"
+            before, after = "type(_ := ", f") is not {type(value).__name__} or _ != {text}"
         else:
-            failure = f"not {self.script.constant(same)}({expression}, {text})"
-        self.guard(failure, f"{subject} is {'absent' if value is MISSING else text[:80]}", expression)
+            before, after = f"not {self.script.constant(same)}(", f", {text})"
+        fact: Fact | None = None
+        if isinstance(read, DictRead):
+            fact = DictTest(read.mapping, before + read.source + after)
+        elif isinstance(read, PlainRead) and type(value) is tuple:  # such as defaults, which rarely are another object
+            kept = self.script.keep(value)
+            fact = PlainTest(f"(_ := {read.source}) is not {kept} and {before}_, {kept})")
+        elif isinstance(read, PlainRead):
+            fact = PlainTest(before + read.source + after)
+        claim = f"{subject} is {'absent' if value is MISSING else text[:80]}"
+        self.guard(before + expression + after, claim, expression, fact)
+
+    def _guard_identity(self, expression: str, shadow: Shadow, subject: str, read: Read | None) -> None:
+        failure = f"{expression} is not {shadow.variable}"
+        fact: Fact | None = PlainTest(failure) if read else None
+        if isinstance(read, DictRead) and not shadow.source:  # a variable may change while the dict does not
+            fact = DictTest(read.mapping, f"{read.source} is not {shadow.variable}")
+        elif isinstance(read, PlainRead):
+            fact = PlainTest(f"{read.source} is not {shadow.variable}")
+        self.guard(failure, f"{subject} is {shadow.path or 'the same object'}", expression, fact)
+
+    def _guard_length(self, shadow: Shadow, size: int) -> None:
+        count, cls = self._method(shadow, "__len__"), type(shadow.value)
+        failure = f"{count} != {size}"
+        fact: Fact | None = None
+        if cls is dict and size:
+            fact = DictTest(shadow.variable, f"len({DICT}) != {size}")
+        elif cls is kinds.container_base(shadow.value) and cls is not types.MappingProxyType:
+            fact = PlainTest(failure) if size else facts.EmptyTest(shadow.variable, cls is OrderedDict)
+        self.guard(failure, f"{shadow.path or shadow.step} has {size} items", count, fact)
 
     def pin(self, value: Any, hint: str = "") -> Shadow:
         """Depend on the identity of an object, which the entry then keeps alive."""
@@ -117,12 +159,24 @@ class Shadows:
             variable = self.script.constant(value, hint)
             shadow = self.by_id[id(value)] = Shadow(value, variable, None, "" if hint else variable)
         elif not shadow.pinned:
-            self.guard(f"{shadow.variable} is not {self.script.constant(value)}", f"{shadow.path} is the same object")
+            failure = f"{shadow.variable} is not {self.script.constant(value)}"
+            self.guard(failure, f"{shadow.path} is the same object", fact=PlainTest(failure))
         shadow.pinned = True
         return shadow
 
-    def track(self, value: Any, expression: str, parent: Shadow | None, step: str, store: Store | None = None) -> Any:
-        """Note that the prologue's `expression` gave `value`. With `store`, an equal value can be put in its place."""
+    def track(
+        self,
+        value: Any,
+        expression: str,
+        parent: Shadow | None,
+        step: str,
+        store: Store | None = None,
+        read: Read | None = None,
+    ) -> Any:
+        """Note that the prologue's `expression` gave `value`. With `store`, an equal value can be put in its place.
+
+        `read` describes an expression that runs none of the program's code.
+        """
         subject = Shadow(None, "", parent, step).path or step
         if (
             store
@@ -136,19 +190,17 @@ class Shadows:
             self.originals[id(copy)] = copy, value
             return copy
         if kinds.is_atom(value):
-            self.guard_value(expression, value, subject)
+            self.guard_value(expression, value, subject, read)
         elif shadow := self.get(value):
-            self.guard(
-                f"{expression} is not {shadow.variable}", f"{subject} is {shadow.path or 'the same object'}", expression
-            )
+            self._guard_identity(expression, shadow, subject, read)
         else:
             variable, cls = self.script.bind(step or type(value).__name__, expression), type(value)
+            self.script.describe_last_line(read and read._replace(variable=variable))
             self.by_id[id(value)] = Shadow(value, variable, parent, step, expression)
-            self.guard(
-                f"type({variable}) is not {self.script.constant(cls)}",
-                f"{subject or 'the callee'} is a {cls.__name__}",
-                variable,
-            )
+            # Of the builtin classes, only a module's can be replaced, and modules are pinned.
+            fact = facts.TypeTest(variable, self.script.constant(cls), permanent=kinds.is_builtin_type(cls))
+            claim = f"{subject or 'the callee'} is a {cls.__name__}"
+            self.guard(f"type({variable}) is not {fact.cls}", claim, variable, fact)
         return value
 
     def _vary_items(self, numbers: Any, expression: str, subject: str) -> Any:
@@ -189,7 +241,9 @@ class Shadows:
         value, shadow = getattr(obj, name), self.get(obj)
         if shadow and name not in shadow.settled:
             shadow.settled.add(name)
-            self.track(value, f"{shadow.variable}.{name}", shadow, name if kinds.is_atom(value) else "")
+            expression, step = f"{shadow.variable}.{name}", name if kinds.is_atom(value) else ""
+            read = PlainRead(expression) if type(obj) in _PLAIN_FIELDS else None
+            self.track(value, expression, shadow, step, read=read)
         return value
 
     def slot(self, obj: Any, descriptor: Any) -> Any:
@@ -197,17 +251,24 @@ class Shadows:
         value, shadow = kinds.slot_value(descriptor, obj), self.get(obj)
         if shadow is None or descriptor in shadow.settled:
             return value
+        if type(obj) is types.CodeType and shadow.pinned and kinds.is_atom(value):  # its fields never change
+            return value
         if descriptor not in shadow.opened:  # kept, since some descriptors make a new object each time
             name = getattr(descriptor, "__name__", "")
-            read = f"{self.script.constant(kinds.slot_value)}({self.script.constant(descriptor)}, {shadow.variable})"
-            if name in ("__dict__", "cell_contents") and value is not MISSING and self._plain_access(obj):
-                read = f"{shadow.variable}.{name}"
-            step = "" if name in ("__dict__", "cell_contents") else name
+            getter = self.script.constant(descriptor)
+            expression = f"{self.script.constant(kinds.slot_value)}({getter}, {shadow.variable})"
+            source = expression if value is MISSING else f"{getter}.__get__({shadow.variable})"
+            is_storage = name in ("__dict__", "cell_contents")
+            if is_storage and value is not MISSING and self._plain_access(obj):
+                expression = source = f"{shadow.variable}.{name}"
+            step = "" if is_storage else name
             slotted = type(descriptor) is types.MemberDescriptorType and not kinds.is_builtin_type(
                 descriptor.__objclass__
             )
             store = partial(descriptor.__set__, obj) if slotted or type(obj) is types.CellType else None
-            shadow.opened[descriptor] = self.track(value, read, shadow, step, store)
+            is_plain = is_storage or type(descriptor) is types.MemberDescriptorType or type(obj) in kinds.PLAIN_TENSORS
+            read = PlainRead(source) if is_plain else None
+            shadow.opened[descriptor] = self.track(value, expression, shadow, step, store, read)
         return shadow.opened[descriptor]
 
     def _plain_access(self, obj: Any) -> bool:
@@ -226,9 +287,8 @@ class Shadows:
         order = type.__dict__["__mro__"].__get__(cls)
         if not kinds.is_builtin_type(cls) and (shadow := self.get(cls)) and "__mro__" not in shadow.settled:
             shadow.settled.add("__mro__")
-            self.guard(
-                f"{shadow.variable}.__mro__ is not {self.script.keep(order, 'bases')}", f"{shadow.path} has its bases"
-            )
+            failure = f"{shadow.variable}.__mro__ is not {self.script.keep(order, 'bases')}"
+            self.guard(failure, f"{shadow.path} has its bases", fact=PlainTest(failure))
         for base in order[order.index(after) + 1 :] if after else order:
             builtin = kinds.is_builtin_type(base)
             found = vars(base).get(name, MISSING) if builtin else self.entry(self.namespace_of(base), name)
@@ -243,12 +303,22 @@ class Shadows:
         box, text = shadow.variable, self.expression(key)
         exact = type(shadow.value) in (dict, types.MappingProxyType)
         step = key if type(key) is str else text
+        # The hash of another key may change, or run the program's code.
+        versioned = type(key) in (str, int) and _is_versioned(shadow)
         if value is MISSING and exact:
-            self.guard(f"{text} in {box}", f"{Shadow(None, '', shadow, step).path} is absent", f"{box}[{text}]")
+            fact = DictTest(box, f"{text} in {DICT}", holds_if_empty=True) if versioned else None
+            self.guard(f"{text} in {box}", f"{Shadow(None, '', shadow, step).path} is absent", f"{box}[{text}]", fact)
             return value
         in_place = kinds.is_a(shadow.value, dict) and dict.get(shadow.value, key, MISSING) is value
-        read = f"{box}.get({text}, MISSING)" if exact else f"dict.get({box}, {text}, MISSING)"
-        return self.track(value, read, shadow, step, partial(dict.__setitem__, shadow.value, key) if in_place else None)
+        store = partial(dict.__setitem__, shadow.value, key) if in_place else None
+        lookup = "{}.get({}, MISSING)" if exact else "dict.get({}, {}, MISSING)"
+        expression = lookup.format(box, text)
+        read: Read | None = None
+        if versioned:
+            read = DictRead(box, lookup.format(DICT, text), key=text if exact else "")
+        elif type(key) in kinds.PLAIN_TENSORS and kinds.is_a(shadow.value, dict):
+            read = PlainRead(expression)
+        return self.track(value, expression, shadow, step, store, read)
 
     def entry(self, mapping: Any, key: Any) -> Any:
         """The value under a key, or MISSING."""
@@ -273,7 +343,7 @@ class Shadows:
             shadow.settled.add(index)
             store = partial(base.__setitem__, sequence, index) if base is not tuple else None
             read = self._method(shadow, "__getitem__", index)
-            self.track(base.__getitem__(sequence, index), read, shadow, str(index), store)
+            self.track(base.__getitem__(sequence, index), read, shadow, str(index), store, PlainRead(read))
 
     def _method(self, shadow: Shadow, name: str, *args: Any) -> str:
         """Source that calls a container's builtin method, whatever its subclass overrides."""
@@ -287,8 +357,7 @@ class Shadows:
         if shadow and shadow.original is not None:
             self.expand(container)
         elif shadow and not shadow.expanded:
-            count = self._method(shadow, "__len__")
-            self.guard(f"{count} != {size}", f"{shadow.path or shadow.step} has {size} items", count)
+            self._guard_length(shadow, size)
         return size
 
     def expand(self, container: Any) -> None:
@@ -303,9 +372,11 @@ class Shadows:
         base = self.script.constant(kinds.container_base(container))
         read, items = f"tuple({base}.__iter__({shadow.variable}))", tuple(held)
         if not items:
-            self.guard(count := self._method(shadow, "__len__"), f"{shadow.path or shadow.step} has 0 items", count)
+            self._guard_length(shadow, 0)
         elif kinds.is_atom(items):
-            self.guard_value(read, items, f"the content of {shadow.path or shadow.step}")
+            # Not for an OrderedDict, whose order can change while its version does not.
+            keys = DictRead(shadow.variable, f"tuple({DICT})") if type(container) is dict else None
+            self.guard_value(read, items, f"the content of {shadow.path or shadow.step}", keys)
         else:
             variable = shadow.variable if type(container) in (tuple, list) else self.script.bind("items", read)
             self.guard(
@@ -314,7 +385,8 @@ class Shadows:
                 f"len({variable})",
             )
             for index, item in enumerate(items):
-                self.track(item, f"{variable}[{index}]", shadow, str(index))
+                expression = f"{variable}[{index}]"
+                self.track(item, expression, shadow, str(index), read=PlainRead(expression))
         if type(held) is dict:
             for key, value in held.items():
                 if key not in shadow.settled:
@@ -330,4 +402,5 @@ class Shadows:
             if len(group) > 1 and not all(shadow.pinned for shadow in group):
                 ids = ", ".join(f"id({shadow.variable})" for shadow in group)
                 failure = f"len({{{ids}}}) != {len(group)}" if len(group) > 3 else _any_two_same(group)
-                self.guard(failure, f"the {cls.__name__} objects that it reads are distinct")
+                fact = facts.DistinctTest(tuple(shadow.variable for shadow in group))
+                self.guard(failure, f"the {cls.__name__} objects that it reads are distinct", fact=fact)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
+from jitcore._torch.guards import batch_matcher
 
 
 def _never(*args: Any) -> bool:
@@ -30,3 +31,20 @@ class TensorGuard:
         if self.summary in (_torch.fingerprint, _torch.unsized_fingerprint):
             self.quick = _torch.matcher(tensor, sized=self.summary is _torch.fingerprint)
         return True
+
+
+class TensorBatch:
+    """The short cut for several guards on plain tensors. If `quick(*tensors)` is false, each guard must be asked."""
+
+    __slots__ = ("guards", "quick")
+
+    def __init__(self, guards: list[TensorGuard]) -> None:
+        self.guards = guards
+        self.quick: Callable[..., bool] = _never
+
+    def learn(self, *tensors: torch.Tensor) -> None:
+        """Make the short cut from tensors that have passed their guards."""
+        quick = batch_matcher(tensors, [guard.summary is _torch.fingerprint for guard in self.guards])
+        # Another thread may have changed a tensor since it passed.
+        if all(guard.summary(tensor) == guard.expected for guard, tensor in zip(self.guards, tensors)):
+            self.quick = quick

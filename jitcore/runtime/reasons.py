@@ -5,12 +5,15 @@ from __future__ import annotations
 import reprlib
 import sys
 import types
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from jitcore import _torch
 from jitcore.frontend import kinds
+from jitcore.frontend.guards.prologue import plain_form
+from jitcore.frontend.shadows import Guard
 from jitcore.interpreter import MISSING
 from jitcore.ir.printer import one_line
 from jitcore.ir.trace import Location
@@ -32,20 +35,21 @@ def _describe(value: Any) -> str:
     return kinds.describe(value)
 
 
-def _present_value(entry: Entry, probe: str, call: tuple[Any, ...]) -> str:
-    """Run the prologue again, and look at what its failing guard is about."""
-    found = []
+def _first_failure(entry: Entry, number: int, call: tuple[Any, ...]) -> tuple[Guard, str]:
+    """Return the first guard that fails, which may come before guard `number`, and what its subject now is."""
+    guard, now = entry.guards[number], ""
 
-    def miss(number: int) -> None:
-        frame = sys._getframe(1)
-        found.append(eval(probe, frame.f_globals, dict(frame.f_locals)))
+    def miss(first: int) -> None:
+        nonlocal guard, now
+        guard, frame = entry.guards[first], sys._getframe(1)
+        if guard.probe:
+            value = eval(guard.probe, frame.f_globals, dict(frame.f_locals))
+            now = f"; now {value}" if guard.probe.startswith("describe") else f"; now it is {_describe(value)}"
 
-    try:
-        prologue: Any = entry.prologue
+    with suppress(Exception):
+        prologue = plain_form(entry.prologue)
         types.FunctionType(prologue.__code__, prologue.__globals__ | {"miss": miss})(*call)
-        return f"; now {found[0]}" if probe.startswith("describe") else f"; now it is {_describe(found[0])}"
-    except Exception:
-        return ""
+    return guard, now
 
 
 def _at(location: Location | None) -> str:
@@ -58,6 +62,5 @@ def why(entry: Entry, rejection: Any, *call: Any) -> str:
         return rejection.error + _at(rejection.location)
     if rejection is None:
         return "something that it read is gone"
-    guard = entry.guards[rejection]
-    now = _present_value(entry, guard.probe, call) if guard.probe else ""
+    guard, now = _first_failure(entry, rejection, call)
     return f"it is no longer true that {guard.claim}{now}{_at(guard.location)}"
