@@ -23,6 +23,7 @@ import transformers
 from torch import Tensor
 
 import jitcore
+from jitcore.frontend.guards.prologue import plain_form
 
 Row = tuple[str, str, float, float]  # what, the two sides in words, their ratio, and the most that it may be
 
@@ -76,6 +77,16 @@ def call() -> Iterator[Row]:
     with torch.no_grad():
         ours, eager = best_times([partial(f, **batch(1, 8)) for f in (jitcore.jit(model.eval()), model)], 10)
     yield "That GPT-2 at batch 1", f"{ours / 1e3:.2f} ms, eager {eager / 1e3:.2f} ms", ours / eager, 0.8
+    yield guards(model, batch(1, 8))
+
+
+@torch.no_grad()
+def guards(model: Any, kwargs: dict[str, Tensor]) -> Row:
+    f = jitcore.jit(model, strict=True)
+    f(**kwargs)
+    quick = f._jitcore_cache.entries[0].prologue
+    ours, plain = best_times([partial(prologue, model, (), kwargs) for prologue in (quick, plain_form(quick))], 20)
+    return "Its guards", f"{ours:.0f} µs, the plain prologue {plain:.0f} µs", ours / plain, 0.35
 
 
 def chain(ops: int) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
