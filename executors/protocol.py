@@ -37,7 +37,7 @@ class Convention:
     by_value: Collection[Proxy] = ()  # tensors on the host that are passed as integers
     aligned: Mapping[Proxy, bool] = field(default_factory=dict)  # whether 16 has to divide an input's address
     bound_to: tuple[Symbol, ...] = ()  # the symbols whose values `Program.bind` needs
-    packed: bool = False  # the arguments go in one tuple
+    pack: Function | None = None  # makes one argument of them all; `tuple` stands for a tuple of them
     returns_status: bool = False  # the launch has failed if it returns anything but 0
     allocate: Allocator | None = None  # in place of the context's
 

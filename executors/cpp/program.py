@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from functools import cached_property, lru_cache, partial
@@ -21,6 +22,7 @@ from jitcore.executors.spelling import Parameters, calculator
 from jitcore.ir.sizes import hint, operand
 
 _WORTH_THREADS = 1 << 15  # points
+_FORMATS = {"c_void_p": "P", "c_longlong": "q", "c_double": "d"}
 _ROW = """\
 extern "C" void* malloc(__SIZE_TYPE__) noexcept;
 extern "C" void free(void*) noexcept;
@@ -29,6 +31,14 @@ template <class T> struct Row {
     Row(i64 count) : data(static_cast<T*>(malloc(count * sizeof(T)))) {}
     ~Row() { free(data); }
 };"""
+# ctypes takes several times as long to convert each argument as `struct` takes to pack it.
+_PACKED = """\
+extern "C" int packed(int threads, const void* arguments) {{
+    struct {{ {fields} }} a;
+    __builtin_memcpy(&a, arguments, sizeof a);
+    return {name}(threads, {members});
+}}
+"""
 _SCRIPT = """\
 import ctypes
 import subprocess
@@ -81,9 +91,17 @@ class CppProgram(Program):
         self._measure = calculator(kernel, (tuple(numbers), tuple(out.layout for out in region.outputs)))
         self._types = ["c_int", *("c_longlong" if p in self.parameters.seeds else "c_void_p" for p in tensors)]
         self._types += ["c_double" if type(number.hint) is float else "c_longlong" for number in numbers]
+        self._pack = struct.Struct("".join(_FORMATS[name] for name in self._types[1:])).pack
         if self.atomic:
-            arguments = tuple(tensors), tuple(numbers), self.parameters.seeds
-            self.convention = Convention(_read_context, *arguments, returns_status=kernel.validates, allocate=pooled)
+            self.convention = Convention(
+                _read_context,
+                tuple(tensors),
+                tuple(numbers),
+                self.parameters.seeds,
+                pack=self._pack,
+                returns_status=kernel.validates,
+                allocate=pooled,
+            )
 
     def _write(self) -> str:
         kernel, parameters = self.kernel, self.parameters
@@ -100,15 +118,18 @@ class CppProgram(Program):
                 loops_for(writer).emit()
         lines += ["        fence();"] * any("stream(" in line for line in lines)
         self.programs = sum(hint(section.x.size) for section in kernel.sections)
-        typed = (
-            f"{'i64' if p in parameters.seeds else operations.STORED[p.dtype] + '*'} {n}"
+        types = {
+            n: "i64" if p in parameters.seeds else f"{operations.STORED[p.dtype]}*"
             for p, n in parameters.tensors.items()
-        )
-        numbers = (f"{'double' if type(number.hint) is float else 'i64'} {name}" for number, name in parameters.numbers)
-        header = f'extern "C" int {kernel.name}({", ".join(("int threads", *typed, *numbers))}) {{'
+        }
+        types |= {name: "double" if type(number.hint) is float else "i64" for number, name in parameters.numbers}
+        declarations = [f"{kind} {name}" for name, kind in types.items()]
+        header = f'extern "C" int {kernel.name}({", ".join(("int threads", *declarations))}) {{'
         body = "\n".join([header, *lines, "    }", "    return bad;", "}", ""])
         support = [_ROW] * ("Row<" in body) + [text for name, text in streams.HELPERS.items() if f"{name}(" in body]
-        return "\n".join([*operations.preamble(body, self.tools.has_vector_form), *support, "", body])
+        fields, members = "; ".join(declarations) + ";", ", ".join(f"a.{name}" for name in types)
+        packed = _PACKED.format(name=kernel.name, fields=fields, members=members)
+        return "\n".join([*operations.preamble(body, self.tools.has_vector_form), *support, "", body, packed])
 
     def prepare(self) -> None:
         _start(self.tools, self.source)
@@ -118,9 +139,7 @@ class CppProgram(Program):
 
     @cached_property
     def _function(self) -> Callable[..., int]:
-        function = self.build()[self.kernel.name]
-        function.argtypes = [getattr(ctypes, name) for name in self._types]
-        return function
+        return self.build()["packed"]
 
     def bind(self, context: Hashable, numbers: Sequence[Any]) -> tuple[Function, tuple[Any, ...]] | None:
         return (partial(self._function, context), ()) if self.verified else None
@@ -138,7 +157,8 @@ class CppProgram(Program):
             for (dtype, donor), (shape, strides) in zip(self._outputs, layouts)
         ]
         addresses = [int(inputs[n]) if by_value else inputs[n].data_ptr() for n, by_value in self._taken]
-        if self._function(torch.get_num_threads(), *addresses, *[out.data_ptr() for out in outputs], *numbers):
+        arguments = self._pack(*addresses, *[out.data_ptr() for out in outputs], *numbers)
+        if self._function(torch.get_num_threads(), arguments):
             raise IndexError("an index is out of range")
         return tuple(outputs)
 

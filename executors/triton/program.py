@@ -69,7 +69,7 @@ class TritonProgram(Program):
             emitter.seeds,
             {proxy: is_so for proxy, is_so in aligned if proxy not in emitter.seeds},
             bound_to,
-            packed=launching.takes_one_tuple(),
+            pack=tuple if launching.takes_one_tuple() else None,
         )
 
     def bind(self, context: Hashable, numbers: Sequence[Any]) -> tuple[Function, tuple[Any, ...]] | None:

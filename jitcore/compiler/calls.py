@@ -6,14 +6,17 @@ or failed. So the same code serves before the first launch has been checked, and
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jitcore import _torch
+from jitcore.executors.kernel import Kernel
 from jitcore.executors.launcher import Launcher, Profiled
 from jitcore.executors.protocol import Convention
-from jitcore.ir.printer import Printer, tuple_source
+from jitcore.ir import layout
+from jitcore.ir.printer import Printer
 from jitcore.ir.trace import Kind, Node, Op, Trace
 from jitcore.ir.values import Proxy
 
@@ -38,9 +41,12 @@ class LinkedPrinter(Printer):
         self.namespace |= {"_Revocable": Revocable, "_Profiled": Profiled, "_profiling": _torch.profiling}
         self._contexts: dict[Callable[[], Any], int] = {}
         self._current: set[int] = set()  # the contexts that have been read since anything could have changed them
-        self._allocated: set[Proxy] = set()  # by kernels, and so aligned
+        self._fresh: set[Proxy] = set()  # allocated for a direct launch, and so aligned
+        # A fresh output that is only reshaped is allocated in the shape of that view, which then need not be made.
+        self._reshapes: dict[Proxy, Node] = {}
 
     def body(self, lines: list[str], trace: Trace, margin: str) -> None:
+        self._reshapes = _sole_reshapes(trace)
         if early := trace.nodes[: self.revocable]:
             lines.append(f"{margin}try:")
             self.nodes(lines, early, trace.ambient, f"{margin}    ")
@@ -55,19 +61,18 @@ class LinkedPrinter(Printer):
 
     def statements(self, node: Node) -> list[str]:
         if node.op.kind is Kind.VIEW:
-            return [self._view(node)]
+            folded = (base := node.args[0]) in self._reshapes and base in self._fresh
+            return [f"{node.result.name} = {base.name if folded else self._as_strided(node)}"]
         if (target := self.targets.get(node.op)) and target.convention:
             return self._launch(node, target.fn, target.convention)
         if node.op.kind is Kind.OPAQUE or not (target or node.op.name.startswith(("aten.", "prims."))):
             self._current.clear()  # it may switch the stream or the device
         return [self.statement(node)]
 
-    def _view(self, node: Node) -> str:
-        base, shape, strides, shift = node.args
+    def _as_strided(self, view: Node) -> str:
+        base, shape, strides, shift = view.args
         offset = "" if shift == 0 else f", {base.name}.storage_offset() + {self.expression(shift)}"
-        return (
-            f"{node.result.name} = {base.name}.as_strided({self.expression(shape)}, {self.expression(strides)}{offset})"
-        )
+        return f"{base.name}.as_strided({self.expression(shape)}, {self.expression(strides)}{offset})"
 
     def _context(self, read: Callable[[], Any]) -> tuple[int, list[str]]:
         """Return the number of a context, and the lines that read it unless it is current."""
@@ -82,37 +87,61 @@ class LinkedPrinter(Printer):
         ]
 
     def _launch(self, node: Node, launcher: Launcher, convention: Convention) -> list[str]:
-        # The launcher may have been made for an equal kernel, whose values have other names.
-        kernel, (n, reading) = launcher.kernel, self._context(convention.read_context)
-        ours = dict(
-            zip(
-                (*kernel.region.inputs, *kernel.region.outputs), (*node.args[: len(kernel.region.inputs)], *node.result)
-            )
-        )
+        """Return an attempt at a direct launch, and then the call of the Launcher."""
+        n, reading = self._context(convention.read_context)
         self.namespace[table := f"_{node.op.name}"] = launcher.direct
         key = ", ".join([f"_context{n}", *map(self.expression, convention.bound_to)])
-        attempt = [f"_launch, _sizes = {table}[{key}]"]
-        addresses = {p: f"{ours[p].name}.data_ptr()" for p in convention.tensors}
-        addresses |= {p: f"int({ours[p].name})" for p in convention.by_value}
-        doubtful = {p: so for p, so in convention.aligned.items() if not (so and ours[p] in self._allocated)}
-        attempt += _alignment_tests(doubtful, addresses)
         allocate = self.expression(convention.allocate) if convention.allocate else f"_empty{n}"
-        for out in kernel.region.outputs:
+        attempt = [f"_launch, _sizes = {table}[{key}]", *self._direct(node, launcher.kernel, convention, allocate)]
+        reshaped = (self._reshapes[out] for out in node.outputs if out in self._reshapes and out in self._fresh)
+        indirect = [self.statement(node), *(f"{view.args[0].name} = {self._as_strided(view)}" for view in reshaped)]
+        # An error that lasts comes again in the Launcher, which knows what to do about it.
+        handler = ["except Exception:", "    _launch = None", "if _launch is None:"]
+        return [*reading, "try:", *_indented(attempt), *handler, *_indented(indirect)]
+
+    def _direct(self, node: Node, kernel: Kernel, convention: Convention, allocate: str) -> list[str]:
+        """Return the lines that test alignment, allocate the outputs and call `_launch`."""
+        # `kernel` may be an equal one from another place, whose values have other names.
+        inputs, outputs = kernel.region.inputs, kernel.region.outputs
+        ours = dict(zip(inputs, node.args)) | dict(zip(outputs, node.result))
+        addresses = {proxy: f"{ours[proxy].name}.data_ptr()" for proxy in convention.tensors}
+        addresses |= {proxy: f"int({ours[proxy].name})" for proxy in convention.by_value}
+        doubtful = {
+            p: aligned for p, aligned in convention.aligned.items() if not aligned or ours[p] not in self._fresh
+        }
+        lines = _alignment_tests(doubtful, addresses)
+        for out in outputs:
             if donor := kernel.reuse.get(out):
-                attempt.append(f"{ours[out].name} = {ours[donor].name}")
-            else:
-                attempt.append(f"{ours[out].name} = {allocate}{self.expression((*out.layout, out.dtype))}")
-                self._allocated.add(ours[out])
-        arguments = [
-            *addresses.values(),
-            *["*_sizes"] * bool(convention.bound_to),
-            *map(self.expression, convention.numbers),
+                lines.append(f"{ours[out].name} = {ours[donor].name}")
+                continue
+            shaped = self._reshapes[ours[out]].result if ours[out] in self._reshapes else out
+            lines.append(f"{ours[out].name} = {allocate}{self.expression((*shaped.layout, out.dtype))}")
+            self._fresh.add(ours[out])
+        sizes = ["*_sizes"] if convention.bound_to else []
+        arguments = ", ".join([*addresses.values(), *sizes, *map(self.expression, convention.numbers)])
+        if convention.pack:
+            arguments = (
+                f"({arguments},)" if convention.pack is tuple else f"{self.expression(convention.pack)}({arguments})"
+            )
+        return [
+            *lines,
+            f"if _launch({arguments}): raise IndexError" if convention.returns_status else f"_launch({arguments})",
         ]
-        call = f"_launch({tuple_source(arguments) if convention.packed else ', '.join(arguments)})"
-        attempt.append(f"if {call}: raise IndexError" if convention.returns_status else call)
-        # An error that is not passing comes again in the Launcher, which knows what to do about it.
-        indirect = ["except Exception:", "    _launch = None", "if _launch is None:", f"    {self.statement(node)}"]
-        return [*reading, "try:", *(f"    {line}" for line in attempt), *indirect]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _sole_reshapes(trace: Trace) -> dict[Proxy, Node]:
+    """Return the values whose only use is a view of all their memory, each with the node of that view."""
+    uses = Counter([*trace.results, *(value for node in trace.nodes for value in node.inputs)])
+
+    def covers(view: Proxy, base: Proxy) -> bool:
+        return view.numel == base.numel and layout.is_dense(*view.layout) and layout.is_dense(*base.layout)
+
+    views = (node for node in trace.nodes if node.op.kind is Kind.VIEW)
+    return {node.args[0]: node for node in views if uses[node.args[0]] == 1 and covers(node.result, node.args[0])}
 
 
 def _alignment_tests(expected: Mapping[Proxy, bool], addresses: dict[Proxy, str]) -> list[str]:
