@@ -16,3 +16,9 @@ copy_each: Any = torch._foreach_copy_
 def holders(storage: torch.UntypedStorage) -> int:
     """Count the references to a storage. Each tensor that uses it has one."""
     return C._storage_Use_Count(storage._cdata)
+
+
+def unowned_alias(tensor: torch.Tensor, span: int) -> torch.Tensor:
+    """Return a tensor with the same address and layout, over `span` elements of memory that it does not keep."""
+    storage = C._construct_storage_from_data_pointer(tensor.data_ptr(), tensor.device, span * tensor.itemsize)
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())

@@ -6,16 +6,15 @@ or failed. So the same code serves before the first launch has been checked, and
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jitcore import _torch
+from jitcore.compiler import views
 from jitcore.executors.kernel import Kernel
 from jitcore.executors.launcher import Launcher, Profiled
 from jitcore.executors.protocol import Convention
-from jitcore.ir import layout
 from jitcore.ir.printer import Printer
 from jitcore.ir.trace import Kind, Node, Op, Trace
 from jitcore.ir.values import Proxy
@@ -44,9 +43,10 @@ class LinkedPrinter(Printer):
         self._fresh: set[Proxy] = set()  # allocated for a direct launch, and so aligned
         # A fresh output that is only reshaped is allocated in the shape of that view, which then need not be made.
         self._reshapes: dict[Proxy, Node] = {}
+        self._factors: set[Node] = set()
 
     def body(self, lines: list[str], trace: Trace, margin: str) -> None:
-        self._reshapes = _sole_reshapes(trace)
+        self._reshapes, self._factors = views.sole_reshapes(trace), views.factor_views(trace)
         if early := trace.nodes[: self.revocable]:
             lines.append(f"{margin}try:")
             self.nodes(lines, early, trace.ambient, f"{margin}    ")
@@ -61,13 +61,22 @@ class LinkedPrinter(Printer):
 
     def statements(self, node: Node) -> list[str]:
         if node.op.kind is Kind.VIEW:
-            folded = (base := node.args[0]) in self._reshapes and base in self._fresh
-            return [f"{node.result.name} = {base.name if folded else self._as_strided(node)}"]
+            return self._view(node)
         if (target := self.targets.get(node.op)) and target.convention:
             return self._launch(node, target.fn, target.convention)
         if node.op.kind is Kind.OPAQUE or not (target or node.op.name.startswith(("aten.", "prims."))):
             self._current.clear()  # it may switch the stream or the device
         return [self.statement(node)]
+
+    def _view(self, node: Node) -> list[str]:
+        base, name = node.args[0], node.result.name
+        if base in self._reshapes and base in self._fresh:
+            return [f"{name} = {base.name}"]
+        if node not in self._factors:
+            return [f"{name} = {self._as_strided(node)}"]
+        self.namespace[kept := f"_kept_{name}"] = views.KeptViews()
+        make = f"{kept}.keep({base.name}, {self._as_strided(node)})"
+        return [f"{name} = {kept}.get({base.name}.data_ptr())", f"if {name} is None: {name} = {make}"]
 
     def _as_strided(self, view: Node) -> str:
         base, shape, strides, shift = view.args
@@ -131,17 +140,6 @@ class LinkedPrinter(Printer):
 
 def _indented(lines: list[str]) -> list[str]:
     return [f"    {line}" for line in lines]
-
-
-def _sole_reshapes(trace: Trace) -> dict[Proxy, Node]:
-    """Return the values whose only use is a view of all their memory, each with the node of that view."""
-    uses = Counter([*trace.results, *(value for node in trace.nodes for value in node.inputs)])
-
-    def covers(view: Proxy, base: Proxy) -> bool:
-        return view.numel == base.numel and layout.is_dense(*view.layout) and layout.is_dense(*base.layout)
-
-    views = (node for node in trace.nodes if node.op.kind is Kind.VIEW)
-    return {node.args[0]: node for node in views if uses[node.args[0]] == 1 and covers(node.result, node.args[0])}
 
 
 def _alignment_tests(expected: Mapping[Proxy, bool], addresses: dict[Proxy, str]) -> list[str]:

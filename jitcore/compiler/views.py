@@ -1,0 +1,60 @@
+"""Finds the views that linked code need not make on each call. Making and freeing one costs as much as a launch."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from torch import Tensor
+
+from jitcore._torch.memory import unowned_alias
+from jitcore.ir import layout
+from jitcore.ir.trace import Kind, Node, Trace, symbols_in
+from jitcore.ir.values import Proxy, Value
+
+# These read their operands and keep no reference to them.
+_PRODUCTS = ("aten.mm.default", "aten.addmm.default", "aten.bmm.default", "aten.baddbmm.default")
+_MOST_ADDRESSES = 4
+
+
+class KeptViews(dict[int, Tensor]):
+    """One view of an input, such as a transposed weight, for each of the first few addresses that the input has had.
+
+    These own no memory, so they keep nothing alive. Each is used only while the input is at that address again.
+    """
+
+    def keep(self, base: Tensor, view: Tensor) -> Tensor:
+        if len(self) < _MOST_ADDRESSES and view.untyped_storage().data_ptr():
+            self[base.data_ptr()] = unowned_alias(view, layout.span(tuple(view.shape), view.stride()))
+        return view
+
+
+def _users(trace: Trace) -> dict[Value, list[Node | None]]:
+    """Return the nodes that use each value, with None for the trace's caller."""
+    users: dict[Value, list[Node | None]] = defaultdict(list, {value: [None] for value in trace.results})
+    for node in trace.nodes:
+        for value in node.inputs:
+            users[value].append(node)
+    return users
+
+
+def sole_reshapes(trace: Trace) -> dict[Proxy, Node]:
+    """Return the values whose only use is a view of all their memory, each with the node of that view."""
+
+    def covers(view: Proxy, base: Proxy) -> bool:
+        return view.numel == base.numel and layout.is_dense(*view.layout) and layout.is_dense(*base.layout)
+
+    users, views = _users(trace), (node for node in trace.nodes if node.op.kind is Kind.VIEW)
+    return {node.args[0]: node for node in views if users[node.args[0]] == [node] and covers(node.result, node.args[0])}
+
+
+def factor_views(trace: Trace) -> set[Node]:
+    """Return the nodes that make a view of an input, with fixed sizes, for matrix products alone."""
+    # A backward takes its inputs in a list, and may free one as soon as it has a view of it.
+    inputs, users = set(() if trace.boxed else trace.inputs), _users(trace)
+    views = (node for node in trace.nodes if node.op.kind is Kind.VIEW and node.args[0] in inputs)
+    return {
+        node
+        for node in views
+        if node.result.device.type in ("cpu", "cuda") and not symbols_in([node])
+        if all(user and user.op.name in _PRODUCTS for user in users[node.result])
+    }
