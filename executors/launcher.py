@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -91,7 +91,8 @@ class _Candidate:
         return _Translation(self.executor, program, kernel, taken if self.fixed else None)
 
 
-class Profiled(NamedTuple):
+@dataclass(frozen=True)
+class Profiled:
     """Marks the context of launches that a profiler is watching."""
 
     context: Hashable

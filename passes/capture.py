@@ -25,6 +25,8 @@ _SYNCHRONISING = re.compile(
     r"|.*ctc_loss.*|_cudnn_rnn.*|_cudnn_init_dropout_state|_fused_moving_avg_obs_fq_helper.*|_?fake_quantize.*"
 )
 _INDEXING = re.compile(r"_?(unsafe_)?index(_put.*|_add_?|_copy_?)?|scatter.*|put_?")
+# The argument that an op reads on the host if it is a tensor.
+_READ_ON_HOST = {"normal": slice(1, 2), "masked_fill": slice(2, 3), "index_fill": slice(3, 4)}
 _UNSAFE_TAGS = {torch.Tag.data_dependent_output, torch.Tag.cudagraph_unsafe}
 
 
@@ -35,8 +37,8 @@ def _synchronises(node: Node) -> bool:
     if _INDEXING.fullmatch(name):  # a mask is turned into indices, and deterministic kernels check their range
         masks = (leaf for leaf in leaves(node.args[1:2]) if isinstance(leaf, Proxy))
         return torch.are_deterministic_algorithms_enabled() or any(m.dtype in (torch.bool, torch.uint8) for m in masks)
-    checks_its_scale = name == "normal" and any(isinstance(arg, Proxy) for arg in node.args[1:2])
-    return checks_its_scale or bool(_SYNCHRONISING.fullmatch(name)) or not _UNSAFE_TAGS.isdisjoint(op.tags)
+    reads_a_value = any(isinstance(arg, Proxy) for arg in node.args[_READ_ON_HOST.get(name.rstrip("_"), slice(0))])
+    return reads_a_value or bool(_SYNCHRONISING.fullmatch(name)) or not _UNSAFE_TAGS.isdisjoint(op.tags)
 
 
 def _device(node: Node) -> torch.device | None:
@@ -48,7 +50,13 @@ def _device(node: Node) -> torch.device | None:
         return None
     # A result is made again from its storage by sizes and strides alone. A constant would be copied from the host.
     reinterprets = is_view(node) and any(out.dtype is not node.inputs[0].dtype for out in node.outputs)
-    if reinterprets or any(isinstance(leaf, torch.Tensor) for leaf in leaves((node.args, node.kwargs))):
+    # These two can read outside their input, of which a graph may have only a copy.
+    reads_storage = node.op.name.startswith(("aten.as_strided_copy.", "aten.as_strided_scatter."))
+    if (
+        reinterprets
+        or reads_storage
+        or any(isinstance(leaf, torch.Tensor) for leaf in leaves((node.args, node.kwargs)))
+    ):
         return None
     device, *others = {value.device for value in values}
     return device if not others and recording.supports(device) else None

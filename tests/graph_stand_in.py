@@ -12,14 +12,16 @@ import torch
 
 from jitcore import _torch
 from jitcore._torch import cuda
-from jitcore.executors.graphs import recording
+from jitcore.executors.graphs import captures, recording
 from jitcore.ir import layout
 
 
 def _at_the_same_address(value):
     """Return an alias that does not keep the tensor's memory."""
-    if not isinstance(value, torch.Tensor) or not value.numel():
+    if not isinstance(value, torch.Tensor):
         return value
+    if not value.numel():
+        return value.new_empty_strided(value.shape, value.stride())
     size = layout.span(tuple(value.shape), value.stride()) * value.itemsize
     memory = torch.frombuffer((ctypes.c_char * size).from_address(value.data_ptr()), dtype=value.dtype)
     return memory.as_strided(value.shape, value.stride())
@@ -27,6 +29,11 @@ def _at_the_same_address(value):
 
 def _distinct(tensor):
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
+def _zeroed(tensor):
+    tensor.untyped_storage().fill_(0)
+    return tensor
 
 
 class Graphs:
@@ -49,6 +56,9 @@ class Graphs:
 
         monkeypatch.setattr(recording, "record", counted)
         if device == "cpu":
+            # This stand-in has to run the body to learn its results, so buffers must hold valid indices.
+            empty = captures._buffer_like
+            monkeypatch.setattr(captures, "_buffer_like", lambda tensor: _zeroed(empty(tensor)))
             monkeypatch.setattr(recording, "supports", lambda device: device.type == "cpu")
             monkeypatch.setattr(recording, "new_pool", itertools.count().__next__)
             monkeypatch.setattr(cuda, "current_stream", lambda index: self.stream)

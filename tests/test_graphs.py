@@ -1,5 +1,6 @@
 """CUDA graphs: those of `cuda_graphs=True`, and the caller's own."""
 
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import oracle
@@ -145,6 +146,57 @@ def test_results_keep_their_aliasing_and_inputs_their_layout(graphs):
     assert graphs.replays == 5
 
 
+@pytest.mark.parametrize("executor", ["torch", "triton"])
+@pytest.mark.parametrize("part", [slice(0, 16, 2), slice(0, 4)], ids=["gaps", "beyond"])
+def test_a_view_may_reach_outside_the_elements_of_a_moving_input(graphs, part, executor):
+    def fn(x, w):
+        return (x.as_strided((3, 4), (4, 1)).sin() @ w).cos()
+
+    agrees(oracle.calling(fn, [lambda: (randn(16)[part], randn(4, 4))] * 5), executors=[executor])
+    assert graphs.replays == (3 if part.step else 0)
+
+
+def test_a_result_is_a_view_of_the_input_with_its_dtype(graphs):
+    def fn(x, bits):
+        rows = x[1:]
+        product = (rows @ x) * bits[1:].sign()
+        return torch.linalg.cholesky(product @ product.t() + torch.eye(3, device=DEVICE)) @ rows
+
+    def program(jit):
+        f, x = jit(fn), randn(4, 4)
+        yield [f(x, x.view(torch.int32)) for _ in range(5)]
+
+    agrees(program, executors=["torch"])
+    assert graphs.replays == 3
+
+
+def test_only_the_usual_dtypes_are_copied_in_batches_and_no_input_is(graphs, monkeypatch):
+    batched, copy_each = [], captures.copy_each
+    monkeypatch.setattr(captures, "copy_each", lambda *sides: (batched.extend(sides[0]), copy_each(*sides)))
+    states = []
+
+    def arguments():
+        states.append(randn(4, 4))
+        return states[-1], torch.randint(9, (4, 4), device=DEVICE).to(torch.uint16)
+
+    agrees(oracle.calling(lambda state, codes: state.add_(codes.float()) @ state, [arguments] * 5))
+    assert graphs.replays == 3 and {tensor.dtype for tensor in batched} == {torch.float32}
+    assert {tensor.data_ptr() for tensor in batched}.isdisjoint(state.data_ptr() for state in states)
+
+
+def test_a_thread_runs_the_launches_itself_before_it_captures_them(graphs):
+    f, x = jit(lambda x: (x @ x).sin()), randn(4, 4)
+    f(x), f(x)
+    with ThreadPoolExecutor(1) as thread:
+        assert [(thread.submit(f, x).result(), len(graphs.pools))[1] for _ in range(2)] == [0, 1]
+
+
+def test_a_fill_with_a_tensors_value_stays_outside(graphs):
+    f = jit(lambda x, value: (x @ x).masked_fill(x > 0, value).sin() @ x, executors=["torch"])
+    f(randn(4, 4), randn())
+    assert "aten.masked_fill.Tensor" in [node.op.name for node in jitcore.last_traces(f)[-1].nodes]
+
+
 def test_a_weight_that_was_replaced_is_used_in_place_again(graphs):
     f, x = jit(layer := nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(DEVICE).requires_grad_(False)), randn(2, 4)
     for step in range(8):
@@ -220,16 +272,20 @@ class RefusingGraph:
             raise RuntimeError("operation failed due to a previous error during capture")
         self.log.append("end")
 
+    def reset(self):
+        self.log.append("reset")
+
 
 def test_a_failed_capture_puts_back_the_stream_the_allocator_and_the_generator(monkeypatch):
     fake = mock.MagicMock(CUDAGraph=RefusingGraph)
     fake.stream.return_value.__exit__ = lambda *exception: RefusingGraph.log.append("stream")
     fake.device.return_value.__exit__.return_value = None
+    trivial_graph = ["begin", "end", "reset"]
     monkeypatch.setattr(recording, "torch", mock.Mock(cuda=fake))
     monkeypatch.setattr(recording.cuda, "abandon_pool", lambda index, pool: RefusingGraph.log.append(pool))
     with pytest.raises(RuntimeError, match="previous error"):
         recording.record(lambda: 1 / 0, (), torch.device("cuda", 0), "pool")
-    assert RefusingGraph.log == ["begin", "pool", "begin", "end", "stream"]
+    assert RefusingGraph.log == [*trivial_graph, "begin", "pool", *trivial_graph, "stream"]
 
 
 def test_efficient_attention_gets_its_seed_where_its_backward_reads_it(monkeypatch):

@@ -12,7 +12,7 @@ from torch import Tensor
 from jitcore import _torch
 from jitcore._torch.memory import copy_each, holders
 from jitcore.executors.graphs import recording
-from jitcore.ir import layout
+from jitcore.ir import layout, prims
 from jitcore.ir.checks import memory_of
 
 
@@ -24,12 +24,20 @@ def _buffer_like(tensor: Tensor) -> Tensor:
 
 
 def _copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Copy tensors with one launch for each dtype."""
+    """Copy tensors, with one launch for each of the usual dtypes."""
     groups: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-    for pair in zip(targets, sources):
-        groups[pair[0].dtype].append(pair)
+    for target, source in zip(targets, sources):
+        if target.dtype in prims.DTYPES:
+            groups[target.dtype].append((target, source))
+        else:  # CUDA has no batched copy for some of these
+            target.copy_(source)
     for pairs in groups.values():
         copy_each(*zip(*pairs))
+
+
+def _memory_key(tensor: Tensor) -> tuple[int, torch.dtype]:
+    """Return what a view in a graph has in common with its base."""
+    return _torch.storage_id(tensor), tensor.dtype
 
 
 def _whole_storage(tensor: Tensor) -> Tensor:
@@ -39,14 +47,22 @@ def _whole_storage(tensor: Tensor) -> Tensor:
 
 
 class Capture:
-    """It uses an input in place unless that is among `moving`, which are copied to buffers before each replay."""
+    """It uses an input in place unless that is among `moving`, which are copied to buffers before each replay.
 
-    def __init__(self, inputs: Sequence[Any], moving: Collection[int], written: Collection[int]) -> None:
+    `written` and `viewed` are the positions of the inputs that the graph writes to, and that it makes views of.
+    """
+
+    def __init__(
+        self, inputs: Sequence[Any], moving: Collection[int], written: Collection[int], viewed: Collection[int]
+    ) -> None:
         self.fixed = [n for n, tensor in enumerate(inputs) if n not in moving and tensor is not None]
         self.addresses = [inputs[n].data_ptr() for n in self.fixed]
         self.buffers = {n: _buffer_like(inputs[n]) for n in moving}
         self._written = [n for n in moving if n in written]
-        self._overlapping = {n for n in moving if layout.may_overlap(tuple(inputs[n].shape), inputs[n].stride())}
+        # These are copied with their gaps: `copy_` refuses overlap, and `as_strided` can reach between elements.
+        self._whole = {
+            n for n in moving if n in viewed or layout.may_overlap(tuple(inputs[n].shape), inputs[n].stride())
+        }
         self._lent: list[Tensor] = []
         self._copied: list[Tensor] = []  # the storages of the results that the caller gets
         # For each result, where it comes from: a position among the inputs, then the copies, then the lent tensors,
@@ -75,15 +91,15 @@ class Capture:
     def _trace_results(self, static: Sequence[Any], results: Sequence[Any], kept: Sequence[bool]) -> None:
         """Work out how each result is made again from the inputs, the copies and the lent tensors."""
         sources = list(static)
-        owners = {_torch.storage_id(t): n for n, t in enumerate(static) if isinstance(t, Tensor)}
+        owners = {_memory_key(t): n for n, t in enumerate(static) if isinstance(t, Tensor)}
         for result in (result for result, is_kept in zip(results, kept) if is_kept and result is not None):
-            if owners.setdefault(_torch.storage_id(result), len(sources)) == len(sources):
+            if owners.setdefault(_memory_key(result), len(sources)) == len(sources):
                 self._copied.append(_whole_storage(result))
                 sources.append(self._copied[-1])
         for result in results:
             if result is None:  # attention leaves some out
                 self._results.append(None)
-            elif (n := owners.get(_torch.storage_id(result))) is None:
+            elif (n := owners.get(_memory_key(result))) is None:
                 self._results.append((len(sources) + len(self._lent), None))
                 self._lent.append(result)
             else:
@@ -102,15 +118,16 @@ class Capture:
     def _sides(self, positions: Collection[int], arguments: Sequence[Any]) -> list[list[Tensor]]:
         """Return some buffers and their inputs, in a form that can be written."""
         sides = self.buffers, arguments
-        return [[memory_of(side[n]) if n in self._overlapping else side[n] for n in positions] for side in sides]
+        return [[memory_of(side[n]) if n in self._whole else side[n] for n in positions] for side in sides]
 
     def replay(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         assert self._replay
         _copy_all(*self._sides(self.buffers, arguments))
         self._replay()
-        buffers, written = self._sides(self._written, arguments)
+        for buffer, written in zip(*self._sides(self._written, arguments)):
+            written.copy_(buffer)  # a batched copy would raise the tensor's version
         copies = [t.new_empty_strided(t.shape, t.stride()) for t in self._copied]
-        _copy_all([*written, *copies], [*buffers, *self._copied])
+        _copy_all(copies, self._copied)
         # Each alias holds its storage, which is how a loan is known to last.
         sources = [*arguments, *copies, *map(Tensor.detach, self._lent)]
         return tuple([found and _view(sources[found[0]], found[1]) for found in self._results])

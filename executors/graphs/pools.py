@@ -41,8 +41,9 @@ class Pool:
     def close(self) -> None:
         """Drop all its graphs. Torch frees the pool once the last tensor that was lent from it is gone."""
         self.closed = True
-        for capture in self.captures:
-            capture.discard()
+        with recording.LOCK:
+            for capture in self.captures:
+                capture.discard()
         self.captures.clear()
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +19,9 @@ from jitcore.errors import KernelWarning, summary
 from jitcore.executors.graphs.captures import Capture
 from jitcore.executors.graphs.pools import Pool, Pools
 from jitcore.executors.recent import Recent
-from jitcore.ir.trace import Trace
-from jitcore.ir.values import Storage
+from jitcore.ir import layout, sizes
+from jitcore.ir.trace import Trace, is_view
+from jitcore.ir.values import Proxy, Storage, map_leaves
 
 _MOST_CASES = 16  # sets of sizes, streams and settings that get graphs
 _MOST_PENDING = 4  # graphs for one case, so that a forward can come again before its backward
@@ -43,6 +46,18 @@ class _Case:
     # The storage and address of each input in the last call that ran without a graph, or None before there was one.
     last_seen: list[Any] | None = None
     moves: Counter[int] = field(default_factory=Counter)  # how often each input has left a graph without its address
+    # Libraries make a handle for each thread, which they cannot do during a capture.
+    warm_threads: set[int] = field(default_factory=set)
+
+
+def _views_of_inputs(body: Trace) -> list[tuple[int, Proxy]]:
+    """Return each view that a trace or one of its kernels makes of an input, with that input's position."""
+    positions = {value: n for n, value in enumerate(body.inputs)}
+    for outer in body.nodes:
+        for node in outer.op.bodies[0].nodes if outer.op.bodies else [outer]:
+            if is_view(node) and node.inputs[0] in positions:
+                positions.update(dict.fromkeys(node.outputs, positions[node.inputs[0]]))
+    return [(n, view) for view, n in positions.items() if view is not body.inputs[n]]
 
 
 class GraphRunner:
@@ -54,6 +69,7 @@ class GraphRunner:
         self._count = len(body.inputs)
         self._written = {n for n, value in enumerate(body.inputs) if value.storage in written}
         self._borrowed = {n for n, value in enumerate(body.inputs) if value.storage in pools.lendable}
+        self._views = _views_of_inputs(body)
         self._kept = [value.storage in graph.kept for value in body.outputs]
         pools.lendable |= {out.storage for out in body.outputs} - graph.kept - {value.storage for value in body.inputs}
         self._cases: dict[Hashable, _Case] = {}
@@ -76,6 +92,7 @@ class GraphRunner:
         # This checks and tunes the kernels and lets libraries set themselves up, none of which a capture allows.
         results = self.function(*arguments)
         case.last_seen = [t is not None and (weakref.ref(t.untyped_storage()), a) for t, a in zip(inputs, addresses)]
+        case.warm_threads.add(threading.get_ident())
         return results
 
     def _replayable(self, case: _Case, addresses: Sequence[int]) -> tuple[Pool, Capture] | None:
@@ -106,6 +123,26 @@ class GraphRunner:
 
         return [n for n, tensor in enumerate(inputs) if tensor is not None and n not in self._borrowed and not stays(n)]
 
+    def _reaches_outside(self, moving: Sequence[int], numbers: Sequence[Any]) -> bool:
+        """Return whether a view, made by `as_strided`, takes in memory that the copy of a moving input would lack."""
+        body = self.graph.body
+        concrete = partial(sizes.evaluate, values=dict(zip(body.symbols, numbers)))
+
+        def is_inside(view: Proxy, base: Proxy) -> bool:
+            start, length, room = map_leaves(
+                concrete, (view.offset - base.offset, layout.span(*view.layout), layout.span(*base.layout))
+            )
+            return length == 0 or 0 <= start <= room - length
+
+        return not all(is_inside(view, body.inputs[n]) for n, view in self._views if n in moving)
+
+    def _give_up(self, error: Exception) -> None:
+        self._has_failed = True
+        for pool, _ in (graph for case in self._cases.values() for graph in case.graphs):
+            pool.close()
+        message = f"{self.graph.body.name} runs without a CUDA graph, since capturing failed: {summary(error)}"
+        warnings.warn(message, KernelWarning, stacklevel=4)
+
     def _capture(
         self, key: tuple[Any, ...], case: _Case, arguments: Sequence[Any], addresses: Sequence[int]
     ) -> tuple[Pool, Capture] | None:
@@ -118,19 +155,20 @@ class GraphRunner:
         lenders = [self.pools.home_of(inputs[n]) for n in self._borrowed if inputs[n] is not None]
         if None in lenders or any(tensor is not None and tensor.device != device for tensor in inputs):
             return None
+        moving = self._moving(case, inputs, addresses)
+        if threading.get_ident() not in case.warm_threads or self._reaches_outside(moving, arguments[self._count :]):
+            return None
         self._cases[key] = case
         case.captures_made += 1
         pool = self.pools.choose(self.graph, key[0], filter(None, lenders))
         try:
-            capture = Capture(inputs, self._moving(case, inputs, addresses), self._written)
+            capture = Capture(inputs, moving, self._written, {n for n, _ in self._views})
             capture.record(self.function, arguments, self._kept, device, pool.handle)
         except BaseException as error:
             pool.close()
             if not isinstance(error, Exception):
                 raise
-            self._has_failed = True
-            message = f"{self.graph.body.name} runs without a CUDA graph, since capturing failed: {summary(error)}"
-            warnings.warn(message, KernelWarning, stacklevel=3)
+            self._give_up(error)
             return None
         self.pools.add(pool, capture, self.graph)
         case.graphs.append((pool, capture))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,7 +14,8 @@ from jitcore._torch import cuda
 from jitcore.executors.protocol import Allocator, Function
 
 
-class _Elsewhere(NamedTuple):
+@dataclass(frozen=True)
+class _Elsewhere:
     """The context of launches on a device that is not the current one."""
 
     stream: int

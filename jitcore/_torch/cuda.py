@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,5 +25,6 @@ def current_stream(index: int | None) -> int:
 
 def abandon_pool(index: int | None, pool: tuple[int, int]) -> None:
     """Do what `capture_end` leaves undone if it raises: stop routing allocations to the pool, and give it up."""
-    C._cuda_endAllocateToPool(index, pool)
-    C._cuda_releasePool(index, pool)
+    for step in (C._cuda_endAllocateToPool, C._cuda_releasePool):
+        with suppress(RuntimeError):  # some versions have done the first step already
+            step(index, pool)
