@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import gc
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -78,6 +79,24 @@ def call() -> Iterator[Row]:
         ours, eager = best_times([partial(f, **batch(1, 8)) for f in (jitcore.jit(model.eval()), model)], 10)
     yield "That GPT-2 at batch 1", f"{ours / 1e3:.2f} ms, eager {eager / 1e3:.2f} ms", ours / eager, 0.8
     yield guards(model, batch(1, 8))
+    yield tiny_llama()
+
+
+@torch.no_grad()
+def tiny_llama() -> Row:
+    """Its kernels take almost no time, so this is the host's share of a call, which a GPU would wait for."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=8, vocab_size=128)).eval()
+    variants = torch.compile(model), jitcore.jit(model, executors=["cpp"], strict=True)
+    calls = [partial(f, input_ids=torch.randint(128, (1, 2)), use_cache=False) for f in variants]
+    rounds = [[timeit.timeit(call, number=1) * 1e6 for call in calls] for _ in range(300)]
+    peer, ours = map(statistics.median, zip(*rounds))
+    return (
+        "An 8-layer Llama on two tokens, with C++ kernels",
+        f"{ours:.0f} µs, Inductor {peer:.0f} µs",
+        ours / peer,
+        0.7,
+    )
 
 
 @torch.no_grad()
