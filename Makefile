@@ -25,6 +25,8 @@ lint: $(READY)
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	$(RUN) -c 'from importlinter.cli import lint_imports_command as main; main()' --no-cache
+	$(RUN) -m xenon --max-absolute C jitcore passes executors  # C is a cyclomatic complexity of at most 20
 
 bench: $(READY)
 	$(RUN) -m benchmarks.run
@@ -36,7 +38,7 @@ bench-latency: $(READY)
 test-gpu: $(READY)
 	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "make test-gpu needs a GPU")'
 	JITCORE_OFFLINE=1 $(RUN) -m pytest -q $$($(RUN) -c 'import xdist; print("-n 4")' 2>/dev/null) \
-		tests/gpu tests/test_graphs.py tests/test_schedules.py tests/test_kernels.py
+		tests/gpu tests/runtime/test_graphs.py tests/executors/test_schedules.py tests/executors/test_kernels.py
 
 # The oldest Triton that is supported calls its launcher in another way.
 .venv-triton3.6/ready: $(READY)
@@ -44,19 +46,19 @@ test-gpu: $(READY)
 	touch $@
 
 test-old-triton: .venv-triton3.6/ready
-	PYTHONPATH=$(CURDIR)/.venv-triton3.6:$(CURDIR) $(RUN) -m pytest -q -n $(WORKERS) tests/test_real_launches.py
+	PYTHONPATH=$(CURDIR)/.venv-triton3.6:$(CURDIR) $(RUN) -m pytest -q -n $(WORKERS) tests/executors/test_real_launches.py
 
 test-install:
 	tests/install.sh
 
 test-random: $(READY)
-	$(RUN) tests/random_programs.py 10000
+	$(RUN) tests/support/random_programs.py 10000
 
 test-histories: $(READY)
-	$(RUN) tests/random_histories.py 10000
+	$(RUN) tests/support/random_histories.py 10000
 
 test-ops: $(READY)
-	JITCORE_ALL_OPS=1 $(RUN) -m pytest -q -n 2 tests/test_operators.py
+	JITCORE_ALL_OPS=1 $(RUN) -m pytest -q -n 2 tests/end_to_end/test_operators.py
 
 # nvFuser's wheels need an older torch and Python 3.12, so it has an environment of its own, of about 7 GB.
 .venv-nvfuser/ready: tests/nvfuser/requirements.txt

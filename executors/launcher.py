@@ -13,15 +13,15 @@ import torch
 
 from jitcore import _torch
 from jitcore.errors import KernelWarning, summary
-from jitcore.executors import first_launch, reproducer
-from jitcore.executors.foreign import ForeignProgram
-from jitcore.executors.kernel import Kernel
+from jitcore.executors.common import first_launch, reproducer
+from jitcore.executors.common.foreign import ForeignProgram
+from jitcore.executors.common.recent import Recent
 from jitcore.executors.protocol import Convention, Executor, Function, Program
-from jitcore.executors.recent import Recent
 from jitcore.executors.torch_eager import evaluate
 from jitcore.ir import sizes
-from jitcore.ir.trace import specialise
+from jitcore.ir.trace import specialize_trace
 from jitcore.ir.values import Proxy, map_leaves
+from jitcore.kernel.description import Kernel
 
 _MOST_BOUND = 1024  # contexts and sizes for which one kernel's launch is kept ready
 # What has agreed with torch in this process, as a kernel's signature and a binary's identity.
@@ -78,7 +78,7 @@ class _Candidate:
             return self.kernel
         region = self.kernel.region
         return replace(
-            self.kernel, region=specialise(region, {region.symbols[n]: numbers[n] for n in self.fixed}), reuse={}
+            self.kernel, region=specialize_trace(region, {region.symbols[n]: numbers[n] for n in self.fixed}), reuse={}
         )
 
     def translate(self, numbers: Sequence[Any]) -> _Translation | None:

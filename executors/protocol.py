@@ -11,15 +11,15 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore.executors.kernel import Kernel
-from jitcore.executors.machines import Machine
-from jitcore.frontend.tensors import is_operator
+from jitcore.ir import traits
 from jitcore.ir.sizes import Expression, Symbol
 from jitcore.ir.trace import Trace
-from jitcore.ir.values import Proxy
+from jitcore.ir.traits import Trait
+from jitcore.ir.values import Allocator, Proxy
+from jitcore.kernel.description import Kernel
+from jitcore.kernel.machines import Machine
 
 Function = Callable[..., Any]
-Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # from shape, strides and dtype
 
 
 @dataclass(frozen=True)
@@ -131,9 +131,9 @@ class Executor:
         """
         op = _torch.overload_of(op)
         called = getattr(op, "__name__", "")
-        if is_operator(op) and called.startswith("__") and hasattr(operator, called):
+        if _torch.is_operator(op) and called.startswith("__") and hasattr(operator, called):
             raise ValueError(f"{called} is recorded as operator.{getattr(operator, called).__name__}; claim that")
-        if not is_operator(op) and not (called and getattr(operator, called, None) is op):
+        if not _torch.is_operator(op) and not (called and getattr(operator, called, None) is op):
             raise TypeError(
                 f"only a torch operator can be claimed, such as F.gelu or a custom op, not {op!r}; "
                 "to replace a function of your own, use jitcore.lookaside"
@@ -143,7 +143,7 @@ class Executor:
                 raise TypeError(f"{role} must be a function, not {fn!r}")
         name = _torch.operator_name(op)
         lowered = bool(name) and backward is None and not _torch.is_lowered_away(op)
-        if name.startswith("aten::") and not lowered:
+        if traits.has(op, Trait.ATEN) and not lowered:
             problem = "is differentiated before it is claimed" if backward else "appears in no lowered trace"
             raise ValueError(f"{op} {problem}; claim the torch function that the program calls")
         self.claims = (*self.claims, Claim(str(op) if name else op, run, check, backward, lowered))

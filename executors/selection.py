@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from jitcore.errors import KernelWarning
-from jitcore.executors import EXECUTORS, machines, resolve
-from jitcore.executors.machines import Machine
-from jitcore.executors.protocol import Allocator, Claim, Executor
-from jitcore.ir.values import Proxy
+from jitcore.executors.protocol import Claim, Executor
+from jitcore.executors.registry import EXECUTORS, resolve
+from jitcore.ir.values import Allocator, Proxy
+from jitcore.kernel import machines
+from jitcore.kernel.machines import Machine
 from jitcore.options import Options
 
 _TORCH = EXECUTORS["torch"]

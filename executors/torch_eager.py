@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from jitcore.executors.kernel import Kernel
 from jitcore.executors.protocol import Executor, Program
 from jitcore.ir.checks import conform
 from jitcore.ir.sizes import Symbol
-from jitcore.ir.trace import Node, Trace, specialise
+from jitcore.ir.trace import Node, Trace, specialize_trace
 from jitcore.ir.values import Value
+from jitcore.kernel.description import Kernel
 
 # Given a node, its arguments and its result, it returns the result to go on with.
 Adjust = Callable[[Node, list[Any], Any], Any]
@@ -23,7 +23,7 @@ def concrete(region: Trace, arguments: Any) -> tuple[Trace, Any]:
     if not region.symbols:
         return region, arguments
     count = len(region.inputs)
-    return specialise(region, dict(zip(region.symbols, arguments[count:]))), arguments[:count]
+    return specialize_trace(region, dict(zip(region.symbols, arguments[count:]))), arguments[:count]
 
 
 def evaluate(region: Trace, inputs: Any, adjust: Adjust | None = None) -> tuple[Any, ...]:

@@ -4,10 +4,10 @@ from jitcore import logs as _logs
 from jitcore.api import cache_info, explain, jit, last_backward_traces, last_traces, lookaside, plan, report
 from jitcore.errors import FallbackWarning, InvalidTrace, KernelWarning, TraceError
 from jitcore.executors.protocol import Executor
+from jitcore.inspection.planning import Plan, Step
 from jitcore.ir.trace import Node, Trace
 from jitcore.ir.values import Proxy
 from jitcore.passes.patterns import replace_pattern
-from jitcore.planning import Plan, Step
 
 __version__ = "0.1.0"
 __all__ = [

@@ -9,17 +9,17 @@ from functools import partial
 from typing import Any, TypeVar, overload
 
 from jitcore import options as option_parser
-from jitcore import planning
+from jitcore.compiler.compilation import Compilation
 from jitcore.executors.protocol import Executor
-from jitcore.frontend import registry
-from jitcore.inspection import owners
+from jitcore.executors.registry import validate
+from jitcore.frontend.lookasides import registry
+from jitcore.inspection import owners, planning
 from jitcore.inspection.explanation import explanation
 from jitcore.inspection.report import Report
 from jitcore.inspection.report import build as build_report
-from jitcore.ir.trace import Trace
-from jitcore.options import Options, Pass
+from jitcore.ir.trace import Pass, Trace
+from jitcore.options import Options
 from jitcore.runtime.cache import CacheInfo
-from jitcore.runtime.compilation import Compilation
 from jitcore.runtime.function import wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -47,7 +47,7 @@ def jit(
     For a module, the result is a new module that shares the original's state. See docs/api.md for the options.
     """
     given = {"executors": executors, "strict": strict, "dynamic": dynamic, "fast_random": fast_random}
-    options = option_parser.parse({**given, "cuda_graphs": cuda_graphs, "passes": passes, **unknown})
+    options = option_parser.parse({**given, "cuda_graphs": cuda_graphs, "passes": passes, **unknown}, validate)
     return partial(_jit, options=options) if fn_or_module is _NOTHING else _jit(fn_or_module, options)
 
 

@@ -10,8 +10,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from jitcore import options as option_parser
-from jitcore.frontend import Recorder, tensors
-from jitcore.frontend.registry import family
+from jitcore.executors.registry import validate
+from jitcore.frontend import Recorder
+from jitcore.frontend.lookasides.registry import family
+from jitcore.frontend.lookasides.torch import tensors
 from jitcore.inspection.owners import Graph
 from jitcore.runtime.function import wrap
 
@@ -25,7 +27,7 @@ def backend(
     for module in graph.modules():
         if recompile := getattr(module, "real_recompile", None):  # a lazy graph has no code yet
             recompile()
-    jitted = wrap(graph.forward, option_parser.parse(options or {}))
+    jitted = wrap(graph.forward, option_parser.parse(options or {}, validate))
     jitted._cache.sizes_seen.declared = _symbolic_inputs(graph)
     run = Graph(jitted).run
     return lambda *args: run(*args)  # Dynamo sets attributes on it
@@ -73,8 +75,8 @@ def _as_function(forward: Any, backward: Any, marks: dict[str, Any]) -> Any:
 
 @family(_is_higher_order("autograd_function_apply"))
 def _apply_function(rec: Recorder, fn: Any, forward: Any, backward: Any, /, *args: Any, **marks: Any) -> Any:
-    rec.shadows.pin(forward)
-    rec.shadows.pin(backward)
+    rec.sources.guard_identity(forward)
+    rec.sources.guard_identity(backward)
     function = _as_function(forward, backward, marks)
     return rec.call(rec.call(getattr, function, "apply"), *args)
 

@@ -6,24 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from jitcore import executors
-from jitcore.executors.protocol import Executor
-from jitcore.ir.trace import Trace
-
-Pass = Callable[[Trace], Trace]
-
 
 @dataclass(frozen=True)
 class Options:
-    executors: tuple[str | Executor, ...] | None = None
+    executors: tuple[Any, ...] | None = None  # each a name or an Executor
     strict: bool = False
     dynamic: bool | None = None
     fast_random: bool = False
     cuda_graphs: bool = False
-    passes: tuple[Pass, ...] = ()
+    passes: tuple[Callable[[Any], Any], ...] = ()  # functions from Trace to Trace
 
 
-def parse(given: dict[str, Any]) -> Options:
+def parse(given: dict[str, Any], check_executors: Callable[[Any], tuple[Any, ...]]) -> Options:
+    """Return the options for these keywords, or raise an error that says what is wrong with them."""
     valid = [field.name for field in fields(Options)]
     for name, value in given.items():
         if name not in valid:
@@ -35,6 +30,4 @@ def parse(given: dict[str, Any]) -> Options:
     passes, names = given.get("passes", ()), given.get("executors")
     if not isinstance(passes, Sequence) or not all(map(callable, passes)):
         raise TypeError(f"passes must be a list of functions from trace to trace, not {passes!r}")
-    return replace(
-        Options(**given), passes=tuple(passes), executors=names if names is None else executors.validate(names)
-    )
+    return replace(Options(**given), passes=tuple(passes), executors=names if names is None else check_executors(names))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
@@ -11,47 +10,29 @@ from itertools import groupby
 import torch
 
 from jitcore import _torch
-from jitcore.executors.graphs import Graph, recording
-from jitcore.ir import prims
+from jitcore.ir import prims, traits
 from jitcore.ir.trace import Kind, Node, Op, Trace, free_values, is_view, symbols_in, unlinked
+from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Value, leaves, storages_of
+from jitcore.kernel import graph as graph_description
+from jitcore.kernel.graph import Graph
 from jitcore.passes.free_dead_values import free_dead_values
 
 _LEAST_LAUNCHES = 2  # a replay costs as much as one
-# The ATen ops whose CUDA kernels may wait for the device, to read a status or a count, or copy from the host.
-_SYNCHRONISING = re.compile(
-    r"_?linalg_(?!vector_norm|cross).*|cholesky.*|triangular_solve|geqrf|ormqr|lu_unpack|histc|bincount|mode|isin"
-    r"|multinomial|randperm|repeat_interleave|_?segment_reduce.*|embedding_renorm_|_embedding_bag.*backward"
-    r"|.*ctc_loss.*|_cudnn_rnn.*|_cudnn_init_dropout_state|_fused_moving_avg_obs_fq_helper.*|_?fake_quantize.*"
-)
-_INDEXING = re.compile(r"_?(unsafe_)?index(_put.*|_add_?|_copy_?)?|scatter.*|put_?")
-# The argument that an op reads on the host if it is a tensor.
-_READ_ON_HOST = {"normal": slice(1, 2), "masked_fill": slice(2, 3), "index_fill": slice(3, 4)}
-_UNSAFE_TAGS = {torch.Tag.data_dependent_output, torch.Tag.cudagraph_unsafe}
-
-
-def _synchronises(node: Node) -> bool:
-    if not isinstance(op := node.op.fn, _torch.OpOverload):
-        return False
-    name = op.overloadpacket.__name__
-    if _INDEXING.fullmatch(name):  # a mask is turned into indices, and deterministic kernels check their range
-        masks = (leaf for leaf in leaves(node.args[1:2]) if isinstance(leaf, Proxy))
-        return torch.are_deterministic_algorithms_enabled() or any(m.dtype in (torch.bool, torch.uint8) for m in masks)
-    reads_a_value = any(isinstance(arg, Proxy) for arg in node.args[_READ_ON_HOST.get(name.rstrip("_"), slice(0))])
-    return reads_a_value or bool(_SYNCHRONISING.fullmatch(name)) or not _UNSAFE_TAGS.isdisjoint(op.tags)
+_SEEDED_ON_HOST = ("_scaled_dot_product_efficient_attention_backward", "_efficient_attention_backward")
 
 
 def _device(node: Node) -> torch.device | None:
     """Return the device on which a graph can replay a node, or None if it has to run by itself."""
     values = (*node.inputs, *node.outputs)
     # A custom op may run Python, and an op without results reads values to check them.
-    on_host = node.op is prims.SEED or node.op.name.startswith("torch.ops.") or not (node.outputs or node.writes)
-    if on_host or _synchronises(node) or not all(isinstance(value, Proxy) and not value.lazy for value in values):
+    on_host = node.op is prims.SEED or traits.has(node, Trait.CUSTOM) or not (node.outputs or node.writes)
+    if on_host or traits.synchronises(node) or not all(isinstance(value, Proxy) and not value.lazy for value in values):
         return None
     # A result is made again from its storage by sizes and strides alone. A constant would be copied from the host.
     reinterprets = is_view(node) and any(out.dtype is not node.inputs[0].dtype for out in node.outputs)
-    # These two can read outside their input, of which a graph may have only a copy.
-    reads_storage = node.op.name.startswith(("aten.as_strided_copy.", "aten.as_strided_scatter."))
+    # Such an op can read outside its input, of which a graph may have only a copy.
+    reads_storage = traits.has(node, Trait.ADDRESSES_STORAGE) and not is_view(node)
     if (
         reinterprets
         or reads_storage
@@ -59,7 +40,7 @@ def _device(node: Node) -> torch.device | None:
     ):
         return None
     device, *others = {value.device for value in values}
-    return device if not others and recording.supports(device) else None
+    return device if not others and graph_description.is_supported(device) else None
 
 
 def attention_state(state: torch.Tensor) -> torch.Tensor:
@@ -72,7 +53,7 @@ def attention_state(state: torch.Tensor) -> torch.Tensor:
 
 
 def _with_attention_state(node: Node, trace: Trace) -> list[Node]:
-    if not (isinstance(node.op.fn, _torch.OpOverload) and "efficient_attention_backward" in node.op.name):
+    if traits.name(node) not in _SEEDED_ON_HOST:
         return [node]
     args = dict(zip((parameter.name for parameter in _torch.schema(node.op.fn).arguments), node.args))
     if args["dropout_p"] == 0:

@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from jitcore import user_ops
-from jitcore.executors.claimed import Claimed, ClaimedBySize, SiteFor
-from jitcore.executors.offers import Offers
-from jitcore.executors.selection import Selection
-from jitcore.ir.trace import Kind, Node, Op, Renaming, Trace, symbols_in
+from jitcore.ir.trace import Kind, Node, Op, Renaming, Trace
 from jitcore.ir.values import Proxy
-from jitcore.lowering.claims import MARKER
 from jitcore.passes.dead_code import dead_code
 
+# The op that lowering leaves after each claimed call. See `jitcore/compiler/claims.py`.
+MARKER = "torch.ops.jitcore.claimed.default"
 
-def _call(
-    trace: Trace, node: Node, site_for: SiteFor, inputs: Sequence[Proxy], numbers: Sequence[Any], ordered: bool
-) -> Node:
-    if symbols := symbols_in((), (inputs, node.outputs, numbers)):
-        claimed: Claimed = ClaimedBySize(site_for, inputs, node.outputs, numbers)
-    else:
-        claimed = Claimed(site_for(inputs, numbers), inputs, node.outputs)
-    name = trace.names.fresh(f"{claimed.executor}_{claimed.site.label.removeprefix('the ')}")
-    op = Op(name, claimed, Kind.LIBRARY, ordered)
-    return replace(node, op=op, args=(*inputs, *symbols), kwargs={}, result=node.outputs, unverified=False)
+
+class ClaimedCall(NamedTuple):
+    """The function that runs a claimed op, a hint for its name in the trace, and the arguments that it takes."""
+
+    fn: Callable[..., Any]
+    label: str
+    args: tuple[Any, ...]
+
+
+def _as_node(trace: Trace, node: Node, call: ClaimedCall, *, ordered: bool) -> Node:
+    op = Op(trace.names.fresh(call.label), call.fn, Kind.LIBRARY, ordered)
+    return replace(node, op=op, args=call.args, kwargs={}, result=node.outputs, unverified=False)
 
 
 def _release(nodes: list[Node], inputs: Sequence[Proxy], replaced: Sequence[Proxy]) -> bool:
@@ -46,15 +45,15 @@ def _release(nodes: list[Node], inputs: Sequence[Proxy], replaced: Sequence[Prox
     return ordered
 
 
-def claim_calls(trace: Trace, sites: Sequence[SiteFor]) -> Trace:
-    """For the program's own calls, which lowering has marked."""
+def claim_calls(trace: Trace, call_for: Callable[[Node], ClaimedCall]) -> Trace:
+    """Replace each marker, which follows one of the program's own calls, with the call that `call_for` gives."""
     written = trace.written()
     sharing = Counter(value.storage for value in (*trace.inputs, *(o for node in trace.nodes for o in node.outputs)))
     renaming, nodes = Renaming(), list[Node]()
     for node in map(renaming.node, trace.nodes):
         if node.op.name == MARKER:
-            inputs, replaced, site, numbers = node.args
-            node = _call(trace, node, sites[site], inputs, numbers, _release(nodes, inputs, replaced))
+            inputs, replaced = node.args[:2]
+            node = _as_node(trace, node, call_for(node), ordered=_release(nodes, inputs, replaced))
             # Where torch's derivative reads the result, the executor's serves.
             for old, new in () if trace.boxed else zip(replaced, node.outputs):
                 if old.layout == new.layout and sharing[old.storage] == 1 and new.storage not in written:
@@ -63,17 +62,11 @@ def claim_calls(trace: Trace, sites: Sequence[SiteFor]) -> Trace:
     return replace(dead_code(trace.derive("", nodes, renaming)), stage="claim calls")
 
 
-def claim_ops(trace: Trace, executors: Selection) -> Trace:
-    """For ATen and custom ops, wherever they came from."""
+def claim_ops(trace: Trace, offer: Callable[[Node], ClaimedCall | None]) -> Trace:
+    """Replace each ATen or custom op for which `offer` returns a call, wherever the op came from."""
 
     def claimed(node: Node) -> Node:
-        claims = executors.claims(node.op.fn, lowered=True)
-        if not claims or not (offers := Offers(node, claims)).claims:
-            return node
-        if user_ops.draws(node.op.fn, node.args, node.kwargs):
-            offers.refuse("the op draws random numbers")
-            return node
-        ordered = node.op.ordered and not node.op.random
-        return _call(trace, node, offers.forward, offers.tensors, offers.changing, ordered)
+        call = offer(node)
+        return node if call is None else _as_node(trace, node, call, ordered=node.op.ordered and not node.op.random)
 
     return trace.derive("claim ops", [*map(claimed, trace.nodes)])

@@ -11,21 +11,21 @@ from functools import partial
 import networkx as nx
 import torch
 
-from jitcore.executors.cost import cost
-from jitcore.executors.kernel import build_kernel
-from jitcore.executors.loops import Loop, LoopNest
-from jitcore.executors.machines import Machine
-from jitcore.executors.placement import Placement, place
 from jitcore.ir import prims
 from jitcore.ir.sizes import hint
 from jitcore.ir.trace import Kind, Node, Op, Trace, free_values, symbols_in, unlinked
 from jitcore.ir.values import Proxy, Storage
+from jitcore.kernel.cost import cost
+from jitcore.kernel.description import build_kernel
+from jitcore.kernel.iteration_space import IterationSpace, place
+from jitcore.kernel.loops import Loop, LoopNest
+from jitcore.kernel.machines import Machine
 from jitcore.logs import Progress
 from jitcore.passes.dead_code import dead_code
 
 # Limits that keep a kernel within its registers and the search linear.
 _MAX_LOOPS, _MAX_TENSORS, _WINDOW = 64, 40, 2048
-_MAX_SECTIONS, _MAX_ARGUMENTS, _WAITING = 32, 160, 4
+_MAX_SUBKERNELS, _MAX_ARGUMENTS, _WAITING = 32, 160, 4
 _SMALL = 1 << 22  # points of an iteration space
 Machines = Callable[[torch.device], Machine]
 
@@ -37,13 +37,15 @@ class Group:
     position: int
     node: Node | None = None
     loops: list[Loop] = field(default_factory=list)
-    placement: Placement | None = None
+    space: IterationSpace | None = None
     merged_into: Group | None = None
-    sections: list[Placement] = field(default_factory=list)  # once it shares its launch, those of all its kernels
+    subkernels: list[IterationSpace] = field(
+        default_factory=list
+    )  # once it shares its launch, those of all its kernels
 
     @property
-    def large(self) -> list[Placement]:
-        return [placement for placement in self.sections if hint(placement.x.size * placement.r.size) > _SMALL]
+    def large(self) -> list[IterationSpace]:
+        return [space for space in self.subkernels if hint(space.x.size * space.r.size) > _SMALL]
 
     def current(self) -> Group:
         group = self
@@ -77,7 +79,7 @@ class _Planner:
         for position, node in enumerate(trace.nodes):
             progress(position)
             if loop := self.nest.loops.get(node):
-                self._add_loop(Group(position, loops=[loop], placement=place([loop])), loop)
+                self._add_loop(Group(position, loops=[loop], space=place([loop])), loop)
             elif node.op.kind is not Kind.POINTWISE:
                 self._add(Group(position, node), node, node.inputs)
 
@@ -119,18 +121,18 @@ class _Planner:
 
     def _merge(self, a: Group, b: Group) -> Group | None:
         loops = sorted([*a.loops, *b.loops], key=lambda loop: loop.position)
-        assert a.placement and b.placement
+        assert a.space and b.space
         price = partial(cost, machine=self.machines(_device(loops[0])))
         if len(loops) > _MAX_LOOPS or len({x.tensor for loop in loops for x in loop.accesses}) > _MAX_TENSORS:
             reason = "together they would run out of registers"
         elif self._detour(a, b) or self._detour(b, a):
             reason = "another step has to run between them"
-        elif (placement := place(loops, a.placement)) is None:
+        elif (space := place(loops, a.space)) is None:
             reason = "one program cannot compute all that it reads of that result"
-        elif price(placement) > price(a.placement) + price(b.placement):
+        elif price(space) > price(a.space) + price(b.space):
             reason = "together they would move more bytes or leave the chip idle"
         else:
-            a.loops, a.placement = loops, placement
+            a.loops, a.space = loops, space
             return self._absorb(a, b)
         if self.graph.has_edge(a, b):
             self.apart.append((a, b, reason))
@@ -153,7 +155,7 @@ class _Planner:
             self.graph.add_edge(start, end)
         return found
 
-    def share_launches(self) -> None:
+    def fuse_horizontally(self) -> None:
         """Put independent kernels side by side in one launch: neighbours, and small ones that can wait."""
         waiting: list[Group] = []
         for group in self.order():
@@ -161,13 +163,13 @@ class _Planner:
                 if group.node.op.kind is not Kind.VIEW:  # a large kernel does not keep its operands alive past this
                     waiting = [other for other in waiting if not other.large]
                 continue
-            assert group.placement
-            group.sections = [group.placement]
-            if group.placement.group:
+            assert group.space
+            group.subkernels = [group.space]
+            if group.space.group:
                 continue
             host = next((other for other in reversed(waiting) if self._can_share(other, group)), None)
             if host:
-                host.loops, host.sections = [*host.loops, *group.loops], [*host.sections, *group.sections]
+                host.loops, host.subkernels = [*host.loops, *group.loops], [*host.subkernels, *group.subkernels]
                 self._absorb(host, group)
             else:
                 waiting = [*waiting[-_WAITING:], group]
@@ -176,9 +178,9 @@ class _Planner:
         tensors = {access.tensor for loop in (*a.loops, *b.loops) for access in loop.accesses}
         devices = {_device(a.loops[0]), _device(b.loops[0])}
         # They get one number of warps, which large kernels agree on only if their rows do.
-        alike = len({placement.r.size for placement in (*a.large, *b.large)}) < 2
+        alike = len({space.r.size for space in (*a.large, *b.large)}) < 2
         stored = len(self.stored(a)) + len(self.stored(b)) + len(tensors - {t for g in (a, b) for t in _made(g)})
-        if not alike or len(devices) > 1 or stored > _MAX_ARGUMENTS or len(a.sections) >= _MAX_SECTIONS:
+        if not alike or len(devices) > 1 or stored > _MAX_ARGUMENTS or len(a.subkernels) >= _MAX_SUBKERNELS:
             return False
         return not nx.has_path(self.graph, a, b) and not nx.has_path(self.graph, b, a)
 
@@ -204,7 +206,7 @@ def materialised(trace: Trace, machines: Machines) -> set[Storage]:
 
 def fuse(trace: Trace, machines: Machines) -> Trace:
     planner = _Planner(trace, machines)
-    planner.share_launches()
+    planner.fuse_horizontally()
     nodes = []
     apart = {user.current(): (maker.current(), why) for maker, user, why in planner.apart}
     labels: dict[Group, str] = {}
@@ -217,9 +219,11 @@ def fuse(trace: Trace, machines: Machines) -> Trace:
         label = labels[group] = _label(body)
         region = Trace(trace.names.fresh(f"fused_{label}"), inputs, body, outputs, trace.names, "fuse")
         region.symbols = symbols_in(body, inputs)
-        kernel = build_kernel(f"fused_{label}", region, group.sections, machines(_device(group.loops[0])))
+        kernel = build_kernel(f"fused_{label}", region, group.subkernels, machines(_device(group.loops[0])))
         op = Op(region.name, unlinked, Kind.KERNEL, bodies=(region,), description=kernel)
-        writes = tuple(store.tensor for part in kernel.sections for store in part.stores if store.tensor not in outputs)
+        writes = tuple(
+            store.tensor for part in kernel.subkernels for store in part.stores if store.tensor not in outputs
+        )
         arguments, location = (*inputs, *region.symbols), group.loops[-1].node.location
         nodes.append(Node(op, arguments, {}, outputs, tuple(dict.fromkeys(writes)), location))
         if group in apart and (maker := apart[group][0]) is not group and maker in labels:

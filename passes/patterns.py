@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 
-from jitcore import _torch, modes, user_ops
+from jitcore import _torch
+from jitcore.fake_tracing.symbols import Symbols
+from jitcore.fake_tracing.tracer import Tracer
+from jitcore.ir import modes, traits
 from jitcore.ir.sizes import Expression
 from jitcore.ir.trace import Node, Renaming, Trace
+from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Storage, leaves, map_leaves, values_in
-from jitcore.lowering.symbols import Symbols
-from jitcore.lowering.tracer import Tracer
 
 # What each Python operator lowers to, and the reflected ones with the tensor second.
 _OPERATORS = {
@@ -28,27 +30,27 @@ _OPERATORS = {
 _COMMUTATIVE = ("aten::add", "aten::mul", "aten::maximum", "aten::minimum")
 
 
-class Term:
+class Pattern:
     """Part of a pattern: a call of `op`, or with no op, the parameter `name`."""
 
     def __init__(self, op: Any, args: Any = (), kwargs: Any = None, *, name: str = "", index: int | None = None):
         self.op, self.args, self.kwargs, self.name, self.index = op, args, kwargs or {}, name, index
 
     @classmethod
-    def __torch_function__(cls, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Term:
+    def __torch_function__(cls, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Pattern:
         return _call(fn if _torch.operator_name(fn) else fn.__name__, *args, **kwargs or {})
 
-    def __getattr__(self, name: str) -> Callable[..., Term]:
+    def __getattr__(self, name: str) -> Callable[..., Pattern]:
         if name.startswith("__"):
             raise AttributeError(name)
         return partial(_call, name, self)
 
-    def __getitem__(self, index: int) -> Term:
+    def __getitem__(self, index: int) -> Pattern:
         if self.op is None or type(index) is not int or index < 0:
             raise TypeError("in a pattern, indexing picks one result of an op that has several")
-        return Term(self.op, self.args, self.kwargs, index=index)
+        return Pattern(self.op, self.args, self.kwargs, index=index)
 
-    def __rtruediv__(self, number: Any) -> Term:
+    def __rtruediv__(self, number: Any) -> Pattern:
         return _call("mul", _call("reciprocal", self), number)
 
     def __bool__(self) -> bool:
@@ -58,10 +60,10 @@ class Term:
 
 
 for _python, _aten in _OPERATORS.items():
-    setattr(Term, f"__{_python}__", lambda self, *others, name=_aten: _call(name, self, *others))
+    setattr(Pattern, f"__{_python}__", lambda self, *others, name=_aten: _call(name, self, *others))
 
 
-def _call(op: Any, /, *args: Any, **kwargs: Any) -> Term:
+def _call(op: Any, /, *args: Any, **kwargs: Any) -> Pattern:
     if isinstance(op, str):
         name, op = op, getattr(torch.ops.aten, op, None)
         # The functional forms pass on a default that ATen does not have.
@@ -70,7 +72,7 @@ def _call(op: Any, /, *args: Any, **kwargs: Any) -> Term:
         name = str(op)
     if op is None or _torch.is_lowered_away(op):
         raise ValueError(f"{name} appears in no lowered trace; write the pattern with the ops that print(trace) shows")
-    return Term(op, args, kwargs)
+    return Pattern(op, args, kwargs)
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class _Rewriter:
         if isinstance(part, (tuple, list)):
             if isinstance(value, (tuple, list)) and len(part) == len(value):
                 yield from self._each(list(zip(part, value)), match)
-        elif not isinstance(part, Term):
+        elif not isinstance(part, Pattern):
             yield from [match] * _same(part, value)
         elif part.op is None:
             if _same(match.bound.get(part.name, value), value):
@@ -119,17 +121,21 @@ class _Rewriter:
         for found in self.matches(*pairs[0], match):
             yield from self._each(pairs[1:], found)
 
-    def _call_matches(self, term: Term, node: Node, value: Proxy, match: Match) -> Iterator[Match]:
+    def _call_matches(self, pattern_call: Pattern, node: Node, value: Proxy, match: Match) -> Iterator[Match]:
         fn: Any = node.op.fn
-        if not isinstance(fn, _torch.OpOverload) or term.op not in (fn, fn.overloadpacket):
+        if not isinstance(fn, _torch.OpOverload) or pattern_call.op not in (fn, fn.overloadpacket):
             return
         results = node.result if isinstance(node.result, (tuple, list)) else [node.result]
-        if list(results[term.index or 0 :][:1]) != [value] or node.writes or user_ops.draws(fn, node.args, node.kwargs):
+        if (
+            list(results[pattern_call.index or 0 :][:1]) != [value]
+            or node.writes
+            or traits.draws(fn, node.args, node.kwargs)
+        ):
             return
-        actual = user_ops.named_arguments(fn, node.args, node.kwargs)
-        if len(term.args) > len(actual) or not term.kwargs.keys() <= actual.keys():
+        actual = traits.named_arguments(fn, node.args, node.kwargs)
+        if len(pattern_call.args) > len(actual) or not pattern_call.kwargs.keys() <= actual.keys():
             return
-        wanted = user_ops.named_arguments(fn, term.args, term.kwargs)
+        wanted = traits.named_arguments(fn, pattern_call.args, pattern_call.kwargs)
         # One number stands for a list of one, as in `x.sum(0)`.
         parts = [[w] if type(w) is int and isinstance(a, list) else w for w, a in zip(wanted.values(), actual.values())]
         values = list(actual.values())
@@ -152,7 +158,7 @@ class _Rewriter:
         stay = match.nodes.difference(dead)
         # The result gets memory of its own, so nothing that remains may share it; nor may an effect happen twice.
         others = (*bound, *(out for node in stay for out in node.outputs if out is not old))
-        if any(proxy.storage is old.storage for proxy in others) or any(n.op.name.startswith("torch.") for n in stay):
+        if any(proxy.storage is old.storage for proxy in others) or any(traits.has(n, Trait.CUSTOM) for n in stay):
             return None
         return dead
 
@@ -225,8 +231,8 @@ def replace_pattern(
     if not isinstance(trace, Trace) or not callable(pattern) or not callable(replacement):
         raise TypeError("replace_pattern takes a trace, then the pattern and its replacement as functions")
     names = list(inspect.signature(pattern).parameters)
-    root = pattern(*(Term(None, name=name) for name in names))
-    if not isinstance(root, Term) or root.op is None:
+    root = pattern(*(Pattern(None, name=name) for name in names))
+    if not isinstance(root, Pattern) or root.op is None:
         raise ValueError("a pattern must return the result of one op on its parameters")
     rewriter = _Rewriter(trace)
     for original in trace.nodes:

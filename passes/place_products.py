@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitcore.executors.protocol import Allocator
 from jitcore.ir import layout
 from jitcore.ir.trace import Kind, Node, Op, Trace
-from jitcore.ir.values import Proxy
+from jitcore.ir.values import Allocator, Proxy
 
 # The last two arguments of each are its factors.
 _PRODUCTS = {"aten.mm.default": torch.mm, "aten.addmm.default": torch.addmm, "aten.bmm.default": torch.bmm}

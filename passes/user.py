@@ -7,10 +7,9 @@ from typing import Any
 
 from jitcore.errors import InvalidTrace, KernelWarning, summary
 from jitcore.ir.sizes import Undecided
-from jitcore.ir.trace import Node, Op, Trace, symbols_in
+from jitcore.ir.trace import Node, Op, Pass, Trace, symbols_in
 from jitcore.ir.values import Proxy, map_leaves
 from jitcore.ir.verifier import verify
-from jitcore.options import Pass
 
 
 def _copy(trace: Trace) -> Trace:

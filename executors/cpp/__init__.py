@@ -6,14 +6,14 @@ from collections.abc import Collection
 
 import torch
 
-from jitcore.executors import machines
 from jitcore.executors.cpp import memory, toolchain
 from jitcore.executors.cpp.program import CppProgram
-from jitcore.executors.kernel import Kernel
-from jitcore.executors.protocol import Allocator, Executor, Program
+from jitcore.executors.protocol import Executor, Program
 from jitcore.ir.sizes import Symbol
 from jitcore.ir.trace import Trace
-from jitcore.ir.values import Proxy
+from jitcore.ir.values import Allocator, Proxy
+from jitcore.kernel import machines
+from jitcore.kernel.description import Kernel
 
 
 class CppExecutor(Executor):

@@ -11,11 +11,11 @@ import torch
 from jitcore.executors.cpp import operations, streams
 from jitcore.executors.cpp.operations import HELD, TYPES
 from jitcore.executors.cpp.writer import Writer
-from jitcore.executors.index import Index, Variable
-from jitcore.executors.kernel import Section, Store
-from jitcore.executors.placement import fastest_digit
-from jitcore.executors.scalars import REDUCTIONS, Scalar, identity, in_order
 from jitcore.ir.sizes import Size, hint
+from jitcore.kernel.description import Store, SubKernel
+from jitcore.kernel.index import Index, Variable
+from jitcore.kernel.iteration_space import fastest_term
+from jitcore.kernel.scalars import REDUCTIONS, Scalar, identity, in_order
 
 _SHARED = "for schedule(static) nowait"
 _ELEMENTS, _COLUMNS, _TILE = 8192, 4096, (64, 256)
@@ -27,11 +27,11 @@ _LONGEST_KEPT = 1 << 17  # elements of a row
 _COSTLY = (*operations.LIBRARY, "uniform")
 
 
-def _rounds(section: Section) -> list[list[Scalar]]:
+def _rounds(subkernel: SubKernel) -> list[list[Scalar]]:
     """The reductions, grouped so that each group needs only those before it."""
     depth: dict[Scalar, int] = {}
     rounds: dict[int, list[Scalar]] = {}
-    for scalar in section.scalars:
+    for scalar in subkernel.scalars:
         depth[scalar] = max((depth[operand] for operand in scalar.operands), default=0) + (scalar.op in REDUCTIONS)
         if scalar.op in REDUCTIONS:
             rounds.setdefault(depth[scalar], []).append(scalar)
@@ -39,7 +39,7 @@ def _rounds(section: Section) -> list[list[Scalar]]:
 
 
 def _runs_along(index: Index, variable: Variable) -> bool:
-    return (digit := fastest_digit(index)) is not None and digit.base == variable
+    return (digit := fastest_term(index)) is not None and digit.base == variable
 
 
 def _rounds_off(reduction: Scalar) -> bool:
@@ -61,20 +61,20 @@ def _combined(reduction: Scalar, total: str, value: str) -> str:
 
 class Loops:
     def __init__(self, writer: Writer) -> None:
-        self.writer, self.section, self.size = writer, writer.section, writer.size
-        self.x, self.r, self.rounds = self.section.x, self.section.r, _rounds(self.section)
-        stores = [store for store in self.section.stores if not store.per_group]
+        self.writer, self.subkernel, self.size = writer, writer.subkernel, writer.size
+        self.x, self.r, self.rounds = self.subkernel.x, self.subkernel.r, _rounds(self.subkernel)
+        stores = [store for store in self.subkernel.stores if not store.per_group]
         self.along = [store for store in stores if self.r in store.index.variables()]
         self.once = [store for store in stores if store not in self.along]
 
-        self.across = [scalar for scalar in self.section.scalars if scalar.op == "across"]
+        self.across = [scalar for scalar in self.subkernel.scalars if scalar.op == "across"]
         self.last = [*(store.value for store in self.along), *(scalar.operands[0] for scalar in self.across)]
         # What the last round of reductions has no part in is stored during that round, and takes no pass of its own.
         needed = set(in_order(self.last))
         self.merged = bool(self.rounds) and needed.isdisjoint(self.rounds[-1])
 
     def _without_r(self, roots: Sequence[Scalar]) -> list[Scalar]:
-        return [scalar for scalar in self.writer.missing(roots) if self.r not in self.section.depends[scalar]]
+        return [scalar for scalar in self.writer.missing(roots) if self.r not in self.subkernel.depends[scalar]]
 
     def _write(self, stores: Sequence[Store]) -> None:
         self.writer.compute(self.writer.missing([store.value for store in stores]))
@@ -103,7 +103,7 @@ class Columns(Loops):
         self.period = writer.period(self.x) if self.r.size == 1 else 1
         self.length = writer.split(self.x, self.period)
         # A task keeps arrays as wide as itself on the stack.
-        self.widest = _COLUMNS if len(self.section.scalars) <= 128 else max(_COLUMNS // 8, _NARROW)
+        self.widest = _COLUMNS if len(self.subkernel.scalars) <= 128 else max(_COLUMNS // 8, _NARROW)
         self.later: streams.Later | None = None
         if self.r.size != 1:
             self.later = streams.later("r", self.length)
@@ -112,7 +112,7 @@ class Columns(Loops):
 
     def _lanes(self, roots: Sequence[Scalar] = (), stores: Sequence[Store] = ()) -> AbstractContextManager[None]:
         needed = self.writer.missing([*roots, *(store.value for store in stores)])
-        in_rows = any(self.r in self.section.depends[s] for s in needed) or self.r.size == 1
+        in_rows = any(self.r in self.subkernel.depends[s] for s in needed) or self.r.size == 1
         return streams.lanes(self.writer, "x", self.length, needed, stores, later=self.later if in_rows else None)
 
     def _array(self, kind: str) -> str:
@@ -122,7 +122,7 @@ class Columns(Loops):
     def _hoist(self, roots: Sequence[Scalar]) -> None:
         """Compute once for each column what does not vary with `r`."""
         writer = self.writer
-        early, later = self._without_r(roots), [s for s in writer.missing(roots) if self.r in self.section.depends[s]]
+        early, later = self._without_r(roots), [s for s in writer.missing(roots) if self.r in self.subkernel.depends[s]]
         wanted = {*roots, *(operand for scalar in later for operand in scalar.operands)}
         if arrays := {s: self._array(HELD[s.dtype]) for s in early if s in wanted}:
             with self._lanes(early):
@@ -157,7 +157,7 @@ class Columns(Loops):
         """Of one task. Wide ones read memory in long stretches, but every thread needs one."""
         if self.r.size == 1:
             return _ELEMENTS
-        indices = [load.index for load in self.section.loads] + [store.index for store in self.along]
+        indices = [load.index for load in self.subkernel.loads] + [store.index for store in self.along]
         if any(self.x in index.variables() and _runs_along(index, self.r) for index in indices):
             return _NARROW  # the lanes cross memory, and their lines have to stay in the nearest cache
         if hint(self.x.size // length) >= _PLENTY:
@@ -177,7 +177,7 @@ class Columns(Loops):
     def emit(self) -> None:
         writer, length = self.writer, self.length
         chunks = self._chunks(length, most := self._width(length))
-        writer.compute(scalar for scalar in self.section.scalars if not self.section.depends[scalar])
+        writer.compute(scalar for scalar in self.subkernel.scalars if not self.subkernel.depends[scalar])
         with writer.loop("task", 0, f"{self.size(self.x.size // (length * self.period))} * {chunks}", pragma=_SHARED):
             writer.line(f"const i64 x_run = task / {chunks};")
             self._bounds("x", f"task % {chunks}", length, most)
@@ -210,7 +210,9 @@ class Rows(Loops):
         passes = [*([scalar.operands[0] for scalar in group] for group in self.rounds), self.last]
         passes[-2:] = [passes[-2] + passes[-1]] if self.merged else passes[-2:]
         uses = Counter(scalar for roots in passes for scalar in in_order(roots, reductions))
-        costly = (s for s, count in uses.items() if count > 1 and s.op in _COSTLY and self.r in self.section.depends[s])
+        costly = (
+            s for s, count in uses.items() if count > 1 and s.op in _COSTLY and self.r in self.subkernel.depends[s]
+        )
         return list(costly) if hint(self.r.size) <= _LONGEST_KEPT else []
 
     def _buffer(self, scalar: Scalar) -> str:
@@ -288,7 +290,7 @@ class Rows(Loops):
         self._write(self.once)
 
     def emit(self) -> None:
-        writer, group = self.writer, self.section.group
+        writer, group = self.writer, self.subkernel.group
         self.buffers = {scalar: self._buffer(scalar) for scalar in self._worth_keeping()}
         sums = self.sums = {scalar: self._buffer(scalar) for scalar in self.across}
         if not group:
@@ -303,7 +305,7 @@ class Rows(Loops):
                 self._row()
             writer.names |= sums
             with self._runs(), self._lanes([]):
-                self._write([store for store in self.section.stores if store.per_group])
+                self._write([store for store in self.subkernel.stores if store.per_group])
 
 
 _CLAUSES = {
@@ -343,7 +345,9 @@ class Tiles(Loops):
             self._bounds("x", f"band % {down}", height, _TILE[0])
             self._bounds("r", f"task % {sideways}", width, _TILE[1])
             loads = {
-                s: f"{self._tile(s.dtype)}[x - x0][r - r0]" for s in self.section.loads if self._is_transposed(s.index)
+                s: f"{self._tile(s.dtype)}[x - x0][r - r0]"
+                for s in self.subkernel.loads
+                if self._is_transposed(s.index)
             }
             late = {
                 s: f"{self._tile(s.value.dtype)}[x - x0][r - r0]" for s in self.along if self._is_transposed(s.index)
@@ -367,9 +371,9 @@ class Tiles(Loops):
 
 
 def loops_for(writer: Writer) -> Columns | Rows | Tiles:
-    section = writer.section
-    length = section.r.size
+    subkernel = writer.subkernel
+    length = subkernel.r.size
     short = type(length) is int and length < _LANES
-    if length == 1 or (section.reduces and (section.by_columns or short) and not section.group):
+    if length == 1 or (subkernel.reduces and (subkernel.by_columns or short) and not subkernel.group):
         return Columns(writer)
-    return Rows(writer) if section.reduces else Tiles(writer)
+    return Rows(writer) if subkernel.reduces else Tiles(writer)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import torch
 
-from jitcore.executors.scalars import Scalar
 from jitcore.ir import philox, prims
+from jitcore.kernel.scalars import Scalar
 
 _INTEGERS = {
     torch.uint8: "u8",

@@ -12,14 +12,15 @@ from typing import Any
 import torch
 
 from jitcore._torch.memory import empty_strided_cpu
-from jitcore.executors import background
+from jitcore.executors.common import background
+from jitcore.executors.common.index_printer import Parameters, calculator
 from jitcore.executors.cpp import memory, operations, streams, toolchain
 from jitcore.executors.cpp.loops import loops_for
 from jitcore.executors.cpp.writer import Writer
-from jitcore.executors.kernel import Kernel
-from jitcore.executors.protocol import Allocator, Convention, Function, Program
-from jitcore.executors.spelling import Parameters, calculator
+from jitcore.executors.protocol import Convention, Function, Program
 from jitcore.ir.sizes import hint, operand
+from jitcore.ir.values import Allocator
+from jitcore.kernel.description import Kernel
 
 _WORTH_THREADS = 1 << 15  # points
 _FORMATS = {"c_void_p": "P", "c_longlong": "q", "c_double": "d"}
@@ -106,18 +107,18 @@ class CppProgram(Program):
     def _write(self) -> str:
         kernel, parameters = self.kernel, self.parameters
         lines = ["    int bad = 0;", *["    const i64 zero = opaque(0);"] * kernel.validates]
-        points = sum(section.x.size * section.r.size for section in kernel.sections)
+        points = sum(subkernel.x.size * subkernel.r.size for subkernel in kernel.subkernels)
         if type(points) is not int or points >= _WORTH_THREADS:
             enough = f" if ({parameters.size(points)} >= {_WORTH_THREADS})" * (type(points) is not int)
             lines.append(f"#pragma omp parallel num_threads(threads) reduction(|:bad){enough}")
         lines.append("    {")
-        for section in kernel.sections:
-            writer = Writer(section, parameters, lines, {*kernel.region.outputs} - {*kernel.reuse})
+        for subkernel in kernel.subkernels:
+            writer = Writer(subkernel, parameters, lines, {*kernel.region.outputs} - {*kernel.reuse})
             writer.indent *= 2
             with writer.block():
                 loops_for(writer).emit()
         lines += ["        fence();"] * any("stream(" in line for line in lines)
-        self.programs = sum(hint(section.x.size) for section in kernel.sections)
+        self.programs = sum(hint(subkernel.x.size) for subkernel in kernel.subkernels)
         types = {
             n: "i64" if p in parameters.seeds else f"{operations.STORED[p.dtype]}*"
             for p, n in parameters.tensors.items()

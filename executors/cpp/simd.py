@@ -9,25 +9,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from jitcore.executors.cpp.writer import Writer
-from jitcore.executors.index import Digit, Index
-from jitcore.executors.scalars import REDUCTIONS, Scalar
 from jitcore.ir.sizes import hint
+from jitcore.kernel.index import Index, ModularIndex
+from jitcore.kernel.scalars import REDUCTIONS, Scalar
 
 _WORTH_COPIES = 1 << 20  # points
 _MOST_BRANCHES = 2
 
 
-def moves(digit: Digit, name: str) -> bool:
+def moves(digit: ModularIndex, name: str) -> bool:
     """Whether it varies in the loop with this name."""
     return any(variable.name == name for variable in Index(0, ((digit, 1),)).variables())
 
 
 def _uniform(writer: Writer, name: str, given: Sequence[Scalar]) -> set[Scalar]:
     found = set(given)
-    for scalar in writer.section.scalars:
+    for scalar in writer.subkernel.scalars:
         moving = any(moves(digit, name) for digit, _ in writer.as_looped(scalar.index).terms)
         derived = scalar.op not in (*REDUCTIONS, "across") and found.issuperset(scalar.operands) and not moving
-        if derived or all(variable.name != name for variable in writer.section.depends[scalar]):
+        if derived or all(variable.name != name for variable in writer.subkernel.depends[scalar]):
             found.add(scalar)
     return found
 
@@ -56,10 +56,10 @@ def loop(
     masks: Sequence[Scalar] = (),
 ) -> Iterator[None]:
     """It will compute `scalars`. `masks` do not change within these bounds."""
-    section, conditions = writer.section, list(dict.fromkeys(s.operands[0] for s in scalars if s.op == "where"))
+    subkernel, conditions = writer.subkernel, list(dict.fromkeys(s.operands[0] for s in scalars if s.op == "where"))
     uniform = _uniform(writer, name, masks) if conditions else set()
     conditions = [condition for condition in conditions if condition in uniform]
-    branching = conditions[-_MOST_BRANCHES:] if hint(section.x.size * section.r.size) >= _WORTH_COPIES else []
+    branching = conditions[-_MOST_BRANCHES:] if hint(subkernel.x.size * subkernel.r.size) >= _WORTH_COPIES else []
     with ExitStack() as stack:
         if conditions:
             stack.enter_context(writer.block())
@@ -71,6 +71,6 @@ def loop(
             else writer.assign("const int", f"opaque({writer.names[condition]} ? -1 : 0)", "mask")
             for condition in conditions
         }
-        with writer.loop(name, *bounds, pragma=f"simd{clauses}" + " reduction(|:bad)" * section.validates):
+        with writer.loop(name, *bounds, pragma=f"simd{clauses}" + " reduction(|:bad)" * subkernel.validates):
             yield
         writer.blends = {}

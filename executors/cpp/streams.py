@@ -13,12 +13,12 @@ from typing import NamedTuple
 from jitcore.executors.cpp import simd
 from jitcore.executors.cpp.operations import STORED
 from jitcore.executors.cpp.writer import Writer
-from jitcore.executors.index import Digit, Index, Variable
-from jitcore.executors.kernel import Store
-from jitcore.executors.scalars import Scalar
 from jitcore.ir import layout
 from jitcore.ir.sizes import Size, hint
 from jitcore.ir.values import Proxy
+from jitcore.kernel.description import Store
+from jitcore.kernel.index import Index, ModularIndex, Variable
+from jitcore.kernel.scalars import Scalar
 
 _PAST_CACHE = 32 << 20  # bytes
 _STRIP, _AHEAD = 256, 4096  # elements, and bytes
@@ -87,7 +87,7 @@ def _prefetch(writer: Writer, load: Scalar, later: Later | None) -> None:
         writer.line(f"{{ const i64 {later.name} = {soon}; prefetch({address}, 0, {size}); }}")
 
 
-def _is_dense(index: Index, name: str, wrapping: Collection[Digit] = ()) -> bool:
+def _is_dense(index: Index, name: str, wrapping: Collection[ModularIndex] = ()) -> bool:
     """Whether each step of the loop with this name moves the index by one, as long as no `wrapping` digit wraps."""
     moving = [(digit, scale) for digit, scale in index.terms if simd.moves(digit, name)]
     if index.sources() or len(moving) != 1:
@@ -96,7 +96,7 @@ def _is_dense(index: Index, name: str, wrapping: Collection[Digit] = ()) -> bool
     return scale == 1 and (digit in wrapping or (type(digit.base) is Variable and digit.size == digit.base.size))
 
 
-def _find_wrapping(index: Index, name: str, found: dict[Digit, None]) -> None:
+def _find_wrapping(index: Index, name: str, found: dict[ModularIndex, None]) -> None:
     """The digits like `(x + 1) % 8`, as a padded or shifted operand has, with inner ones first."""
     for digit, _ in index.terms:
         if type(digit.base) is Index:
@@ -110,7 +110,7 @@ def _find_wrapping(index: Index, name: str, found: dict[Digit, None]) -> None:
 
 @contextmanager
 def _strips(
-    writer: Writer, name: str, limit: int | None, wrapping: Collection[Digit], masks: Sequence[Scalar]
+    writer: Writer, name: str, limit: int | None, wrapping: Collection[ModularIndex], masks: Sequence[Scalar]
 ) -> Iterator[None]:
     """Defines `strip` and `end`, at most `limit` apart, between which no digit wraps and no mask changes."""
     # GCC may not vectorise inside a loop that it knows to run once.
@@ -145,7 +145,7 @@ def lanes(
     later: Later | None = None,
 ) -> Iterator[None]:
     """A SIMD loop over `name`, within bounds at `most` apart, that computes `scalars` and makes `stores`."""
-    wrapping: dict[Digit, None] = {}
+    wrapping: dict[ModularIndex, None] = {}
     for index in (*(scalar.index for scalar in scalars), *(store.index for store in stores)):
         _find_wrapping(writer.as_looped(index), name, wrapping)
     masks = [s for s in scalars if s.op == "inside" and _is_dense(writer.as_looped(s.index), name, wrapping)]

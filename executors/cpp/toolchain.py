@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
-from jitcore.executors import disk
+from jitcore.executors.common import disk
 from jitcore.logs import log
 
 # Eager neither contracts a multiply and an add across ops nor reorders them, and its integers wrap.

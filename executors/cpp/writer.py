@@ -8,15 +8,15 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-from jitcore.executors import index as indices
+from jitcore.executors.common.index_printer import Parameters
 from jitcore.executors.cpp import operations
 from jitcore.executors.cpp.operations import TYPES
-from jitcore.executors.index import Digit, Index, Variable
-from jitcore.executors.kernel import Section, Store
-from jitcore.executors.scalars import REDUCTIONS, Scalar, in_order
-from jitcore.executors.spelling import Parameters
 from jitcore.ir.sizes import Size, divides, hint
 from jitcore.ir.values import Proxy
+from jitcore.kernel import index as indices
+from jitcore.kernel.description import Store, SubKernel
+from jitcore.kernel.index import Index, ModularIndex, Variable
+from jitcore.kernel.scalars import REDUCTIONS, Scalar, in_order
 
 _LONGEST_PERIOD = 4
 
@@ -30,11 +30,13 @@ def _boundaries(index: Index, variable: Variable) -> Iterator[Size]:
 
 
 class Writer:
-    def __init__(self, section: Section, parameters: Parameters, lines: list[str], unread: Collection[Proxy]) -> None:
-        self.section, self.parameters, self.lines, self.size = section, parameters, lines, parameters.size
+    def __init__(
+        self, subkernel: SubKernel, parameters: Parameters, lines: list[str], unread: Collection[Proxy]
+    ) -> None:
+        self.subkernel, self.parameters, self.lines, self.size = subkernel, parameters, lines, parameters.size
         self.names: dict[Scalar, str] = {}
         self.unread = unread  # the outputs whose memory is not an input's
-        self.known: dict[Digit, str] = {}  # the digits that are linear within the current strip
+        self.known: dict[ModularIndex, str] = {}  # the digits that are linear within the current strip
         self.blends: dict[Scalar, str] = {}  # conditions that hold in all lanes or in none, as masks of bits
         self.fetched: set[Scalar] = set()  # the loads that an earlier loop has brought into the cache
         self.staged: dict[Store, str] = {}  # where a store goes for now, instead of its tensor
@@ -43,7 +45,7 @@ class Writer:
         self._serial = itertools.count()
 
     def _boundaries(self, variable: Variable) -> list[Size]:
-        every = [scalar.index for scalar in self.section.scalars] + [store.index for store in self.section.stores]
+        every = [scalar.index for scalar in self.subkernel.scalars] + [store.index for store in self.subkernel.stores]
         found = {size for index in every for size in _boundaries(index, variable)}
         return sorted((size for size in found if size != 1 and divides(size, variable.size)), key=hint)
 
@@ -99,7 +101,7 @@ class Writer:
     def index(self, index: Index) -> str:
         return self.parameters.index(self.as_looped(index), self._variable, self.known)
 
-    def base(self, digit: Digit) -> str:
+    def base(self, digit: ModularIndex) -> str:
         return self.parameters.base(digit, self._variable, self.known)
 
     def _variable(self, variable: Variable) -> str:

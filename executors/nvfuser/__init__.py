@@ -7,13 +7,13 @@ from functools import cache
 
 import torch
 
-from jitcore.executors.kernel import Kernel
 from jitcore.executors.nvfuser.definition import Unsupported
 from jitcore.executors.nvfuser.program import NvFuserProgram
 from jitcore.executors.nvfuser.translation import scalars_of
 from jitcore.executors.protocol import Executor, Program
 from jitcore.ir.sizes import Symbol
 from jitcore.ir.trace import Trace
+from jitcore.kernel.description import Kernel
 
 _INSTALL = "pip install --pre torch==2.10.0 nvfuser-cu128-torch210, with Python 3.12"
 

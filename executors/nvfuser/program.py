@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from jitcore import codegen
-from jitcore.executors.foreign import Results
-from jitcore.executors.kernel import Kernel
+from jitcore.executors.common.foreign import Results
 from jitcore.executors.nvfuser.translation import translate
 from jitcore.executors.protocol import Program
+from jitcore.ir import codegen
 from jitcore.ir.sizes import operand
+from jitcore.kernel.description import Kernel
 
 _HEADER = "import ctypes\nimport math\n\nimport torch\nfrom nvfuser_direct import DataType, FusionDefinition\n\n\n"
 _STANDALONE = """

@@ -8,12 +8,12 @@ from functools import cache
 
 import torch
 
-from jitcore.executors.kernel import Kernel
 from jitcore.executors.protocol import Executor, Program
 from jitcore.executors.triton.standalone import ReproducibleProgram
 from jitcore.executors.triton.variant import interpreting
 from jitcore.ir.sizes import Symbol
 from jitcore.ir.trace import Trace
+from jitcore.kernel.description import Kernel
 
 
 @cache

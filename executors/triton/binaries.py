@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from jitcore._process import without_collecting
 from jitcore._torch import cuda
-from jitcore.executors import background, disk
+from jitcore.executors.common import background, disk
 from jitcore.logs import log
-from jitcore.quiet import without_collecting
 
 _ELSEWHERE = threading.Lock()
 

@@ -12,7 +12,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from jitcore.quiet import alone_and_quiet
+from jitcore._process import alone_and_quiet
 
 
 class Libdevice:

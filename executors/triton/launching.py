@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from jitcore._torch import cuda
-from jitcore.executors.protocol import Allocator, Function
+from jitcore.executors.protocol import Function
+from jitcore.ir.values import Allocator
 
 
 @dataclass(frozen=True)

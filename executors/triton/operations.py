@@ -6,8 +6,8 @@ import math
 
 import torch
 
-from jitcore.executors.scalars import Scalar
 from jitcore.ir import prims
+from jitcore.kernel.scalars import Scalar
 
 TYPES = {dtype: f"tl.{str(dtype).removeprefix('torch.')}" for dtype in prims.DTYPES} | {torch.bool: "tl.int1"}
 

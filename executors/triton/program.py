@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from jitcore.executors.kernel import Kernel
+from jitcore.executors.common.index_printer import calculator
 from jitcore.executors.protocol import Convention, Function, Program
-from jitcore.executors.spelling import calculator
 from jitcore.executors.triton import binaries, launching, schedule, tuning
 from jitcore.executors.triton.emitter import needs_64_bits, reaches
 from jitcore.executors.triton.variant import Binary, Variant, interpreting
 from jitcore.ir.sizes import hint, hints
+from jitcore.kernel.description import Kernel
 
 
 class TritonProgram(Program):
@@ -24,7 +24,7 @@ class TritonProgram(Program):
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.device, self.interpreted = kernel, kernel.device, interpreting()
         self._count, self._tuned = len(kernel.region.inputs), False
-        sizes = tuple((section.x.size, section.r.size) for section in kernel.sections)
+        sizes = tuple((subkernel.x.size, subkernel.r.size) for subkernel in kernel.subkernels)
         self._measure = calculator(kernel, (sizes, tuple(reaches(kernel))))
         self._recorded = self._key(hints(kernel.region.symbols))
         self._variants: dict[Any, Variant] = {}

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from jitcore.executors.kernel import Section
-from jitcore.executors.scalars import Scalar, identity
 from jitcore.executors.triton import operations
 from jitcore.executors.triton.schedule import Blocks
 from jitcore.executors.triton.writer import Writer
+from jitcore.kernel.description import SubKernel
+from jitcore.kernel.scalars import Scalar, identity
 
 _COMBINE = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 
@@ -30,7 +30,7 @@ class Reduction:
         """The operand, with `outside` in the lanes past the end of the row."""
         writer = self.writer
         value = f"tl.broadcast_to({writer.names[self.operand]}, {self.shape})"
-        return "".join(f"tl.where({mask}, {value}, {outside})" for mask in writer.mask([writer.section.r])) or value
+        return "".join(f"tl.where({mask}, {value}, {outside})" for mask in writer.mask([writer.subkernel.r])) or value
 
     def collapse(self, op: str, block: str) -> str:
         result = f"tl.{op.removeprefix('a')}({block}, 1)[:, None]"
@@ -94,7 +94,7 @@ class Welford(Reduction):
         writer.line(f"{self.total} = {self.total} + {delta} * ({block} - {self.mean})")
 
     def finish(self) -> str:
-        writer, size, width = self.writer, self.writer.section.r.size, self.blocks.r
+        writer, size, width = self.writer, self.writer.subkernel.r.size, self.blocks.r
         counts = f"{writer.size(size // width)} + (tl.arange(0, {width}) < {writer.size(size % width)}).to(tl.int32)"
         counts = writer.assign(f"({counts})[None, :].to({operations.TYPES[self.scalar.dtype]})")
         mean = self.apply("div", self.collapse("sum", f"{self.mean} * {counts}"), self.constant(writer.value(size)))
@@ -106,7 +106,7 @@ def _is(scalar: Scalar, op: str, *operands: Scalar) -> bool:
     return scalar.op == op and scalar.operands[: len(operands)] == operands
 
 
-def one_pass(section: Section, scalar: Scalar) -> tuple[type[Reduction], Scalar]:
+def one_pass(subkernel: SubKernel, scalar: Scalar) -> tuple[type[Reduction], Scalar]:
     """How to compute a reduction by running totals, and from what."""
     term = scalar.operands[0]
     if scalar.op == "sum" and term.op in ("exp", "mul") and (difference := term.operands[0]).op == "sub":
@@ -114,7 +114,9 @@ def one_pass(section: Section, scalar: Scalar) -> tuple[type[Reduction], Scalar]
         if term.op == "exp" and _is(centre, "amax", value):
             return OnlineSoftmax, value
         is_mean = (
-            centre.op == "div" and _is(centre.operands[0], "sum", value) and centre.operands[1].value == section.r.size
+            centre.op == "div"
+            and _is(centre.operands[0], "sum", value)
+            and centre.operands[1].value == subkernel.r.size
         )
         if _is(term, "mul", difference, difference) and is_mean and centre.operands[1].op == "constant":
             return Welford, value

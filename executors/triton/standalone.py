@@ -6,10 +6,10 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from jitcore import quiet
-from jitcore.executors.kernel import Kernel
+from jitcore import _process
 from jitcore.executors.triton.program import TritonProgram
 from jitcore.ir.sizes import operand
+from jitcore.kernel.description import Kernel
 
 _LAUNCH = """
 
@@ -24,7 +24,7 @@ def run(*inputs):
 def _interpreter_support() -> str:
     from jitcore.executors.triton import interpreter
 
-    lines = (line for module in (quiet, interpreter) for line in inspect.getsource(module).splitlines(keepends=True))
+    lines = (line for module in (_process, interpreter) for line in inspect.getsource(module).splitlines(keepends=True))
     support = "".join(line for line in lines if not line.startswith(("from __future__", "from jitcore")))
     return f'import os\n\nos.environ["TRITON_INTERPRET"] = "1"\n\n{support}\n\n'
 

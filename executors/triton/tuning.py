@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from jitcore._torch import cuda
-from jitcore.executors import disk, first_launch
+from jitcore.executors.common import disk, first_launch
 from jitcore.executors.triton import binaries
 from jitcore.executors.triton.variant import Binary, Variant
 from jitcore.ir.checks import memory_of

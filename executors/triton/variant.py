@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitcore import codegen
 from jitcore._torch import cuda
-from jitcore.executors.kernel import Kernel
+from jitcore.executors.common.index_printer import calculator
 from jitcore.executors.protocol import Program
-from jitcore.executors.spelling import calculator
 from jitcore.executors.triton import binaries, launching, schedule
-from jitcore.executors.triton.emitter import Emitter
+from jitcore.executors.triton.emitter import KernelEmitter
+from jitcore.ir import codegen
 from jitcore.ir.sizes import hint
+from jitcore.kernel.description import Kernel
 
 _HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n\n"
 # Eager neither contracts a multiply and an add across ops nor flushes denormals.
@@ -61,7 +61,7 @@ class Variant:
     """A kernel under one schedule."""
 
     def __init__(self, kernel: Kernel, chosen: schedule.Schedule, extents: schedule.Extents, wide: bool) -> None:
-        self.kernel, self.name, self.emitter = kernel, kernel.name, Emitter(kernel, chosen, extents, wide)
+        self.kernel, self.name, self.emitter = kernel, kernel.name, KernelEmitter(kernel, chosen, extents, wide)
         self.schedule, self.extents, self.wide = chosen, extents, wide
         self.source = _HEADER + self.emitter.source
         # `debug` keeps the asserts on indices, and would add others on every integer op.

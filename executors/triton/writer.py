@@ -1,4 +1,4 @@
-"""Scalar expressions, loads and stores of one section as lines of Triton."""
+"""Scalar expressions, loads and stores of one subkernel as lines of Triton."""
 
 from __future__ import annotations
 
@@ -6,22 +6,22 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from jitcore.executors.index import Index, Variable
-from jitcore.executors.kernel import Section, Store
-from jitcore.executors.scalars import REDUCTIONS, Scalar, in_order
-from jitcore.executors.spelling import Parameters
+from jitcore.executors.common.index_printer import Parameters
 from jitcore.executors.triton import operations
 from jitcore.ir import prims
 from jitcore.ir.sizes import below
 from jitcore.ir.values import Proxy
+from jitcore.kernel.description import Store, SubKernel
+from jitcore.kernel.index import Index, Variable
+from jitcore.kernel.scalars import REDUCTIONS, Scalar, in_order
 
 Condition = tuple[Scalar, bool]
 
 
-def _conditions(section: Section) -> dict[Scalar, frozenset[Condition]]:
+def _conditions(subkernel: SubKernel) -> dict[Scalar, frozenset[Condition]]:
     """For each expression, the tests of position under which alone it is used: a piece of a `cat`, say."""
-    found: dict[Scalar, frozenset[Condition]] = {store.value: frozenset() for store in section.stores}
-    for scalar in reversed(section.scalars):
+    found: dict[Scalar, frozenset[Condition]] = {store.value: frozenset() for store in subkernel.stores}
+    for scalar in reversed(subkernel.scalars):
         inherited = frozenset() if scalar.op in (*REDUCTIONS, "across", "in_range") else found[scalar]
         selects = scalar.op == "where" and scalar.operands[0].op == "inside" and not scalar.operands[0].operands
         for position, operand in enumerate(scalar.operands):
@@ -31,14 +31,14 @@ def _conditions(section: Section) -> dict[Scalar, frozenset[Condition]]:
 
 
 class Writer:
-    def __init__(self, section: Section, parameters: Parameters, lines: list[str], suffix: str, wide: bool) -> None:
-        self.section, self.pointers, self.lines, self.suffix = section, parameters.tensors, lines, suffix
+    def __init__(self, subkernel: SubKernel, parameters: Parameters, lines: list[str], suffix: str, wide: bool) -> None:
+        self.subkernel, self.pointers, self.lines, self.suffix = subkernel, parameters.tensors, lines, suffix
         self.parameters, self.size, self.value = parameters, parameters.size, parameters.value
         self.widen = ".to(tl.int64)" if wide else ""
         self.ragged: set[Variable] = set()
         self.names: dict[Scalar, str] = {}
         self.indent = "    "
-        self._conditions = _conditions(section)
+        self._conditions = _conditions(subkernel)
         self._serial = itertools.count()
 
     def line(self, text: str) -> None:
@@ -78,12 +78,12 @@ class Writer:
 
     def _load(self, scalar: Scalar) -> str:
         assert scalar.tensor
-        varies = self.section.depends[scalar]
+        varies = self.subkernel.depends[scalar]
         masks = self.mask(varies)
         tests = [
             (self._inside(test), holds)
             for test, holds in self._conditions[scalar]
-            if frozenset() < self.section.depends[test] <= varies
+            if frozenset() < self.subkernel.depends[test] <= varies
         ]
         masks += sorted(f"({text})" if holds else f"~({text})" for text, holds in tests)
         text = f"tl.load({self._address(scalar.tensor, scalar.index)}{_keyword(masks)})"
@@ -106,7 +106,7 @@ class Writer:
     def _in_range(self, scalar: Scalar) -> str:
         (low, size), index = map(self.size, scalar.value), self.names[scalar.operands[0]]
         valid = self.assign(f"({index} >= {low}) & ({index} < {size})")
-        masks = _keyword(self.mask(self.section.depends[scalar]))
+        masks = _keyword(self.mask(self.subkernel.depends[scalar]))
         self.line(f'tl.device_assert({valid}, "an index is out of range for a dimension of size {size}"{masks})')
         wrapped = f"tl.where({index} < 0, {index} + {size}, {index})" if low != "0" else index
         return f"tl.where({valid}, {wrapped}, 0)"  # never a stray read
@@ -124,10 +124,10 @@ class Writer:
             self.names[scalar] = self.assign(self._expression(scalar))
 
     def store(self, store: Store, value: str) -> None:
-        section, variables = self.section, store.index.variables()
+        subkernel, variables = self.subkernel, store.index.variables()
         address = self._address(store.tensor, store.index)
-        if section.x.size == 1:  # it is always 0, but gives the address the shape of the value
-            address, variables = f"{address} + {self.variable(section.x)}", variables | {section.x}
+        if subkernel.x.size == 1:  # it is always 0, but gives the address the shape of the value
+            address, variables = f"{address} + {self.variable(subkernel.x)}", variables | {subkernel.x}
         narrow = f".to({operations.TYPES[store.tensor.dtype]})" if store.tensor.dtype in prims.HALVES else ""
         self.line(f"tl.store({address}, {value}{narrow}{_keyword(self.mask(variables))})")
 

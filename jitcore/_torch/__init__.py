@@ -9,7 +9,13 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
-from types import BuiltinFunctionType, FunctionType
+from types import (
+    BuiltinFunctionType,
+    ClassMethodDescriptorType,
+    FunctionType,
+    MethodDescriptorType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import torch
@@ -78,14 +84,14 @@ for _name in ("AutogradFunctionality", "AutogradOther", "AutocastCPU", "Autocast
     _ABOVE_KERNELS = _ABOVE_KERNELS | C.DispatchKeySet(getattr(_Key, _name))
 
 
-def raw() -> AbstractContextManager[None]:
+def below_autograd() -> AbstractContextManager[None]:
     """Run ops as eager's kernels do: below autograd, view tracking and autocast."""
     return C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
 
 
 @contextmanager
 def with_autograd() -> Iterator[None]:
-    """Undo `raw`, so that a backward can take gradients of its own."""
+    """Undo `below_autograd`, so that a backward can take gradients of its own."""
     with ExitStack() as stack, without_saved_tensor_hooks():
         for key in (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.ADInplaceOrView):
             stack.enter_context(C._SetExcludeDispatchKeyGuard(key, False))
@@ -237,26 +243,6 @@ def is_undisturbed(cudnn: bool, mkldnn: bool, deterministic: bool) -> bool:
     )
 
 
-# These write their running statistics without saying so in their schemas.
-_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
-
-
-@cache
-def _written_parameters(op: OpOverload) -> tuple[tuple[int, str], ...]:
-    silent = ("running_mean", "running_var") if op._opname in _BATCH_NORMS else ()
-    parameters = enumerate(op._schema.arguments)
-    return tuple((i, p.name) for i, p in parameters if p.name in silent or (p.alias_info and p.alias_info.is_write))
-
-
-def written_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
-    """The arguments whose memory a call of `op` writes."""
-    if op._opname in _BATCH_NORMS and args[5:6] == (False,):
-        return
-    for position, name in _written_parameters(op):
-        value = args[position] if position < len(args) else kwargs.get(name)
-        yield from (v for v in (value if isinstance(value, (list, tuple)) else [value]) if v is not None)
-
-
 _OWN_KERNELS = (_Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional)
 
 
@@ -294,6 +280,33 @@ def schemas(operator: str) -> list[Any]:
     return C._jit_get_schemas_for_operator(operator)
 
 
+_PYTHON_HOMES = ("torch.nn.functional", "torch.functional", "torch._tensor", "torch._lowrank")
+_C_OPERATORS = {
+    id(fn): fn
+    for namespace in OPERATOR_NAMESPACES
+    for name in dir(namespace)
+    if callable(fn := getattr(namespace, name)) and not name.endswith("__")
+}
+_INTERPRETED = ("__iter__", "__hash__", "__dir__", "__deepcopy__", "__reduce_ex__", "__torch_function__")
+_C_METHODS = (MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorType)
+
+
+def is_operator(fn: Any) -> bool:
+    """Return whether a callable is one of torch's tensor functions or methods, or one of `torch.ops`."""
+    if type(fn) is FunctionType:
+        home = fn.__module__ if fn.__globals__.get("__name__", "").startswith("torch") else None
+        is_helper = fn.__name__.startswith("_") and not fn.__name__.endswith("__") and fn.__closure__ is None
+        return home in _PYTHON_HOMES and fn.__name__ not in _INTERPRETED and not is_helper
+    if type(fn) in _C_METHODS:
+        return fn.__objclass__ is TensorBase
+    return id(fn) in _C_OPERATORS or issubclass(type(fn), (OpOverload, OpOverloadPacket))
+
+
+def overloads(op: Any) -> list[OpOverload]:
+    """Return the overloads that one of `torch.ops` stands for."""
+    return [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+
+
 def operator_name(fn: Any) -> str:
     """Such as "aten::add" for one of `torch.ops`, and empty for any other callable."""
     if isinstance(fn, OpOverload):
@@ -327,7 +340,7 @@ def graph_task() -> int:
 def fake_like(mode: FakeTensorMode, proxy: Any, shape: Any, strides: Any, offset: Any) -> torch.Tensor:
     """A fake tensor with a proxy's dtype and device, in a storage of its own."""
     size = offset + 1 + sum((n - 1) * stride for n, stride in zip(shape, strides) if type(n) is not int or n)
-    with _disable_current_modes(), raw():
+    with _disable_current_modes(), below_autograd():
         meta = torch.empty(size, dtype=proxy.dtype, device="meta").as_strided(shape, strides, offset)
     return FakeTensor(mode, meta, proxy.device)
 
@@ -383,14 +396,6 @@ def python_source(expression: Any) -> str:
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether a tensor is a batch of vmap's, or another wrapper of torch.func."""
     return C._functorch.is_legacy_batchedtensor(tensor) or C._functorch.is_functorch_wrapped_tensor(tensor)
-
-
-_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
-_LOCAL = ("wait_tensor", "_wrap_tensor_autograd", "mesh_get_process_group", "check_for_nan")
-
-
-def is_collective(fn: Any) -> bool:
-    return isinstance(fn, OpOverload) and fn.namespace in _COLLECTIVES and fn._opname not in _LOCAL
 
 
 def wait_for(tensor: torch.Tensor) -> None:

@@ -12,12 +12,16 @@ from typing import Any, NamedTuple
 
 from jitcore import _torch
 from jitcore.compiler import views
-from jitcore.executors.kernel import Kernel
+from jitcore.compiler.recycling import recycle
 from jitcore.executors.launcher import Launcher, Profiled
 from jitcore.executors.protocol import Convention
+from jitcore.ir import prims, traits
+from jitcore.ir.checks import CONFORM
 from jitcore.ir.printer import Printer
 from jitcore.ir.trace import Kind, Node, Op, Trace
+from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy
+from jitcore.kernel.description import Kernel
 
 
 class Revocable(Exception):
@@ -44,14 +48,20 @@ class LinkedPrinter(Printer):
         # A fresh output that is only reshaped is allocated in the shape of that view, which then need not be made.
         self._reshapes: dict[Proxy, Node] = {}
         self._factors: set[Node] = set()
+        self._donors: dict[Proxy, Proxy] = {}
 
     def body(self, lines: list[str], trace: Trace, margin: str) -> None:
-        self._reshapes, self._factors = views.sole_reshapes(trace), views.factor_views(trace)
+        self._reshapes = views.sole_reshapes(trace)
+        trace, self._donors = recycle(trace, self._is_launched_directly, self._reshapes)
+        self._factors = views.factor_views(trace)
         if early := trace.nodes[: self.revocable]:
             lines.append(f"{margin}try:")
             self.nodes(lines, early, trace.ambient, f"{margin}    ")
             lines += [f"{margin}except Exception as _error:", f"{margin}    raise _Revocable(_error)"]
         super().body(lines, replace(trace, nodes=trace.nodes[self.revocable :]), margin)
+
+    def _is_launched_directly(self, node: Node) -> bool:
+        return node.op in self.targets and self.targets[node.op].convention is not None
 
     def callee(self, op: Op) -> str:
         if op not in self.targets:
@@ -64,7 +74,9 @@ class LinkedPrinter(Printer):
             return self._view(node)
         if (target := self.targets.get(node.op)) and target.convention:
             return self._launch(node, target.fn, target.convention)
-        if node.op.kind is Kind.OPAQUE or not (target or node.op.name.startswith(("aten.", "prims."))):
+        if node.op.kind is Kind.OPAQUE or not (
+            target or node.op.kind in prims.KINDS or node.op is CONFORM or traits.has(node, Trait.ATEN)
+        ):
             self._current.clear()  # it may switch the stream or the device
         return [self.statement(node)]
 
@@ -124,7 +136,9 @@ class LinkedPrinter(Printer):
                 lines.append(f"{ours[out].name} = {ours[donor].name}")
                 continue
             shaped = self._reshapes[ours[out]].result if ours[out] in self._reshapes else out
-            lines.append(f"{ours[out].name} = {allocate}{self.expression((*shaped.layout, out.dtype))}")
+            dead = self._donors.get(ours[out])
+            memory = dead.name if dead else f"{allocate}{self.expression((*shaped.layout, out.dtype))}"
+            lines.append(f"{ours[out].name} = {memory}")
             self._fresh.add(ours[out])
         sizes = ["*_sizes"] if convention.bound_to else []
         arguments = ", ".join([*addresses.values(), *sizes, *map(self.expression, convention.numbers)])

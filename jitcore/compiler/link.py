@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jitcore import codegen
 from jitcore.compiler.calls import LinkedPrinter, Target
-from jitcore.executors import EXECUTORS
-from jitcore.executors.graphs import GraphRunner, Pools
-from jitcore.executors.kernel import Kernel
 from jitcore.executors.launcher import Launcher
+from jitcore.executors.registry import EXECUTORS
 from jitcore.executors.selection import Selection
+from jitcore.ir import codegen
 from jitcore.ir.trace import Kind, Node, Op, Trace
+from jitcore.kernel.description import Kernel
+from jitcore.kernel.graph import Graph
+
+# Makes what runs a CUDA graph, from its description and the function for its body.
+GraphFactory = Callable[[Graph, Callable[..., Any]], Callable[..., Any]]
 
 
 class Linked(NamedTuple):
@@ -21,12 +24,11 @@ class Linked(NamedTuple):
 
 
 class Linker:
-    """Links the forward and the backwards of one compilation, which share its launchers and memory pools."""
+    """Links the forward and the backwards of one compilation, which share its launchers."""
 
-    def __init__(self, executors: Selection) -> None:
-        self._executors = executors
+    def __init__(self, executors: Selection, run_graph: GraphFactory) -> None:
+        self._executors, self._run_graph = executors, run_graph
         self._launchers: dict[Any, Launcher] = {}
-        self._pools = Pools()
 
     def _is_ours(self, kernel: Kernel) -> bool:
         return all(executor in EXECUTORS.values() for executor in self._executors.chain(kernel.device))
@@ -43,7 +45,7 @@ class Linker:
 
     def _target(self, op: Op) -> Target:
         if op.kind is Kind.GRAPH:
-            return Target(GraphRunner(op.description, self.link(op.description.body).function, self._pools))
+            return Target(self._run_graph(op.description, self.link(op.description.body).function))
         launcher = self.launcher(op.description)
         # A user's `translate` is not called before the first launch.
         return Target(launcher, launcher.link() if launcher.executors[0] in EXECUTORS.values() else None)

@@ -7,12 +7,11 @@ from collections import defaultdict
 from torch import Tensor
 
 from jitcore._torch.memory import unowned_alias
-from jitcore.ir import layout
+from jitcore.ir import layout, traits
 from jitcore.ir.trace import Kind, Node, Trace, symbols_in
+from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Value
 
-# These read their operands and keep no reference to them.
-_PRODUCTS = ("aten.mm.default", "aten.addmm.default", "aten.bmm.default", "aten.baddbmm.default")
 _MOST_ADDRESSES = 4
 
 
@@ -56,5 +55,5 @@ def factor_views(trace: Trace) -> set[Node]:
         node
         for node in views
         if node.result.device.type in ("cpu", "cuda") and not symbols_in([node])
-        if all(user and user.op.name in _PRODUCTS for user in users[node.result])
+        if all(user and traits.has(user, Trait.MATMUL) and not user.writes for user in users[node.result])
     }

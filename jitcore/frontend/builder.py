@@ -9,19 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from jitcore import _torch, codegen, modes
-from jitcore.frontend import aliasing, kinds, overrides, subclasses
+from jitcore import _torch
+from jitcore.frontend import kinds, subclasses
+from jitcore.frontend.dynamic.numbers import distinct_copy
+from jitcore.frontend.guards import aliasing, overrides
 from jitcore.frontend.guards.facts import TensorTest
-from jitcore.frontend.numbers import distinct_copy
-from jitcore.frontend.tensor_guard import TensorGuard
-from jitcore.ir import checks, wrapping
+from jitcore.frontend.guards.tensor_guard import TensorGuard
+from jitcore.ir import checks, codegen, modes, traits, wrapping
 from jitcore.ir.trace import Kind, Node, Observed, Op
+from jitcore.ir.traits import Trait
 from jitcore.ir.values import Names, Proxy, Storage, Value, leaves, map_leaves, values_in
 from jitcore.logs import Progress
 
 if TYPE_CHECKING:
+    from jitcore.frontend.guards.sources import GuardSource
     from jitcore.frontend.recorder import Recorder
-    from jitcore.frontend.shadows import Shadow
 
 MAX_NODES = 200_000
 _MAX_RESULTS = 4096
@@ -86,7 +88,7 @@ class Builder:
             return Proxy(name, tensor.dtype, tensor.device, *layout, storage, _torch.has_lazy_bits(tensor))
         if type(tensor) not in self._wrapper_classes:
             self._wrapper_classes.add(type(tensor))
-            overrides.guard_settings(self.recorder.shadows, type(tensor))
+            overrides.guard_settings(self.recorder.sources, type(tensor))
         recipe = wrapping.Wrapping(tensor).keep(tensor)
         inner = tuple(self._proxy(getattr(tensor, part), self.names.fresh(f"{name}_{part}")) for part in recipe.names)
         # A wrapper has no memory, and need not share its storage object with its views.
@@ -104,7 +106,7 @@ class Builder:
         if value := self.known(obj):
             return value
         recorder = self.recorder
-        shadow = recorder.shadows.get(obj)
+        shadow = recorder.sources.get(obj)
         if kinds.is_tensor(obj) and (problem := subclasses.unsupported(obj)):
             return recorder.stop(f"it uses {problem}")
         if shadow is None and not recorder.pure:
@@ -116,24 +118,24 @@ class Builder:
             self._guard_tensor(value, obj, shadow)
         return value
 
-    def _guard_tensor(self, proxy: Proxy, tensor: torch.Tensor, shadow: Shadow) -> None:
-        shadows, facts = self.recorder.shadows, proxy.describe().removeprefix(f"{proxy.name}: ")
+    def _guard_tensor(self, proxy: Proxy, tensor: torch.Tensor, shadow: GuardSource) -> None:
+        sources, facts = self.recorder.sources, proxy.describe().removeprefix(f"{proxy.name}: ")
         if proxy.wrapping and all(member.wrapping.complete for member in proxy.family if member.wrapping):
-            expected = shadows.script.constant(subclasses.attributes(tensor), f"{proxy.name}_attributes")
-            failure = f"{shadows.script.constant(subclasses.attributes)}({shadow.variable}) != {expected}"
-            shadows.guard(failure, f"the attributes of {shadow.path} are the same")
+            expected = sources.script.constant(subclasses.attributes(tensor), f"{proxy.name}_attributes")
+            failure = f"{sources.script.constant(subclasses.attributes)}({shadow.variable}) != {expected}"
+            sources.guard(failure, f"the attributes of {shadow.path} are the same")
         home: Any = subclasses if proxy.wrapping else _torch
         summary = home.fingerprint
-        if self.recorder.varying.input_tensor(proxy, tensor, shadow):
+        if self.recorder.dynamic.input_tensor(proxy, tensor, shadow):
             summary, facts = home.unsized_fingerprint, f"{facts.partition('[')[0]} with {proxy.ndim} dimensions"
-        guard, name = shadows.script.constant(TensorGuard(summary, tensor), f"{proxy.name}_is"), shadow.variable
+        guard, name = sources.script.constant(TensorGuard(summary, tensor), f"{proxy.name}_is"), shadow.variable
         claim = f"{shadow.path} is {facts}" + (", requiring grad" if tensor.requires_grad else "")
         fact = TensorTest(name, guard) if type(tensor) in kinds.PLAIN_TENSORS else None
-        shadows.guard(f"not ({guard}.quick({name}) or {guard}.exact({name}))", claim, name, fact)
+        sources.guard(f"not ({guard}.quick({name}) or {guard}.exact({name}))", claim, name, fact)
 
     def number_kind(self, values: Iterable[Value]) -> Kind:
         """For a node that only computes with these numbers."""
-        return Kind.NUMBER if all(value in self.recorder.varying.values for value in values) else Kind.OPAQUE
+        return Kind.NUMBER if all(value in self.recorder.dynamic.values for value in values) else Kind.OPAQUE
 
     def _check(self, value: Value, expected: Any, kind: Kind) -> Node:
         return Node(checks.CHECK_NUMBER if kind is Kind.NUMBER else checks.CHECK, (value, expected))
@@ -141,7 +143,7 @@ class Builder:
     def is_input_storage(self, storage: Storage) -> bool:
         return any(isinstance(value, Proxy) and storage in value.storages for value in self.inputs)
 
-    def settle(self, obj: Any) -> None:
+    def specialize(self, obj: Any) -> None:
         """Turn a run-time number into a constant, by a check."""
         if type(obj) in kinds.SCALARS and (value := self.known(obj)):
             del self.table[id(obj)]
@@ -151,7 +153,7 @@ class Builder:
         """For a run-time number whose type depends on values."""
         if value := self.known(obj):
             op = self.op(type_name, self.number_kind([value]))
-            self.settle(self.finish(Node(op, (value,)), Watch(self, []), type_name(obj)))
+            self.specialize(self.finish(Node(op, (value,)), Watch(self, []), type_name(obj)))
 
     # Nodes
 
@@ -166,7 +168,7 @@ class Builder:
         self.nodes.append(node)
         self._count += 1
         self._progress(self._count)
-        self.touched_attention |= "attention" in node.op.name or "transformer" in node.op.name
+        self.touched_attention |= traits.has(node, Trait.ATTENTION)
         if self._count > MAX_NODES:
             self.recorder.stop(f"its trace has more than {MAX_NODES} ops")
 
@@ -183,7 +185,7 @@ class Builder:
         """
         recorder = self.recorder
         args, kwargs = self.symbolic(arguments)
-        if recorder.refusal:
+        if recorder.fallback:
             return run()
         watch = Watch(self, [leaf for leaf in leaves(arguments) if kinds.is_tensor(leaf)])
         watch.communicates |= communicates
@@ -205,7 +207,7 @@ class Builder:
         """Name the results of a call that has run, and append its node. Returns what the program gets."""
         after: list[Node] = []
         numbers: dict[Value, Any] = {}
-        varying = self.recorder.varying
+        dynamic = self.recorder.dynamic
         tracked: set[Proxy] = set()
 
         def capture(item: Any) -> tuple[Any, Any]:
@@ -223,7 +225,7 @@ class Builder:
                 pairs = [capture(part) for part in item]
                 changed = any(new is not old for (_, new), old in zip(pairs, item))
                 return tuple(pattern for pattern, _ in pairs), type(item)(new for _, new in pairs) if changed else item
-            if item is None or (not kinds.is_atom(item) and (self.known(item) or self.recorder.shadows.get(item))):
+            if item is None or (not kinds.is_atom(item) and (self.known(item) or self.recorder.sources.get(item))):
                 return None, item
             # The program may already hold a number that the body of a Function made.
             own = node.op.bodies and self.escaped.pop(id(item), None) is item
@@ -254,20 +256,20 @@ class Builder:
         objects = [out for out in node.outputs if not isinstance(out, Proxy)]
         # A Function that stays a source node has computed its numbers from sizes alone.
         returns_objects = bool(objects) and not (
-            node.op.bodies and varying.observer and not after and numbers.keys() >= set(objects)
+            node.op.bodies and dynamic.observer and not after and numbers.keys() >= set(objects)
         )
-        if node.op.kind is Kind.SOURCE and (reshaped or returns_objects or not varying.takes(node.inputs)):
+        if node.op.kind is Kind.SOURCE and (reshaped or returns_objects or not dynamic.takes(node.inputs)):
             node.op = opaque(node.op)
         for tensor in reshaped:
             before = self.known(tensor)
             now = self.define(tensor, before.name)
             after.append(Node(checks.REBIND, (before,), result=now))
-            varying.frozen |= any(value in varying.values for value in node.inputs)
+            dynamic.frozen |= any(value in dynamic.values for value in node.inputs)
             if _sizes_may_follow_values(node):
                 after.append(Node(checks.CHECK_LAYOUT, (now, now.dtype, *now.layout, now.name)))
         for item in (node, *after):
             self.append(item)
-            varying.follow(item, numbers if item is node else {})
+            dynamic.follow(item, numbers if item is node else {})
         if self.checkpointed and any(self.is_input_storage(proxy.storage) for proxy in node.writes):
             self.recorder.stop("a checkpointed function writes to an older tensor, which eager would do twice")
         return result
@@ -283,9 +285,9 @@ def _sizes_may_follow_values(node: Node) -> bool:
     if any(not isinstance(value, Proxy) for value in node.inputs):
         return True
     selects = any(not value.dtype.is_floating_point for value in node.inputs) and (
-        "out" in node.kwargs or "resize" in node.op.name
+        "out" in node.kwargs or traits.has(node, Trait.RESIZES)
     )
-    return selects or any(word in node.op.name for word in ("nonzero", "argwhere", "unique", "torch.ops."))
+    return selects or traits.has(node, Trait.DATA_DEPENDENT_SIZES | Trait.CUSTOM)
 
 
 def opaque(op: Op) -> Op:
@@ -316,7 +318,7 @@ class Watch:
         self.communicates = any(proxy.wrapping and proxy.wrapping.distributed for proxy in self._before if proxy)
         if self.mode.casts is not None:  # autocast caches the casts of leaves alone
             for proxy in self.tracked.keys() & builder.inputs.keys():
-                builder.recorder.shadows.attribute(self._before[proxy][0], "is_leaf")
+                builder.recorder.sources.attribute(self._before[proxy][0], "is_leaf")
 
     def writes(self) -> tuple[Proxy, ...]:
         return tuple(proxy for proxy, (t, version, _) in self._before.items() if _torch.version(t) != version)

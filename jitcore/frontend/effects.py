@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from jitcore import _torch, modes
+from jitcore import _torch
 from jitcore.frontend import kinds
 from jitcore.frontend.epilogue import Effect
 from jitcore.interpreter import MISSING
+from jitcore.ir import modes
 
 if TYPE_CHECKING:
     from jitcore.frontend.recorder import Recorder
@@ -45,7 +46,7 @@ class Effects:
 
     def outlives(self, obj: Any) -> bool:
         """Whether the object exists before the epilogue runs, which then has to repeat writes to it."""
-        return bool(self.recorder.shadows.get(obj) or self.recorder.builder.known(obj))
+        return bool(self.recorder.sources.get(obj) or self.recorder.builder.known(obj))
 
     def refuse_if_copied(self, obj: Any) -> None:
         if id(obj) in self.copied:
@@ -69,7 +70,7 @@ class Effects:
         self.refuse_if_copied(container)
         if not self.outlives(container):
             return method(container, *args, **kwargs)
-        shadow = self.recorder.shadows.get(container)
+        shadow = self.recorder.sources.get(container)
         if shadow and shadow.original is None:
             shadow.original = kinds.contents(container)
             self.undo.append(partial(_restore, container, shadow.original))
@@ -80,11 +81,11 @@ class Effects:
         if self.recorder.finished or not self.outlives(obj):
             set_slot(descriptor, obj, value)
             return
-        shadows = self.recorder.shadows
-        before = shadows.slot(obj, descriptor) if value is MISSING else kinds.slot_value(descriptor, obj)
+        sources = self.recorder.sources
+        before = sources.slot(obj, descriptor) if value is MISSING else kinds.slot_value(descriptor, obj)
         self.perform(set_slot, descriptor, obj, value)
         self.undo.append(partial(set_slot, descriptor, obj, before))
-        if shadow := shadows.get(obj):
+        if shadow := sources.get(obj):
             shadow.settled.add(descriptor)
 
     def close(self) -> None:

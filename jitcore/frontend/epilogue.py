@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from jitcore.frontend import kinds, surroundings
+from jitcore.frontend import kinds, process_state
 from jitcore.frontend.script import Script
 from jitcore.interpreter import MISSING
 from jitcore.ir.printer import keyword_source, tuple_source
@@ -45,11 +45,11 @@ class Rebuilder:
     def expression(self, obj: Any) -> str:
         if id(obj) in self.made:
             return self.made[id(obj)][0]
-        builder, shadows = self.recorder.builder, self.recorder.shadows
+        builder, sources = self.recorder.builder, self.recorder.sources
         value = builder.known(obj)
         if value is None and kinds.is_atom(obj) and not kinds.is_a(obj, (tuple, frozenset, slice)):
             return self.script.constant(obj)
-        shadow = shadows.get(obj)
+        shadow = sources.get(obj)
         if shadow and shadow.pinned:
             return self.script.constant(obj)
         if shadow or value:
@@ -86,7 +86,7 @@ class Rebuilder:
         )
         if kinds.is_bound_builtin(obj):
             return self._bind(obj, getattr, obj.__self__, obj.__name__)
-        if recipe is None or id(cls) in self.recorder.shadows.fresh_classes or kinds.is_tensor(obj):
+        if recipe is None or id(cls) in self.recorder.sources.fresh_classes or kinds.is_tensor(obj):
             self.recorder.stop(f"{kinds.describe(obj)} that it made outlives the call")
             return "None"
         name = recipe(self, obj, cls, base)
@@ -106,7 +106,7 @@ class Rebuilder:
         attributes = object.__getattribute__(obj, "__dict__")
         if kinds.is_tensor(obj) and (not attributes or self.recorder.dry):
             return
-        if id(attributes) in self.made or self.recorder.shadows.get(attributes):
+        if id(attributes) in self.made or self.recorder.sources.get(attributes):
             self._run(object.__setattr__, obj, "__dict__", attributes)
             return
         own = self._remember(attributes, f"object.__getattribute__({name}, '__dict__')")
@@ -150,7 +150,7 @@ class Rebuilder:
         return name
 
     def _exception(self, obj: Any, cls: type, base: Any) -> str:
-        surroundings.depend_on_handled(self.recorder, obj.__context__)
+        process_state.depend_on_handled(self.recorder, obj.__context__)
         name = self._bind(obj, base.__new__, cls, *obj.args)
         self._run(base.__init__, obj, *obj.args)
         for field in ("__cause__", "__context__", "__suppress_context__"):

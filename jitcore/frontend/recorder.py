@@ -11,27 +11,30 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitcore import modes
-from jitcore.frontend import aliasing, kinds, registry, surroundings
+from jitcore import errors
+from jitcore.frontend import kinds, process_state
 from jitcore.frontend.builder import Builder
+from jitcore.frontend.dynamic.profile import ShapeProfile
+from jitcore.frontend.dynamic.values import DynamicValues
 from jitcore.frontend.effects import Effects
 from jitcore.frontend.epilogue import Rebuilder
+from jitcore.frontend.guards import aliasing
 from jitcore.frontend.guards import prologue as quick_prologue
 from jitcore.frontend.guards.facts import CellRead, FunctionTest
-from jitcore.frontend.history import History
-from jitcore.frontend.shadows import Guard, Shadows
-from jitcore.frontend.state_guard import state_guard
-from jitcore.frontend.varying import Varying
+from jitcore.frontend.guards.sources import Guard, GuardSources
+from jitcore.frontend.guards.state_guard import state_guard
+from jitcore.frontend.lookasides import registry
 from jitcore.interpreter import MISSING, Frame, Interpreter, introspection, patterns, unsupported
 from jitcore.interpreter.stack import MAX_DEPTH, deep_stack
+from jitcore.ir import modes
 from jitcore.ir.printer import tuple_source
 from jitcore.ir.trace import Kind, Location, Node, Op, Trace
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, modes.__file__))
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, errors.__file__))
 _CELL = vars(types.CellType)["cell_contents"]
 
 
-class Refusal(NamedTuple):
+class FallbackReason(NamedTuple):
     """Why a call cannot be compiled."""
 
     reason: str
@@ -51,7 +54,7 @@ class Recording:
 
     prologue: Callable[..., Any]
     guards: list[Guard]
-    refusal: Refusal | None = None
+    fallback: FallbackReason | None = None
     trace: Trace | None = None
     epilogue: Any = None
     has_effects: bool = False
@@ -65,36 +68,36 @@ class Recorder(Interpreter):
     """Runs one call for real. Once it has to stop, the call goes on in eager, or unwinds if `strict`."""
 
     def __init__(
-        self, *, strict: bool = False, dry: bool = False, pure: bool = False, history: History | None = None
+        self, *, strict: bool = False, dry: bool = False, pure: bool = False, profile: ShapeProfile | None = None
     ) -> None:
         super().__init__()
         self.strict = strict or dry or pure
         self.dry = dry  # its effects will be undone, so output is held back
         self.pure = pure  # it may have no effects, and its tensors come from the caller
-        self.varying = Varying(self, history)
-        self.shadows = Shadows(self.location, self.varying.input_number)
+        self.dynamic = DynamicValues(self, profile)
+        self.sources = GuardSources(self.location, self.dynamic.input_number)
         self.builder = Builder(self)
         self.effects = Effects(self)
-        self.surroundings = surroundings.sample()
-        self.refusal: Refusal | None = None
+        self.surroundings = process_state.sample()
+        self.fallback: FallbackReason | None = None
         self.finished = False
         self.start: Location | None = None
         self.name = "computation"
-        self._parameters = [self.shadows.script.names.fresh(name) for name in ("fn", "args", "kwargs")]
+        self._parameters = [self.sources.script.names.fresh(name) for name in ("fn", "args", "kwargs")]
         self._stopped_at = 0
 
     # One call
 
     def run(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        shadows, state = self.shadows, modes.global_state()
+        sources, state = self.sources, modes.global_state()
         self.ambient, self._state = state[1], state
-        self._same_state = shadows.script.constant(state_guard(state, attention=True), "same_state")
-        shadows.guard(
-            f"not {self._same_state}()", modes.describe(state), f"{shadows.script.constant(modes.describe)}()"
+        self._same_state = sources.script.constant(state_guard(state, attention=True), "same_state")
+        sources.guard(
+            f"not {self._same_state}()", modes.describe(state), f"{sources.script.constant(modes.describe)}()"
         )
-        shadows.track(fn, "fn", None, "self" if kinds.is_a(fn, torch.nn.Module) else "")
-        shadows.guard(f"len(args) != {len(args)}", f"there are {len(args)} positional arguments", "len(args)")
-        shadows.guard(
+        sources.track(fn, "fn", None, "self" if kinds.is_a(fn, torch.nn.Module) else "")
+        sources.guard(f"len(args) != {len(args)}", f"there are {len(args)} positional arguments", "len(args)")
+        sources.guard(
             f"tuple(kwargs) != {tuple(kwargs)}" if kwargs else "kwargs",
             f"the keywords are {list(kwargs)}",
             "list(kwargs)",
@@ -104,11 +107,11 @@ class Recorder(Interpreter):
             return fn(*args, **kwargs)
         given, kwargs = list(args), dict(kwargs)
         for position, arg in enumerate(args):
-            shadows.track(arg, f"args[{position}]", None, f"arg{position}", partial(given.__setitem__, position))
-            if (shadow := shadows.by_id.get(id(arg))) and shadow.step == f"arg{position}":
+            sources.track(arg, f"args[{position}]", None, f"arg{position}", partial(given.__setitem__, position))
+            if (shadow := sources.by_id.get(id(arg))) and shadow.step == f"arg{position}":
                 shadow.provisional = True
         for key, arg in kwargs.items():
-            shadows.track(arg, f"kwargs[{key!r}]", None, key, partial(kwargs.__setitem__, key))
+            sources.track(arg, f"kwargs[{key!r}]", None, key, partial(kwargs.__setitem__, key))
         try:
             with deep_stack():
                 return self.call(fn, *given, **kwargs)
@@ -118,55 +121,55 @@ class Recorder(Interpreter):
 
     def finish(self, result: Any) -> Recording:
         """Write the trace, prologue and epilogue of a call that has returned."""
-        builder, shadows = self.builder, self.shadows
-        if not self.refusal:
+        builder, sources = self.builder, self.sources
+        if not self.fallback:
             self.effects.close()
             rebuilder = Rebuilder(self, "epilogue")
             for effect in self.effects.log:
                 rebuilder.replay(effect)
             returned = rebuilder.expression(result)
             aliasing.guard(self)
-        if self.refusal:
-            return self.refused()
-        shadows.guard_distinct()
-        shadows.script.namespace[self._same_state] = state_guard(self._state, attention=builder.touched_attention)
-        old = {name: shadow.variable for name, obj in rebuilder.parameters.items() if (shadow := shadows.get(obj))}
+        if self.fallback:
+            return self.guards_for_fallback()
+        sources.guard_distinct()
+        sources.script.namespace[self._same_state] = state_guard(self._state, attention=builder.touched_attention)
+        old = {name: shadow.variable for name, obj in rebuilder.parameters.items() if (shadow := sources.get(obj))}
         new = {name: builder.known(obj) for name, obj in rebuilder.parameters.items() if name not in old}
-        inputs = [self.varying.variables.get(value) or shadows.expression(obj) for value, obj in builder.inputs.items()]
+        inputs = [self.dynamic.variables.get(value) or sources.expression(obj) for value, obj in builder.inputs.items()]
         handover = f"{tuple_source(inputs)}, {tuple_source([*old.values()])}"
-        prologue, prologue_source = quick_prologue.finish(shadows.script, self._parameters, handover)
+        prologue, prologue_source = quick_prologue.finish(sources.script, self._parameters, handover)
         epilogue, epilogue_source = rebuilder.script.finish([*old, *new], returned)
         names = builder.names
         trace = Trace(names.fresh(self.name), tuple(builder.inputs), builder.nodes, tuple(new.values()), names)
         trace.ambient, trace.prologue, trace.epilogue = self.ambient, prologue_source, epilogue_source
-        trace.varying, trace.frozen = self.varying.values, self.varying.frozen
-        if self.varying.observer:
-            self.varying.observer.commit()
-        return Recording(prologue, shadows.guards, None, trace, epilogue, bool(self.effects.log))
+        trace.varying, trace.frozen = self.dynamic.values, self.dynamic.frozen
+        if self.dynamic.observer:
+            self.dynamic.observer.commit()
+        return Recording(prologue, sources.guards, None, trace, epilogue, bool(self.effects.log))
 
-    def refused(self) -> Recording:
+    def guards_for_fallback(self) -> Recording:
         """Guards under which a call would be refused again."""
-        del self.shadows.script.lines[self._stopped_at :]
-        for line, failure in self.varying.exact:  # other values may take another path
+        del self.sources.script.lines[self._stopped_at :]
+        for line, failure in self.dynamic.exact:  # other values may take another path
             if line <= self._stopped_at:
-                self.shadows.guard(failure, "the sizes and numbers are the same")
-        return Recording(self.shadows.script.finish(self._parameters, "(), ()")[0], self.shadows.guards, self.refusal)
+                self.sources.guard(failure, "the sizes and numbers are the same")
+        return Recording(self.sources.script.finish(self._parameters, "(), ()")[0], self.sources.guards, self.fallback)
 
     def release(self) -> None:
         """Let go of the program's objects. Generators and callbacks that outlive the call go on in eager."""
         self.finished, self.strict = True, False
-        for table in (self.shadows.by_id, self.builder.table, self.builder.inputs, self.surroundings):
+        for table in (self.sources.by_id, self.builder.table, self.builder.inputs, self.surroundings):
             table.clear()
         self.effects = Effects(self)
 
     def stop(self, reason: str) -> Any:
-        if not self.refusal:
-            self.refusal = Refusal(reason, self.location())
-            self._stopped_at = len(self.shadows.script.lines)
+        if not self.fallback:
+            self.fallback = FallbackReason(reason, self.location())
+            self._stopped_at = len(self.sources.script.lines)
             if self.strict:
-                raise Stopped(self.refusal)
+                raise Stopped(self.fallback)
 
-    def give_up(self, reason: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def fall_back(self, reason: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Stop, and make the call in eager."""
         self.stop(reason)
         return self.native(fn, *args, **kwargs)
@@ -185,7 +188,7 @@ class Recorder(Interpreter):
         builder = self.builder
         if kinds.is_atom(obj) or builder.known(obj):
             return
-        if self.shadows.get(obj):
+        if self.sources.get(obj):
             builder.value_of(obj)
             return
         rebuilder = Rebuilder(self, "build")
@@ -201,81 +204,81 @@ class Recorder(Interpreter):
 
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         # A dry run keeps watching while it unwinds, since what `finally` clauses write must be undone too.
-        if self.finished or (self.refusal and not self.dry):
+        if self.finished or (self.fallback and not self.dry):
             return self.native(fn, *args, **kwargs)
-        shadows = self.shadows
+        sources = self.sources
         if type(fn) is types.MethodType:
-            return self.call(shadows.attribute(fn, "__func__"), shadows.attribute(fn, "__self__"), *args, **kwargs)
+            return self.call(sources.attribute(fn, "__func__"), sources.attribute(fn, "__self__"), *args, **kwargs)
         if self.frames and (emulate := introspection.emulation(fn, args)) and fn is not eval and fn is not exec:
             return emulate(self, self.frames[-1], *args, **kwargs)
         if handler := registry.find(fn):
-            if type(fn) is types.FunctionType and shadows.get(fn):
-                shadows.pin(fn)
+            if type(fn) is types.FunctionType and sources.get(fn):
+                sources.guard_identity(fn)
             return handler(self, fn, *args, **kwargs)
         if type(fn) is types.FunctionType:
             return self.enter(fn, *args, **kwargs)
         if kinds.is_bound_builtin(fn) and (method := _unbound(fn)):
-            shadows.attribute(fn, "__qualname__")
-            return self.call(method, shadows.attribute(fn, "__self__"), *args, **kwargs)
+            sources.attribute(fn, "__qualname__")
+            return self.call(method, sources.attribute(fn, "__self__"), *args, **kwargs)
         method = self.class_attribute(type(fn), "__call__")
         if method is MISSING:
             return self.native(fn, *args, **kwargs)
         if type(method) is types.WrapperDescriptorType and not registry.find(method):
             reason = f"it calls {kinds.describe(fn)}, which may have effects that a trace cannot replay"
-            return self.give_up(reason, fn, *args, **kwargs)
+            return self.fall_back(reason, fn, *args, **kwargs)
         return self.call(self.bind_descriptor(method, fn, type(fn)), *args, **kwargs)
 
     def enter(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Interpret a Python function."""
-        shadows, code = self.shadows, fn.__code__
+        sources, code = self.sources, fn.__code__
         if self.start is None and not code.co_filename.startswith(_LIBRARIES):
             self.start, self.name = Location(code.co_filename, code.co_firstlineno, code.co_name), code.co_name
-        if (shadow := shadows.get(fn)) and "opened" not in shadow.settled:
+        if (shadow := sources.get(fn)) and "opened" not in shadow.settled:
             # By its code and not its identity, so that a closure made anew for each call still hits.
             shadow.settled.add("opened")
-            scope = shadows.pin(fn.__globals__, "module_globals").variable
-            expected = shadows.script.constant(code, f"{code.co_name}_code")
+            scope = sources.guard_identity(fn.__globals__, "module_globals").variable
+            expected = sources.script.constant(code, f"{code.co_name}_code")
             failure = f"{shadow.variable}.__code__ is not {expected} or {shadow.variable}.__globals__ is not {scope}"
             claim = f"{shadow.path or 'the callee'} is the function {code.co_qualname}"
-            shadows.guard(failure, claim, fact=FunctionTest(shadow.variable, expected, scope))
-            shadows.pin(fn.__builtins__, "builtin_names")
+            sources.guard(failure, claim, fact=FunctionTest(shadow.variable, expected, scope))
+            sources.guard_identity(fn.__builtins__, "builtin_names")
             for position, (name, cell) in enumerate(zip(code.co_freevars, fn.__closure__ or ())):
                 read = CellRead(shadow.variable, position)
-                shadows.track(cell, f"{shadow.variable}.__closure__[{position}]", None, name, read=read)
+                sources.track(cell, f"{shadow.variable}.__closure__[{position}]", None, name, read=read)
         if len(self.frames) >= MAX_DEPTH:
-            return self.give_up(f"its calls nest more than {MAX_DEPTH} deep", fn, *args, **kwargs)
+            return self.fall_back(f"its calls nest more than {MAX_DEPTH} deep", fn, *args, **kwargs)
         if problem := unsupported(fn):
-            return self.give_up(f"{fn.__qualname__} uses {problem}", fn, *args, **kwargs)
+            return self.fall_back(f"{fn.__qualname__} uses {problem}", fn, *args, **kwargs)
         if len(args) < code.co_argcount:
-            shadows.expand(shadows.attribute(fn, "__defaults__"))
+            sources.expand(sources.attribute(fn, "__defaults__"))
         if code.co_kwonlyargcount:
-            shadows.expand(shadows.attribute(fn, "__kwdefaults__"))
+            sources.expand(sources.attribute(fn, "__kwdefaults__"))
         if not code.co_filename.startswith(_LIBRARIES):
             for name, arg in zip(code.co_varnames[: code.co_argcount], args):
-                if (shadow := shadows.by_id.get(id(arg))) and shadow.provisional:
+                if (shadow := sources.by_id.get(id(arg))) and shadow.provisional:
                     shadow.step, shadow.provisional = name, False
-                elif self.builder.known(arg) in self.varying.variables:
+                elif self.builder.known(arg) in self.dynamic.variables:
                     self.builder.suggest_name(arg, name)
         return self.interpret(fn, args, kwargs)
 
     def class_attribute(self, cls: type, name: str) -> Any:
-        return self.shadows.class_attribute(cls, name)
+        return self.sources.class_attribute(cls, name)
 
     def has_flag(self, cls: type, flag: int) -> bool:
-        if kinds.is_builtin_type(cls) or self.finished or not self.shadows.get(cls):
+        if kinds.is_builtin_type(cls) or self.finished or not self.sources.get(cls):
             return patterns.has_flag(cls, flag)
-        return self.shadows.read_call(patterns.has_flag, cls, flag)
+        return self.sources.read_call(patterns.has_flag, cls, flag)
 
     def truth(self, value: Any) -> bool:
         return value if type(value) is bool else super().truth(value)
 
     def read_variable(self, namespace: dict[str, Any], name: str) -> Any:
-        if id(namespace) not in self.shadows.by_id and not self.finished:
-            self.shadows.pin(namespace, "namespace")
-        return self.shadows.entry(namespace, name)
+        if id(namespace) not in self.sources.by_id and not self.finished:
+            self.sources.guard_identity(namespace, "namespace")
+        return self.sources.entry(namespace, name)
 
     def read_cell(self, cell: types.CellType) -> Any:
-        return self.shadows.slot(cell, _CELL)
+        return self.sources.slot(cell, _CELL)
 
     def write_cell(self, cell: types.CellType, value: Any) -> None:
         self.effects.write_slot(cell, _CELL, value)

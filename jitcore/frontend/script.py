@@ -5,10 +5,10 @@ from __future__ import annotations
 import builtins
 from typing import Any
 
-from jitcore import codegen
 from jitcore.frontend import kinds
 from jitcore.frontend.guards.facts import Fact
 from jitcore.interpreter import MISSING
+from jitcore.ir import codegen
 from jitcore.ir.printer import literal, tuple_source
 from jitcore.ir.values import RESERVED, Names
 

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from jitcore.compiler import Linker
-from jitcore.executors.claimed import Claimed
-from jitcore.ir import checks, prims
+from jitcore.executors.custom.claimed import Claimed
+from jitcore.ir import checks, prims, traits
 from jitcore.ir.trace import Kind, Node, Trace, is_view
+from jitcore.ir.traits import Trait
 from jitcore.runtime.cache import Cache, is_disabled
 
 _MOST_ROWS = 30
-_LIBRARY = re.compile(r"\b(mm|addmm|bmm|baddbmm|mv|dot)\b|attention|convolution")
 _CHECKS = {
     checks.check: "Python takes a value, so the trace checks it",
     checks.assume: "a size that depends on values is checked",
@@ -55,13 +55,15 @@ def _obstacle(node: Node) -> str | None:
         if node.observed and any(hasattr(value, "shape") for value in (*node.inputs, *node.outputs)):
             return f"{name} runs as in eager: {node.note or 'it takes or gives Python objects'}"
         return _CHECKS.get(node.op.fn)
-    if not name.startswith(("aten.", "torch.ops.")) or is_view(node) or "empty" in name:
+    if not traits.has(node, Trait.ATEN | Trait.CUSTOM) or is_view(node) or traits.has(node, Trait.ALLOCATES_ONLY):
         return None
-    if name.startswith("torch.ops."):
+    if traits.has(node, Trait.CUSTOM):
         return f"{name} is a custom op or a collective"
-    if node.op.random and not _LIBRARY.search(name):
+    if node.op.random and not traits.has(node, Trait.LIBRARY_CALL):
         return f"{name} draws eager's random numbers (see fast_random)"
-    return f"{name} {'is a library call' if _LIBRARY.search(name) else 'has no fused form for these arguments'}"
+    if traits.has(node, Trait.LIBRARY_CALL):
+        return f"{name} is a library call"
+    return f"{name} has no fused form for these arguments"
 
 
 def _section(title: str, rows: Iterable[tuple[str | None, Node]]) -> Iterator[str]:

@@ -32,7 +32,7 @@ class Instruction(NamedTuple):
     handler: Handler | None
 
 
-class Program:
+class DecodedCode:
     """A code object's instructions, with jumps and exception handlers resolved to indices."""
 
     def __init__(self, code: CodeType) -> None:
@@ -64,12 +64,12 @@ class Program:
 
 
 # By identity, since code objects from different files can be equal.
-_programs: dict[int, Program] = {}
+_programs: dict[int, DecodedCode] = {}
 
 
-def decode(code: CodeType) -> Program:
+def decode(code: CodeType) -> DecodedCode:
     if id(code) not in _programs:
-        _programs[id(code)] = Program(code)
+        _programs[id(code)] = DecodedCode(code)
         weakref.finalize(code, _programs.pop, id(code), None).atexit = False
     return _programs[id(code)]
 

@@ -6,7 +6,7 @@ from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from jitcore.interpreter.code import Program
+    from jitcore.interpreter.code import DecodedCode
 
 
 class _Missing:
@@ -40,7 +40,7 @@ class Thrown(NamedTuple):
 class Frame:
     __slots__ = ("builtins", "function", "globals", "handled", "keywords", "names", "pc", "program", "slots", "stack")
 
-    def __init__(self, function: FunctionType, program: Program, arguments: tuple[Any, ...]) -> None:
+    def __init__(self, function: FunctionType, program: DecodedCode, arguments: tuple[Any, ...]) -> None:
         self.function = function
         self.program = program
         self.globals = function.__globals__

@@ -151,11 +151,11 @@ def _quote(location: Location) -> str:
 def _mode_header(mode: Mode | None, ambient: Mode | None) -> str:
     if mode is None or ambient is None or mode == ambient:
         return ""
-    fields: tuple[str, ...] = ("inference",) if mode.raw else ("inference", "grad", "autocast")
+    fields: tuple[str, ...] = ("inference",) if mode.below_autograd else ("inference", "grad", "autocast")
     if mode.inference == ambient.inference:
         fields = tuple(name for name in fields if getattr(mode, name) != getattr(ambient, name))
-    if not mode.raw and mode.attention != ambient.attention:
+    if not mode.below_autograd and mode.attention != ambient.attention:
         fields += ("attention",)
     settings = ", ".join(f"{name}={getattr(mode, name)}" for name in fields)
-    managers = [f"mode({settings})"] * bool(settings) + ["raw()"] * mode.raw
+    managers = [f"mode({settings})"] * bool(settings) + ["below_autograd()"] * mode.below_autograd
     return f"with {', '.join(managers)}:" if managers else ""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from jitcore.ir import traits
 from jitcore.ir.nesting import walk
 from jitcore.ir.trace import Node
+from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy
-
-NAMES = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def runs_in_cudnn(argument: Any) -> bool:
@@ -29,6 +29,6 @@ def draws_irreversibly(node: Node) -> bool:
     return any(
         has_dropout(step.args, step.kwargs)
         for step in walk([node])
-        if any(part in NAMES for part in step.op.name.split("."))
+        if traits.has(step, Trait.RECURRENT)
         and any(runs_in_cudnn(value) for value in step.inputs if isinstance(value, Proxy))
     )

@@ -11,11 +11,11 @@ import math
 import weakref
 from collections.abc import Iterable, Mapping
 from functools import cached_property, partialmethod
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-Size = Any  # an int or a Sym
+Size: TypeAlias = "int | Sym"
 _serial = itertools.count()
 _SCOPE = {"math": math, "torch": torch}
 

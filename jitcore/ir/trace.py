@@ -34,7 +34,7 @@ class Mode(NamedTuple):
     autocast: tuple[tuple[str, torch.dtype], ...] = ()
     casts: int | None = None  # which lifetime of autocast's weight cache; None if it is off
     attention: tuple[Any, ...] = ()  # the backends that attention may use
-    raw: bool = False  # below autograd and autocast, where lowered ops run
+    below_autograd: bool = False  # below autograd and autocast, where lowered ops run
 
 
 class Observed(NamedTuple):
@@ -85,6 +85,7 @@ class Op:
     random: bool = False
     bodies: tuple[Trace, ...] = ()
     description: Any = None  # of a kernel or a CUDA graph, from which the link step makes what runs
+    stands_for: Any = None  # the torch operator whose traits it has, if `fn` is a wrapper around that
 
     def __repr__(self) -> str:
         return self.name
@@ -109,6 +110,7 @@ class Node:
     frees: tuple[Value, ...] = ()
     observed: Observed | None = None
     unverified: bool = False  # its layouts are a fake kernel's word alone
+    confirmed: frozenset[str] = frozenset()  # the outputs of such a node whose layouts the recording did see
     origin: str = ""  # the ATen op that a primitive came from
     checkpointed: bool = False  # the user asked for its results to be recomputed, not saved
     note: str = ""  # for `explain`: why it is opaque, or apart from another kernel
@@ -158,6 +160,10 @@ class Trace:
         kernels = (node.op for node in nodes if node.op.kind is Kind.KERNEL)
         return {op.name: self.source_of(op.description) if self.source_of else "" for op in kernels}
 
+    def devices(self) -> set[torch.device]:
+        values = (*self.inputs, *(out for node in self.nodes for out in node.outputs))
+        return {value.device for value in values if isinstance(value, Proxy)}
+
     def written(self) -> set[Storage]:
         return {proxy.storage for node in self.nodes for proxy in node.writes}
 
@@ -170,6 +176,9 @@ class Trace:
         from jitcore.ir.printer import Printer
 
         return Printer().module(self)
+
+
+Pass = Callable[[Trace], Trace]
 
 
 class Renaming:
@@ -229,7 +238,7 @@ def symbols_in(nodes: Iterable[Node], values: Iterable[Any] = ()) -> tuple[Symbo
     return tuple(sorted(sizes.symbols_of((*found, *layouts)), key=lambda symbol: symbol.serial))
 
 
-def specialise(trace: Trace, values: dict[Symbol, Any] | None) -> Trace:
+def specialize_trace(trace: Trace, values: dict[Symbol, Any] | None) -> Trace:
     """A copy of a trace for one value of each symbol: by default, the recorded one.
 
     An expression stays as it is unless all of its symbols have values.

@@ -16,7 +16,8 @@ from jitcore.ir.layout import Layout, Shape, distinct_elements
 from jitcore.ir.sizes import Size
 
 # What generated code finds in its namespace.
-RESERVED = ("torch", "F", "aten", "prims", "operator", "math", "mode", "raw", "boxed", "_")
+RESERVED = ("torch", "F", "aten", "prims", "operator", "math", "mode", "below_autograd", "boxed", "_")
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # from shape, strides and dtype
 
 
 class Names:

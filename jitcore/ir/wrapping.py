@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitcore.ir.values import leaves
+
 _MAX_DEPTH = 6
 _WITHOUT_STATE = (type, types.ModuleType, types.FunctionType, enum.Enum, Tensor)
 
@@ -150,3 +152,10 @@ def family(tensor: Tensor) -> Iterator[Tensor]:
 
 def plain_tensors(tensor: Tensor) -> list[Tensor]:
     return [part for part in family(tensor) if not is_wrapper(part)]
+
+
+def is_portable(recipe: Wrapping) -> bool:
+    """Whether a context that was made among fake tensors will do for real ones."""
+    if recipe.distributed:  # a placement for embeddings holds a mask
+        return not any(hasattr(placement, "mask_buffer") for placement in recipe.placements)
+    return not any(isinstance(leaf, (Tensor, torch.SymInt)) for leaf in leaves((recipe.context, recipe.others)))

@@ -1,4 +1,4 @@
-"""What leaves a region, and how it keeps the aliasing and the history that eager would give it."""
+"""What leaves a fragment, and how it keeps the aliasing and the history that eager would give it."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jitcore.fake_tracing.tracer import Unlowerable
 from jitcore.ir import layout
 from jitcore.ir.sizes import hints
 from jitcore.ir.trace import Node, is_view
 from jitcore.ir.values import Proxy, Storage
-from jitcore.lowering.tracer import Unlowerable
 
 
 class Exits(NamedTuple):
     outputs: tuple[Proxy, ...]  # no two share memory, nor does one with an input
-    views: list[Node]  # run again after the region, under eager autograd, on its inputs and outputs
+    views: list[Node]  # run again after the fragment, under eager autograd, on its inputs and outputs
 
 
 def _keep_opaque(reason: str, node: Node) -> Unlowerable:
@@ -23,7 +23,7 @@ def _keep_opaque(reason: str, node: Node) -> Unlowerable:
 
 
 def _check_writes(nodes: list[Node], older: set[Storage]) -> None:
-    """A region's edges are made after it has run, so they must be the ones that its inputs had before."""
+    """A fragment's edges are made after it has run, so they must be the ones that its inputs had before."""
     differentiated: set[Storage] = set()
     for node in nodes:
         assert node.mode and node.observed
@@ -39,7 +39,7 @@ def _check_writes(nodes: list[Node], older: set[Storage]) -> None:
 
 
 def _check_views(nodes: list[Node], views: set[Node], used_later: Callable[[Proxy], bool]) -> None:
-    """A view that is made again after the region has missed whatever happened to its history in there."""
+    """A view that is made again after the fragment has missed whatever happened to its history in there."""
     made: dict[Proxy, Node] = {}
     for node in nodes:
         assert node.mode and node.observed

@@ -1,7 +1,7 @@
 """What becomes of the numbers and sizes that vary.
 
 Integer arithmetic becomes expressions, and a branch on it a guard. Other arithmetic is hoisted: it runs as soon as its
-operands are known, and its result is a new symbol. So no node on numbers is left in the middle of a region.
+operands are known, and its result is a new symbol. So no node on numbers is left in the middle of a fragment.
 """
 
 from __future__ import annotations
@@ -16,13 +16,12 @@ from typing import Any
 
 import torch
 
-from jitcore import codegen
-from jitcore.ir import checks, layout
+from jitcore.fake_tracing.symbols import Symbols
+from jitcore.ir import checks, codegen, layout
 from jitcore.ir.layout import Shape
 from jitcore.ir.sizes import Expression, Size, Sym, hint, hints
 from jitcore.ir.trace import Kind, Location, Node, Op, Trace, Variation
 from jitcore.ir.values import Proxy, Value, leaves, map_leaves
-from jitcore.lowering.symbols import Symbols
 from jitcore.lowering.wrappers import unwrapping
 
 _ARITHMETIC = "add sub mul floordiv mod iadd isub imul ifloordiv imod neg pos abs eq ne lt le gt ge truth"

@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 
-from jitcore import _torch, modes
-from jitcore.ir import layout, wrapping
+from jitcore import _torch
+from jitcore.fake_tracing.tracer import Specialized, Tracer, Unlowerable, aten, library_op, symbolic_strides
+from jitcore.ir import layout, modes, traits, wrapping
 from jitcore.ir.layout import Layout
 from jitcore.ir.sizes import hint, hints
 from jitcore.ir.trace import Kind, Node, Renaming, Trace, symbols_in
+from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Storage, Value, map_leaves, storages_of
 from jitcore.logs import Progress
 from jitcore.lowering.indexing import KEEPING_SYMBOLS
 from jitcore.lowering.numbers import Numbers
-from jitcore.lowering.tracer import Specialised, Tracer, Unlowerable, aten, library_op, symbolic_strides
 from jitcore.lowering.wrappers import members
 
 _REASONS = {
@@ -47,14 +48,10 @@ def _facts(proxy: Proxy) -> tuple[Any, ...]:
     return proxy.dtype, proxy.device, hints(proxy.shape), proxy.lazy
 
 
-def _has_many_results(node: Node) -> bool:
-    return any(word in node.op.name for word in ("unbind", "split", "chunk"))
-
-
 class Replay:
     def __init__(self, tracer: Tracer, numbers: Numbers, repeated: Collection[Node]) -> None:
         self.tracer, self.numbers = tracer, numbers
-        self.repeated = repeated  # nodes that also run outside the region, and define their proxies there
+        self.repeated = repeated  # nodes that also run outside the fragment, and define their proxies there
         self.fakes: dict[Value, torch.Tensor] = {}
         self.backward_guards: list[Callable[[], Any]] = []
         self.backward_traces: dict[Any, Trace] = {}
@@ -88,8 +85,8 @@ class Replay:
 
     def blame(self, node: Node) -> None:
         """Put the latest guards down to a node. One with a list of results has to fix their number."""
-        if self.tracer.symbols.collect(node.location) and not _has_many_results(node):
-            raise Specialised(node)
+        if self.tracer.symbols.collect(node.location) and not traits.has(node, Trait.RETURNS_LIST):
+            raise Specialized(node)
 
     def stand_in(self, proxy: Proxy) -> torch.Tensor:
         return self.tracer.placeholder(proxy)
@@ -253,10 +250,6 @@ class Replay:
             tracer.bind(fake, seen)
         for lowered in tracer.nodes[start:]:
             # The fake kernel and eager agree, which is as good as a check, unless a library may differ for other sizes.
-            if (
-                verified
-                and (torch.Tag.pointwise in getattr(lowered.op.fn, "tags", ()) or not symbols_in([lowered]))
-                and lowered.op.name.startswith("aten.")
-                and all(out.storage in observed for out in lowered.outputs)
-            ):
-                lowered.unverified = False
+            is_steady = traits.has(lowered, Trait.POINTWISE) or not symbols_in([lowered])
+            if verified and is_steady and traits.has(lowered, Trait.ATEN):
+                lowered.confirmed = frozenset(out.name for out in lowered.outputs if out.storage in observed)

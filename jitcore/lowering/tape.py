@@ -1,4 +1,4 @@
-"""The autograd graph of a region on fake tensors, which yields a backward trace for any cotangents."""
+"""The autograd graph of a fragment on fake tensors, which yields a backward trace for any cotangents."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from jitcore import _torch, modes
+from jitcore import _torch
+from jitcore.fake_tracing.tracer import Specialized, Unlowerable
 from jitcore.frontend import Stopped
-from jitcore.ir import layout
+from jitcore.ir import layout, modes
 from jitcore.ir.layout import Shape
 from jitcore.ir.sizes import Formula
 from jitcore.ir.trace import Location, Node, Trace, free_values
 from jitcore.ir.values import Proxy, plain_of
 from jitcore.lowering.replay import Replay
-from jitcore.lowering.tracer import Specialised, Unlowerable
 from jitcore.lowering.wrappers import Outline
 
 # For each differentiable output, the strides of its cotangent or the outline of a wrapper, or None if it has none.
@@ -112,7 +112,7 @@ class Tape:
             nodes, guards = tracer.nodes, replay.backward_guards
         track(None)
         if blame and fixing:
-            raise Specialised(fixing[0])
+            raise Specialized(fixing[0])
         residuals = tuple(value for value in free_values(nodes, outputs) if value not in cotangents)
         held = set(residuals)
         self._saving.update(step for step, node in zip(steps, nodes) if not held.isdisjoint(node.inputs))

@@ -1,4 +1,4 @@
-"""Wrapper subclasses at the edges of a region. Inside it there are only the plain tensors that they wrap."""
+"""Wrapper subclasses at the edges of a fragment. Inside it there are only the plain tensors that they wrap."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from jitcore.ir import checks, wrapping
 from jitcore.ir.layout import Shape
 from jitcore.ir.trace import Kind, Location, Node, Op, Renaming
-from jitcore.ir.values import Names, Proxy, leaves
+from jitcore.ir.values import Names, Proxy
 from jitcore.ir.wrapping import Wrapping
 
 
@@ -49,13 +49,6 @@ def members(seen: Proxy, fake: Any) -> list[tuple[Proxy, Tensor]] | None:
         return None
     found = [members(*pair) for pair in zip(seen.inner, parts)]
     return None if None in found else [(seen, fake), *(pair for pairs in found for pair in pairs or ())]
-
-
-def is_portable(recipe: Wrapping) -> bool:
-    """Whether a context that was made among fake tensors will do for real ones."""
-    if recipe.distributed:  # a placement for embeddings holds a mask
-        return not any(hasattr(placement, "mask_buffer") for placement in recipe.placements)
-    return not any(isinstance(leaf, (Tensor, torch.SymInt)) for leaf in leaves((recipe.context, recipe.others)))
 
 
 class Outline(NamedTuple):

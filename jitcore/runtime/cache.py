@@ -12,18 +12,19 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from jitcore._process import without_collecting
+from jitcore.compiler.compilation import Compilation
 from jitcore.errors import FallbackWarning, KernelWarning, TraceError
 from jitcore.executors.selection import Selection
-from jitcore.frontend import History, Recorder, Recording, Refusal, Stopped
+from jitcore.frontend import FallbackReason, Recorder, Recording, ShapeProfile, Stopped
 from jitcore.interpreter import exceptions
-from jitcore.ir.trace import Trace, specialise
+from jitcore.ir.trace import Trace, specialize_trace
 from jitcore.ir.verifier import InvalidTrace
 from jitcore.options import Options
-from jitcore.quiet import without_collecting
 from jitcore.runtime import reasons
-from jitcore.runtime.collectives import Exchanges
-from jitcore.runtime.compilation import Compilation
+from jitcore.runtime.compiling import compile_trace
 from jitcore.runtime.entry import Entry, Failure
+from jitcore.runtime.rollback.collectives import CollectiveLog
 
 MAX_ENTRIES = 64
 Rejections = tuple[tuple[Entry, Any], ...]  # each entry that was tried, and why it did not serve
@@ -46,18 +47,18 @@ class Cache:
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options = name, options
         self.entries: tuple[Entry, ...] = ()  # replaced whole, so that other threads can iterate over it
-        self.refusals: tuple[Entry, ...] = ()
+        self.fallback_entries: tuple[Entry, ...] = ()
         self.hits = self.misses = self.fallbacks = 0
         self.last: Compilation | None = None
         self.history: deque[str] = deque(maxlen=4 * MAX_ENTRIES)
-        self.sizes_seen = History(options.dynamic)
+        self.sizes_seen = ShapeProfile(options.dynamic)
         self._executors = Selection(options)
         self._hold_inputs = True
-        self._warned: set[Refusal] = set()
+        self._warned: set[FallbackReason] = set()
 
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rejections: Rejections = ()
-        exchanges = None
+        collectives = None
         for entry in self.entries:
             try:
                 found = entry.prologue(fn, args, kwargs)
@@ -67,17 +68,17 @@ class Cache:
                 rejections += ((entry, found),)
                 continue
             inputs, objects = found
-            if entry.direct and not exchanges:
+            if entry.direct and not collectives:
                 try:
                     outputs = entry.run.function(*inputs)
                 except Exception as error:
                     outputs = entry.run.failed(error)
-            elif (outputs := entry.attempt(inputs, exchanges)) is None:
-                refusal = Refusal("it checks values under saved-tensor hooks", None)
-                return self._in_eager(refusal, fn, args, kwargs, exchanges)
+            elif (outputs := entry.attempt(inputs, collectives)) is None:
+                fallback = FallbackReason("it checks values under saved-tensor hooks", None)
+                return self._in_eager(fallback, fn, args, kwargs, collectives)
             if type(outputs) is Failure:
                 rejections += ((entry, outputs),)
-                exchanges = outputs.exchanges or exchanges
+                collectives = outputs.collectives or collectives
                 continue
             result = entry.epilogue(*objects + outputs)
             self.hits += 1
@@ -87,36 +88,41 @@ class Cache:
             return result
         if is_disabled():
             return fn(*args, **kwargs)
-        for entry in self.refusals:
-            if entry.refusal and type(_admit(entry, fn, args, kwargs)) is tuple:
-                return self._in_eager(entry.refusal, fn, args, kwargs, exchanges)
-        if len(self.entries) + len(self.refusals) >= MAX_ENTRIES:
-            limit = Refusal(f"it has been recorded {MAX_ENTRIES} times; explain() says why", None)
-            return self._in_eager(limit, fn, args, kwargs, exchanges)
-        return self._record(fn, args, kwargs, rejections, exchanges)
+        for entry in self.fallback_entries:
+            if entry.fallback and type(_admit(entry, fn, args, kwargs)) is tuple:
+                return self._in_eager(entry.fallback, fn, args, kwargs, collectives)
+        if len(self.entries) + len(self.fallback_entries) >= MAX_ENTRIES:
+            limit = FallbackReason(f"it has been recorded {MAX_ENTRIES} times; explain() says why", None)
+            return self._in_eager(limit, fn, args, kwargs, collectives)
+        return self._record(fn, args, kwargs, rejections, collectives)
 
     def _in_eager(
-        self, refusal: Refusal, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], exchanges: Exchanges | None
+        self,
+        fallback: FallbackReason,
+        fn: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        collectives: CollectiveLog | None,
     ) -> Any:
         if self.options.strict:
-            raise self._error(refusal)
-        with exchanges.rewound().while_behind() if exchanges else nullcontext():
+            raise self._error(fallback)
+        with collectives.rewound().while_behind() if collectives else nullcontext():
             result = fn(*args, **kwargs)
-        self._fell_back(refusal)
+        self._fell_back(fallback)
         return result
 
-    def _error(self, refusal: Refusal) -> TraceError:
-        return TraceError(f"{self.name} cannot be compiled: {refusal}")
+    def _error(self, fallback: FallbackReason) -> TraceError:
+        return TraceError(f"{self.name} cannot be compiled: {fallback}")
 
-    def _fell_back(self, refusal: Refusal) -> None:
+    def _fell_back(self, fallback: FallbackReason) -> None:
         self.fallbacks += 1
         self.last = None
-        if refusal not in self._warned:
-            self._warned.add(refusal)
-            self.history.append(f"ran in eager: {refusal}")
-            log.info("%s", message := f"{self.name} runs in eager: {refusal}")
-            if refusal.location:
-                warnings.warn_explicit(message, FallbackWarning, refusal.location.file, refusal.location.line)
+        if fallback not in self._warned:
+            self._warned.add(fallback)
+            self.history.append(f"ran in eager: {fallback}")
+            log.info("%s", message := f"{self.name} runs in eager: {fallback}")
+            if fallback.location:
+                warnings.warn_explicit(message, FallbackWarning, fallback.location.file, fallback.location.line)
             else:
                 warnings.warn(message, FallbackWarning, stacklevel=5)
 
@@ -126,23 +132,23 @@ class Cache:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         rejections: Rejections,
-        exchanges: Exchanges | None,
+        collectives: CollectiveLog | None,
     ) -> Any:
         self.sizes_seen.unsteady.update(why.location for _, why in rejections if type(why) is Failure and why.location)
         # The entry that got furthest differs least. What it saw has to be looked at before the call changes it.
         nearest = max(rejections, key=_progress, default=None)
         reason, started = reasons.why(*nearest, fn, args, kwargs) if nearest else "first call", time.perf_counter()
         log.info("recording %s: %s", self.name, reason)
-        recorder = Recorder(strict=self.options.strict, history=self.sizes_seen)
-        if exchanges:
-            recorder.builder.around = exchanges.rewound().while_behind
+        recorder = Recorder(strict=self.options.strict, profile=self.sizes_seen)
+        if collectives:
+            recorder.builder.around = collectives.rewound().while_behind
         try:
             result = recorder.run(fn, args, kwargs)
             recording = recorder.finish(result)
         except BaseException as error:
             # Cleanup code that was not meant to run yet may have raised over the Stopped.
-            if recorder.strict and recorder.refusal and isinstance(error, (Stopped, Exception)):
-                raise self._error(recorder.refusal) from None
+            if recorder.strict and recorder.fallback and isinstance(error, (Stopped, Exception)):
+                raise self._error(recorder.fallback) from None
             exceptions.blame(error, None)
             raise
         finally:
@@ -150,11 +156,11 @@ class Cache:
         recorded = time.perf_counter()
         with without_collecting():
             entry = self._compile(recording, rejections)
-        if entry.refusal:
+        if entry.fallback:
             if self.options.strict:
-                raise self._error(entry.refusal)
-            self.refusals += (entry,)
-            self._fell_back(entry.refusal)
+                raise self._error(entry.fallback)
+            self.fallback_entries += (entry,)
+            self._fell_back(entry.fallback)
             return result
         self.entries = (entry, *self.entries)
         self.history.append(f"recorded: {reason}")
@@ -177,18 +183,18 @@ class Cache:
             ):
                 self.entries = tuple(entry for entry in self.entries if entry is not failed)
                 return Entry(
-                    recording, None, Refusal(f"its compiled code failed with {failure.error}", failure.location)
+                    recording, None, FallbackReason(f"its compiled code failed with {failure.error}", failure.location)
                 )
         entry = self._build(recording, recording.trace)
-        if entry.refusal and recording.trace.varying and not recording.trace.frozen:
-            self.history.append(f"kept its sizes fixed: {entry.refusal}")
+        if entry.fallback and recording.trace.varying and not recording.trace.frozen:
+            self.history.append(f"kept its sizes fixed: {entry.fallback}")
             entry = self._build(recording, replace(recording.trace, frozen=True))
         return entry
 
     def _build(self, recording: Recording, trace: Trace) -> Entry:
         forget = weakref.WeakMethod(self._stop_holding_inputs)
         try:
-            compilation = Compilation(
+            compilation = compile_trace(
                 trace,
                 self._executors,
                 self.options.passes,
@@ -203,7 +209,9 @@ class Cache:
                 raise
             log.debug("compiling %s failed", self.name, exc_info=True)
             where = next((node.location for node in trace.nodes), None)
-            return Entry(recording, None, Refusal(f"compiling it failed with {type(error).__name__}: {error}", where))
+            return Entry(
+                recording, None, FallbackReason(f"compiling it failed with {type(error).__name__}: {error}", where)
+            )
 
     def _stop_holding_inputs(self) -> None:
         self._hold_inputs, self.entries = False, ()
@@ -223,4 +231,4 @@ def _progress(rejection: tuple[Entry, Any]) -> float:
 
 
 def _as_recorded(source: Trace) -> str:
-    return str(specialise(source, None))
+    return str(specialize_trace(source, None))

@@ -6,17 +6,19 @@ from functools import cached_property
 from types import TracebackType
 from typing import Any, NamedTuple
 
-from jitcore import _torch, codegen, streams
+from jitcore import _torch
 from jitcore.compiler import Linker, Revocable
+from jitcore.compiler.compilation import Compilation
 from jitcore.errors import KernelWarning
-from jitcore.frontend import Recording, Refusal
+from jitcore.frontend import FallbackReason, Recording
 from jitcore.interpreter import exceptions
-from jitcore.ir import checks, prims, rnn
+from jitcore.ir import checks, codegen, prims, rnn, streams, traits
 from jitcore.ir.printer import Printer
 from jitcore.ir.trace import Location, Node, Trace
-from jitcore.runtime import undo
-from jitcore.runtime.collectives import Exchanges
-from jitcore.runtime.compilation import Compilation
+from jitcore.ir.traits import Trait
+from jitcore.runtime import rng
+from jitcore.runtime.rollback import undo
+from jitcore.runtime.rollback.collectives import CollectiveLog
 
 
 class Failure(NamedTuple):
@@ -25,7 +27,7 @@ class Failure(NamedTuple):
     error: str
     location: Location | None
     on_numbers: bool = False  # a guard on sizes or numbers, which the recorded trace does not show
-    exchanges: Exchanges | None = None  # the collectives that it ran, which the next attempt must not repeat
+    collectives: CollectiveLog | None = None  # the collectives that it ran, which the next attempt must not repeat
 
 
 class Executable:
@@ -33,17 +35,17 @@ class Executable:
         commits = (position for position, node in enumerate(trace.nodes) if log.commits(node))
         self.function, self.nodes = linker.link(trace, revocable=next(commits, len(trace.nodes)) if retries else 0)
         self.log, self.symbolic = log, bool(trace.varying)
-        self.saves, self.takes_exchanges = retries and log.needed, retries and log.has_exchanges
+        self.saves, self.takes_collective_log = retries and log.needed, retries and log.has_collective_log
 
-    def exchanging(self, inputs: tuple[Any, ...], exchanges: Exchanges | None) -> tuple[Any, ...] | Failure:
+    def with_collectives(self, inputs: tuple[Any, ...], collectives: CollectiveLog | None) -> tuple[Any, ...] | Failure:
         """For a trace that may fail after a collective, or that follows one which has."""
-        exchanges = exchanges or Exchanges()
-        exchanges.start()
+        collectives = collectives or CollectiveLog()
+        collectives.start()
         try:
-            outputs = self(inputs, *[exchanges] * self.takes_exchanges)
+            outputs = self(inputs, *[collectives] * self.takes_collective_log)
         finally:
-            exchanges.stop()
-        return outputs._replace(exchanges=exchanges) if isinstance(outputs, Failure) else outputs
+            collectives.stop()
+        return outputs._replace(collectives=collectives) if isinstance(outputs, Failure) else outputs
 
     def __call__(self, inputs: tuple[Any, ...], *more: Any) -> tuple[Any, ...] | Failure:
         kept = self.log.save(inputs) if self.saves else None
@@ -65,7 +67,7 @@ class Executable:
             step = error.__traceback__ and error.__traceback__.tb_next
             node = self.nodes.get(step.tb_lineno if step else 0)
             if step and node and node.location:  # show the user's line, and below it only what the op itself ran
-                error.__traceback__ = None if node.op.name.startswith("aten.") else step.tb_next
+                error.__traceback__ = None if traits.has(node, Trait.ATEN) else step.tb_next
                 exceptions.blame(error, exceptions.caller_at(*node.location, {}))
             raise
         if kept:
@@ -103,30 +105,37 @@ class SizeGuards:
 class Entry:
     """Without a compilation, it sends the calls that pass its guards to eager."""
 
-    def __init__(self, recording: Recording, compilation: Compilation | None, refusal: Refusal | None = None) -> None:
+    def __init__(
+        self, recording: Recording, compilation: Compilation | None, fallback: FallbackReason | None = None
+    ) -> None:
         self.prologue, self.guards, self.epilogue = recording.prologue, recording.guards, recording.epilogue
-        self.compilation, self.refusal = compilation, refusal or recording.refusal
+        self.compilation, self.fallback = compilation, fallback or recording.fallback
         if compilation is None:
             return
-        self.log = undo.Undo(compilation.unlowered, compilation.executed, compilation.generators, recording.has_effects)
+        self.log = undo.Undo(
+            compilation.unlowered,
+            compilation.executed,
+            rng.generators(compilation.source.devices()),
+            recording.has_effects,
+        )
         self.guard_sizes = compilation.guards and SizeGuards(compilation.guards)
         self.differentiates = any(node.observed and node.observed.tracked_results for node in compilation.source.nodes)
         if node := self.log.obstacle:
             change = "draws cuDNN's dropout" if rnn.draws_irreversibly(node) else "changes an argument"
             reason = f"{node.op} {change} in a way that could not be undone if a later check failed"
-            self.compilation, self.refusal = None, Refusal(reason, node.location)
+            self.compilation, self.fallback = None, FallbackReason(reason, node.location)
         else:
             compilation.executed = self.log.executed
             self.run = Executable(compilation.executed, compilation.linker, self.log)
             self._needs_no_care = not (
-                self.guard_sizes or self.differentiates or self.run.saves or self.run.takes_exchanges
+                self.guard_sizes or self.differentiates or self.run.saves or self.run.takes_collective_log
             )
             self._has_launched = not compilation.fusing
             self._seeds_on_host = any(node.op is prims.SEED for node in compilation.executed.nodes)
             # Whether running it takes nothing but calling its function.
             self.direct = self._needs_no_care and self._has_launched
 
-    def attempt(self, inputs: tuple[Any, ...], exchanges: Exchanges | None) -> tuple[Any, ...] | Failure | None:
+    def attempt(self, inputs: tuple[Any, ...], collectives: CollectiveLog | None) -> tuple[Any, ...] | Failure | None:
         """None if the call has to run in eager, since saved-tensor hooks would also see what a failed attempt saved."""
         if self.guard_sizes and (failure := self.guard_sizes(inputs)):
             return failure
@@ -137,7 +146,7 @@ class Entry:
             run = self.run_unlowered
         elif not self._has_launched or self._seeds_on_host:
             run = self._run_that_suits_a_capture()
-        return run.exchanging(inputs, exchanges) if exchanges or run.takes_exchanges else run(inputs)
+        return run.with_collectives(inputs, collectives) if collectives or run.takes_collective_log else run(inputs)
 
     def _run_that_suits_a_capture(self) -> Executable:
         """Return what to run. A capture gets eager's ops, since in it no kernel is checked and no host draws a seed."""

@@ -11,7 +11,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from jitcore.frontend import Recorder
-from jitcore.frontend.registry import lookaside
+from jitcore.frontend.lookasides.registry import lookaside
 from jitcore.options import Options
 from jitcore.runtime.cache import Cache
 
@@ -67,4 +67,4 @@ def restore(version: int, target: Any, options: dict[str, Any]) -> Any:
 @lookaside(JittedFunction.__call__)
 def _inline(rec: Recorder, fn: Any, jitted: JittedFunction, /, *args: Any, **kwargs: Any) -> Any:
     """A jitted function that another calls becomes part of the caller's trace."""
-    return rec.call(rec.shadows.attribute(jitted, "_fn"), *args, **kwargs)
+    return rec.call(rec.sources.attribute(jitted, "_fn"), *args, **kwargs)

@@ -13,7 +13,7 @@ import torch
 from jitcore import _torch
 from jitcore.frontend import kinds
 from jitcore.frontend.guards.prologue import plain_form
-from jitcore.frontend.shadows import Guard
+from jitcore.frontend.guards.sources import Guard
 from jitcore.interpreter import MISSING
 from jitcore.ir.printer import one_line
 from jitcore.ir.trace import Location

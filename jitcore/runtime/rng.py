@@ -8,23 +8,18 @@ from typing import Any
 
 import torch
 
-from jitcore import _torch, streams, user_ops
+from jitcore import _torch
+from jitcore.ir import streams, traits
 from jitcore.ir.nesting import calls, walk
-from jitcore.ir.trace import Kind, Node, Trace
-from jitcore.ir.values import Proxy, leaves
+from jitcore.ir.trace import Kind, Node
+from jitcore.ir.traits import Trait
+from jitcore.ir.values import leaves
 
 SOURCES = (torch.Generator, random.Random)
 # The state is None for a CUDA generator during a graph capture, where it can be neither read nor set.
 States = list[tuple[Any, Any]]
 # These set generators that no tensor of the trace need name.
 SEEDING = (torch.manual_seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all, torch.cuda.set_rng_state)
-# Calls of these that make no tensor, such as `item`, only read or compute numbers.
-_WITHOUT_DRAWS = ("torch.Tensor.", "operator.", "math.")
-
-
-def devices_of(trace: Trace) -> set[torch.device]:
-    values = (*trace.inputs, *(out for node in trace.nodes for out in node.outputs))
-    return {value.device for value in values if isinstance(value, Proxy)}
 
 
 def generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
@@ -34,17 +29,16 @@ def generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
 
 def _may_draw_anywhere(node: Node) -> bool:
     """Return whether a node is a custom op or a call that was not lowered, and so could use any generator."""
-    if node.op.name.startswith("torch.ops."):
+    if traits.has(node, Trait.CUSTOM):
         return True
     if node.op.kind is not Kind.OPAQUE or not node.observed or node.op.fn in (streams.order, streams.switch):
         return False
-    makes_tensors = node.writes or any(isinstance(out, Proxy) for out in node.outputs)
-    return bool(makes_tensors) or not node.op.name.startswith(_WITHOUT_DRAWS)
+    return not traits.only_computes_numbers(node)
 
 
 def _devices_drawn_on(nodes: Iterable[Node]) -> Iterator[torch.device]:
     for node in (node for node in walk(nodes) if node.op.random and not node.op.bodies):
-        if not isinstance(node.op.fn, _torch.OpOverload) or user_ops.draws(node.op.fn, node.args, node.kwargs):
+        if not isinstance(node.op.fn, _torch.OpOverload) or traits.draws(node.op.fn, node.args, node.kwargs):
             yield from (value.device for value in (*node.writes, *node.outputs[:1]))
             yield from (leaf for leaf in leaves(node.args) if type(leaf) is torch.device)
 

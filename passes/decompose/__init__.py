@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import torch
 
-from jitcore import _torch
-from jitcore.executors.machines import Machine
-from jitcore.ir import layout, prims
+from jitcore.ir import layout, prims, traits
 from jitcore.ir.sizes import Undecided, below
 from jitcore.ir.trace import Kind, Node, Trace, is_view
+from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, leaves
+from jitcore.kernel.machines import Machine
 from jitcore.passes.dead_code import dead_code
 from jitcore.passes.decompose import (  # noqa: F401  (they fill RULES)
     activations,
@@ -26,7 +26,7 @@ from jitcore.passes.decompose import (  # noqa: F401  (they fill RULES)
     reductions,
 )
 from jitcore.passes.decompose.foreach import per_tensor
-from jitcore.passes.decompose.terms import RULES, Decline, Emitter, Rule
+from jitcore.passes.decompose.terms import RULES, Decline, PrimBuilder, Rule
 from jitcore.passes.overwrites import overwrites
 
 Machines = Callable[[torch.device], Machine | None]
@@ -35,11 +35,7 @@ Machines = Callable[[torch.device], Machine | None]
 def _claimed(node: Node, machines: Machines) -> Machine | None:
     """Return the machine that a node can be fused for, or None if it has to stay as it is."""
     tensors = (*node.inputs, *node.outputs)
-    if (
-        node.op.kind is not Kind.LIBRARY
-        or not node.op.name.startswith("aten.")
-        or len({t.device for t in tensors}) != 1
-    ):
+    if node.op.kind is not Kind.LIBRARY or not traits.has(node, Trait.ATEN) or len({t.device for t in tensors}) != 1:
         return None
     if any(isinstance(leaf, (torch.Tensor, complex)) for leaf in leaves((node.args, node.kwargs))):
         return None
@@ -67,15 +63,15 @@ def _as_views(node: Node, bases: dict[Proxy, Proxy]) -> list[Node] | None:
 
 
 def _by_rule(node: Node, trace: Trace, rules: dict[str, Rule], machine: Machine) -> list[Node] | None:
-    name = _torch.schema(node.op.fn).name.removeprefix("aten::")
-    in_place = name not in rules and name.endswith("_") and node.writes == node.args[:1]
+    name = traits.name(node)
+    in_place = name not in rules and traits.has(node, Trait.IN_PLACE) and node.writes == node.args[:1]
     rule = rules.get(name[:-1] if in_place else name)
     if rule is None or any(layout.may_overlap(*t.layout) for t in (*node.outputs, *node.writes)):
         return None
     if any(t in node.writes for t in leaves(node.kwargs)) or any(out.offset != 0 for out in node.outputs):
         return None
     try:
-        return Emitter(node, name, trace.names, in_place, machine).apply(rule)
+        return PrimBuilder(node, name, trace.names, in_place, machine).apply(rule)
     except (Decline, Undecided):
         return None
 

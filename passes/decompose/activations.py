@@ -6,24 +6,24 @@ import math
 from typing import Any
 
 from jitcore.passes.decompose.pointwise import clamp, define
-from jitcore.passes.decompose.terms import RULES, Emitter, Term, require, rounded, rule
+from jitcore.passes.decompose.terms import RULES, PrimBuilder, TensorExpr, require, rounded, rule
 
 _KAPPA, _BETA = 0.044715, math.sqrt(2 / math.pi)
 
 
-def sigmoid(x: Term) -> Term:
+def sigmoid(x: TensorExpr) -> TensorExpr:
     return 1 / (1 + (-x).exp())
 
 
-def _gelu_inner(x: Term) -> Term:
+def _gelu_inner(x: TensorExpr) -> TensorExpr:
     return (_BETA * (x + _KAPPA * (x * x * x))).tanh()
 
 
-def _gelu(x: Term, *, approximate: str = "none") -> Term:
+def _gelu(x: TensorExpr, *, approximate: str = "none") -> TensorExpr:
     return 0.5 * x * (1 + (_gelu_inner(x) if approximate == "tanh" else (x * math.sqrt(0.5)).erf()))
 
 
-def _gelu_backward(grad: Term, x: Term, *, approximate: str = "none") -> Term:
+def _gelu_backward(grad: TensorExpr, x: TensorExpr, *, approximate: str = "none") -> TensorExpr:
     if approximate == "tanh":
         inner = _gelu_inner(x)
         return grad * (0.5 * (1 + inner) + 0.5 * x * (1 - inner * inner) * (_BETA * (1 + 3 * _KAPPA * (x * x))))
@@ -31,27 +31,29 @@ def _gelu_backward(grad: Term, x: Term, *, approximate: str = "none") -> Term:
     return grad * (0.5 * (1 + (x * math.sqrt(0.5)).erf()) + x * density)
 
 
-def _silu_backward(grad: Term, x: Term) -> Term:
+def _silu_backward(grad: TensorExpr, x: TensorExpr) -> TensorExpr:
     gate = sigmoid(x)
     return grad * gate * (1 + x * (1 - gate))
 
 
-def _mish_backward(grad: Term, x: Term) -> Term:
+def _mish_backward(grad: TensorExpr, x: TensorExpr) -> TensorExpr:
     gate = x.exp().log1p().tanh()
     return grad * (gate + x * sigmoid(x) * (1 - gate * gate))
 
 
-def _softplus_backward(grad: Term, x: Term, beta: float, threshold: float) -> Term:
+def _softplus_backward(grad: TensorExpr, x: TensorExpr, beta: float, threshold: float) -> TensorExpr:
     z = (x * beta).exp()
     return (x * beta > threshold).where(grad, grad * z / (z + 1))
 
 
-def _elu_backward(grad: Term, alpha: float, scale: float, input_scale: float, is_result: bool, x: Term) -> Term:
+def _elu_backward(
+    grad: TensorExpr, alpha: float, scale: float, input_scale: float, is_result: bool, x: TensorExpr
+) -> TensorExpr:
     slope = x + alpha * scale if is_result else (x * input_scale).exp() * (alpha * scale)
     return (x <= 0).where(grad * input_scale * slope, grad * scale)
 
 
-def _hardtanh(x: Term, low: Any = -1, high: Any = 1) -> Term:
+def _hardtanh(x: TensorExpr, low: Any = -1, high: Any = 1) -> TensorExpr:
     return clamp(x, low, high)
 
 
@@ -82,47 +84,47 @@ define(
 )
 
 
-def _exact(x: Term, *bounds: Any) -> None:
+def _exact(x: TensorExpr, *bounds: Any) -> None:
     # Whether eager rounds a bound to a half type before comparing depends on the device.
     require(x.dtype.is_floating_point and all(rounded(bound, x.dtype) == bound for bound in bounds))
 
 
 @rule("threshold")
-def _threshold(e: Emitter, x: Term, threshold: Any, value: Any) -> Term:
+def _threshold(e: PrimBuilder, x: TensorExpr, threshold: Any, value: Any) -> TensorExpr:
     _exact(x, threshold)
     return (x <= threshold).where(value, x)
 
 
 @rule("threshold_backward")
-def _threshold_backward(e: Emitter, grad: Term, x: Term, threshold: Any) -> Term:
+def _threshold_backward(e: PrimBuilder, grad: TensorExpr, x: TensorExpr, threshold: Any) -> TensorExpr:
     _exact(x, threshold)
     return (x <= threshold).where(0, grad)
 
 
 @rule("hardtanh_backward")
-def _hardtanh_backward(e: Emitter, grad: Term, x: Term, low: Any, high: Any) -> Term:
+def _hardtanh_backward(e: PrimBuilder, grad: TensorExpr, x: TensorExpr, low: Any, high: Any) -> TensorExpr:
     _exact(x, low, high)
     return ((x <= low) | (x >= high)).where(0, grad)
 
 
 @rule("native_dropout_backward")
-def _dropout_backward(e: Emitter, grad: Term, mask: Term, scale: float) -> Term:
+def _dropout_backward(e: PrimBuilder, grad: TensorExpr, mask: TensorExpr, scale: float) -> TensorExpr:
     return grad.wide() * mask.to(grad.wide().dtype) * scale
 
 
-def _halves(x: Term, dim: int) -> tuple[Term, Term]:
+def _halves(x: TensorExpr, dim: int) -> tuple[TensorExpr, TensorExpr]:
     half = x.shape[dim] // 2
     return x.narrow(dim, 0, half).wide(), x.narrow(dim, half, half).wide()
 
 
 @rule("glu")
-def _glu(e: Emitter, x: Term, dim: int = -1) -> Term:
+def _glu(e: PrimBuilder, x: TensorExpr, dim: int = -1) -> TensorExpr:
     value, gate = _halves(x, dim % x.ndim)
     return value * sigmoid(gate)
 
 
 @rule("glu_backward")
-def _glu_backward(e: Emitter, grad: Term, x: Term, dim: int) -> Term:
+def _glu_backward(e: PrimBuilder, grad: TensorExpr, x: TensorExpr, dim: int) -> TensorExpr:
     value, gate = _halves(x, dim % x.ndim)
     opened, grad = sigmoid(gate), grad.wide()
     return RULES["cat"](e, [opened * grad, (1 - opened) * opened * grad * value], dim)

@@ -13,7 +13,7 @@ from jitcore.ir import prims
 from jitcore.ir.sizes import Expression, Formula
 from jitcore.ir.values import Proxy
 from jitcore.passes.decompose.pointwise import elementwise, term
-from jitcore.passes.decompose.terms import Emitter, Term, require, rounded, rule
+from jitcore.passes.decompose.terms import PrimBuilder, TensorExpr, require, rounded, rule
 
 
 def takes_reciprocals(result: Proxy) -> bool:
@@ -27,8 +27,8 @@ def _reciprocal(number: Any) -> Any:
     return 1.0 / number if number else math.copysign(math.inf, number)
 
 
-def _divide(a: Any, b: Any) -> Term:
-    return (a if isinstance(a, Term) else rounded(a, b.dtype)) / b
+def _divide(a: Any, b: Any) -> TensorExpr:
+    return (a if isinstance(a, TensorExpr) else rounded(a, b.dtype)) / b
 
 
 def _is_power_of_two(number: Any) -> bool:
@@ -38,24 +38,24 @@ def _is_power_of_two(number: Any) -> bool:
 
 def _is_safe_divisor(b: Any) -> bool:
     """Eager raises on integer division by zero, and a kernel could not."""
-    return b > 0 if isinstance(b, Expression) else not isinstance(b, Term) and b not in (0, -1)
+    return b > 0 if isinstance(b, Expression) else not isinstance(b, TensorExpr) and b not in (0, -1)
 
 
-def _fmod(a: Any, b: Any) -> Term:
-    require(isinstance(a, Term) and (a.dtype.is_floating_point or _is_safe_divisor(b)))
+def _fmod(a: Any, b: Any) -> TensorExpr:
+    require(isinstance(a, TensorExpr) and (a.dtype.is_floating_point or _is_safe_divisor(b)))
     return a.fmod(b)
 
 
-def _signs_differ(rest: Term, b: Any) -> Term:
+def _signs_differ(rest: TensorExpr, b: Any) -> TensorExpr:
     return rest.ne(0) & (rest < 0).ne(term(b, rest) < 0)
 
 
-def _remainder(a: Any, b: Any) -> Term:
+def _remainder(a: Any, b: Any) -> TensorExpr:
     rest = _fmod(a, b)
     return _signs_differ(rest, b).where(rest + b, rest)
 
 
-def _floor_divide(a: Term, b: Any) -> Term:
+def _floor_divide(a: TensorExpr, b: Any) -> TensorExpr:
     rest = _fmod(a, b)
     if not a.dtype.is_floating_point:
         return a.quotient(b) - _signs_differ(rest, b).to(a.dtype)
@@ -65,10 +65,10 @@ def _floor_divide(a: Term, b: Any) -> Term:
 
 
 @rule("div", "floor_divide", "remainder", "fmod")
-def _division(e: Emitter, a: Any, b: Any, *, rounding_mode: str | None = None, divides: bool = False) -> Any:
+def _division(e: PrimBuilder, a: Any, b: Any, *, rounding_mode: str | None = None, divides: bool = False) -> Any:
     """`divides` is set for the foreach kernels that divide by numbers on CUDA too."""
     name = e.name.rstrip("_")
-    multiplies = takes_reciprocals(e.out) and not (isinstance(b, Term) or divides)
+    multiplies = takes_reciprocals(e.out) and not (isinstance(b, TensorExpr) or divides)
     if name == "div" and rounding_mode is None:
         if multiplies:
             return elementwise(lambda a, b: a * b, floats=True, wide=False)(e, a, _reciprocal(b))
@@ -88,7 +88,7 @@ def _division(e: Emitter, a: Any, b: Any, *, rounding_mode: str | None = None, d
     return elementwise(formula[rounding_mode or name])(e, a, b)
 
 
-def _truncating(a: Term, b: Any) -> Term:
+def _truncating(a: TensorExpr, b: Any) -> TensorExpr:
     if a.dtype.is_floating_point:
         return (a / b).trunc()
     require(_is_safe_divisor(b))

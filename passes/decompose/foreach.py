@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from jitcore import _torch
-from jitcore.ir import layout
+from jitcore.ir import layout, traits
 from jitcore.ir.sizes import hints
 from jitcore.ir.trace import Kind, Node, Op
+from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy
 
 _RENAMED = {"norm": "linalg_vector_norm"}
@@ -24,9 +24,9 @@ def _takes_one_kernel(tensors: list[Proxy]) -> bool:
 
 def per_tensor(node: Node) -> list[Node] | None:
     """The nodes are only for the rules to read, which go by an op's name and not by its overload."""
-    if not node.op.name.startswith("aten._foreach_"):
+    if not traits.has(node, Trait.FOREACH):
         return None
-    name = _torch.schema(node.op.fn).name.removeprefix("aten::_foreach_")
+    name = traits.name(node).removeprefix("_foreach_")
     packet = getattr(torch.ops.aten, _RENAMED.get(name, name), None)
     args: Any = node.args
     kwargs = node.kwargs

@@ -10,29 +10,29 @@ import torch
 
 from jitcore.ir.sizes import divides
 from jitcore.passes.decompose.losses import MEAN, NONE
-from jitcore.passes.decompose.terms import Emitter, Rule, Term, as_element, require, rounded, rule
+from jitcore.passes.decompose.terms import PrimBuilder, Rule, TensorExpr, as_element, require, rounded, rule
 
 # Rules that check their indices at run time.
 CHECKING: dict[str, Rule] = {}
 _MAX_PIECES = 8
 
 
-def _embed(e: Emitter, x: Term, rest: Any, starts: Sequence[int]) -> Term:
-    rest = rest.proxy if isinstance(rest, Term) else rounded(as_element(rest, x.dtype), x.dtype)
+def _embed(e: PrimBuilder, x: TensorExpr, rest: Any, starts: Sequence[int]) -> TensorExpr:
+    rest = rest.proxy if isinstance(rest, TensorExpr) else rounded(as_element(rest, x.dtype), x.dtype)
     return e.emit("embed", x.proxy, rest, e.out.shape, tuple(starts))
 
 
-def _along(e: Emitter, dim: int, start: int) -> list[int]:
+def _along(e: PrimBuilder, dim: int, start: int) -> list[int]:
     return [start * (d == dim % e.out.ndim) for d in range(e.out.ndim)]
 
 
-def _with_unit(x: Term, dim: int) -> Term:
+def _with_unit(x: TensorExpr, dim: int) -> TensorExpr:
     dim %= x.ndim + 1
     return x.reshape([*x.shape[:dim], 1, *x.shape[dim:]])
 
 
 @rule("cat", "stack")
-def _cat(e: Emitter, pieces: list[Term], dim: int = 0) -> Term:
+def _cat(e: PrimBuilder, pieces: list[TensorExpr], dim: int = 0) -> TensorExpr:
     require(len(pieces) <= _MAX_PIECES)
     pieces = [(_with_unit(piece, dim) if e.name == "stack" else piece).to(e.out.dtype) for piece in pieces]
     result: Any = 0
@@ -42,13 +42,15 @@ def _cat(e: Emitter, pieces: list[Term], dim: int = 0) -> Term:
 
 
 @rule("constant_pad_nd")
-def _pad(e: Emitter, x: Term, pad: list[int], value: Any = 0) -> Term:
+def _pad(e: PrimBuilder, x: TensorExpr, pad: list[int], value: Any = 0) -> TensorExpr:
     require(all(amount >= 0 for amount in pad))
     return _embed(e, x, value, [*[0] * (x.ndim - len(pad) // 2), *pad[::2][::-1]])
 
 
 @rule("slice_backward")
-def _slice_backward(e: Emitter, grad: Term, sizes: Any, dim: int, start: int, end: int, step: int) -> Term:
+def _slice_backward(
+    e: PrimBuilder, grad: TensorExpr, sizes: Any, dim: int, start: int, end: int, step: int
+) -> TensorExpr:
     start, dim = start if start >= 0 else max(start + sizes[dim], 0), dim % grad.ndim
     if step == 1:
         return _embed(e, grad, 0, _along(e, dim, start))
@@ -60,17 +62,17 @@ def _slice_backward(e: Emitter, grad: Term, sizes: Any, dim: int, start: int, en
 
 
 @rule("select_backward")
-def _select_backward(e: Emitter, grad: Term, sizes: Any, dim: int, index: int) -> Term:
+def _select_backward(e: PrimBuilder, grad: TensorExpr, sizes: Any, dim: int, index: int) -> TensorExpr:
     return _embed(e, _with_unit(grad, dim), 0, _along(e, dim, index if index >= 0 else index + sizes[dim]))
 
 
-def _take(e: Emitter, x: Term, index: Term, dim: int, *, wraps: bool = False) -> Term:
+def _take(e: PrimBuilder, x: TensorExpr, index: TensorExpr, dim: int, *, wraps: bool = False) -> TensorExpr:
     require(index.dtype in (torch.int32, torch.int64) and x.ndim and x.shape[dim] > 1)
     checked = e.emit("in_range", index.to(torch.int64).proxy, -x.shape[dim] * wraps, x.shape[dim])
     return e.emit("take", x.proxy, checked.proxy, dim % x.ndim)
 
 
-def _take_rows(e: Emitter, x: Term, index: Term, dim: int, *, wraps: bool = False) -> Term:
+def _take_rows(e: PrimBuilder, x: TensorExpr, index: TensorExpr, dim: int, *, wraps: bool = False) -> TensorExpr:
     """Dimension `dim` of `x` gives way to the dimensions of `index`."""
     after = x.shape[dim + 1 :]
     spread = x.reshape([*x.shape[: dim + 1], *[1] * (index.ndim - 1), *after])
@@ -78,38 +80,40 @@ def _take_rows(e: Emitter, x: Term, index: Term, dim: int, *, wraps: bool = Fals
 
 
 @rule("embedding", table=CHECKING)
-def _embedding(e: Emitter, table: Term, index: Term, *options: Any) -> Term:
+def _embedding(e: PrimBuilder, table: TensorExpr, index: TensorExpr, *options: Any) -> TensorExpr:
     return _take_rows(e, table, index, 0)
 
 
 @rule("index_select", table=CHECKING)
-def _index_select(e: Emitter, x: Term, dim: int, index: Term) -> Term:
+def _index_select(e: PrimBuilder, x: TensorExpr, dim: int, index: TensorExpr) -> TensorExpr:
     require(x.ndim)
     return _take_rows(e, x, index, dim % x.ndim)
 
 
 @rule("index", table=CHECKING)
-def _index(e: Emitter, x: Term, indices: list[Any]) -> Term:
+def _index(e: PrimBuilder, x: TensorExpr, indices: list[Any]) -> TensorExpr:
     given = [dim for dim, index in enumerate(indices) if index is not None]
     require(len(given) == 1)
     return _take_rows(e, x, indices[given[0]], given[0], wraps=True)
 
 
 @rule("gather", table=CHECKING)
-def _gather(e: Emitter, x: Term, dim: int, index: Term, *, sparse_grad: bool = False) -> Term:
+def _gather(e: PrimBuilder, x: TensorExpr, dim: int, index: TensorExpr, *, sparse_grad: bool = False) -> TensorExpr:
     require(x.ndim == index.ndim > 0)
     shape = [x.shape[d] if d == dim % x.ndim else size for d, size in enumerate(index.shape)]
     return _take(e, x if tuple(shape) == x.shape else x.view(shape, x.proxy.strides), index, dim)
 
 
-def _targets(x: Term, target: Term, ignored: int) -> tuple[Term, Term]:
+def _targets(x: TensorExpr, target: TensorExpr, ignored: int) -> tuple[TensorExpr, TensorExpr]:
     require(x.ndim == 2)
     target = target.to(torch.int64).reshape([x.shape[0], 1])
     return target, target.ne(ignored)
 
 
 @rule("nll_loss_forward", table=CHECKING)
-def _nll_loss(e: Emitter, x: Term, target: Term, weight: Any, reduction: int, ignored: int) -> tuple[Term, Term]:
+def _nll_loss(
+    e: PrimBuilder, x: TensorExpr, target: TensorExpr, weight: Any, reduction: int, ignored: int
+) -> tuple[TensorExpr, TensorExpr]:
     require(weight is None)
     target, counted = _targets(x, target, ignored)
     loss = counted.where(-_take(e, x, counted.where(target, 0), 1).wide(), 0)
@@ -121,8 +125,15 @@ def _nll_loss(e: Emitter, x: Term, target: Term, weight: Any, reduction: int, ig
 
 @rule("nll_loss_backward")
 def _nll_loss_backward(
-    e: Emitter, grad: Term, x: Term, target: Term, weight: Any, reduction: int, ignored: int, total: Term
-) -> Term:
+    e: PrimBuilder,
+    grad: TensorExpr,
+    x: TensorExpr,
+    target: TensorExpr,
+    weight: Any,
+    reduction: int,
+    ignored: int,
+    total: TensorExpr,
+) -> TensorExpr:
     require(weight is None)
     target, counted = _targets(x, target, ignored)
     grad = grad.wide() / total.wide() if reduction == MEAN else grad.wide().reshape([grad.proxy.numel, 1])

@@ -7,21 +7,23 @@ from typing import Any
 import torch
 
 from jitcore.passes.decompose.reductions import moments
-from jitcore.passes.decompose.terms import Emitter, Term, require, rule
+from jitcore.passes.decompose.terms import PrimBuilder, TensorExpr, require, rule
 
 
-def _affine(y: Term, weight: Any, bias: Any) -> Term:
+def _affine(y: TensorExpr, weight: Any, bias: Any) -> TensorExpr:
     y = y if weight is None else y * weight.to(y.dtype)
     return y if bias is None else y + bias.to(y.dtype)
 
 
-def _normalise(x: Term, dims: list[int], eps: float, *, whole_rows: bool = True) -> tuple[Term, Term, Term, Term]:
+def _normalise(
+    x: TensorExpr, dims: list[int], eps: float, *, whole_rows: bool = True
+) -> tuple[TensorExpr, TensorExpr, TensorExpr, TensorExpr]:
     mean, centred, squares = moments(x.wide(), dims, whole_rows=whole_rows)
     scale = (squares / x.count(dims) + eps).rsqrt()
     return centred * scale, mean, scale, squares
 
 
-def _input_gradient(grad: Term, normal: Term, scale: Term, dims: list[int]) -> Term:
+def _input_gradient(grad: TensorExpr, normal: TensorExpr, scale: TensorExpr, dims: list[int]) -> TensorExpr:
     """`grad` is the gradient of the normalised values."""
     return (grad - grad.mean(dims, whole_rows=True) - normal * (grad * normal).mean(dims, whole_rows=True)) * scale
 
@@ -30,20 +32,28 @@ def _masked(mask: list[bool], *results: Any) -> tuple[Any, ...]:
     return tuple(result if wanted else None for wanted, result in zip(mask, results))
 
 
-def _trailing(x: Term, shape: Any) -> tuple[list[int], list[int]]:
+def _trailing(x: TensorExpr, shape: Any) -> tuple[list[int], list[int]]:
     split = x.ndim - len(shape)
     return list(range(split)), list(range(split, x.ndim))
 
 
 @rule("native_layer_norm")
-def _layer_norm(e: Emitter, x: Term, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+def _layer_norm(e: PrimBuilder, x: TensorExpr, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
     normal, mean, scale, _ = _normalise(x, _trailing(x, shape)[1], eps)
     return _affine(normal, weight, bias), mean, scale
 
 
 @rule("native_layer_norm_backward")
 def _layer_norm_backward(
-    e: Emitter, grad: Term, x: Term, shape: Any, mean: Term, scale: Term, weight: Any, bias: Any, mask: Any
+    e: PrimBuilder,
+    grad: TensorExpr,
+    x: TensorExpr,
+    shape: Any,
+    mean: TensorExpr,
+    scale: TensorExpr,
+    weight: Any,
+    bias: Any,
+    mask: Any,
 ) -> Any:
     rows, dims = _trailing(x, shape)
     grad = grad.wide()
@@ -54,7 +64,7 @@ def _layer_norm_backward(
 
 
 @rule("_fused_rms_norm")
-def _rms_norm(e: Emitter, x: Term, shape: Any, weight: Any, eps: float | None) -> Any:
+def _rms_norm(e: PrimBuilder, x: TensorExpr, shape: Any, weight: Any, eps: float | None) -> Any:
     x = x.wide()
     scale = (
         (x * x).mean(_trailing(x, shape)[1], whole_rows=True) + (torch.finfo(x.dtype).eps if eps is None else eps)
@@ -63,7 +73,9 @@ def _rms_norm(e: Emitter, x: Term, shape: Any, weight: Any, eps: float | None) -
 
 
 @rule("_fused_rms_norm_backward")
-def _rms_norm_backward(e: Emitter, grad: Term, x: Term, shape: Any, scale: Term, weight: Any, mask: Any) -> Any:
+def _rms_norm_backward(
+    e: PrimBuilder, grad: TensorExpr, x: TensorExpr, shape: Any, scale: TensorExpr, weight: Any, mask: Any
+) -> Any:
     rows, dims = _trailing(x, shape)
     grad = grad.wide()
     normal, scaled = x.wide() * scale, _affine(grad, weight, None)
@@ -83,29 +95,29 @@ def _by_group(x: Any, groups: int, rank: int) -> Any:
     )
 
 
-def _ungrouped(y: Term, like: Term) -> Term:
+def _ungrouped(y: TensorExpr, like: TensorExpr) -> TensorExpr:
     """Back to one dimension of channels, through a copy whose layout allows that view."""
     strides = like.proxy.strides
     grouped = (strides[0], strides[1] * y.shape[2], *strides[1:])
-    return y.emitter.emit("copy", y.proxy, y.shape, strides=grouped).view(like.shape, strides)
+    return y.builder.emit("copy", y.proxy, y.shape, strides=grouped).view(like.shape, strides)
 
 
 @rule("native_group_norm")
 def _group_norm(
-    e: Emitter, x: Term, weight: Any, bias: Any, n: int, channels: int, area: int, groups: int, eps: float
+    e: PrimBuilder, x: TensorExpr, weight: Any, bias: Any, n: int, channels: int, area: int, groups: int, eps: float
 ) -> Any:
     normal, mean, scale, _ = _normalise(_by_group(x, groups, x.ndim), list(range(2, x.ndim + 1)), eps)
     y = _affine(normal, _by_group(weight, groups, x.ndim), _by_group(bias, groups, x.ndim))
-    return _ungrouped(y, Term(e, e.out)), mean, scale
+    return _ungrouped(y, TensorExpr(e, e.out)), mean, scale
 
 
 @rule("native_group_norm_backward")
 def _group_norm_backward(
-    e: Emitter,
-    grad: Term,
-    x: Term,
-    mean: Term,
-    scale: Term,
+    e: PrimBuilder,
+    grad: TensorExpr,
+    x: TensorExpr,
+    mean: TensorExpr,
+    scale: TensorExpr,
     weight: Any,
     n: int,
     channels: int,
@@ -120,16 +132,24 @@ def _group_norm_backward(
     normal = (x - mean) * scale
     grad_x = _input_gradient(_affine(grad, _by_group(weight, groups, rank), None), normal, scale, dims)
     others = [0, *dims[1:]]
-    return _masked(mask, _ungrouped(grad_x, Term(e, e.out)), (grad * normal).sum(others), grad.sum(others))
+    return _masked(mask, _ungrouped(grad_x, TensorExpr(e, e.out)), (grad * normal).sum(others), grad.sum(others))
 
 
-def _by_channel(vector: Any, x: Term) -> Any:
+def _by_channel(vector: Any, x: TensorExpr) -> Any:
     return None if vector is None else vector.reshape([x.shape[1], *[1] * (x.ndim - 2)]).to(x.dtype)
 
 
 @rule("native_batch_norm")
 def _batch_norm(
-    e: Emitter, x: Term, weight: Any, bias: Any, means: Any, variances: Any, training: bool, momentum: float, eps: float
+    e: PrimBuilder,
+    x: TensorExpr,
+    weight: Any,
+    bias: Any,
+    means: Any,
+    variances: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
 ) -> Any:
     x, dims = x.wide(), [0, *range(2, x.ndim)]
     if training:
@@ -146,7 +166,7 @@ def _batch_norm(
 
 @rule("cudnn_batch_norm")
 def _cudnn_batch_norm(
-    e: Emitter, x: Term, weight: Any, bias: Any, means: Any, variances: Any, training: bool, *rest: float
+    e: PrimBuilder, x: TensorExpr, weight: Any, bias: Any, means: Any, variances: Any, training: bool, *rest: float
 ) -> Any:
     require(not training)  # cuDNN's backward needs the workspace of its own forward
     return *_batch_norm(e, x, weight, bias, means, variances, False, *rest), None
@@ -154,9 +174,9 @@ def _cudnn_batch_norm(
 
 @rule("native_batch_norm_backward")
 def _batch_norm_backward(
-    e: Emitter,
-    grad: Term,
-    x: Term,
+    e: PrimBuilder,
+    grad: TensorExpr,
+    x: TensorExpr,
     weight: Any,
     means: Any,
     variances: Any,

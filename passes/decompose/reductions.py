@@ -7,35 +7,35 @@ from typing import Any
 
 import torch
 
-from jitcore.passes.decompose.terms import RULES, Emitter, Term, require, rule
+from jitcore.passes.decompose.terms import RULES, PrimBuilder, TensorExpr, require, rule
 
 
-def _accumulating(e: Emitter, x: Term) -> Term:
+def _accumulating(e: PrimBuilder, x: TensorExpr) -> TensorExpr:
     dtype = e.out.dtype
     require(dtype is not torch.bool)
     return x.to(dtype).wide() if dtype.is_floating_point else x.to(dtype).to(torch.int64)
 
 
 @rule("sum")
-def _sum(e: Emitter, x: Term, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Term:
+def _sum(e: PrimBuilder, x: TensorExpr, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> TensorExpr:
     return _accumulating(e, x).sum(x.dims(dim))
 
 
 @rule("mean")
-def _mean(e: Emitter, x: Term, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Term:
+def _mean(e: PrimBuilder, x: TensorExpr, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> TensorExpr:
     return _accumulating(e, x).mean(x.dims(dim))
 
 
-def _comparable(x: Term) -> Term:
+def _comparable(x: TensorExpr) -> TensorExpr:
     return x.wide() if x.dtype.is_floating_point or x.dtype is torch.int64 else x.to(torch.int32)
 
 
 @rule("amax", "amin")
-def _extreme(e: Emitter, x: Term, dim: Any = None, keepdim: bool = False) -> Term:
+def _extreme(e: PrimBuilder, x: TensorExpr, dim: Any = None, keepdim: bool = False) -> TensorExpr:
     return _comparable(x).reduce(e.name, x.dims(dim))
 
 
-def _best(e: Emitter, x: Term, dim: int) -> tuple[Term, Term]:
+def _best(e: PrimBuilder, x: TensorExpr, dim: int) -> tuple[TensorExpr, TensorExpr]:
     """The extreme along a dimension, and where it first occurs."""
     x, dims = _comparable(x), x.dims(dim)
     best = x.reduce("amax" if "max" in e.name else "amin", dims, whole_rows=True)
@@ -46,23 +46,23 @@ def _best(e: Emitter, x: Term, dim: int) -> tuple[Term, Term]:
 
 
 @rule("max", "min")
-def _max(e: Emitter, x: Term, dim: Any = None, keepdim: bool = False) -> Any:
-    require(not isinstance(dim, Term))
+def _max(e: PrimBuilder, x: TensorExpr, dim: Any = None, keepdim: bool = False) -> Any:
+    require(not isinstance(dim, TensorExpr))
     return _comparable(x).reduce(f"a{e.name}", x.dims(None)) if dim is None else _best(e, x, dim)
 
 
 @rule("argmax", "argmin")
-def _argmax(e: Emitter, x: Term, dim: int | None = None, keepdim: bool = False) -> Term:
+def _argmax(e: PrimBuilder, x: TensorExpr, dim: int | None = None, keepdim: bool = False) -> TensorExpr:
     return (_best(e, x.reshape([x.proxy.numel]), 0) if dim is None else _best(e, x, dim))[1]
 
 
 @rule("any", "all")
-def _any(e: Emitter, x: Term, dim: Any = None, keepdim: bool = False) -> Term:
+def _any(e: PrimBuilder, x: TensorExpr, dim: Any = None, keepdim: bool = False) -> TensorExpr:
     require(dim != [])
     return x.to(torch.bool).to(torch.int32).reduce("amax" if e.name == "any" else "amin", x.dims(dim))
 
 
-def moments(x: Term, dims: list[int], *, whole_rows: bool = False) -> tuple[Term, Term, Term]:
+def moments(x: TensorExpr, dims: list[int], *, whole_rows: bool = False) -> tuple[TensorExpr, TensorExpr, TensorExpr]:
     """The mean, the centred values and their sum of squares, in a form that survives a large mean."""
     parts, inner, outer = x.in_parts(dims, whole_rows)
     size = parts.count(inner)
@@ -80,7 +80,7 @@ def moments(x: Term, dims: list[int], *, whole_rows: bool = False) -> tuple[Term
 
 
 @rule("var", "std", "var_mean", "std_mean")
-def _variance(e: Emitter, x: Term, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+def _variance(e: PrimBuilder, x: TensorExpr, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     require(not isinstance(dim, bool))
     dims = x.dims(dim)
     freedom = x.count(dims) - (1 if correction is None else correction)
@@ -91,7 +91,9 @@ def _variance(e: Emitter, x: Term, dim: Any = None, *, correction: Any = None, k
 
 
 @rule("linalg_vector_norm")
-def _norm(e: Emitter, x: Term, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Term:
+def _norm(
+    e: PrimBuilder, x: TensorExpr, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> TensorExpr:
     require(ord in (1, 2, math.inf, -math.inf))
     x, dims = x.to(e.out.dtype).wide(), x.dims(dim)
     if ord == 2 and x.count(dims) > 1:
@@ -100,14 +102,14 @@ def _norm(e: Emitter, x: Term, ord: Any = 2, dim: Any = None, keepdim: bool = Fa
 
 
 @rule("logsumexp")
-def _log_sum_exp(e: Emitter, x: Term, dim: Any, keepdim: bool = False) -> Term:
+def _log_sum_exp(e: PrimBuilder, x: TensorExpr, dim: Any, keepdim: bool = False) -> TensorExpr:
     x, dims = x.to(e.out.dtype).wide(), x.dims(dim)
     peak = x.reduce("amax", dims, whole_rows=True)
     peak = peak.abs().eq(math.inf).where(0, peak)
     return (x - peak).exp().sum(dims, whole_rows=True).log() + peak
 
 
-def _softmax(x: Term, dim: int, logarithm: bool) -> Term:
+def _softmax(x: TensorExpr, dim: int, logarithm: bool) -> TensorExpr:
     x, dims = x.wide(), x.dims(dim)
     shifted = x - x.reduce("amax", dims, whole_rows=True)
     weights = shifted.exp()
@@ -116,19 +118,19 @@ def _softmax(x: Term, dim: int, logarithm: bool) -> Term:
 
 
 @rule("_safe_softmax")
-def _safe_softmax(e: Emitter, x: Term, dim: int, dtype: Any = None) -> Term:
+def _safe_softmax(e: PrimBuilder, x: TensorExpr, dim: int, dtype: Any = None) -> TensorExpr:
     x = x.to(e.out.dtype).wide()
     return x.reduce("amax", x.dims(dim), whole_rows=True).eq(-math.inf).where(0, _softmax(x, dim, False))
 
 
 @rule("_softmax_backward_data")
-def _softmax_backward(e: Emitter, grad: Term, y: Term, dim: int, input_dtype: Any) -> Term:
+def _softmax_backward(e: PrimBuilder, grad: TensorExpr, y: TensorExpr, dim: int, input_dtype: Any) -> TensorExpr:
     grad, y = grad.wide(), y.wide()
     return y * (grad - (grad * y).sum(y.dims(dim), whole_rows=True))
 
 
 @rule("_log_softmax_backward_data")
-def _log_softmax_backward(e: Emitter, grad: Term, y: Term, dim: int, input_dtype: Any) -> Term:
+def _log_softmax_backward(e: PrimBuilder, grad: TensorExpr, y: TensorExpr, dim: int, input_dtype: Any) -> TensorExpr:
     grad, y = grad.wide(), y.wide()
     return grad - y.exp() * grad.sum(y.dims(dim), whole_rows=True)
 

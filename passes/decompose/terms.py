@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore.executors.machines import Machine
 from jitcore.ir import layout, prims
 from jitcore.ir.layout import Shape
 from jitcore.ir.sizes import Expression, Size, divides, hint, hints
 from jitcore.ir.trace import Kind, Node, Op, Renaming
 from jitcore.ir.values import Names, Proxy, Storage, leaves, map_leaves
+from jitcore.kernel.machines import Machine
 
-# Called with an Emitter, then the op's arguments with terms for tensors. Returns a term for each result.
+# Called with an PrimBuilder, then the op's arguments with terms for tensors. Returns a term for each result.
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 
@@ -64,21 +64,21 @@ def as_element(number: Any, dtype: torch.dtype) -> Any:
     return int(number)
 
 
-class Term:
+class TensorExpr:
     """A tensor under construction. Any pointwise primitive is a method."""
 
-    def __init__(self, emitter: Emitter, proxy: Proxy) -> None:
-        self.emitter, self.proxy = emitter, proxy
+    def __init__(self, builder: PrimBuilder, proxy: Proxy) -> None:
+        self.builder, self.proxy = builder, proxy
         self.dtype, self.shape, self.ndim = proxy.dtype, proxy.shape, proxy.ndim
 
-    def __getattr__(self, name: str) -> Callable[..., Term]:
-        return partial(self.emitter.pointwise, name, self)
+    def __getattr__(self, name: str) -> Callable[..., TensorExpr]:
+        return partial(self.builder.pointwise, name, self)
 
-    def _forward(self, name: str, *others: Any) -> Term:
-        return self.emitter.pointwise(name, self, *others)
+    def _forward(self, name: str, *others: Any) -> TensorExpr:
+        return self.builder.pointwise(name, self, *others)
 
-    def _reflected(self, name: str, other: Any) -> Term:
-        return self.emitter.pointwise(name, other, self)
+    def _reflected(self, name: str, other: Any) -> TensorExpr:
+        return self.builder.pointwise(name, other, self)
 
     __add__, __radd__ = partialmethod(_forward, "add"), partialmethod(_reflected, "add")
     __sub__, __rsub__ = partialmethod(_forward, "sub"), partialmethod(_reflected, "sub")
@@ -89,32 +89,32 @@ class Term:
     __gt__, __ge__ = partialmethod(_forward, "gt"), partialmethod(_forward, "ge")
     __neg__, __invert__ = partialmethod(_forward, "neg"), partialmethod(_forward, "bitwise_not")
 
-    def to(self, dtype: torch.dtype) -> Term:
-        return self if dtype is self.dtype else self.emitter.emit("cast", self.proxy, dtype)
+    def to(self, dtype: torch.dtype) -> TensorExpr:
+        return self if dtype is self.dtype else self.builder.emit("cast", self.proxy, dtype)
 
-    def wide(self) -> Term:
+    def wide(self) -> TensorExpr:
         return self.to(prims.compute_dtype(self.dtype))
 
-    def where(self, a: Any, b: Any) -> Term:
+    def where(self, a: Any, b: Any) -> TensorExpr:
         """`a` where this is true, and `b` elsewhere."""
-        dtype = next(x.dtype for x in (a, b) if isinstance(x, Term))
-        return self.emitter.emit(
-            "where", self.proxy, *(x.proxy if isinstance(x, Term) else as_element(x, dtype) for x in (a, b))
+        dtype = next(x.dtype for x in (a, b) if isinstance(x, TensorExpr))
+        return self.builder.emit(
+            "where", self.proxy, *(x.proxy if isinstance(x, TensorExpr) else as_element(x, dtype) for x in (a, b))
         )
 
-    def full(self, value: Any, shape: Shape = ()) -> Term:
-        return self.emitter.full(value, self.dtype, shape)
+    def full(self, value: Any, shape: Shape = ()) -> TensorExpr:
+        return self.builder.full(value, self.dtype, shape)
 
-    def view(self, shape: Sequence[int], strides: Sequence[int], shift: Size = 0) -> Term:
-        base, name = self.proxy, self.emitter.names.fresh()
+    def view(self, shape: Sequence[int], strides: Sequence[int], shift: Size = 0) -> TensorExpr:
+        base, name = self.proxy, self.builder.names.fresh()
         out = replace(base, name=name, shape=tuple(shape), strides=tuple(strides), offset=base.offset + shift)
-        return self.emitter.append("strided", (base, *out.layout, shift), out)
+        return self.builder.append("strided", (base, *out.layout, shift), out)
 
-    def narrow(self, dim: int, start: Size, length: Size) -> Term:
+    def narrow(self, dim: int, start: Size, length: Size) -> TensorExpr:
         shape, strides = self.proxy.layout
         return self.view((*shape[:dim], length, *shape[dim + 1 :]), strides, start * strides[dim])
 
-    def reshape(self, shape: Sequence[int]) -> Term:
+    def reshape(self, shape: Sequence[int]) -> TensorExpr:
         if tuple(shape) == self.shape:
             return self
         if [n for n in shape if n != 1] == [n for n in self.shape if n != 1]:
@@ -123,10 +123,10 @@ class Term:
         contiguous = layout.contiguous_strides(self.shape)
         source = self
         if not layout.equivalent(self.shape, self.proxy.strides, contiguous):
-            source = self.emitter.emit("copy", self.proxy, self.shape, strides=contiguous)
+            source = self.builder.emit("copy", self.proxy, self.shape, strides=contiguous)
         return source.view(shape, layout.contiguous_strides(tuple(shape)))
 
-    def split(self, dim: int, parts: Size) -> Term:
+    def split(self, dim: int, parts: Size) -> TensorExpr:
         """One dimension as two, of which the outer has size `parts`."""
         require(divides(parts, self.shape[dim]))
         (shape, strides), inner = self.proxy.layout, self.shape[dim] // parts
@@ -134,20 +134,22 @@ class Term:
             (*shape[:dim], parts, inner, *shape[dim + 1 :]), (*strides[:dim], strides[dim] * inner, *strides[dim:])
         )
 
-    def reduce(self, name: str, dims: Sequence[int], *, whole_rows: bool = False) -> Term:
+    def reduce(self, name: str, dims: Sequence[int], *, whole_rows: bool = False) -> TensorExpr:
         """Keeps the reduced dimensions. With `whole_rows`, a row stays in one program, to be used again there."""
         dims = [dim for dim in dims if self.shape[dim] > 1]
         parts, inner, outer = self.in_parts(dims, whole_rows, pad=name == "sum")
         return parts.reduce_once(name, inner).reduce_once(name, outer).reshape(self.reduced_shape(dims))
 
-    def reduce_once(self, name: str, dims: Sequence[int]) -> Term:
+    def reduce_once(self, name: str, dims: Sequence[int]) -> TensorExpr:
         dims = tuple(sorted(dim for dim in dims if self.shape[dim] > 1))
-        return self.emitter.emit(name, self.proxy, dims) if dims else self
+        return self.builder.emit(name, self.proxy, dims) if dims else self
 
     def reduced_shape(self, dims: Sequence[int]) -> list[int]:
         return [1 if dim in dims else size for dim, size in enumerate(self.shape)]
 
-    def in_parts(self, dims: Sequence[int], whole_rows: bool, pad: bool = False) -> tuple[Term, list[int], list[int]]:
+    def in_parts(
+        self, dims: Sequence[int], whole_rows: bool, pad: bool = False
+    ) -> tuple[TensorExpr, list[int], list[int]]:
         """A view, the dimensions of it to reduce first, and those that are left for a second step.
 
         Each part is a run of memory, so that a kernel over the rows can also make the first step of a column sum.
@@ -168,7 +170,7 @@ class Term:
             wanted = count // shape[innermost]  # one part a row, as the kernel that makes the rows has it
         if (
             numel // count * (4 if whole_rows else 1)
-            >= self.emitter.machine.enough_programs * _RESULTS_OF_A_PROGRAM[side]
+            >= self.builder.machine.enough_programs * _RESULTS_OF_A_PROGRAM[side]
         ):
             return self, list(dims), []
         inner, outer = sorted(dims, key=lambda dim: -strides[dim]), []
@@ -181,7 +183,7 @@ class Term:
             return self, inner, outer
         return whole.split(cut, parts), [d + (d >= cut) for d in inner], [cut, *(d + (d > cut) for d in outer)]
 
-    def _parts(self, dim: int, wanted: int, pad: bool) -> tuple[Term, Size]:
+    def _parts(self, dim: int, wanted: int, pad: bool) -> tuple[TensorExpr, Size]:
         """This or a padded copy, and a number of parts near `wanted` that divides its size."""
         size = self.shape[dim]
         if type(size) is int:
@@ -194,15 +196,15 @@ class Term:
         parts = size // length + 2  # a symbolic size is never 1
         shape = (*self.shape[:dim], parts * length, *self.shape[dim + 1 :])
         zero, strides = as_element(0, self.dtype), layout.preserved_strides(shape, self.proxy.strides)
-        return self.emitter.emit("embed", self.proxy, zero, shape, (0,) * self.ndim, strides=strides), parts
+        return self.builder.emit("embed", self.proxy, zero, shape, (0,) * self.ndim, strides=strides), parts
 
     def count(self, dims: Sequence[int]) -> Size:
         return math.prod(self.shape[dim] for dim in dims)
 
-    def sum(self, dims: Sequence[int], *, whole_rows: bool = False) -> Term:
+    def sum(self, dims: Sequence[int], *, whole_rows: bool = False) -> TensorExpr:
         return self.reduce("sum", dims, whole_rows=whole_rows)
 
-    def mean(self, dims: Sequence[int], *, whole_rows: bool = False) -> Term:
+    def mean(self, dims: Sequence[int], *, whole_rows: bool = False) -> TensorExpr:
         return self.sum(dims, whole_rows=whole_rows) / self.count(dims)
 
     def dims(self, dim: Any) -> list[int]:
@@ -216,7 +218,7 @@ def _signature(fn: Rule) -> inspect.Signature:
     return inspect.signature(fn)
 
 
-class Emitter:
+class PrimBuilder:
     """Collects the primitives for one node."""
 
     def __init__(self, node: Node, name: str, names: Names, in_place: bool, machine: Machine) -> None:
@@ -227,7 +229,7 @@ class Emitter:
         self._unwritten = set(node.writes)
         self._renaming = Renaming()
 
-    def append(self, name: str, args: tuple[Any, ...], out: Any, writes: tuple[Proxy, ...] = ()) -> Term:
+    def append(self, name: str, args: tuple[Any, ...], out: Any, writes: tuple[Proxy, ...] = ()) -> TensorExpr:
         source = self.node
         self.nodes.append(
             Node(
@@ -241,33 +243,33 @@ class Emitter:
                 checkpointed=source.checkpointed,
             )
         )
-        return Term(self, out or writes[0])
+        return TensorExpr(self, out or writes[0])
 
-    def emit(self, name: str, *args: Any, strides: Shape | None = None) -> Term:
+    def emit(self, name: str, *args: Any, strides: Shape | None = None) -> TensorExpr:
         dtype, device, shape, natural = prims.infer(name, args)
         return self.append(
             name, args, Proxy(self.names.fresh(), dtype, device, shape, strides or natural, 0, Storage())
         )
 
-    def pointwise(self, name: str, *operands: Any) -> Term:
-        dtype = next(x.dtype for x in operands if isinstance(x, Term))
-        return self.emit(name, *(x.proxy if isinstance(x, Term) else as_element(x, dtype) for x in operands))
+    def pointwise(self, name: str, *operands: Any) -> TensorExpr:
+        dtype = next(x.dtype for x in operands if isinstance(x, TensorExpr))
+        return self.emit(name, *(x.proxy if isinstance(x, TensorExpr) else as_element(x, dtype) for x in operands))
 
-    def full(self, value: Any, dtype: torch.dtype, shape: Shape = ()) -> Term:
+    def full(self, value: Any, dtype: torch.dtype, shape: Shape = ()) -> TensorExpr:
         return self.emit("full", shape, rounded(as_element(value, dtype), dtype), dtype, self.out.device)
 
-    def iota(self, shape: Sequence[int], dim: int) -> Term:
+    def iota(self, shape: Sequence[int], dim: int) -> TensorExpr:
         """Each position's coordinate along `dim`, in a shape that broadcasts to `shape`."""
         sizes = tuple(size if d == dim else 1 for d, size in enumerate(shape))
         return self.emit("iota", sizes, tuple(int(d == dim) for d in range(len(shape))), self.out.device)
 
-    def uniform(self, shape: Shape) -> Term:
+    def uniform(self, shape: Shape) -> TensorExpr:
         """Numbers in [0, 1) that a kernel draws itself."""
         seed = Proxy(self.names.fresh("seed"), torch.int64, torch.device("cpu"), (), ())
         self.nodes.append(Node(prims.SEED, (self.out.device,), {}, seed, (), self.node.location))
         return self.emit("uniform", seed, shape, self.out.device)
 
-    def write(self, destination: Term, value: Term) -> None:
+    def write(self, destination: TensorExpr, value: TensorExpr) -> None:
         value = value.to(destination.dtype)
         if value.proxy.storage is destination.proxy.storage:
             value = self.emit("copy", value.proxy, value.shape)
@@ -277,7 +279,7 @@ class Emitter:
 
     def apply(self, fn: Rule) -> list[Node]:
         args, kwargs = map_leaves(
-            lambda x: Term(self, x) if isinstance(x, Proxy) else x, (self.node.args, self.node.kwargs)
+            lambda x: TensorExpr(self, x) if isinstance(x, Proxy) else x, (self.node.args, self.node.kwargs)
         )
         try:
             _signature(fn).bind(self, *args, **kwargs)
@@ -296,7 +298,7 @@ class Emitter:
         require(not self._unwritten)
         return [self._renaming.node(node) for node in self.nodes]
 
-    def _define(self, out: Proxy, term: Term) -> None:
+    def _define(self, out: Proxy, term: TensorExpr) -> None:
         """Give a result the layout that eager gives it."""
         if term.shape != out.shape and term.proxy.numel == out.numel:
             term = term.reshape(out.shape)

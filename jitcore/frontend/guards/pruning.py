@@ -18,14 +18,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jitcore import codegen
 from jitcore._torch.guards import dict_version
 from jitcore.frontend.guards import facts
 from jitcore.frontend.guards.facts import DICT
+from jitcore.frontend.guards.tensor_guard import TensorBatch
 from jitcore.frontend.guards.variables import Line, tidy
 from jitcore.frontend.guards.versions import dict_behind
 from jitcore.frontend.script import Script
-from jitcore.frontend.tensor_guard import TensorBatch
+from jitcore.ir import codegen
 from jitcore.ir.printer import tuple_source
 
 # A larger batch is no faster, and finds a miss later.

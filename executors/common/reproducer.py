@@ -1,0 +1,159 @@
+"""Scripts that reproduce a kernel's failure, for a report to whoever can mend it."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import io
+import logging
+import os
+import pickle
+import tempfile
+import textwrap
+from collections.abc import Callable, Sequence
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitcore.errors import summary
+from jitcore.executors.common import disk, first_launch
+from jitcore.executors.protocol import Executor, Program
+from jitcore.executors.torch_eager import evaluate
+from jitcore.ir import layout, prims
+from jitcore.ir.trace import Op, Trace
+from jitcore.kernel.description import Kernel
+
+log = logging.getLogger(__name__)
+_ALIGNMENT = 16  # bytes; compilers specialise on it
+
+_COMPARISON = """\
+for got, want in zip([*results, *(inputs[n] for n in {written})], expected, strict=True):
+    eps = torch.finfo(want.dtype).eps if want.is_floating_point() else 0
+    torch.testing.assert_close(got, want, rtol={ulps} * eps, atol=0, equal_nan=True)
+"""
+_TRANSLATION = '''\
+import base64
+import io
+import pickle
+
+from jitcore.executors import EXECUTORS
+from jitcore.ir import prims
+
+KERNEL = """
+{kernel}"""
+
+
+class Unpickler(pickle.Unpickler):
+    def persistent_load(self, name):
+        return prims.OPS[name]
+
+
+EXECUTORS[{name!r}].translate(Unpickler(io.BytesIO(base64.b64decode(KERNEL))).load())
+'''
+
+
+def _best_effort(write: Callable[..., str | None]) -> Callable[..., str | None]:
+    """A full disk or a lost device must not fail the call that the next executor is about to save."""
+
+    @wraps(write)
+    def attempt(*args: Any) -> str | None:
+        try:
+            return write(*args)
+        except Exception:
+            log.debug("writing a reproducer failed", exc_info=True)
+            return None
+
+    return attempt
+
+
+def _directory() -> Path:
+    directory = disk.directory("failures")
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return Path(tempfile.mkdtemp(prefix="jitcore-"))
+    return directory if os.access(directory, os.W_OK) else Path(tempfile.mkdtemp(prefix="jitcore-"))
+
+
+def _save(kernel: Kernel, error: Exception, body: str) -> Path:
+    """Named by its content, so that a failure that recurs takes no more room."""
+    heading = f"With torch {torch.__version__}, this region failed with {summary(error)}\n\n{kernel.region}"
+    text = textwrap.indent(heading, "# ", lambda line: True) + "\n" + body
+    file = _directory() / f"{kernel.name}_{hashlib.sha256(text.encode()).hexdigest()[:12]}.py"
+    file.write_text(text, encoding="utf-8")
+    return file
+
+
+def _blocks(inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[str]]:
+    """The memory under the inputs, and source for each input as a view of it, with its aliases and alignment."""
+    groups: dict[Any, list[Tensor]] = {}
+    for tensor in inputs:
+        groups.setdefault((tensor.untyped_storage(), tensor.dtype), []).append(tensor)
+    blocks, views = [], {}
+    for number, members in enumerate(groups.values()):
+        step = _ALIGNMENT // members[0].itemsize
+        start = min(int(t.storage_offset()) for t in members) // step * step
+        end = max(int(t.storage_offset()) + layout.span(tuple(t.shape), t.stride()) for t in members)
+        blocks.append(members[0].detach().as_strided((end - start,), (1,), start))
+        for t in members:
+            views[id(t)] = f"memory[{number}].as_strided({tuple(t.shape)}, {t.stride()}, {t.storage_offset() - start})"
+    return blocks, [views[id(tensor)] for tensor in inputs]
+
+
+def _made_up(block: Tensor) -> str:
+    """Zero is an index into anything. A lone integer may be a seed, on whose size a compiler specialises."""
+    options = f"dtype={block.dtype}, device={str(block.device)!r}"
+    if block.is_floating_point():
+        return f"torch.randn({len(block)}, {options})"
+    return f"torch.full(({len(block)},), {block.item() if len(block) == 1 and block.is_cpu else 0}, {options})"
+
+
+def _listed(name: str, items: Sequence[str]) -> str:
+    return f"{name} = [\n" + "".join(f"    {item},\n" for item in items) + "]\n"
+
+
+def _expected(region: Trace, inputs: Sequence[Any], written: list[int]) -> list[Tensor]:
+    copies = first_launch.scratch(region, inputs)
+    return [*evaluate(region, copies), *(copies[n] for n in written)]
+
+
+@_best_effort
+def of_launch(program: Program, kernel: Kernel, inputs: Sequence[Any], error: Exception) -> str | None:
+    """The user's values are written to disk only where the failure is one of values."""
+    if (source := program.standalone(inputs)) is None:
+        return None
+    blocks, views = _blocks(inputs[: len(kernel.region.inputs)])
+    launch = _listed("inputs", views) + "results = run(*inputs)\n"
+    launch += "torch.cuda.synchronize()\n" * (kernel.device.type == "cuda")
+    if not isinstance(error, first_launch.Mismatch):
+        memory = _listed("memory", [*map(_made_up, blocks)])
+        return str(_save(kernel, error, f"{source}\n\ntorch.manual_seed(0)\n{memory}{launch}"))
+    region = kernel.region
+    written = first_launch.written_positions(region)
+    load = 'memory, expected = torch.load(__file__.removesuffix(".py") + ".pt")\n'
+    file = _save(
+        kernel, error, f"{source}\n\n{load}{launch}{_COMPARISON.format(written=written, ulps=first_launch.ULPS)}"
+    )
+    torch.save(([block.clone() for block in blocks], _expected(region, inputs, written)), file.with_suffix(".pt"))
+    return str(file)
+
+
+class _Pickler(pickle.Pickler):
+    def persistent_id(self, obj: Any) -> str | None:
+        return prims.short_name(obj) if isinstance(obj, Op) else None
+
+
+@_best_effort
+def of_translation(executor: Executor, kernel: Kernel, error: Exception) -> str | None:
+    """There is no kernel source yet and the fault is jitcore's own, so this script does import jitcore."""
+    if not type(executor).__module__.startswith("jitcore."):
+        return None
+    _Pickler(data := io.BytesIO()).dump(kernel)
+    return str(
+        _save(
+            kernel, error, _TRANSLATION.format(kernel=base64.encodebytes(data.getvalue()).decode(), name=executor.name)
+        )
+    )

@@ -1,0 +1,56 @@
+"""Backend switches that only some ops depend on, so that only the traces with those ops pay for their guards."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from jitcore import _torch
+from jitcore._torch import settings
+from jitcore.frontend.lookasides.registry import lookaside
+from jitcore.ir import traits
+from jitcore.ir.traits import Trait
+
+if TYPE_CHECKING:
+    from jitcore.frontend.recorder import Recorder
+
+_USED_ATTENTION_ORDER: weakref.WeakSet[Recorder] = weakref.WeakSet()
+
+
+def guard_for_op(rec: Recorder, fn: Any, tensors: list[Any]) -> None:
+    """Guard the switches that decide what this op lowers to, or the strides of its results."""
+    if traits.has(fn, Trait.CONVOLUTION) and tensors:
+        on_cpu = tensors[0].is_cpu
+        rec.sources.read_call(settings.cpu_convolution_settings if on_cpu else settings.gpu_convolution_settings)
+    elif traits.name(fn) == "einsum" and len(tensors) > 2:
+        rec.sources.read_call(settings.einsum_settings)
+
+
+@lookaside(*_torch.ATTENTION_GETTERS, *_torch.ATTENTION_SETTERS)
+def _attention_setting(rec: Recorder, fn: Any, /, *args: Any) -> Any:
+    rec.builder.touched_attention = True
+    if fn is settings.attention_order or fn is settings.set_attention_order:
+        _USED_ATTENTION_ORDER.add(rec)
+    return fn(*args)
+
+
+def follow_attention_order(rec: Recorder, before: list[int]) -> None:
+    """Adopt the priority order of the attention backends, if the op that just ran has changed it from `before`.
+
+    On some GPUs the first attention call of a process puts cuDNN first, and only then picks its kernel. So the recorded
+    call did what it would have done had it started with the new order, as all later calls do.
+    """
+    if (order := settings.attention_order()) == before or rec.fallback:
+        return
+    rec.builder.touched_attention = True
+    if rec in _USED_ATTENTION_ORDER:  # torch overwrote what the program had set or read, and will not do so again
+        rec.sources.guard("True", "torch has yet to choose its order of attention backends")
+        return
+
+    def reordered(mode: Any) -> Any:
+        return mode and mode._replace(attention=(*mode.attention[:-1], tuple(order)))
+
+    for node in rec.builder.nodes:
+        node.mode = reordered(node.mode)
+    rec.ambient = reordered(rec.ambient)
+    rec._state = (rec._state[0], rec.ambient, *rec._state[2:])

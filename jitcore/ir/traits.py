@@ -1,0 +1,273 @@
+"""The one table of facts about torch's operators: what each writes, draws, checks and waits for.
+
+Code that needs such a fact asks `has(node, Trait.X)`, and never looks at an op's name. Most facts come from the
+operator's schema and tags. `_BY_NAME` lists the rest, for torch's own operators only, so the name of a custom op never
+decides how it is treated. A torch function such as `F.conv2d` has the traits of the ATen operator of the same name.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+import operator
+import types
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Any
+
+import torch
+
+from jitcore import _torch
+from jitcore.ir.trace import Kind, Node
+from jitcore.ir.values import Proxy, leaves
+
+
+class Trait(enum.Flag):
+    """A fact about an operator. Where overloads differ, a torch function has the traits of all of them."""
+
+    # Where it comes from.
+    ATEN = enum.auto()  # an operator of `torch.ops.aten`
+    CUSTOM = enum.auto()  # any other operator of `torch.ops`; it may run Python, and its fake kernel may be wrong
+    COLLECTIVE = enum.auto()  # it communicates with other ranks
+    BACKWARD = enum.auto()  # it is the derivative of another operator
+
+    # Its effects.
+    WRITES = enum.auto()  # it writes to an argument
+    IN_PLACE = enum.auto()  # by torch's naming convention, it writes to its first argument
+    UPDATES_STATISTICS = enum.auto()  # in training it writes running statistics, which its results do not depend on
+    RENORMALISES = enum.auto()  # given `max_norm`, it rescales its table in place
+    DRAWS = enum.auto()  # it may draw random numbers; `draws` tells whether a given call does
+    EXTERNAL_EFFECT = enum.auto()  # it acts on a process group or the profiler
+    STATEFUL = enum.auto()  # it depends on more than the values and layouts of its arguments
+    RESIZES = enum.auto()  # it changes the sizes of its first argument
+    SYNCHRONISES = enum.auto()  # its CUDA kernel may wait for the device; `synchronises` tells for a given call
+
+    # The errors that it raises.
+    CHECKS_VALUES = enum.auto()  # it raises on some values, so a program may call it for that alone
+    REJECTS_FLOATS_ON_CPU = enum.auto()  # its CPU kernel raises on some floating-point values
+    REJECTS_FLOATS = enum.auto()  # it raises on some floating-point values on every device
+
+    # What it reads and returns.
+    VIEW = enum.auto()  # it returns an alias of an argument
+    DATA_DEPENDENT_SIZES = enum.auto()  # the sizes of its results depend on values
+    RETURNS_LIST = enum.auto()  # the number of its results may depend on a size
+    ADDRESSES_STORAGE = enum.auto()  # it takes or gives a storage offset, and can reach outside its argument
+    TAKES_INDICES = enum.auto()
+    POINTWISE = enum.auto()
+    ALLOCATES_ONLY = enum.auto()  # it launches no kernel
+    IGNORES_VALUES = enum.auto()  # it overwrites its first argument unread, or looks only at its layout
+    TAKES_WORKSPACE = enum.auto()  # it takes memory that its forward filled, whose size a fake kernel does not know
+
+    # The families of library calls.
+    MATMUL = enum.auto()  # a product of matrices; its result is contiguous, and it keeps no reference to an operand
+    VECTOR_PRODUCT = enum.auto()
+    CONVOLUTION = enum.auto()
+    ATTENTION = enum.auto()
+    EMBEDDING = enum.auto()
+    RECURRENT = enum.auto()  # a whole recurrent layer, which cuDNN runs on a GPU
+    FOREACH = enum.auto()  # it applies another operator to each tensor of a list
+    LIBRARY_CALL = MATMUL | VECTOR_PRODUCT | CONVOLUTION | ATTENTION
+
+
+# What schemas and tags do not tell. Each word is an operator's name, or a shell pattern for a family of them.
+_BY_NAME = {
+    Trait.BACKWARD: "*_backward*",
+    Trait.IN_PLACE: "*[!_]_ setitem __setitem__ "
+    + " ".join(
+        f"i{op} __i{op}__"
+        for op in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
+    ),
+    Trait.UPDATES_STATISTICS: "*batch_norm* instance_norm",
+    Trait.RENORMALISES: "embedding embedding_bag embedding_renorm_",
+    Trait.STATEFUL: "_cudnn_rnn* miopen_rnn* mkldnn_rnn_layer* set_ resize_ resize_as_",
+    Trait.RESIZES: "resize*",
+    Trait.SYNCHRONISES: (
+        "*linalg_* cholesky* triangular_solve geqrf ormqr lu_unpack histc bincount mode isin multinomial randperm "
+        "repeat_interleave *segment_reduce* embedding_renorm_ _embedding_bag*backward *ctc_loss* _cudnn_rnn* "
+        "_cudnn_init_dropout_state _fused_moving_avg_obs_fq_helper* *fake_quantize*"
+    ),
+    Trait.CHECKS_VALUES: "*linalg_* nll_loss* binary_cross_entropy* masked_scatter*",
+    Trait.REJECTS_FLOATS_ON_CPU: (
+        "multinomial bernoulli* normal* log_normal* poisson binary_cross_entropy* *_assert_* hist* *quantile"
+    ),
+    Trait.REJECTS_FLOATS: "*linalg_* cholesky* inverse pinverse",
+    Trait.DATA_DEPENDENT_SIZES: "unique",
+    Trait.ADDRESSES_STORAGE: "as_strided* set_ storage_offset",
+    Trait.ALLOCATES_ONLY: "empty* new_empty*",
+    Trait.IGNORES_VALUES: "copy_ fill_ zero_ bernoulli_ uniform_ normal_ new_* *_like",
+    Trait.TAKES_WORKSPACE: "cudnn_*backward miopen_*backward batch_norm_backward*",
+    Trait.MATMUL: "mm addmm bmm baddbmm",
+    Trait.VECTOR_PRODUCT: "mv dot",
+    Trait.CONVOLUTION: "*convolution* *conv[123]d* *conv_*",
+    Trait.ATTENTION: "*attention* _transformer_encoder_layer_fwd",
+    Trait.EMBEDDING: "embedding* _embedding_bag*",
+    Trait.RECURRENT: "lstm gru rnn_tanh rnn_relu",
+    Trait.FOREACH: "_foreach_*",
+}
+# The operators that a pattern above takes in wrongly.
+_EXCEPT = {Trait.SYNCHRONISES: ("linalg_vector_norm", "linalg_cross")}
+_BY_TAG = {
+    torch.Tag.nondeterministic_seeded: Trait.DRAWS,
+    torch.Tag.dynamic_output_shape: Trait.DATA_DEPENDENT_SIZES,
+    torch.Tag.data_dependent_output: Trait.SYNCHRONISES,
+    torch.Tag.cudagraph_unsafe: Trait.SYNCHRONISES,
+    torch.Tag.pointwise: Trait.POINTWISE,
+}
+# These write `running_mean` and `running_var` without saying so in their schemas.
+_UNDECLARED_WRITERS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
+# The position of the argument that an operator reads on the host if it is a tensor.
+_READ_ON_HOST = {"normal": 1, "masked_fill": 2, "masked_fill_": 2, "index_fill": 3, "index_fill_": 3}
+_DISTRIBUTED = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
+_NOT_COLLECTIVES = ("wait_tensor", "_wrap_tensor_autograd", "mesh_get_process_group", "check_for_nan")
+_NONE = Trait(0)
+
+
+def _callable_of(subject: Any) -> Any:
+    if type(subject) is not Node:
+        return subject
+    return subject.op.fn if subject.op.stands_for is None else subject.op.stands_for
+
+
+def _is_python_operator(fn: Any) -> bool:
+    return type(fn) is types.BuiltinFunctionType and getattr(operator, fn.__name__, None) is fn
+
+
+def name(subject: Any) -> str:
+    """Return the name of the torch or Python operator that a node or a callable is, such as "add", or else ""."""
+    fn = _callable_of(subject)
+    if qualified := _torch.operator_name(fn):
+        return qualified.removeprefix("aten::") if qualified.startswith("aten::") else ""
+    return fn.__name__ if _torch.is_operator(fn) or _is_python_operator(fn) else ""
+
+
+def of(subject: Any) -> Trait:
+    """Return the traits of a node or a callable. Anything but an operator has none."""
+    fn = _callable_of(subject)
+    if type(fn) is not types.FunctionType and _torch.operator_name(fn):
+        return _of_dispatcher_op(fn)
+    return _of_function(found) if (found := name(fn)) else _NONE
+
+
+def has(subject: Any, wanted: Trait) -> bool:
+    """Return whether a node or a callable has any of these traits."""
+    return bool(of(subject) & wanted)
+
+
+@cache
+def _listed(operator_name: str) -> Trait:
+    found = _NONE
+    for trait, patterns in _BY_NAME.items():
+        matches = any(fnmatchcase(operator_name, pattern) for pattern in patterns.split())
+        if matches and operator_name not in _EXCEPT.get(trait, ()):
+            found |= trait
+    return found
+
+
+def _declared(overload: Any) -> Trait:
+    """Return the traits that the schema and the tags of one overload declare."""
+    schema = _torch.schema(overload)
+    tensors = [argument for argument in schema.arguments if "Tensor" in str(argument.type)]
+    holds = {
+        Trait.WRITES: any(argument.alias_info and argument.alias_info.is_write for argument in tensors),
+        Trait.VIEW: any(result.alias_info and not result.alias_info.is_write for result in schema.returns),
+        Trait.RETURNS_LIST: any(str(result.type) == "List[Tensor]" for result in schema.returns),
+        Trait.TAKES_INDICES | Trait.CHECKS_VALUES: any(argument.name in ("index", "indices") for argument in tensors),
+    }
+    found = _NONE
+    for trait in (*filter(holds.get, holds), *(_BY_TAG.get(tag, _NONE) for tag in overload.tags)):
+        found |= trait
+    return found
+
+
+def _of_namespace(namespace: str, operator_name: str) -> Trait:
+    if namespace == "aten":
+        return Trait.ATEN | _listed(operator_name) | (Trait.WRITES if operator_name in _UNDECLARED_WRITERS else _NONE)
+    found = Trait.CUSTOM
+    if namespace in (*_DISTRIBUTED, "profiler") and not namespace.endswith("_autograd"):
+        found |= Trait.EXTERNAL_EFFECT
+    if namespace in _DISTRIBUTED and operator_name not in _NOT_COLLECTIVES:
+        found |= Trait.COLLECTIVE
+    if namespace == "c10d":  # these take a process group, and do not declare their writes
+        found |= Trait.STATEFUL | Trait.WRITES
+    return found
+
+
+@cache
+def _of_dispatcher_op(op: Any) -> Trait:
+    namespace, _, operator_name = _torch.operator_name(op).partition("::")
+    found = _of_namespace(namespace, operator_name)
+    for overload in _torch.overloads(op):
+        found |= _declared(overload)
+    return found
+
+
+@cache
+def _of_function(function_name: str) -> Trait:
+    is_aten = not function_name.startswith("__") and _torch.schemas(f"aten::{function_name}")
+    return (
+        _of_dispatcher_op(getattr(torch.ops.aten, function_name)) & ~Trait.ATEN if is_aten else _listed(function_name)
+    )
+
+
+# The facts that depend on a call's arguments
+
+
+def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return every argument of a call of a dispatcher op by name, defaults included, in the schema's order."""
+    parameters = _torch.schema(op).arguments
+    given = dict(zip((parameter.name for parameter in parameters), args)) | kwargs
+    return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
+
+
+def draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether a call of a dispatcher op draws random numbers. Attention draws only if it has dropout."""
+    return has(op, Trait.DRAWS) and named_arguments(op, args, kwargs).get("dropout_p") != 0
+
+
+@cache
+def _written_parameters(op: Any) -> tuple[tuple[int, str], ...]:
+    undeclared = ("running_mean", "running_var") if name(op) in _UNDECLARED_WRITERS else ()
+    parameters = enumerate(_torch.schema(op).arguments)
+    return tuple((n, p.name) for n, p in parameters if p.name in undeclared or (p.alias_info and p.alias_info.is_write))
+
+
+def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
+    """Yield the arguments whose memory a call of a dispatcher op writes."""
+    if not has(op, Trait.WRITES) or (name(op) in _UNDECLARED_WRITERS and args[5:6] == (False,)):  # not training
+        return
+    for position, parameter in _written_parameters(op):
+        value = args[position] if position < len(args) else kwargs.get(parameter)
+        yield from (item for item in (value if isinstance(value, (list, tuple)) else [value]) if item is not None)
+
+
+def synchronises(node: Node) -> bool:
+    """Return whether the CUDA kernel of a lowered node may wait for the device. It errs towards yes."""
+    if has(node, Trait.SYNCHRONISES):
+        return True
+    if (position := _READ_ON_HOST.get(name(node))) and any(
+        type(a) is Proxy for a in node.args[position : position + 1]
+    ):
+        return True
+    if not has(node, Trait.TAKES_INDICES):
+        return False
+    # A mask is turned into indices first, and the deterministic kernels check the range of theirs on the host.
+    masks = (leaf.dtype in (torch.bool, torch.uint8) for leaf in leaves(node.args[1:2]) if isinstance(leaf, Proxy))
+    return any(masks) or (torch.are_deterministic_algorithms_enabled() and not has(node, Trait.EMBEDDING))
+
+
+def communicates(node: Node) -> bool:
+    """Return whether a node of a compiled trace may run a collective."""
+    if node.op.kind is Kind.GRAPH:
+        return any(map(communicates, node.op.bodies[0].nodes))
+    return has(node, Trait.COLLECTIVE) or bool(node.observed and node.observed.communicates)
+
+
+def only_computes_numbers(node: Node) -> bool:
+    """Return whether a node is a tensor method, an operator or a `math` function that makes and writes no tensor."""
+    fn = node.op.fn
+    if node.writes or any(isinstance(out, Proxy) for out in node.outputs):
+        return False
+    return _is_python_operator(fn) or any(
+        getattr(home, getattr(fn, "__name__", ""), None) is fn for home in (torch.Tensor, math)
+    )
