@@ -9,7 +9,11 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 # Gloo on CPU tensors, so kernels run in Triton's interpreter even beside a GPU.
-ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+ENVIRONMENT = os.environ | {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "CUDA_VISIBLE_DEVICES": "",
+    "PYTHONPATH": os.pathsep.join(sys.path),
+}
 
 
 @pytest.mark.parametrize("executor", ["torch", "triton"])
