@@ -1,0 +1,126 @@
+"""The parts of the recorder that a lookaside may use.
+
+Every lookaside takes the recorder as its first argument, `rec`, and annotates it with one of the two protocols here.
+`PythonContext` serves lookasides of plain Python. `TensorContext` adds what it takes to record calls on tensors.
+
+Two terms recur. An object is *older than the call* if it existed before the recorded call began, so that the prologue
+can find it again and guard it. A *run-time number* is an int, float, complex or str that the trace computes or takes as
+an input. The program sees an ordinary object, and the builder recognises it by its identity.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from jitcore.frontend.builder import Builder
+from jitcore.frontend.dynamic.values import DynamicValues
+from jitcore.frontend.effects import Effects
+from jitcore.frontend.guards.sources import GuardSources
+from jitcore.interpreter import Frame
+from jitcore.ir.modes import Mode
+
+
+class PythonContext(Protocol):
+    """The recorder, as a lookaside of plain Python sees it."""
+
+    # Making calls
+
+    def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call `fn` as the program would, so that the call is recorded.
+
+        Use it for anything that may run the program's code, including operators: `rec.call(operator.add, a, b)`.
+        """
+
+    def enter(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Interpret the Python function `fn`, even if it has a lookaside."""
+
+    def native(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run `fn` without recording it. Its warnings and exceptions point at the program's current line."""
+
+    def truth(self, value: Any) -> bool:
+        """Return `bool(value)`, and record the test."""
+
+    # Looking into classes. Each of these guards what it finds.
+
+    def class_attribute(self, cls: type, name: str) -> Any:
+        """Return the attribute `name` of the first class in the MRO of `cls` that has it, unbound, or `MISSING`."""
+
+    def special(self, obj: Any, name: str) -> Any:
+        """Return the special method `name` of the type of `obj`, bound to `obj`, or `MISSING`."""
+
+    def bind_descriptor(self, found: Any, obj: Any, owner: type) -> Any:
+        """Return `found.__get__(obj, owner)` if the class attribute `found` is a descriptor, and else `found`."""
+
+    def has_flag(self, cls: type, flag: int) -> bool:
+        """Return whether `flag` is set in `cls.__flags__`."""
+
+    # Falling back
+
+    def stop(self, reason: str) -> Any:
+        """Stop recording, so that the rest of the call runs in eager.
+
+        This method usually returns, and the lookaside must then still do what eager would. `reason` is shown to the
+        user, and is a clause about the call, such as "it reads through a weak proxy".
+        """
+
+    def fall_back(self, reason: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Stop recording, then call `fn` in eager and return its result."""
+
+    # What the recording has gathered
+
+    @property
+    def sources(self) -> GuardSources:
+        """The objects that are older than the call. A read through one of these methods adds a guard."""
+
+    @property
+    def effects(self) -> Effects:
+        """The log of side effects. A write through one of these methods is repeated by the epilogue."""
+
+    @property
+    def builder(self) -> Builder:
+        """The source trace so far. Most lookasides of plain Python need only `specialize`, for run-time numbers."""
+
+    @property
+    def surroundings(self) -> dict[Callable[[], Any], Any]:
+        """The process state at the start of the call. Use it through the functions of `process_state`."""
+
+    def read_variable(self, namespace: dict[str, Any], name: str) -> Any:
+        """Return the entry `name` of a long-lived dict such as a module's globals, or `MISSING`, and guard it."""
+
+    # Where the program is
+
+    @property
+    def frames(self) -> Sequence[Frame]:
+        """The stack of interpreted frames, with the innermost last."""
+
+    def caller(self, depth: int = 0) -> Callable[..., Any]:
+        """Return a function like `operator.call` whose calls seem to come from the frame `depth` levels out."""
+
+    def may_catch(self) -> bool:
+        """Return whether the program's own code might catch an exception that was raised now."""
+
+    @property
+    def dry(self) -> bool:
+        """Whether this is a dry run for `plan`, which must write no output and do nothing that cannot be undone."""
+
+
+class TensorContext(PythonContext, Protocol):
+    """The recorder, as a lookaside that records calls on tensors sees it."""
+
+    ambient: Mode
+    """The grad mode, autocast state and attention backends at the start of the call."""
+
+    @property
+    def dynamic(self) -> DynamicValues:
+        """The tensors and numbers whose sizes or values may differ between calls. Ask with `obj in rec.dynamic`."""
+
+    @property
+    def fallback(self) -> object:
+        """The fallback reason once the recording has stopped, and None until then."""
+
+    def publish(self, obj: Any) -> None:
+        """Make `obj` available while the trace runs, so that an opaque node can take it as an argument.
+
+        An object that is older than the call becomes an input of the trace. A new one gets a node that builds it.
+        """
