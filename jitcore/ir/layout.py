@@ -1,43 +1,55 @@
-"""Stride arithmetic, and the rules by which eager lays out a result."""
+"""Stride arithmetic, and the rules by which eager PyTorch chooses the strides of a result.
+
+The rules in `torch._prims_common` take tensors rather than our sizes, and differ from eager on dimensions of size 1.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from math import prod
+from typing import overload
 
-from jitcore.ir.sizes import Size, below, hints
+from jitcore.ir.sizes import Size, below, hint, hints, product
 
-# A symbolic size of a tensor is never 0 or 1.
+# A symbolic size of a tensor is never 0 or 1, so comparing a size with either is right for every call.
 Shape = tuple[Size, ...]
 Layout = tuple[Shape, Shape]  # sizes and strides
 
 
 def strides_in_order(shape: Shape, inner_first: Sequence[int]) -> Shape:
-    """Gapless strides whose dimensions nest in the given order."""
-    strides, step = [0] * len(shape), 1
+    """Return dense strides for `shape`, with the dimensions nested in the order `inner_first`."""
+    strides: list[Size] = [0] * len(shape)
+    step: Size = 1
     for dim in inner_first:
         strides[dim] = step
         step *= shape[dim] if shape[dim] != 0 else 1
     return tuple(strides)
 
 
+@overload
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]: ...
+@overload
+def contiguous_strides(shape: Shape) -> Shape: ...
 def contiguous_strides(shape: Shape) -> Shape:
     return strides_in_order(shape, range(len(shape) - 1, -1, -1))
 
 
 def equivalent(shape: Shape, a: Shape, b: Shape) -> bool:
-    """Whether two sets of strides address the same elements in the same order."""
+    """Return whether two sets of strides address the same elements in the same order."""
     return 0 in shape or all(x == y for size, x, y in zip(shape, a, b) if size != 1)
 
 
+@overload
+def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int: ...
+@overload
+def span(shape: Shape, strides: Shape) -> Size: ...
 def span(shape: Shape, strides: Shape) -> Size:
-    """How many elements lie from the first to the last, both included."""
+    """Return how many elements of storage lie from a tensor's first element to its last, both included."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
 
 
 def may_overlap(shape: Shape, strides: Shape) -> bool:
-    """False only if every element has an address of its own."""
-    reach = 0
+    """Return whether two elements may share an address. False is certain, while True may be a false alarm."""
+    reach: Size = 0  # the largest offset that the dimensions seen so far can address
     for stride, size in sorted(((s, n) for n, s in zip(shape, strides) if n not in (0, 1)), key=hints):
         if stride != reach + 1 and not below(reach, stride):
             return True
@@ -46,20 +58,21 @@ def may_overlap(shape: Shape, strides: Shape) -> bool:
 
 
 def is_dense(shape: Shape, strides: Shape) -> bool:
-    """Whether the elements fill a block of memory, each once."""
-    return 0 in shape or (not may_overlap(shape, strides) and span(shape, strides) == prod(shape))
+    """Return whether the elements fill a block of memory with no gaps and no overlap."""
+    return 0 in shape or (not may_overlap(shape, strides) and span(shape, strides) == product(shape))
 
 
 def distinct_elements(shape: Shape, strides: Shape) -> int:
-    """In the recorded call."""
-    shape, strides = hints(shape), hints(strides)
-    return min(prod(size for size, stride in zip(shape, strides) if stride), span(shape, strides))
+    """Return an upper bound on how many distinct addresses the tensor has in the recorded call."""
+    sizes, steps = hints(shape), hints(strides)
+    return min(hint(product(size for size, step in zip(sizes, steps) if step)), span(sizes, steps))
 
 
-def explain_strides(shape: Shape, sizes: Shape, strides: Shape, gap: Callable[[int], Size]) -> Shape:
-    """The `strides` of a tensor with concrete `sizes`, in terms of its symbolic `shape`.
+def explain_strides(shape: Shape, sizes: Sequence[int], strides: Sequence[int], gap: Callable[[int], Size]) -> Shape:
+    """Express the concrete `strides` of a tensor with concrete `sizes` in terms of its symbolic `shape`.
 
-    `gap` gives the stride of a dimension that does not start where another ends.
+    A stride that equals another dimension's size times its stride becomes that product. For any other dimension,
+    `gap(dim)` supplies the stride.
     """
     known: dict[int, Size] = {0: 0, 1: 1}
     for dim in sorted(range(len(shape)), key=strides.__getitem__):
@@ -76,26 +89,29 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 
 
 def broadcast_strides(layout: Layout, shape: Shape) -> Shape:
-    """The strides with which an operand is read across `shape`."""
+    """Return the strides with which an operand is read when it is broadcast to `shape`."""
     sizes, strides = layout
     missing = len(shape) - len(sizes)
     return (0,) * missing + tuple(s if n == full else 0 for n, s, full in zip(sizes, strides, shape[missing:]))
 
 
 def _dimension_order(shape: Shape, operands: Sequence[Shape]) -> list[int]:
-    """Innermost first. The first operand with an opinion on a pair of dimensions decides."""
-    shape, operands = hints(shape), [hints(strides) for strides in operands]
+    """Return the dimensions of an elementwise result, innermost first, as eager's TensorIterator orders them.
+
+    `operands` holds each operand's strides. The first operand that can order a pair of dimensions decides that pair.
+    """
+    sizes, operand_strides = hints(shape), [hints(strides) for strides in operands]
 
     def compare(a: int, b: int) -> int:
-        for strides in operands:
+        for strides in operand_strides:
             if strides[a] and strides[b]:
                 if strides[a] != strides[b]:
                     return strides[a] - strides[b]
-                if shape[a] > shape[b]:
+                if sizes[a] > sizes[b]:
                     return 1
         return 0
 
-    # An insertion sort, since the comparison is not transitive and eager's answer is the one that counts.
+    # The comparison is not transitive, so only the same insertion sort as eager's gives the same order.
     order = list(range(len(shape) - 1, -1, -1))
     for moving in range(1, len(order)):
         for earlier in range(moving - 1, -1, -1):
@@ -109,9 +125,11 @@ def _dimension_order(shape: Shape, operands: Sequence[Shape]) -> list[int]:
 
 
 def pointwise_strides(shape: Shape, operands: Sequence[Layout]) -> Shape:
-    """The strides that eager gives the result of an elementwise op. A Python number is an operand of shape ()."""
+    """Return the strides that eager gives an elementwise result. A Python number is an operand of shape ()."""
     if all(sizes == shape for sizes, _ in operands):
-        formats = [contiguous_strides(shape), *([strides_in_order(shape, (1, 3, 2, 0))] if len(shape) == 4 else [])]
+        formats = [contiguous_strides(shape)]
+        if len(shape) == 4:
+            formats.append(strides_in_order(shape, (1, 3, 2, 0)))  # channels last
         for candidate in formats:
             if all(equivalent(shape, strides, candidate) for _, strides in operands):
                 return candidate
@@ -121,5 +139,5 @@ def pointwise_strides(shape: Shape, operands: Sequence[Layout]) -> Shape:
 
 
 def preserved_strides(shape: Shape, strides: Shape) -> Shape:
-    """The strides of `clone` and `empty_like`."""
+    """Return the strides that `clone` and `empty_like` give their result for an input with this layout."""
     return strides if is_dense(shape, strides) else strides_in_order(shape, _dimension_order(shape, [strides]))

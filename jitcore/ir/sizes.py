@@ -1,7 +1,10 @@
-"""Numbers that change between calls: polynomials for sizes, and formulas for whatever else the host computes.
+"""Symbolic numbers: polynomials for tensor sizes, and formulas for the other numbers that the host computes.
 
-They are not values of a trace. To a pass they are constants that it cannot read: `==` holds only between identical
-expressions, and an ordering raises `Undecided` unless it holds for every call. Heuristics go by `hint`.
+A symbolic number may change between calls, but it is not a value (a proxy) of a trace. A pass treats it as a constant
+whose value is unknown: `==` holds only between identical expressions, and an ordering raises `Undecided` unless its
+answer is the same in every call. Heuristics use `hint`, which is the value in the recorded call.
+
+The polynomials are our own because passes compute with sizes constantly, and SymPy takes 15 to 30 times as long.
 """
 
 from __future__ import annotations
@@ -9,76 +12,114 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Iterable, Mapping
-from functools import cached_property, partialmethod
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from types import CodeType
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeGuard, overload
 
 import torch
 
 Size: TypeAlias = "int | Sym"
+Number: TypeAlias = "int | float | Expression"
 _serial = itertools.count()
-_SCOPE = {"math": math, "torch": torch}
+_SCOPE = {"math": math, "torch": torch}  # the globals that the source of a formula may name
 
 
 class Undecided(Exception):
-    """The answer depends on numbers that change between calls."""
+    """Raised when the answer to a question depends on numbers that change between calls."""
 
 
 class Expression:
-    """`repr` gives Python source in terms of `symbols`, and `hint` is its value in the recorded call."""
+    """The base class of symbolic numbers. Its `repr` is Python source in terms of `symbols`."""
 
-    hint: Any
+    hint: Any  # the value in the recorded call
     symbols: tuple[Symbol, ...]
 
     @cached_property
-    def _code(self) -> Any:
+    def _code(self) -> CodeType:
         return compile(repr(self), "<size>", "eval")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_code"}
+        return {name: value for name, value in vars(self).items() if name != "_code"}  # code cannot be pickled
 
     def at(self, values: Mapping[Symbol, Any]) -> Any:
+        """Evaluate this expression with the given value for each symbol."""
         return eval(self._code, _SCOPE, {symbol.name: values[symbol] for symbol in self.symbols})
 
-    def _infix(self, template: str, other: Any) -> Any:
+    def _infix(self, template: str, other: object) -> Formula:
         if not isinstance(other, (int, float, Expression)):
             return NotImplemented
         return Formula(template, (self, other))
 
-    def _undecided(self, *other: Any) -> bool:
+    def __add__(self, other: Number) -> Number:
+        return self._infix("({0} + {1})", other)
+
+    def __radd__(self, other: Number) -> Number:
+        return self._infix("({1} + {0})", other)
+
+    def __sub__(self, other: Number) -> Number:
+        return self._infix("({0} - {1})", other)
+
+    def __rsub__(self, other: Number) -> Number:
+        return self._infix("({1} - {0})", other)
+
+    def __mul__(self, other: Number) -> Number:
+        return self._infix("({0} * {1})", other)
+
+    def __rmul__(self, other: Number) -> Number:
+        return self._infix("({1} * {0})", other)
+
+    def __truediv__(self, other: Number) -> Formula:
+        return self._infix("({0} / {1})", other)
+
+    def __rtruediv__(self, other: Number) -> Formula:
+        return self._infix("({1} / {0})", other)
+
+    def _undecided(self, *other: object) -> NoReturn:
         raise Undecided(f"it depends on the value of {self}")
 
-    __add__, __radd__ = partialmethod(_infix, "({0} + {1})"), partialmethod(_infix, "({1} + {0})")
-    __sub__, __rsub__ = partialmethod(_infix, "({0} - {1})"), partialmethod(_infix, "({1} - {0})")
-    __mul__, __rmul__ = partialmethod(_infix, "({0} * {1})"), partialmethod(_infix, "({1} * {0})")
-    __truediv__, __rtruediv__ = partialmethod(_infix, "({0} / {1})"), partialmethod(_infix, "({1} / {0})")
-    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __abs__ = __index__ = __float__ = _undecided
+    def _undecided_order(self, other: Number) -> bool:
+        self._undecided()
+
+    def __bool__(self) -> bool:
+        self._undecided()
+
+    __lt__ = __le__ = __gt__ = __ge__ = _undecided_order
+    if not TYPE_CHECKING:  # so that mypy rejects a symbolic number where a concrete one is needed
+        __abs__ = __index__ = __float__ = _undecided
 
 
 class Factor(Expression):
-    """What a polynomial is made of. `low` bounds an integer from below, where a guard sees to that."""
+    """An indivisible factor of a polynomial's term: a symbol or a formula.
+
+    `low` is the lower bound of an integer factor, if a guard enforces one. `serial` orders factors by creation.
+    """
 
     def __init__(self, low: int | None = None) -> None:
         self.low, self.serial = low, next(_serial)
 
     def at_least(self, low: int | None) -> None:
+        """Raise the lower bound to `low`, unless the bound is already higher."""
         self.low = max((bound for bound in (low, self.low) if bound is not None), default=None)
 
 
 class Symbol(Factor):
-    """A variable of the generated code."""
+    """A named number, which is a variable in the generated code."""
 
     def __init__(self, name: str, hint: Any, low: int | None = None) -> None:
         super().__init__(low)
         self.name, self.hint, self.symbols = name, hint, (self,)
-        self.meaning = ""  # in the user's terms, where the name does not tell
+        self.meaning = ""  # a description for the user, if the name alone does not say what the symbol is
 
     def __repr__(self) -> str:
         return self.name
 
 
 class Formula(Factor):
-    """`template` filled with `args`. It binds as tightly as a name does."""
+    """An arbitrary Python expression, written as a format string `template` that is filled with `args`.
+
+    The template must bind as tightly as a name does, so it has to bring its own parentheses.
+    """
 
     def __init__(self, template: str, args: tuple[Any, ...]) -> None:
         super().__init__()
@@ -92,32 +133,37 @@ class Formula(Factor):
         return self.template.format(*map(operand, self.args))
 
 
-Terms = dict[tuple[Factor, ...], int]
+Terms = dict[tuple[Factor, ...], int]  # the coefficient of each product of factors; () keys the constant term
 _FACTORS: weakref.WeakValueDictionary[Any, Formula] = weakref.WeakValueDictionary()
 
 
 def operand(number: Any) -> str:
-    """Source that can stand beside any operator."""
+    """Return source for `number`, in parentheses if it needs them to be the operand of any operator."""
     text = repr(number) if not isinstance(number, float) or math.isfinite(number) else f"float('{number}')"
     return f"({text})" if text.startswith("-") or (type(number) is Sym and not text.isidentifier()) else text
 
 
-def of(factor: Factor) -> Size:
+def of(factor: Factor) -> Sym:
+    """Return the polynomial that consists of `factor` alone."""
     return Sym({(factor,): 1})
 
 
-def opaque(template: str, args: tuple[Any, ...], low: int | None = None) -> Size:
-    """An integer that is no polynomial of its arguments. Equal ones are one factor."""
+def opaque(template: str, args: tuple[Any, ...], low: int | None = None) -> Sym:
+    """Return a size for an integer formula that is not a polynomial in its arguments, such as a floor division.
+
+    Formulas with the same template and arguments share one factor, so the sizes compare equal.
+    """
     factor = _FACTORS.setdefault((template, args), Formula(template, args))
     factor.at_least(low)
     return of(factor)
 
 
 def _terms(size: Size) -> Terms:
-    return size.terms if type(size) is Sym else {(): size} if size else {}
+    return size.terms if isinstance(size, Sym) else {(): size} if size else {}
 
 
 def _collect(pairs: Iterable[tuple[tuple[Factor, ...], int]]) -> Size:
+    """Sum (factors, coefficient) pairs, combining like terms. A constant result is a plain int."""
     terms: Terms = {}
     for factors, scale in pairs:
         terms[factors] = terms.get(factors, 0) + scale
@@ -126,15 +172,16 @@ def _collect(pairs: Iterable[tuple[tuple[Factor, ...], int]]) -> Size:
 
 
 def _rank(factors: tuple[Factor, ...]) -> tuple[int, list[int]]:
+    """Return the sort key of a term: highest degree first, and then oldest factors first."""
     return -len(factors), [factor.serial for factor in factors]
 
 
-def _is_integer(number: Any) -> bool:
+def _is_integer(number: object) -> TypeGuard[Size]:
     return isinstance(number, (int, Sym))
 
 
 class Sym(Expression):
-    """A polynomial with integer coefficients that is not constant."""
+    """A symbolic size: a polynomial in factors, with integer coefficients. A constant is an int and never a `Sym`."""
 
     def __init__(self, terms: Terms) -> None:
         self.terms = dict(sorted(terms.items(), key=lambda term: _rank(term[0]))) if len(terms) > 1 else terms
@@ -152,15 +199,21 @@ class Sym(Expression):
     def hint(self) -> int:
         return sum(scale * math.prod(factor.hint for factor in factors) for factors, scale in self.terms.items())
 
-    def source(self, name: Any = repr) -> str:
-        terms = ([str(scale)] * (scale != 1 or not fs) + [*map(name, fs)] for fs, scale in self.terms.items())
-        return " + ".join("*".join(term) for term in terms).replace("+ -", "- ").replace("- 1*", "- ")
+    def source(self, name: Callable[[Any], str] = repr) -> str:
+        """Return this polynomial as source code, in which `name` spells each factor."""
+        terms = []
+        for factors, scale in self.terms.items():
+            parts = [name(factor) for factor in factors]
+            if scale != 1 or not factors:
+                parts.insert(0, str(scale))
+            terms.append("*".join(parts))
+        return " + ".join(terms).replace("+ -", "- ").replace("- 1*", "- ")
 
     def __repr__(self) -> str:
         return self.source()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sym, (self.terms,)  # its hash goes by the identity of its factors
+        return Sym, (self.terms,)  # the hash depends on the identity of the factors, so it must be computed again
 
     def __hash__(self) -> int:
         return self._hash
@@ -168,12 +221,20 @@ class Sym(Expression):
     def __eq__(self, other: object) -> bool:
         return type(other) is Sym and self.terms == other.terms
 
-    def __add__(self, other: Any) -> Any:
+    @overload
+    def __add__(self, other: Size) -> Size: ...
+    @overload
+    def __add__(self, other: Number) -> Number: ...
+    def __add__(self, other: Number) -> Number:
         if not _is_integer(other):
             return super().__add__(other)
         return _collect((*self.terms.items(), *_terms(other).items()))
 
-    def __mul__(self, other: Any) -> Any:
+    @overload
+    def __mul__(self, other: Size) -> Size: ...
+    @overload
+    def __mul__(self, other: Number) -> Number: ...
+    def __mul__(self, other: Number) -> Number:
         if not _is_integer(other):
             return super().__mul__(other)
         pairs = itertools.product(self.terms.items(), _terms(other).items())
@@ -181,13 +242,21 @@ class Sym(Expression):
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> Size:
         return self * -1
 
-    def __sub__(self, other: Any) -> Any:
+    @overload
+    def __sub__(self, other: Size) -> Size: ...
+    @overload
+    def __sub__(self, other: Number) -> Number: ...
+    def __sub__(self, other: Number) -> Number:
         return self + -other if _is_integer(other) else super().__sub__(other)
 
-    def __rsub__(self, other: Any) -> Any:
+    @overload
+    def __rsub__(self, other: Size) -> Size: ...
+    @overload
+    def __rsub__(self, other: Number) -> Number: ...
+    def __rsub__(self, other: Number) -> Number:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
@@ -202,53 +271,71 @@ class Sym(Expression):
     def __rmod__(self, other: Size) -> Size:
         return _divide(other, self)[1]
 
-    def __lt__(self, other: Any) -> bool:
+    def __lt__(self, other: Number) -> bool:
         return _decide(self, other)
 
-    def __gt__(self, other: Any) -> bool:
+    def __gt__(self, other: Number) -> bool:
         return _decide(other, self)
 
-    def __le__(self, other: Any) -> bool:
+    def __le__(self, other: Number) -> bool:
         return not _decide(other, self)
 
-    def __ge__(self, other: Any) -> bool:
+    def __ge__(self, other: Number) -> bool:
         return not _decide(self, other)
 
     def __bool__(self) -> bool:
-        return below(0, self) or below(self, 0) or self._undecided()
+        if below(0, self) or below(self, 0):
+            return True
+        self._undecided()
+
+
+def product(factors: Iterable[Size]) -> Size:
+    """Return the product of sizes. This is `math.prod`, with a type that admits symbolic sizes."""
+    result: Size = 1
+    for factor in factors:
+        result = result * factor
+    return result
 
 
 def lowest(size: Size) -> int | None:
-    """A lower bound, if the bounds of the factors give one."""
-    if type(size) is not Sym:
+    """Return a lower bound of `size`, or None if the bounds of its factors do not give one."""
+    if not isinstance(size, Sym):
         return size
-    if any(factor.low is None for factor in size.factors):
+    lows = {factor: factor.low for factor in size.factors if factor.low is not None}
+    if len(lows) < len(size.factors):
         return None
-    lows: Any = {factor: factor.low for factor in size.factors}
-    if all(scale > 0 and all(lows[f] >= 0 for f in factors) for factors, scale in size.terms.items() if factors):
-        return sum(scale * math.prod(map(lows.get, factors)) for factors, scale in size.terms.items())
-    # In terms of how far each factor is above its bound, no coefficient may be negative.
-    shifted = _terms(sum(scale * math.prod(of(f) + lows[f] for f in fs) for fs, scale in size.terms.items()))
-    return shifted.get((), 0) if all(scale > 0 for factors, scale in shifted.items() if factors) else None
+    terms = size.terms.items()
+    if _coefficients_positive(size.terms) and min(lows.values()) >= 0:
+        return sum(scale * math.prod(lows[factor] for factor in factors) for factors, scale in terms)
+    # Rewrite the polynomial in terms of how far each factor is above its bound. If no coefficient is then negative,
+    # the constant term is a lower bound.
+    shifted = _terms(sum(scale * product(of(f) + lows[f] for f in factors) for factors, scale in terms))
+    return shifted.get((), 0) if _coefficients_positive(shifted) else None
+
+
+def _coefficients_positive(terms: Terms) -> bool:
+    """Return whether every term but the constant one has a positive coefficient."""
+    return all(scale > 0 for factors, scale in terms.items() if factors)
 
 
 def below(a: Size, b: Size) -> bool:
-    """Whether `a < b` in every call."""
+    """Return whether `a < b` is known to hold in every call."""
     if type(a) is int is type(b):
         return a < b
     return (gap := lowest(b - a)) is not None and gap > 0
 
 
-def _decide(a: Any, b: Any) -> bool:
+def _decide(a: Number, b: Number) -> bool:
+    """Return `a < b`, or raise `Undecided` unless the answer is known to be the same in every call."""
     if not (_is_integer(a) and _is_integer(b) and (below(a, b) or below(b, a + 1))):
         raise Undecided(f"it depends on whether {a} < {b}")
     return hint(a) < hint(b)
 
 
 def _long_division(size: Size, divisor: Size) -> tuple[Size, Size]:
-    """Takes out every term that the divisor's leading term divides."""
+    """Return a quotient and a remainder such that the divisor's leading term divides no term of the remainder."""
     leading, step = next(iter(_terms(divisor).items()))
-    quotient = 0
+    quotient: Size = 0
     while True:
         for factors, scale in _terms(size).items():
             if scale % step == 0 and all(factors.count(f) >= leading.count(f) for f in leading):
@@ -263,36 +350,63 @@ def _long_division(size: Size, divisor: Size) -> tuple[Size, Size]:
 
 
 def _divide(size: Size, divisor: Size) -> tuple[Size, Size]:
-    """`divmod`, for a positive divisor."""
+    """Return `divmod(size, divisor)` for a positive divisor, as polynomials if possible and otherwise as formulas."""
     quotient, rest = _long_division(size, divisor)
-    if type(rest) is int and (rest == 0 or type(divisor) is int):
-        return (quotient + rest // divisor, rest % divisor) if rest else (quotient, 0)
+    if rest == 0:
+        return quotient, 0
+    if type(rest) is int and type(divisor) is int:
+        return quotient + rest // divisor, rest % divisor
     for whole, part in ((quotient, rest), (0, size)):
         if below(-1, part) and below(part, divisor):
             return whole, part
-    low = lowest(size)
-    least = None if low is None else low // divisor if type(divisor) is int else 0 if low >= 0 else None
+    least = _lowest_quotient(size, divisor)
     return opaque("({0} // {1})", (size, divisor), least), opaque("({0} % {1})", (size, divisor), 0)
 
 
+def _lowest_quotient(size: Size, divisor: Size) -> int | None:
+    """Return a lower bound of `size // divisor` for a positive divisor, or None if none is known."""
+    low = lowest(size)
+    if low is None:
+        return None
+    if type(divisor) is int:
+        return low // divisor
+    return 0 if low >= 0 else None
+
+
 def divides(divisor: Size, size: Size) -> bool:
-    """Whether `size` is a multiple of `divisor` in every call."""
+    """Return whether `size` is known to be a multiple of `divisor` in every call."""
     if type(size) is int is type(divisor):
         return size % divisor == 0
     return _long_division(size, divisor)[1] == 0
 
 
-def hint(number: Any) -> Any:
+@overload
+def hint(number: Size) -> int: ...
+@overload
+def hint(number: object) -> Any: ...
+def hint(number: object) -> Any:
+    """Return the value of a symbolic number in the recorded call. Any other object is returned unchanged."""
     return number.hint if isinstance(number, Expression) else number
 
 
-def hints(numbers: Iterable[Any]) -> tuple[Any, ...]:
+@overload
+def hints(numbers: Iterable[Size]) -> tuple[int, ...]: ...
+@overload
+def hints(numbers: Iterable[object]) -> tuple[Any, ...]: ...
+def hints(numbers: Iterable[object]) -> tuple[Any, ...]:
+    """Return the `hint` of each of `numbers`."""
     return tuple(map(hint, numbers))
 
 
-def evaluate(number: Any, values: Mapping[Symbol, Any]) -> Any:
+@overload
+def evaluate(number: Size, values: Mapping[Symbol, Any]) -> int: ...
+@overload
+def evaluate(number: object, values: Mapping[Symbol, Any]) -> Any: ...
+def evaluate(number: object, values: Mapping[Symbol, Any]) -> Any:
+    """Return the value of a symbolic number, given those of its symbols. Any other object is returned unchanged."""
     return number.at(values) if isinstance(number, Expression) else number
 
 
-def symbols_of(numbers: Iterable[Any]) -> tuple[Symbol, ...]:
+def symbols_of(numbers: Iterable[object]) -> tuple[Symbol, ...]:
+    """Return the symbols that occur in `numbers`, each once, in the order of their first occurrence."""
     return tuple(dict.fromkeys(s for number in numbers if isinstance(number, Expression) for s in number.symbols))

@@ -7,13 +7,12 @@ import keyword
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from math import prod
 from typing import Any
 
 import torch
 
 from jitcore.ir.layout import Layout, Shape, distinct_elements
-from jitcore.ir.sizes import Size
+from jitcore.ir.sizes import Size, product
 
 # What generated code finds in its namespace.
 RESERVED = ("torch", "F", "aten", "prims", "operator", "math", "mode", "below_autograd", "boxed", "_")
@@ -88,7 +87,7 @@ class Proxy(Value):
 
     @property
     def numel(self) -> Size:
-        return prod(self.shape)
+        return product(self.shape)
 
     @property
     def layout(self) -> Layout:
