@@ -1,35 +1,17 @@
-"""Room on the real stack. An interpreted frame takes several real ones, which the program must not be charged for."""
+"""How deeply interpreted calls may nest, and the room on the real stack that they need."""
 
 from __future__ import annotations
 
-import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+
+from jitcore._process import recursion_limit, recursion_limit_raised
+
+__all__ = ["MAX_DEPTH", "deep_stack", "recursion_limit"]
 
 MAX_DEPTH = 120  # interpreted frames; well within the C stack of every supported Python
-_HEADROOM = 16 * MAX_DEPTH
-_LOCK = threading.Lock()
-_added = 0
+_REAL_FRAMES_PER_FRAME = 16
 
 
-def _adjust(change: int) -> None:
-    global _added
-    with _LOCK:
-        sys.setrecursionlimit(sys.getrecursionlimit() + change)
-        _added += change
-
-
-def recursion_limit() -> int:
-    """As the program set it."""
-    with _LOCK:
-        return sys.getrecursionlimit() - _added
-
-
-@contextmanager
-def deep_stack() -> Iterator[None]:
-    _adjust(_HEADROOM)
-    try:
-        yield
-    finally:
-        _adjust(-_HEADROOM)
+def deep_stack() -> AbstractContextManager[None]:
+    """Return a context in which the recursion limit has room for `MAX_DEPTH` interpreted frames."""
+    return recursion_limit_raised(_REAL_FRAMES_PER_FRAME * MAX_DEPTH)
