@@ -1,11 +1,8 @@
-"""Reads and sets CUDA's current device, capture status and generators."""
+"""Wraps CUDA's initialisation, device switches, capture status and generators."""
 
 from __future__ import annotations
 
-from types import (
-    BuiltinFunctionType,
-    FunctionType,
-)
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -25,20 +22,20 @@ _DEVICE_SETTERS = (
 
 
 def is_capturing() -> bool:
-    """Return whether a CUDA graph is being captured on the current stream. It never initialises CUDA."""
+    """Return whether a CUDA graph is being captured on the current stream, without initialising CUDA."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def sharing_state(generator: torch.Generator) -> torch.Generator:
-    """Return a second handle on a CUDA generator's seed and offset, through which they can be set unnoticed.
+    """Return a second generator that shares the seed and offset of a CUDA generator.
 
-    Setting them on the generator itself tells the next cuDNN RNN to draw a new seed for its dropout.
+    Set them through the second one. Setting them on the original would make the next cuDNN RNN reseed its dropout.
     """
     return generator.graphsafe_get_state()
 
 
 def sets_device(fn: Any) -> bool:
-    """Return whether this is one of the functions that take an index and make that device the current one."""
+    """Return whether `fn` is one of the functions that take an index and make that device the current one."""
     if fn is torch.cuda._exchange_device or fn is torch.cuda._maybe_exchange_device:
         return True
     name = fn.__name__ if type(fn) in (FunctionType, BuiltinFunctionType) else ""

@@ -1,14 +1,17 @@
-"""Torch's global switches, grouped by what they decide.
+"""Reads torch's global switches, grouped by what they decide.
 
-A switch that decides which ops a call lowers to, or their layouts, is guarded: for every trace, or for those that have
-such an op. A switch that a library kernel reads when it runs needs a guard only where a CUDA graph bakes it in.
+A switch that decides which ops a call lowers to, or their layouts, is guarded: either for every trace, or for the
+traces that have such an op. A switch that a library kernel reads when it runs needs a guard only if a CUDA graph has
+captured that kernel.
 """
 
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable
 from functools import partial
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -25,9 +28,9 @@ def _existing(*names: str) -> tuple[Callable[..., Any], ...]:
 
 
 def dispatch_settings() -> tuple[bool, ...]:
-    """Return the switches that many composite ops pick their kernels by.
+    """Return the switches by which many composite ops pick their kernels.
 
-    The last says whether an op without a deterministic kernel raises, which its fused form would not.
+    The last item says whether an op without a deterministic kernel raises an error, which a fused kernel would not.
     """
     deterministic = C._get_deterministic_algorithms()
     raises = deterministic and not C._get_deterministic_algorithms_warn_only()
@@ -51,12 +54,16 @@ def attention_settings() -> tuple[Any, ...]:
 
 
 def set_attention_settings(settings: tuple[Any, ...]) -> None:
+    """Restore the switches from a result of `attention_settings`."""
     for change, value in zip(ATTENTION_SETTERS, settings):
         change(value)
 
 
 def cpu_convolution_settings() -> tuple[bool, bool]:
-    """Return what else picks a convolution's kernel on the CPU. Only some of the kernels keep channels last."""
+    """Return the switches besides `dispatch_settings` that pick a convolution's kernel on the CPU.
+
+    The choice affects strides, since only some of the kernels keep the channels-last layout.
+    """
     return C._get_nnpack_enabled(), torch.get_num_threads() > 1
 
 
@@ -64,16 +71,17 @@ _GPU_CONVOLUTION_GETTERS = _existing("_get_cudnn_depthwise_kernel")
 
 
 def gpu_convolution_settings() -> tuple[Any, ...]:
-    """Return what else picks a convolution's kernel on a GPU."""
+    """Return the switches besides `dispatch_settings` that pick a convolution's kernel on a GPU."""
     return tuple(map(call, _GPU_CONVOLUTION_GETTERS))
 
 
 def einsum_settings() -> tuple[Any, ...]:
-    """Return what decides the order in which `einsum` contracts its operands."""
+    """Return the switches that decide the order in which `einsum` contracts its operands."""
     return torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy
 
 
-# The old TF32 getters raise once both APIs were used. These give what kernels go by, whichever API set it.
+# Torch has two APIs for TF32, and the older getters raise once a program has used both. The precision getter returns
+# the value that kernels use, whichever API set it.
 _KERNEL_GETTERS = (
     *(partial(C._get_fp32_precision_getter, "cuda", op) for op in ("matmul", "conv", "rnn")),
     *_existing(
@@ -97,7 +105,30 @@ _KERNEL_GETTERS = (
 
 
 def kernel_settings() -> tuple[Any, ...]:
-    """Return the switches that a GPU's library kernels read when they run, which a CUDA graph bakes in."""
-    # Comparing two of pybind11's enums costs more than taking their numbers.
+    """Return the switches that a GPU's library kernels read when they run. A CUDA graph fixes their values."""
+    # The enums are converted to ints, because comparing two of pybind11's enums is slower than that.
     libraries = C._get_blas_preferred_backend().__index__(), C._get_linalg_preferred_backend().__index__()
     return *map(call, _KERNEL_GETTERS), *libraries
+
+
+# Torch has hundreds of getters, which differ between versions and builds, so they are matched by name.
+_GETTER = re.compile(r"_?(cuda_|xpu_|mps_|accelerator_|autograd_)?(is|get|has|are|len)[_A-Z].*|_dispatch_tls_is.*")
+_STREAM_GETTER = re.compile(r"Stream|getDevice(Index)?$")
+_TENSOR_KIND_TEST = re.compile(r"_?is_.*(tensor|batched|wrapped).*")
+
+
+def is_getter(fn: Any) -> bool:
+    """Return whether `fn` is a C function of torch that is named like a query. A few operators are named so too."""
+    if type(fn) is not BuiltinFunctionType:
+        return False
+    return (fn.__module__ or "").partition(".")[0] == "torch" and bool(_GETTER.fullmatch(fn.__name__))
+
+
+def reads_current_stream(getter: Any) -> bool:
+    """Return whether the answer of a getter may change when the current stream or device does."""
+    return bool(_STREAM_GETTER.search(getter.__name__))
+
+
+def tests_tensor_kind(getter: Any) -> bool:
+    """Return whether a getter asks if its argument is a special kind of tensor, such as one that `vmap` has batched."""
+    return bool(_TENSOR_KIND_TEST.fullmatch(getter.__name__))

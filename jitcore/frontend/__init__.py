@@ -1,24 +1,19 @@
-"""Records a call while it runs: makes the source trace, its prologue of guards and its epilogue of effects."""
+"""The frontend records a call while it runs.
 
-# ruff: noqa: I001
-# Importing a module registers its lookasides.
-from jitcore.frontend.lookasides.python import attributes  # noqa: F401
-from jitcore.frontend.lookasides.torch import autograd_function  # noqa: F401
-from jitcore.frontend.lookasides.python import classes  # noqa: F401
-from jitcore.frontend.lookasides.python import containers  # noqa: F401
-from jitcore.frontend.lookasides.torch import cuda_state  # noqa: F401
-from jitcore.frontend.lookasides.torch import distributed  # noqa: F401
-from jitcore.frontend.lookasides.python import draws  # noqa: F401
-from jitcore.frontend.lookasides.python import iteration  # noqa: F401
-from jitcore.frontend.lookasides.python import library  # noqa: F401
-from jitcore.frontend.lookasides.python import operators  # noqa: F401
-from jitcore.frontend.lookasides.python import output  # noqa: F401
-from jitcore.frontend import process_state  # noqa: F401
-from jitcore.frontend.lookasides.torch import switches  # noqa: F401
-from jitcore.frontend.lookasides.torch import tensors  # noqa: F401
-from jitcore.frontend.lookasides.torch import torch_state  # noqa: F401
-from jitcore.frontend.lookasides.python import polyfills  # noqa: F401
+A callable and its real arguments enter. The call runs once, in the bytecode interpreter, and a `Recording` leaves. It
+holds the source trace, which has a node for each torch call; the prologue, which checks the guards and collects the
+inputs of the trace; and the epilogue, which repeats the call's side effects and rebuilds its result. If the call cannot
+be compiled, it finishes in eager and the recording holds a `FallbackReason`.
+
+Start reading at `Recorder.call` in `recorder.py`, through which every call of the program passes. `builder.py` makes
+the trace, `guards/` the prologue, and `effects.py` and `epilogue.py` the epilogue. `dynamic/` decides which sizes and
+numbers may differ between calls. `lookasides/` records the callables that are not interpreted.
+"""
+
+from jitcore.frontend import lookasides
 from jitcore.frontend.dynamic.profile import ShapeProfile
-from jitcore.frontend.recorder import Recorder, Recording, FallbackReason, Stopped
+from jitcore.frontend.recorder import FallbackReason, Recorder, Recording, Stopped
 
-__all__ = ["ShapeProfile", "Recorder", "Recording", "FallbackReason", "Stopped"]
+__all__ = ["FallbackReason", "Recorder", "Recording", "ShapeProfile", "Stopped"]
+
+lookasides.register_builtins()

@@ -1,4 +1,8 @@
-"""Which objects C code may be handed: those that it can inspect without running Python or tensor ops unseen."""
+"""Helpers that prepare the program's objects for a function that is written in C.
+
+The recorder cannot see what C code reads or calls. So C code may be given only *data*: objects that it can inspect
+without running Python code or tensor ops, and whose contents have been guarded.
+"""
 
 from __future__ import annotations
 
@@ -6,31 +10,38 @@ import enum
 import types
 import weakref
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch.torch_version import TorchVersion
 
 from jitcore.frontend import kinds
 from jitcore.frontend.builder import Watch
+from jitcore.frontend.lookasides.context import PythonContext
 from jitcore.interpreter import MISSING
 from jitcore.ir.trace import Kind, Node
 from jitcore.ir.values import leaves, values_in
 
-if TYPE_CHECKING:
-    from jitcore.frontend.recorder import Recorder
-
 VIEWS = tuple(type(view) for d in ({0: 0}, OrderedDict({0: 0})) for view in (d.keys(), d.values(), d.items()))
-_OBJECTS = (type, types.ModuleType, types.CodeType, enum.Enum, *kinds.TYPE_FORMS)
+# Instances of these classes stand for themselves, so C code does not depend on their contents.
+_OPAQUE_CLASSES = (type, types.ModuleType, types.CodeType, enum.Enum, *kinds.TYPE_FORMS)
 _COMPARING = ("__eq__", "__hash__")
+_READING = ("__iter__", "__getitem__", "__len__")
+_SLICE_FIELDS = ("start", "stop", "step")
+_MAX_DEPTH = 50
 
 
-def _overrides(rec: Recorder, cls: type, names: tuple[str, ...]) -> bool:
+def _overrides(rec: PythonContext, cls: type, names: tuple[str, ...]) -> bool:
+    """Return whether `cls` defines any of the named methods in Python."""
     return any(type(rec.class_attribute(cls, name)) is types.FunctionType for name in names)
 
 
-def _hashes_purely(rec: Recorder, value: Any) -> bool:
-    """Whether an object's `__hash__` only reads. Its equality is then taken to follow from its fields."""
+def _hashes_purely(rec: PythonContext, value: Any) -> bool:
+    """Return whether `value` has a `__hash__` in Python that has no side effects and runs no tensor ops.
+
+    The equality of such an object is assumed to follow from its fields.
+    """
     if not _overrides(rec, type(value), ("__hash__",)):
         return False
     effects, nodes = len(rec.effects.log), len(rec.builder.nodes)
@@ -38,50 +49,76 @@ def _hashes_purely(rec: Recorder, value: Any) -> bool:
     return effects == len(rec.effects.log) and all(n.op.kind is Kind.NUMBER for n in rec.builder.nodes[nodes:])
 
 
-def is_data(rec: Recorder, value: Any, numbers: list[Any], *, by_identity: bool = False, depth: int = 0) -> bool:
-    """Guard all of `value` that C code could look at, and collect the run-time numbers in it.
+def is_data(rec: PythonContext, value: Any, numbers: list[Any], *, by_identity: bool = False, depth: int = 0) -> bool:
+    """Return whether `value` is data, and guard all of it that C code could look at.
 
-    With `by_identity`, objects that hash and compare by identity count as data, as in a dict key.
+    The run-time numbers in `value` are appended to `numbers`. Pass `by_identity` if C code will only hash and compare
+    the value, as it does a dict key. Objects that hash and compare by identity or by their fields then count as data.
     """
-    cls = type(value)
-    if cls in kinds.ATOMS or kinds.is_foreign_value(value):
-        numbers += [value] if rec.builder.known(value) else []
+    if type(value) in kinds.ATOMS or kinds.is_foreign_value(value):
+        if rec.builder.known(value):
+            numbers.append(value)
         return True
-    if depth > 50:
+    if depth > _MAX_DEPTH:
         return False
-    if kinds.is_a(value, _OBJECTS) or kinds.is_foreign_enum(value) or (by_identity and kinds.is_singleton(value)):
-        if cls in kinds.TYPE_FORMS and rec.sources.get(value):
+    if _stands_for_itself(value, by_identity):
+        if type(value) in kinds.TYPE_FORMS and rec.sources.get(value):
             rec.sources.guard_identity(value)
         return True
+    parts = _guarded_parts(rec, value, by_identity)
+    return parts is not None and all(
+        is_data(rec, part, numbers, by_identity=by_identity, depth=depth + 1) for part in parts
+    )
+
+
+def _stands_for_itself(value: Any, by_identity: bool) -> bool:
+    """Return whether `value` is data whatever it holds, as a class or a member of an enum is."""
+    return (
+        kinds.is_a(value, _OPAQUE_CLASSES)
+        or kinds.is_foreign_enum(value)
+        or (by_identity and kinds.is_singleton(value))
+    )
+
+
+def _guarded_parts(rec: PythonContext, value: Any, by_identity: bool) -> Iterable[Any] | None:
+    """Guard one level of `value`, and return the objects in it that C code could reach, or None if it is not data."""
+    cls = type(value)
     if cls is slice:
-        parts: Any = [rec.sources.attribute(value, name) for name in ("start", "stop", "step")]
-    elif cls is types.MethodType and by_identity:
-        for name in ("__func__", "__self__"):
-            rec.sources.attribute(value, name)
-        return True
-    elif cls is weakref.ref:
-        parts = [rec.call(value)]
-    elif cls in VIEWS:
-        if rec.sources.get(value):
-            return False
-        parts = value
-    elif kinds.container_base(value) and not _overrides(rec, cls, (*_COMPARING, "__iter__", "__getitem__", "__len__")):
+        return _slice_fields(rec, value)
+    if cls is weakref.ref:
+        return [rec.call(value)]
+    if cls in VIEWS:  # the prologue cannot reach the dict behind a view that is older than the call
+        return None if rec.sources.get(value) else value
+    if kinds.container_base(value) and not _overrides(rec, cls, (*_COMPARING, *_READING)):
         rec.sources.expand(value)
         held = kinds.contents(value)
-        parts = [*held, *held.values()] if type(held) is dict else held
-    elif (base := kinds.builtin_base(cls)) in kinds.SCALARS:
-        rec.sources.read_call(base.__getnewargs__, value) if rec.sources.get(value) else None
-        return cls is TorchVersion or not _overrides(rec, cls, _COMPARING)
-    elif by_identity and base is object and _overrides(rec, cls, ("__eq__",)) and _hashes_purely(rec, value):
+        return [*held, *held.values()] if type(held) is dict else held
+    if (base := kinds.builtin_base(cls)) in kinds.SCALARS:  # an instance of a subclass of a number or of str
+        if rec.sources.get(value):
+            rec.sources.read_call(base.__getnewargs__, value)
+        return () if cls is TorchVersion or not _overrides(rec, cls, _COMPARING) else None
+    return _guarded_key_parts(rec, value) if by_identity else None
+
+
+def _guarded_key_parts(rec: PythonContext, value: Any) -> Iterable[Any] | None:
+    """Guard and return the objects that the hash and equality of `value` depend on, or None if they are unknown."""
+    cls = type(value)
+    if cls is types.MethodType:
+        for name in ("__func__", "__self__"):
+            rec.sources.attribute(value, name)
+        return ()
+    if kinds.builtin_base(cls) is object and _overrides(rec, cls, ("__eq__",)) and _hashes_purely(rec, value):
         slots = (d for owner in cls.__mro__ for d in vars(owner).values() if type(d) is types.MemberDescriptorType)
-        parts = [rec.call(getattr, value, "__dict__", None), *(rec.sources.slot(value, slot) for slot in slots)]
-    else:
-        return by_identity and (kinds.is_tensor(value) or rec.class_attribute(cls, "__eq__") is object.__eq__)
-    return all(is_data(rec, part, numbers, by_identity=by_identity, depth=depth + 1) for part in parts)
+        return [rec.call(getattr, value, "__dict__", None), *(rec.sources.slot(value, slot) for slot in slots)]
+    return () if kinds.is_tensor(value) or rec.class_attribute(cls, "__eq__") is object.__eq__ else None
 
 
-def specialized(rec: Recorder, value: Any, *, by_identity: bool = False) -> bool:
-    """Like `is_data`, and makes constants of the run-time numbers."""
+def _slice_fields(rec: PythonContext, value: slice) -> list[Any]:
+    return [rec.sources.attribute(value, name) for name in _SLICE_FIELDS]
+
+
+def specialize(rec: PythonContext, value: Any, *, by_identity: bool = False) -> bool:
+    """Return whether `value` is data, as `is_data` does. If it is, specialize the run-time numbers in it."""
     numbers: list[Any] = []
     if not is_data(rec, value, numbers, by_identity=by_identity):
         return False
@@ -90,61 +127,68 @@ def specialized(rec: Recorder, value: Any, *, by_identity: bool = False) -> bool
     return True
 
 
-def key(rec: Recorder, value: Any) -> Any:
-    """A value that C code is about to hash."""
-    if not specialized(rec, value, by_identity=True) and rec.class_attribute(type(value), "__hash__") is not None:
+def guard_key(rec: PythonContext, value: Any) -> Any:
+    """Guard and return a value that C code is about to hash. Stop the recording if its equality cannot be guarded."""
+    if not specialize(rec, value, by_identity=True) and rec.class_attribute(type(value), "__hash__") is not None:
         rec.stop(f"it hashes {kinds.describe(value)}, whose equality is its own code")
     return value
 
 
-def key_in(rec: Recorder, container: Any, value: Any) -> Any:
-    """A key to be looked up. The prologue cannot look up a new object, so it guards all that this could equal."""
-    key(rec, value)
+def guard_lookup(rec: PythonContext, container: Any, value: Any) -> Any:
+    """Guard and return a key that is about to be looked up in `container`.
+
+    The prologue cannot look up an object that the call made, so in that case every key of the container is guarded.
+    """
+    guard_key(rec, value)
     if rec.sources.get(container) and not rec.sources.reachable(value):
         rec.sources.expand(container)
         for other in kinds.contents(container):
-            key(rec, other)
+            guard_key(rec, other)
     return value
 
 
-def index(rec: Recorder, value: Any) -> Any:
-    """A subscript or a count for a builtin sequence, with its `__index__` methods already run."""
+def as_index(rec: PythonContext, value: Any) -> Any:
+    """Return a subscript or a count for a builtin sequence as a constant, after recording any `__index__` calls."""
     if type(value) is slice:
-        return slice(*(index(rec, rec.sources.attribute(value, name)) for name in ("start", "stop", "step")))
+        return slice(*(as_index(rec, rec.sources.attribute(value, name)) for name in _SLICE_FIELDS))
     if not kinds.is_atom(value) and (convert := rec.special(value, "__index__")) is not MISSING:
         value = rec.call(convert)
     rec.builder.specialize(value)
     return value
 
 
-def pure(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a C function that only computes with its arguments. On run-time numbers it becomes a node."""
+def call_pure(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a C function that only computes with its arguments, or fall back if they are not data.
+
+    If the call turns run-time numbers into a number or a bool, it becomes a node. Otherwise its run-time numbers are
+    specialized, and so its result, or its exception, is a constant.
+    """
     numbers: list[Any] = []
     if not is_data(rec, (args, kwargs), numbers):
-        odd = next(arg for arg in (*args, *kwargs.values()) if not is_data(rec, arg, []))
-        return rec.fall_back(f"it passes {kinds.describe(odd)} to {kinds.describe(fn)}", fn, *args, **kwargs)
+        unsupported = next(arg for arg in (*args, *kwargs.values()) if not is_data(rec, arg, []))
+        return rec.fall_back(f"it passes {kinds.describe(unsupported)} to {kinds.describe(fn)}", fn, *args, **kwargs)
     result = MISSING
     try:
         result = fn(*args, **kwargs)
         result = bool(result) if type(result) is torch.SymBool else result
         if numbers and type(result) in (*kinds.SCALARS, bool) and all(map(kinds.is_atom, leaves((args, kwargs)))):
             builder = rec.builder
-            symbols = builder.symbolic((args, kwargs))
-            if set(values_in(symbols)) == set(map(builder.known, numbers)):
-                numbers = []
-                op = builder.op(fn, builder.number_kind(values_in(symbols)))
-                return builder.finish(Node(op, *symbols), Watch(builder, []), result)
+            symbolic = builder.symbolic((args, kwargs))
+            if set(values_in(symbolic)) == set(map(builder.known, numbers)):
+                numbers = []  # the node takes them all, so none has to be specialized
+                op = builder.op(fn, builder.number_kind(values_in(symbolic)))
+                return builder.finish(Node(op, *symbolic), Watch(builder, []), result)
         return result
     finally:
         for number in numbers:
             rec.builder.specialize(number)
 
 
-def unpacked(rec: Recorder, tree: Any) -> Any:
-    """Nested sequences and dicts as new exact tuples, lists and dicts, with all of them guarded."""
+def unpacked(rec: PythonContext, tree: Any) -> Any:
+    """Copy nested sequences and dicts into plain tuples, lists and dicts, and guard their contents."""
     cls = type(tree)
     if cls is slice:
-        return slice(*(rec.sources.attribute(tree, name) for name in ("start", "stop", "step")))
+        return slice(*_slice_fields(rec, tree))
     if cls in kinds.ATOMS or cls is torch.Size or (base := kinds.container_base(tree)) not in (tuple, list, dict):
         return tree
     rec.sources.expand(tree)

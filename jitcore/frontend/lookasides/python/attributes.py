@@ -1,4 +1,7 @@
-"""Attribute access, step by step as CPython does it, so that each step is guarded and each descriptor is seen."""
+"""Lookasides for reading, writing and deleting attributes.
+
+They follow CPython's algorithm step by step, so that each step is guarded and each descriptor call is recorded.
+"""
 
 from __future__ import annotations
 
@@ -9,42 +12,43 @@ import types
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.nn.attention import SDPBackend
 
 from jitcore import _torch
 from jitcore.frontend import kinds, process_state
 from jitcore.frontend.lookasides import data
+from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import family, lookaside, methods
-from jitcore.frontend.lookasides.torch import cuda_state, tensors
+from jitcore.frontend.lookasides.torch import cuda_state, tensor_attributes
 from jitcore.interpreter import MISSING
 from jitcore.ir import wrapping
 
-if TYPE_CHECKING:
-    from jitcore.frontend.recorder import Recorder
-
-_FIELD = type(vars(collections.namedtuple("_", "field"))["field"])
-_FOREIGN_METHOD = type(vars(SDPBackend)["__hash__"])
-_CACHED = type(functools.cache(print))
+_NAMEDTUPLE_FIELD = type(vars(collections.namedtuple("_", "field"))["field"])
+_PYBIND_METHOD = type(vars(SDPBackend)["__hash__"])
+_LRU_CACHE = type(functools.cache(print))
 
 
-def _absent(obj: Any, name: str) -> AttributeError:
+def _attribute_error(obj: Any, name: str) -> AttributeError:
+    """Return the error that CPython raises for a missing attribute."""
     owner = f"{type(obj).__name__!r} object"
     if kinds.is_a(obj, (type, types.ModuleType)):
         owner = f"{'type object' if kinds.is_a(obj, type) else 'module'} {obj.__name__!r}"
     return AttributeError(f"{owner} has no attribute {name!r}", name=name, obj=obj)
 
 
-def _checked(rec: Recorder, name: Any) -> str:
+def _attribute_name(rec: PythonContext, name: Any) -> str:
+    """Check that an attribute's name is a string, and specialize it."""
     if not isinstance(name, str):
         raise TypeError(f"attribute name must be string, not {type(name).__name__!r}")
-    data.specialized(rec, name)
+    data.specialize(rec, name)
     return name
 
 
-def instance_dict(rec: Recorder, obj: Any) -> Any:
-    if kinds.is_a(obj, threading.local):  # each thread has its own
+def instance_dict(rec: PythonContext, obj: Any) -> Any:
+    """Return and guard the `__dict__` of an instance, or None if it has none. No code of the program runs."""
+    if kinds.is_a(obj, threading.local):  # each thread has a `__dict__` of its own
         read = threading.local.__getattribute__
         return rec.sources.read_call(read, obj, "__dict__") if rec.sources.get(obj) else read(obj, "__dict__")
     if not type(obj).__dictoffset__:
@@ -54,7 +58,7 @@ def instance_dict(rec: Recorder, obj: Any) -> Any:
     return None if descriptor is None else rec.sources.slot(obj, descriptor)
 
 
-def _is_data_descriptor(rec: Recorder, found: Any) -> bool:
+def _is_data_descriptor(rec: PythonContext, found: Any) -> bool:
     return any(rec.class_attribute(type(found), name) is not MISSING for name in ("__set__", "__delete__"))
 
 
@@ -62,10 +66,10 @@ def _is_data_descriptor(rec: Recorder, found: Any) -> bool:
 
 
 @lookaside(getattr)
-def get_attribute(rec: Recorder, fn: Any, obj: Any, name: str, /, *default: Any) -> Any:
-    name = _checked(rec, name)
+def _get_attribute(rec: TensorContext, fn: Any, obj: Any, name: str, /, *default: Any) -> Any:
+    name = _attribute_name(rec, name)
     if type(obj) in kinds.ATOMS or kinds.is_a(obj, kinds.TYPE_FORMS) or kinds.is_foreign_value(obj):
-        # Whether a number has an attribute, like its methods, follows from its type.
+        # The methods of a number, and the attributes that it lacks, follow from its type. Other attributes do not.
         if not callable(value := getattr(obj, name, *default)) and hasattr(obj, name):
             rec.builder.specialize(obj)
         if rec.sources.get(obj):
@@ -74,15 +78,20 @@ def get_attribute(rec: Recorder, fn: Any, obj: Any, name: str, /, *default: Any)
     if kinds.is_device_properties(obj) and not name.startswith("__"):
         rec.sources.guard_identity(obj)
         return getattr(obj, name, *default)
-    if kinds.is_tensor(obj) and (found := tensors.read_wrapper(rec, obj, name)) is not MISSING:
+    if kinds.is_tensor(obj) and (found := tensor_attributes.read_wrapper(rec, obj, name)) is not MISSING:
         return found
+    return _call_attribute_hooks(rec, obj, name, *default)
+
+
+def _call_attribute_hooks(rec: PythonContext, obj: Any, name: str, *default: Any) -> Any:
+    """Try `__getattribute__`, then `__getattr__`, and then the default if there is one."""
     try:
         try:
             return rec.call(rec.class_attribute(type(obj), "__getattribute__"), obj, name)
         except AttributeError:
-            if (fallback := rec.special(obj, "__getattr__")) is MISSING:
+            if (hook := rec.special(obj, "__getattr__")) is MISSING:
                 raise
-        return rec.call(fallback, name)
+        return rec.call(hook, name)
     except AttributeError:
         if not default:
             raise
@@ -90,17 +99,18 @@ def get_attribute(rec: Recorder, fn: Any, obj: Any, name: str, /, *default: Any)
 
 
 @lookaside(hasattr)
-def _has_attribute(rec: Recorder, fn: Any, obj: Any, name: str, /) -> bool:
-    return get_attribute(rec, getattr, obj, name, MISSING) is not MISSING
+def _has_attribute(rec: TensorContext, fn: Any, obj: Any, name: str, /) -> bool:
+    return _get_attribute(rec, getattr, obj, name, MISSING) is not MISSING
 
 
 @lookaside(vars)
-def _vars(rec: Recorder, fn: Any, obj: Any, /) -> Any:
-    found = get_attribute(rec, getattr, obj, "__dict__", MISSING)
+def _vars(rec: TensorContext, fn: Any, obj: Any, /) -> Any:
+    found = _get_attribute(rec, getattr, obj, "__dict__", MISSING)
     return vars(obj) if found is MISSING else found
 
 
-def _of_instance(rec: Recorder, obj: Any, name: str) -> Any:
+def _read_from_instance(rec: PythonContext, obj: Any, name: str) -> Any:
+    """Look up an attribute as `object.__getattribute__` does, and return `MISSING` if there is none."""
     cls = type(obj)
     found = rec.class_attribute(cls, name)
     if (
@@ -108,105 +118,116 @@ def _of_instance(rec: Recorder, obj: Any, name: str) -> Any:
         or not _is_data_descriptor(rec, found)
         or rec.class_attribute(type(found), "__get__") is MISSING
     ):
-        own = instance_dict(rec, obj)
-        if own is not None and (value := rec.sources.entry(own, name)) is not MISSING:
+        namespace = instance_dict(rec, obj)
+        if namespace is not None and (value := rec.sources.entry(namespace, name)) is not MISSING:
             return value
     return found if found is MISSING else rec.bind_descriptor(found, obj, cls)
 
 
-def _of_class(rec: Recorder, cls: type, name: str) -> Any:
+def _read_from_class(rec: PythonContext, cls: type, name: str) -> Any:
+    """Look up an attribute of a class, where a data descriptor of the metaclass comes first."""
     from_meta = rec.class_attribute(type(cls), name)
-    shadowing = from_meta is not MISSING and _is_data_descriptor(rec, from_meta)
-    if not shadowing and (found := rec.class_attribute(cls, name)) is not MISSING:
+    metaclass_wins = from_meta is not MISSING and _is_data_descriptor(rec, from_meta)
+    if not metaclass_wins and (found := rec.class_attribute(cls, name)) is not MISSING:
         return rec.bind_descriptor(found, None, cls)
     return from_meta if from_meta is MISSING else rec.bind_descriptor(from_meta, cls, type(cls))
 
 
-def _of_module(rec: Recorder, module: Any, name: str) -> Any:
-    value = _of_instance(rec, module, name)
-    if value is MISSING and (fallback := rec.sources.entry(instance_dict(rec, module), "__getattr__")) is not MISSING:
-        return rec.call(fallback, name)
+def _read_from_module(rec: PythonContext, module: Any, name: str) -> Any:
+    """Look up an attribute of a module, and else call the module's own `__getattr__` function."""
+    value = _read_from_instance(rec, module, name)
+    if value is MISSING and (hook := rec.sources.entry(instance_dict(rec, module), "__getattr__")) is not MISSING:
+        return rec.call(hook, name)
     return value
 
 
-def _of_super(rec: Recorder, proxy: Any, name: str) -> Any:
+def _read_from_super(rec: PythonContext, proxy: Any, name: str) -> Any:
+    """Look up an attribute of a `super()` object in the rest of the MRO."""
     after, obj, cls = (rec.sources.attribute(proxy, n) for n in ("__thisclass__", "__self__", "__self_class__"))
     found = MISSING if name == "__class__" or cls is None else rec.sources.class_attribute(cls, name, after)
     return (
-        _of_instance(rec, proxy, name)
+        _read_from_instance(rec, proxy, name)
         if found is MISSING
         else rec.bind_descriptor(found, None if obj is cls else obj, cls)
     )
 
 
-def _of_method(rec: Recorder, method: Any, name: str) -> Any:
-    value = _of_instance(rec, method, name)
+def _read_from_method(rec: PythonContext, method: Any, name: str) -> Any:
+    """Look up an attribute of a bound method, and else of its function."""
+    value = _read_from_instance(rec, method, name)
     return rec.call(getattr, rec.sources.attribute(method, "__func__"), name) if value is MISSING else value
 
 
-_READERS: dict[type, Callable[[Recorder, Any, str], Any]] = {
-    type: _of_class,
-    types.ModuleType: _of_module,
-    super: _of_super,
-    types.MethodType: _of_method,
+# The builtin classes whose `__getattribute__` differs from that of `object`.
+_READERS: dict[type, Callable[[PythonContext, Any, str], Any]] = {
+    type: _read_from_class,
+    types.ModuleType: _read_from_module,
+    super: _read_from_super,
+    types.MethodType: _read_from_method,
 }
 
 
 def _is_slot_wrapper(names: tuple[str, ...], fn: Any) -> bool:
+    """Return whether `fn` is a special method of a C class, with one of these names."""
     return type(fn) is types.WrapperDescriptorType and fn.__name__ in names
 
 
 @family(partial(_is_slot_wrapper, ("__getattribute__",)))
-def _getattribute(rec: Recorder, fn: Any, obj: Any, name: str, /) -> Any:
+def _getattribute(rec: PythonContext, fn: Any, obj: Any, name: str, /) -> Any:
+    """Record the `__getattribute__` of any C class."""
     if fn.__objclass__ in weakref.ProxyTypes:
         return rec.fall_back("it reads through a weak proxy", fn, obj, name)
-    if (value := _READERS.get(fn.__objclass__, _of_instance)(rec, obj, name)) is MISSING:
-        raise _absent(obj, name)
+    if (value := _READERS.get(fn.__objclass__, _read_from_instance)(rec, obj, name)) is MISSING:
+        raise _attribute_error(obj, name)
     return value
 
 
 # Descriptors
 
 
-@lookaside(*methods((types.FunctionType, _CACHED, _FOREIGN_METHOD, *kinds.C_DESCRIPTORS), "__get__"))
-def _bind(rec: Recorder, fn: Any, /, *args: Any) -> Any:
+@lookaside(*methods((types.FunctionType, _LRU_CACHE, _PYBIND_METHOD, *kinds.C_DESCRIPTORS), "__get__"))
+def _bind(rec: PythonContext, fn: Any, /, *args: Any) -> Any:
+    """Bind a function to an instance, which reads nothing that needs a guard."""
     return fn(*args)
 
 
 @lookaside(*methods((staticmethod, classmethod), "__get__"))
-def _bind_wrapped(rec: Recorder, fn: Any, wrapper: Any, obj: Any, owner: Any = None, /) -> Any:
+def _bind_wrapped(rec: PythonContext, fn: Any, wrapper: Any, obj: Any, owner: Any = None, /) -> Any:
+    """Bind a static method or a class method, and guard the function inside it."""
     function = rec.sources.attribute(wrapper, "__func__")
     return function if isinstance(wrapper, staticmethod) else types.MethodType(function, owner or type(obj))
 
 
 @lookaside(functools.cached_property.__get__)
-def _compute_once(rec: Recorder, fn: Any, found: Any, obj: Any, owner: Any = None, /) -> Any:
-    """Without the lock that Python 3.11 takes."""
-    if obj is None or (own := instance_dict(rec, obj)) is None:
+def _cached_property(rec: PythonContext, fn: Any, found: Any, obj: Any, owner: Any = None, /) -> Any:
+    """Read a `cached_property`, without the lock that Python 3.11 takes and that cannot be recorded."""
+    if obj is None or (namespace := instance_dict(rec, obj)) is None:
         return fn(found, obj, owner)
     name = rec.call(getattr, found, "attrname")
-    if rec.sources.entry(own, name) is MISSING:
-        rec.call(dict.__setitem__, own, name, rec.call(rec.call(getattr, found, "func"), obj))
-    return own[name]
+    if rec.sources.entry(namespace, name) is MISSING:
+        rec.call(dict.__setitem__, namespace, name, rec.call(rec.call(getattr, found, "func"), obj))
+    return namespace[name]
 
 
 @lookaside(*methods(property, "__get__ __set__ __delete__"))
-def _use_property(rec: Recorder, fn: Any, found: Any, obj: Any, /, *args: Any) -> Any:
+def _call_property(rec: PythonContext, fn: Any, found: Any, obj: Any, /, *args: Any) -> Any:
+    """Call the getter, setter or deleter of a property."""
     field = {"__get__": "fget", "__set__": "fset", "__delete__": "fdel"}[fn.__name__]
     if (obj is None and field == "fget") or (accessor := rec.sources.attribute(found, field)) is None:
         return fn(found, obj, *args)
     return rec.call(accessor, obj, *(args if field == "fset" else ()))
 
 
-@lookaside(*methods((*kinds.C_SLOTS, _FIELD), "__get__"))
-def _read_slot(rec: Recorder, fn: Any, descriptor: Any, obj: Any, /, *owner: Any) -> Any:
+@lookaside(*methods((*kinds.C_SLOTS, _NAMEDTUPLE_FIELD), "__get__"))
+def _read_slot(rec: TensorContext, fn: Any, descriptor: Any, obj: Any, /, *owner: Any) -> Any:
+    """Read a field through a C descriptor, such as one of `__slots__` or a tensor's `shape`."""
     if obj is None:
         return descriptor
     name = getattr(descriptor, "__name__", "")
     if name == "__class__":
         return type(obj)
     if getattr(descriptor, "__objclass__", None) is _torch.TensorBase:
-        return tensors.read_attribute(rec, obj, descriptor)
+        return tensor_attributes.read(rec, obj, descriptor)
     if cuda_state.is_run_time_object(rec, obj) and not name.startswith("__"):
         return cuda_state.read_attribute(rec, obj, name)
     if kinds.is_a(obj, type) and name == "__dict__":
@@ -218,12 +239,13 @@ def _read_slot(rec: Recorder, fn: Any, descriptor: Any, obj: Any, /, *owner: Any
     return value
 
 
-@lookaside(*methods((*kinds.C_SLOTS, _FIELD), "__set__ __delete__"))
-def _write_slot(rec: Recorder, fn: Any, descriptor: Any, obj: Any, value: Any = MISSING, /) -> None:
+@lookaside(*methods((*kinds.C_SLOTS, _NAMEDTUPLE_FIELD), "__set__ __delete__"))
+def _write_slot(rec: TensorContext, fn: Any, descriptor: Any, obj: Any, value: Any = MISSING, /) -> None:
+    """Write a field through a C descriptor, or delete it if no value is given."""
     if getattr(descriptor, "__name__", "") in ("__class__", "__dict__", "__code__") and rec.effects.outlives(obj):
         rec.stop(f"it replaces the {descriptor.__name__} of {kinds.describe(obj)}")
     if getattr(descriptor, "__objclass__", None) is _torch.TensorBase and descriptor.__name__ != "grad":
-        tensors.write_attribute(rec, obj, descriptor.__name__, value)
+        tensor_attributes.write(rec, obj, descriptor.__name__, value)
     else:
         rec.effects.write_slot(obj, descriptor, value)
 
@@ -232,11 +254,12 @@ def _write_slot(rec: Recorder, fn: Any, descriptor: Any, obj: Any, value: Any = 
 
 
 @lookaside(setattr, delattr)
-def _set_attribute(rec: Recorder, fn: Any, obj: Any, name: str, /, *value: Any) -> None:
-    rec.call(rec.class_attribute(type(obj), f"__{fn.__name__}__"), obj, _checked(rec, name), *value)
+def _set_attribute(rec: PythonContext, fn: Any, obj: Any, name: str, /, *value: Any) -> None:
+    rec.call(rec.class_attribute(type(obj), f"__{fn.__name__}__"), obj, _attribute_name(rec, name), *value)
 
 
 def _write_class(cls: type, name: str, value: Any) -> None:
+    """Set an attribute of a class without asking its metaclass, or delete it if `value` is `MISSING`."""
     if value is MISSING:
         type.__delattr__(cls, name)
     else:
@@ -244,8 +267,8 @@ def _write_class(cls: type, name: str, value: Any) -> None:
 
 
 @family(partial(_is_slot_wrapper, ("__setattr__", "__delattr__")))
-def _setattr(rec: Recorder, fn: Any, obj: Any, name: str, /, *value: Any) -> None:
-    sources, effects = rec.sources, rec.effects
+def _setattr(rec: PythonContext, fn: Any, obj: Any, name: str, /, *value: Any) -> None:
+    """Record the `__setattr__` or `__delattr__` of any C class. `value` is empty for a deletion."""
     found = rec.class_attribute(type(obj), name)
     if wrapping.is_wrapper(obj) and getattr(found, "__objclass__", None) is not _torch.TensorBase:
         rec.fall_back(f"it sets an attribute of a {type(obj).__name__}", fn, obj, name, *value)
@@ -253,15 +276,22 @@ def _setattr(rec: Recorder, fn: Any, obj: Any, name: str, /, *value: Any) -> Non
         rec.fall_back(f"it writes to {kinds.describe(obj)}", fn, obj, name, *value)
     elif found is not MISSING and _is_data_descriptor(rec, found):
         if (write := rec.special(found, "__set__" if value else "__delete__")) is MISSING:
-            fn(obj, name, *value)
+            fn(obj, name, *value)  # raises
         rec.call(write, obj, *value)
-    elif kinds.is_a(obj, type) and (shadow := sources.get(obj)) and not kinds.is_builtin_type(shadow.value):
+    else:
+        _write_namespace(rec, fn, obj, name, *value)
+
+
+def _write_namespace(rec: PythonContext, fn: Any, obj: Any, name: str, /, *value: Any) -> None:
+    """Store `value` in the `__dict__` of an instance or a class, or delete the entry if no value is given."""
+    sources, effects = rec.sources, rec.effects
+    if kinds.is_a(obj, type) and (source := sources.get(obj)) and not kinds.is_builtin_type(source.value):
         before = sources.entry(sources.namespace_of(obj), name)
         effects.perform(_write_class, obj, name, *(value or [MISSING]))
         effects.undo.append(partial(_write_class, obj, name, before))
-    elif kinds.is_a(obj, type) or (own := instance_dict(rec, obj)) is None:
-        fn(obj, name, *value)
-    elif not value and sources.entry(own, name) is MISSING:
-        raise _absent(obj, name)
+    elif kinds.is_a(obj, type) or (namespace := instance_dict(rec, obj)) is None:
+        fn(obj, name, *value)  # it writes to a class that the call made, or raises
+    elif not value and sources.entry(namespace, name) is MISSING:
+        raise _attribute_error(obj, name)
     else:
-        rec.call(dict.__setitem__ if value else dict.__delitem__, own, name, *value)
+        rec.call(dict.__setitem__ if value else dict.__delitem__, namespace, name, *value)

@@ -1,4 +1,7 @@
-"""C accelerators of the standard library are recorded as the Python code that they replace."""
+"""Lookasides that interpret a polyfill: the standard library's own Python version of a C function.
+
+These functions compare the program's objects or call its callbacks, which has to be recorded.
+"""
 
 from __future__ import annotations
 
@@ -8,17 +11,15 @@ import functools
 import heapq
 import sys
 from types import BuiltinFunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from jitcore.frontend.lookasides.context import PythonContext
 from jitcore.frontend.lookasides.registry import lookaside
-
-if TYPE_CHECKING:
-    from jitcore.frontend.recorder import Recorder
 
 
 @functools.cache
 def _unaccelerated(name: str) -> dict[str, Any]:
-    """The namespace that a module would have if its C part were missing."""
+    """Run the named module again with its C accelerator hidden, and return its namespace."""
 
     def load(wanted: str, *args: Any) -> Any:
         if wanted == f"_{name}":
@@ -35,6 +36,6 @@ _ACCELERATED = [fn for module in (heapq, bisect) for fn in vars(module).values()
 
 
 @lookaside(functools.cmp_to_key, *_ACCELERATED)
-def _as_python(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    twin = _unaccelerated(fn.__module__.removeprefix("_"))[fn.__name__]
-    return rec.enter(twin, *args, **kwargs)
+def _call_polyfill(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    polyfill = _unaccelerated(fn.__module__.removeprefix("_"))[fn.__name__]
+    return rec.enter(polyfill, *args, **kwargs)

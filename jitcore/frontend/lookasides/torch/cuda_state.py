@@ -1,109 +1,104 @@
-"""The current CUDA device and stream, events, and the rest of `torch.cuda` and `torch.accelerator`.
+"""Lookasides for the current CUDA device and stream, events, and the rest of `torch.cuda` and `torch.accelerator`.
 
-Until a call first acts on a stream, what it asks about streams is a guard. From there on each question is a node.
-The current device is always a constant: the state guard covers it at the start, and every switch is to a known one.
+Until a call first acts on a stream, each of its queries about streams becomes a guard. After that the prologue could
+not get the same answers, so each query becomes a node. The current device is always a constant: the state guard fixes
+it at the start of the call, and every switch is to a known device.
 """
 
 from __future__ import annotations
 
-import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from jitcore import _torch
+from jitcore._torch import callables
 from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
+from jitcore.frontend.lookasides.context import PythonContext, TensorContext, flags
 from jitcore.frontend.lookasides.registry import family, lookaside, methods
 from jitcore.frontend.lookasides.torch.tensors import call_opaque
 from jitcore.ir import streams
 from jitcore.ir.trace import Kind, Node
 from jitcore.ir.values import Proxy
 
-if TYPE_CHECKING:
-    from jitcore.frontend.recorder import Recorder
-
 _STREAMS = (torch.Stream, _torch.CudaStreamBase, torch.cuda.Stream)
 _EVENTS = (torch.Event, _torch.CudaEventBase, torch.cuda.Event)
-_ACTED: weakref.WeakSet[Recorder] = weakref.WeakSet()
-_SWITCHED: weakref.WeakSet[Recorder] = weakref.WeakSet()
 
 
-def has_acted(rec: Recorder) -> bool:
-    """Return whether the call has done something that the prologue's answers about streams could not reflect."""
-    return rec in _ACTED
-
-
-def _node(rec: Recorder, op: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _record_through(rec: TensorContext, marker: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Record a call of `fn` as an opaque node of `streams.order` or `streams.switch`, which later layers recognise."""
     rec.sources.guard_identity(fn)
-    return call_opaque(rec, op, fn, *args, **kwargs)
+    return call_opaque(rec, marker, fn, *args, **kwargs)
 
 
-def _is_on_cuda(rec: Recorder, stream: Any) -> bool:
-    """Return whether this is a CUDA stream. Reading its device guards it, since a switch makes that one current."""
+def _is_on_cuda(rec: PythonContext, stream: Any) -> bool:
+    """Return whether `stream` is a CUDA stream, and guard its device, which a switch to it makes current."""
     return kinds.is_a(stream, _STREAMS) and rec.call(getattr, stream, "device").type == "cuda"
 
 
-# Facts of the machine
+# Facts about the machine
 
 
 @lookaside(torch.cuda.get_device_properties, torch.cuda.get_device_capability, torch.cuda.is_bf16_supported)
 @lookaside(torch.cuda.current_device, torch.cuda.init, _torch.initialise_cuda)
-def _constant(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not data.specialized(rec, (args, kwargs)):
+def _query_machine(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Return an answer that is the same in every call that starts on the same device, and so needs no guard."""
+    if not data.specialize(rec, (args, kwargs)):
         return rec.fall_back(f"it passes an object to {kinds.describe(fn)}", fn, *args, **kwargs)
     if not kinds.is_atom(result := fn(*args, **kwargs)):
         rec.sources.guard_identity(result)
     return result
 
 
-# Questions
+# Queries about streams
 
 
 @lookaside(torch.cuda.current_stream, torch.cuda.default_stream, torch.accelerator.current_stream)
 @lookaside(torch.cuda.is_current_stream_capturing, *methods(_STREAMS, "is_capturing __eq__ __ne__"))
-def ask(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Record a question about streams, as a guard where the prologue would get the same answer."""
+def query_streams(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Record a query about streams: as a guard if the prologue would get the same answer, and else as a node."""
     if any(map(kinds.is_tensor, given := (*args, *kwargs.values()))):
         return rec.fall_back(f"it passes a tensor to {kinds.describe(fn)}", fn, *args, **kwargs)
     for argument in given:
         rec.builder.specialize(argument)
-    if has_acted(rec):
-        return _node(rec, streams.order, fn, *args, **kwargs)
+    if flags(rec).acted_on_streams:
+        return _record_through(rec, streams.order, fn, *args, **kwargs)
     if not rec.sources.reachable(given):
         return call_opaque(rec, fn, *args, **kwargs)
     return rec.sources.read_call(fn, *args, **kwargs)
 
 
-def is_run_time_object(rec: Recorder, obj: Any) -> bool:
-    """Return whether this is a stream or an event that each run of the trace makes anew."""
+def is_run_time_object(rec: PythonContext, obj: Any) -> bool:
+    """Return whether `obj` is a stream or an event that each run of the trace makes anew."""
     return kinds.is_a(obj, (*_STREAMS, *_EVENTS)) and not rec.sources.get(obj)
 
 
-def read_attribute(rec: Recorder, obj: Any, name: str) -> Any:
-    """Read a field of such an object. Only a stream's device follows from the guards."""
+def read_attribute(rec: TensorContext, obj: Any, name: str) -> Any:
+    """Read a field of a stream or an event that the trace makes. Only a stream's device is a constant."""
     if name.startswith("device") and kinds.is_a(obj, _STREAMS):
         return getattr(obj, name)
     return call_opaque(rec, getattr, obj, name)
 
 
 @lookaside(torch.Stream, torch.Event, torch.cuda.Stream, torch.cuda.Event)
-def _create(rec: Recorder, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not data.specialized(rec, (args, kwargs)):
+def _create(rec: TensorContext, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not data.specialize(rec, (args, kwargs)):
         return rec.fall_back(f"it passes an object to {kinds.describe(cls)}", cls, *args, **kwargs)
     return call_opaque(rec, cls, *args, **kwargs)
 
 
-# Actions
+# Actions on streams and devices
 
 
 @lookaside(*methods(_STREAMS, "wait_event wait_stream record_event query synchronize"))
 @lookaside(*methods(_EVENTS, "record wait query elapsed_time synchronize"), torch.Tensor.record_stream)
 @lookaside(torch.cuda.synchronize, torch.accelerator.synchronize)
-def _order(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _order_work(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Record a call that waits for, marks or polls the work on a stream, without switching streams."""
     rec.effects.permit()
-    _ACTED.add(rec)
-    return _node(rec, streams.order, fn, *args, **kwargs)
+    flags(rec).acted_on_streams = True
+    return _record_through(rec, streams.order, fn, *args, **kwargs)
 
 
 _MEMORY = (
@@ -111,19 +106,24 @@ _MEMORY = (
 )
 
 
-@lookaside(*(vars(home)[name] for home in (torch.cuda, torch.accelerator) for name in _MEMORY.split()))
+@lookaside(*(vars(module)[name] for module in (torch.cuda, torch.accelerator) for name in _MEMORY.split()))
 @lookaside(torch.cuda.mem_get_info)
-def _use_allocator(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _use_allocator(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     return call_opaque(rec, fn, *args, **kwargs)
 
 
-def _switch(rec: Recorder, fn: Any, /, *args: Any) -> Any:
+def _switch(rec: TensorContext, fn: Any, /, *args: Any) -> Any:
+    """Record a call that changes the current stream or device.
+
+    When it follows an earlier switch, a node first tells the allocator which older tensors the stream that is being
+    left has used, since the trace may free them sooner than the program does.
+    """
     rec.effects.permit()
-    if rec in _SWITCHED and (used := _used_since_switch(rec.builder.nodes)):
+    if flags(rec).switched_streams and (used := _used_since_switch(rec.builder.nodes)):
         rec.builder.append(Node(rec.builder.op(streams.record_use, Kind.OPAQUE), used))
-    _ACTED.add(rec)
-    _SWITCHED.add(rec)
-    return _node(rec, streams.switch, fn, *args)
+    flags(rec).acted_on_streams = True
+    flags(rec).switched_streams = True
+    return _record_through(rec, streams.switch, fn, *args)
 
 
 def _used_since_switch(nodes: list[Node]) -> tuple[Proxy, ...]:
@@ -139,7 +139,7 @@ def _used_since_switch(nodes: list[Node]) -> tuple[Proxy, ...]:
 
 
 @lookaside(torch.cuda.set_stream, torch.accelerator.set_stream, *methods(torch.Stream, "__enter__"))
-def _set_stream(rec: Recorder, fn: Any, /, stream: Any) -> Any:
+def _set_stream(rec: TensorContext, fn: Any, /, stream: Any) -> Any:
     if stream is None:
         return fn(stream)
     if not _is_on_cuda(rec, stream):
@@ -148,15 +148,18 @@ def _set_stream(rec: Recorder, fn: Any, /, stream: Any) -> Any:
 
 
 @lookaside(*methods(torch.Stream, "__exit__"))
-def _leave_stream(rec: Recorder, fn: Any, stream: Any, /, *error: Any) -> Any:
-    if rec not in _SWITCHED:
+def _leave_stream(rec: TensorContext, fn: Any, stream: Any, /, *error: Any) -> Any:
+    if not flags(rec).switched_streams:
         return rec.fall_back("it leaves a stream's block that began before the call", fn, stream, *error)
     return _switch(rec, fn, stream, None, None, None)
 
 
 @family(_torch.sets_device)
-def _set_device(rec: Recorder, fn: Any, index: Any, /) -> Any:
-    """`torch.cuda.device` and the like come down to these. Most often they name the device that is current."""
+def _set_device(rec: TensorContext, fn: Any, index: Any, /) -> Any:
+    """Record a switch of the current device, which `torch.cuda.device` and similar blocks come down to.
+
+    Most often it names the device that is current already, and then it leaves no node.
+    """
     if type(index) is not int or not (index < 0 or torch.cuda.is_available()):
         return rec.fall_back("it changes the current device of an accelerator other than CUDA", fn, index)
     rec.builder.specialize(index)
@@ -170,9 +173,12 @@ def _set_device(rec: Recorder, fn: Any, index: Any, /) -> Any:
 
 
 @lookaside(torch.nn.RNNBase.flatten_parameters)
-def _flatten_weights(rec: Recorder, fn: Any, module: Any, /) -> Any:
-    """On CUDA it compares the addresses of the weights and moves them, so it is one node. No value changes."""
-    weights = rec.call(list, rec.call(getattr, module, "_flat_weights"))
+def _flatten_weights(rec: TensorContext, fn: Any, module: Any, /) -> Any:
+    """Record `flatten_parameters` as one opaque node if the weights are on CUDA, and else interpret it.
+
+    On CUDA it compares the addresses of the weights and moves them, but changes none of their values.
+    """
+    weights = rec.call(list, rec.call(getattr, module, callables.RNN_WEIGHTS))
     if weights and kinds.is_tensor(weights[0]) and rec.call(getattr, weights[0], "is_cuda"):
         return call_opaque(rec, fn, module)
     return rec.enter(fn, module)

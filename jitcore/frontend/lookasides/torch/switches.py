@@ -1,24 +1,19 @@
-"""Backend switches that only some ops depend on, so that only the traces with those ops pay for their guards."""
+"""Guards the backend switches that only some ops depend on, so that only traces with those ops pay for the guards."""
 
 from __future__ import annotations
 
-import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jitcore import _torch
 from jitcore._torch import settings
+from jitcore.frontend.lookasides.context import PythonContext, TensorContext, flags, set_ambient
 from jitcore.frontend.lookasides.registry import lookaside
 from jitcore.ir import traits
 from jitcore.ir.traits import Trait
 
-if TYPE_CHECKING:
-    from jitcore.frontend.recorder import Recorder
 
-_USED_ATTENTION_ORDER: weakref.WeakSet[Recorder] = weakref.WeakSet()
-
-
-def guard_for_op(rec: Recorder, fn: Any, tensors: list[Any]) -> None:
-    """Guard the switches that decide what this op lowers to, or the strides of its results."""
+def guard_for_op(rec: PythonContext, fn: Any, tensors: list[Any]) -> None:
+    """Guard the switches that decide what the op `fn` lowers to, or the strides of its results."""
     if traits.has(fn, Trait.CONVOLUTION) and tensors:
         on_cpu = tensors[0].is_cpu
         rec.sources.read_call(settings.cpu_convolution_settings if on_cpu else settings.gpu_convolution_settings)
@@ -27,14 +22,15 @@ def guard_for_op(rec: Recorder, fn: Any, tensors: list[Any]) -> None:
 
 
 @lookaside(*_torch.ATTENTION_GETTERS, *_torch.ATTENTION_SETTERS)
-def _attention_setting(rec: Recorder, fn: Any, /, *args: Any) -> Any:
+def _attention_setting(rec: TensorContext, fn: Any, /, *args: Any) -> Any:
+    """Read or set a switch of attention, and note that the guard on torch's global state has to cover them."""
     rec.builder.touched_attention = True
     if fn is settings.attention_order or fn is settings.set_attention_order:
-        _USED_ATTENTION_ORDER.add(rec)
+        flags(rec).used_attention_order = True
     return fn(*args)
 
 
-def follow_attention_order(rec: Recorder, before: list[int]) -> None:
+def follow_attention_order(rec: TensorContext, before: list[int]) -> None:
     """Adopt the priority order of the attention backends, if the op that just ran has changed it from `before`.
 
     On some GPUs the first attention call of a process puts cuDNN first, and only then picks its kernel. So the recorded
@@ -43,7 +39,9 @@ def follow_attention_order(rec: Recorder, before: list[int]) -> None:
     if (order := settings.attention_order()) == before or rec.fallback:
         return
     rec.builder.touched_attention = True
-    if rec in _USED_ATTENTION_ORDER:  # torch overwrote what the program had set or read, and will not do so again
+    if flags(rec).used_attention_order:
+        # Torch has overwritten an order that the program set or read. No later call will see that happen, so a guard
+        # that always fails makes the next call record again.
         rec.sources.guard("True", "torch has yet to choose its order of attention backends")
         return
 
@@ -52,5 +50,4 @@ def follow_attention_order(rec: Recorder, before: list[int]) -> None:
 
     for node in rec.builder.nodes:
         node.mode = reordered(node.mode)
-    rec.ambient = reordered(rec.ambient)
-    rec._state = (rec._state[0], rec.ambient, *rec._state[2:])
+    set_ambient(rec, reordered(rec.ambient))

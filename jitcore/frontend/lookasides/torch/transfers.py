@@ -1,32 +1,40 @@
-"""Pinned memory, and copies between the host and a GPU. Fake tensors know nothing of either's effects."""
+"""Handles pinned memory, and copies between the host and a GPU, whose effects fake tensors do not model."""
 
 from __future__ import annotations
 
-import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jitcore.frontend.builder import opaque
-from jitcore.ir.trace import Node
+from jitcore.frontend.lookasides.context import TensorContext, flags
+from jitcore.ir import traits
+from jitcore.ir.trace import Op
 from jitcore.ir.values import Proxy
 
-if TYPE_CHECKING:
-    from jitcore.frontend.recorder import Recorder
-
-COPIES = ("to", "cpu", "cuda", "copy_", "type", "type_as")
-_COPYING: weakref.WeakSet[Recorder] = weakref.WeakSet()
+# The tensor methods that can copy between devices.
+_COPIES = ("to", "cpu", "cuda", "copy_", "type", "type_as")
 
 
-def pins(name: str, kwargs: dict[str, Any]) -> bool:
-    """Return whether a call of the op of this name asks for pinned memory, which a kernel would not allocate."""
-    return name in ("pin_memory", "_pin_memory") or bool(kwargs.get("pin_memory"))
+def pins_argument(fn: Any) -> bool:
+    """Return whether `fn` is `pin_memory`, which copies its argument only if that is not pinned yet."""
+    return traits.name(fn) == "pin_memory"
 
 
-def keep_in_order(rec: Recorder, node: Node) -> None:
-    """Make a blocking copy opaque if it waits for an earlier copy that did not block, so that no pass moves it."""
+def pins(fn: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether a call asks for pinned memory, which a fused kernel would not allocate."""
+    return traits.name(fn) in ("pin_memory", "_pin_memory") or bool(kwargs.get("pin_memory"))
+
+
+def keep_in_order(rec: TensorContext, op: Op) -> None:
+    """Make the node just recorded for `op` opaque if it is a blocking copy that follows a non-blocking one.
+
+    The program may rely on the blocking copy to wait for the earlier one, so no pass may move or remove it.
+    """
+    if traits.name(op.fn) not in _COPIES or rec.fallback or (node := rec.builder.nodes[-1]).op is not op:
+        return
     devices = {value.device.type for value in (*node.inputs, *node.outputs) if isinstance(value, Proxy)}
     if devices != {"cpu", "cuda"}:
         return
     if node.kwargs.get("non_blocking") or any(argument is True for argument in node.args):
-        _COPYING.add(rec)
-    elif rec in _COPYING:
+        flags(rec).copied_without_blocking = True
+    elif flags(rec).copied_without_blocking:
         node.op = opaque(node.op)

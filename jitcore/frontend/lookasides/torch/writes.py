@@ -1,4 +1,7 @@
-"""The tensors that a call may write without counting a new version, which is how a recording sees other writes."""
+"""Finds the writes that a call makes without bumping a version counter.
+
+The builder notices all other writes by comparing the versions of an op's arguments before and after it runs.
+"""
 
 from __future__ import annotations
 
@@ -15,21 +18,28 @@ from jitcore.ir.values import leaves
 
 
 def silent_writes(fn: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Return the tensors that a call of `fn` may write without bumping their version. It errs towards too many."""
     tensors = [leaf for leaf in leaves((args, kwargs)) if kinds.is_tensor(leaf)]
-    if traits.has(fn, Trait.UPDATES_STATISTICS) and not any(
-        flag is False for flag in (kwargs.get("training"), *args[5:6])
-    ):
+    if traits.has(fn, Trait.UPDATES_STATISTICS) and _may_be_training(args, kwargs):
         return [t for t in tensors[1:] if not t.requires_grad]
     if operator := _torch.operator_name(fn):
-        return _declared(operator, args, kwargs)
-    declared = _declared(f"aten::{fn.__name__}", args, kwargs) if type(fn) is types.BuiltinFunctionType else []
-    if any(t.is_inference() for t in tensors):  # these have no version at all
-        return declared + _by_convention(fn, args, kwargs, tensors)
+        return _declared_writes(operator, args, kwargs)
+    declared = _declared_writes(f"aten::{fn.__name__}", args, kwargs) if type(fn) is types.BuiltinFunctionType else []
+    if any(t.is_inference() for t in tensors):  # inference tensors have no version counter at all
+        return declared + _conventional_writes(fn, args, kwargs, tensors)
     return declared
 
 
-def _declared(operator: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """Fused optimizers, quantization observers and other libraries' kernels only say so in their schema."""
+def _may_be_training(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return False if a normalisation was given `training=False`, by keyword or as its sixth argument."""
+    return not any(flag is False for flag in (kwargs.get("training"), *args[5:6]))
+
+
+def _declared_writes(operator: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Return the tensor arguments that an operator's schemas mark as written.
+
+    For fused optimizers, quantization observers and other libraries' kernels, the schema is the only sign of a write.
+    """
     found: list[Any] = []
     for position, name, is_list in _mutable_arguments(operator):
         given = kwargs.get(name) if position is None or position >= len(args) else args[position]
@@ -39,7 +49,10 @@ def _declared(operator: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 
 def _mutable_arguments(operator: str) -> list[tuple[int | None, str, bool]]:
-    """In any overload: the position, unless it takes a keyword, the name, and whether it is a list."""
+    """List the arguments that any overload of an operator writes.
+
+    Each is given as its position (None if it is keyword-only), its name, and whether it is a list.
+    """
     return [
         (None if argument.kwarg_only else position, argument.name, isinstance(argument.type, torch.ListType))
         for schema in _torch.schemas(operator)
@@ -48,13 +61,11 @@ def _mutable_arguments(operator: str) -> list[tuple[int | None, str, bool]]:
     ]
 
 
-def _by_convention(fn: Any, args: Any, kwargs: dict[str, Any], tensors: list[Any]) -> list[Any]:
+def _conventional_writes(fn: Any, args: Any, kwargs: dict[str, Any], tensors: list[Any]) -> list[Any]:
+    """Return the tensors that a call writes by torch's conventions, such as `add_`, `inplace=True` and `out=`."""
     if traits.has(fn, Trait.RENORMALISES):
         return tensors if kwargs.get("max_norm") or any(type(arg) is float for arg in args[3:4]) else []
-    if (
-        traits.has(fn, Trait.IN_PLACE)
-        or kwargs.get("inplace")
-        or (type(fn) is types.FunctionType and any(arg is True for arg in args))
-    ):
+    may_be_inplace_flag = type(fn) is types.FunctionType and any(arg is True for arg in args)
+    if traits.has(fn, Trait.IN_PLACE) or kwargs.get("inplace") or may_be_inplace_flag:
         return tensors[:1]
     return list(leaves(kwargs.get("out", ())))

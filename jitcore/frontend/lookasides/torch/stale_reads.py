@@ -1,0 +1,85 @@
+"""Detects when Python code that runs inside the trace could read stale state.
+
+The epilogue repeats the call's writes to Python objects only after the trace has run. The body of a custom op, or a
+backward that the trace runs, would therefore miss a write that it sees in eager.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from jitcore.frontend import kinds
+from jitcore.frontend.effects import set_slot
+from jitcore.frontend.guards.sources import GuardSource
+from jitcore.frontend.lookasides.context import PythonContext
+
+# The search does not enter these packages.
+_LIBRARIES = ("torch", "triton", "numpy")
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    """Return the names of the globals and attributes that `code` or its nested functions use."""
+    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if type(inner) is types.CodeType))
+
+
+def _references(obj: Any) -> tuple[list[dict[str, Any]], list[Any]]:
+    """Return the namespaces in which code could look up names through `obj`, and the objects that it holds directly."""
+    if kinds.is_a(obj, types.ModuleType):
+        return [] if obj.__name__.partition(".")[0] in _LIBRARIES else [vars(obj)], []
+    if type(obj) is types.FunctionType:
+        return [obj.__globals__], [*(obj.__closure__ or ()), *(obj.__defaults__ or ())]
+    if type(obj) is types.CellType:
+        return [], [kinds.slot_value(vars(types.CellType)["cell_contents"], obj)]
+    return [], []
+
+
+def _mentioned(function: Any) -> tuple[set[int], set[tuple[int, str]]]:
+    """Return what `function` names, directly or through the functions that it names.
+
+    The first set holds the ids of objects. The second holds global variables, each as the id of a namespace and a name.
+    """
+    objects: set[int] = set()
+    variables: set[tuple[int, str]] = set()
+    pending: list[tuple[Any, set[str]]] = [(function, set())]
+    while pending:
+        obj, names = pending.pop()
+        if not kinds.is_a(obj, types.ModuleType):  # a module is visited again for each function that names it
+            if id(obj) in objects:
+                continue
+            objects.add(id(obj))
+        if type(obj) is types.FunctionType:
+            names = _names_in(obj.__code__)
+        scopes, found = _references(obj)
+        new = [(scope, name) for scope in scopes for name in names if (id(scope), name) not in variables]
+        variables.update((id(scope), name) for scope, name in new)
+        pending += [(item, names) for item in (*found, *(scope[name] for scope, name in new if name in scope))]
+    return objects, variables
+
+
+def _owners(source: GuardSource | None) -> Iterator[Any]:
+    """Yield the object of a guard source, and then each object through which it was reached."""
+    while source:
+        yield source.value
+        source = source.parent
+
+
+def may_read_writes(rec: PythonContext, function: Any) -> bool:
+    """Return whether `function` may read Python state that the call has written so far.
+
+    This is judged from the names in its code, so state that it reaches in other ways goes unnoticed.
+    """
+    effects = rec.effects
+    if not effects.log and not effects.context:
+        return False
+    objects, variables = _mentioned(function)
+    for effect in effects.log:
+        args = effect.args[1:] if effect.fn is set_slot else effect.args  # `set_slot` takes a descriptor first
+        target, key, *_ = (*args, None, None)
+        if type(key) is str and (id(target), key) in variables:
+            return True
+        owners = () if kinds.is_atom(target) else (target, *_owners(rec.sources.get(target)))
+        if any(id(owner) in objects or rec.builder.known(owner) for owner in owners):  # named, or handed to an op
+            return True
+    return any(id(variable) in objects for variable in effects.context)
