@@ -1,4 +1,4 @@
-"""Devices, streams, captures and generators of CUDA, on a stand-in."""
+"""Tests how CUDA's devices, streams, captures and generators are recorded, on a stand-in that needs no GPU."""
 
 import cuda_stand_in
 import oracle
@@ -22,7 +22,10 @@ def stand_in(monkeypatch):
 
 
 def check(body, calls=3, make_args=lambda: (torch.randn(4),), **options):
-    """Compare with eager, also in where each op was launched and in what waited for what."""
+    """Compare a jitted function with eager, including where each op was launched and which streams waited for which.
+
+    `body` takes a side stream and returns the function to test.
+    """
 
     def program(jit):
         cuda_stand_in.reset()
@@ -35,16 +38,18 @@ def check(body, calls=3, make_args=lambda: (torch.randn(4),), **options):
 
 
 def record(fn, *args):
-    """The source trace alone, for fake tensors that no kernel could run on."""
+    """Return the source trace of a call without compiling it, since no kernel could run on fake tensors."""
     recorder = Recorder(dry=True)
     return recorder.finish(recorder.run(fn, args, {})).trace
 
 
 def tracked():
+    """Return the arguments for a call whose one tensor requires grad."""
     return (torch.randn(4, requires_grad=True),)
 
 
 def recorded(f):
+    """Return the text of a jitted function's latest source trace."""
     return str(jitcore.last_traces(f)[0])
 
 
@@ -81,6 +86,8 @@ def test_the_current_device_is_guarded():
 
 
 def on_the_side(side):
+    """Return a function that does part of its work on the stream `side`, with waits in both directions."""
+
     def body(x):
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
@@ -240,7 +247,7 @@ def test_a_reentrant_checkpoint_saves_the_state_of_its_device():
 
 @pytest.fixture
 def generator(monkeypatch):
-    """The first device's, which every trace is taken to have tensors on."""
+    """Return the generator of the first device, and make every trace seem to have tensors on that device."""
     first = torch.cuda.default_generators[0]
     monkeypatch.setattr(rng, "generators", lambda devices: [torch.default_generator, first])
     return first
@@ -288,7 +295,7 @@ def test_a_generator_is_left_alone_by_a_trace_that_cannot_draw_from_it(generator
     assert jitcore.cache_info(f).hits == 1 and not generator.shared["uses"]
 
 
-def test_a_region_is_not_run_again_with_other_draws_after_a_capture(generator, monkeypatch):
+def test_a_fragment_is_not_run_again_with_other_draws_after_a_capture(generator, monkeypatch):
     monkeypatch.setattr(rng, "_devices_drawn_on", lambda nodes: [generator.device])
     f = jitcore.jit(lambda x: F.dropout(x) * x, strict=True)
     f(*tracked())
@@ -301,6 +308,7 @@ def test_a_region_is_not_run_again_with_other_draws_after_a_capture(generator, m
 
 @pytest.fixture
 def cudnn(monkeypatch):
+    """Make RNNs on the CPU count as cuDNN's."""
     monkeypatch.setattr(rnn, "runs_in_cudnn", lambda argument: True)
 
 
@@ -342,7 +350,7 @@ def test_flattening_the_weights_of_an_rnn_on_cuda_is_one_node():
 
 @pytest.fixture
 def pinning():
-    """Stand-in kernels that keep a list of the storages which count as pinned."""
+    """Install stand-in kernels for pinned memory, which keep a list of the storages that count as pinned."""
     pinned = []
 
     def pin(x, device=None):

@@ -1,4 +1,4 @@
-"""Torch's backend switches: those that change what a call lowers to are guarded, and the others are not."""
+"""Tests that torch's backend switches are guarded if they change what a call lowers to, and only then."""
 
 import warnings
 from contextlib import contextmanager
@@ -18,6 +18,7 @@ CUDNN_FIRST = [3, 1, 2, 0, 4]
 
 @contextmanager
 def switched(read, write, value):
+    """Set a switch to `value` for the duration of a block, given its getter and setter."""
     before = read()
     write(value)
     try:
@@ -88,10 +89,12 @@ def test_raising_for_nondeterministic_ops_is_guarded():
 
 
 def precision(op):
+    """Return the getter and setter of the float32 precision of one kind of CUDA op."""
     return lambda: C._get_fp32_precision_getter("cuda", op), lambda p: C._set_fp32_precision_setter("cuda", op, p)
 
 
 def attribute(owner, name):
+    """Return the getter and setter of a switch that is an attribute."""
     return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
 
 
@@ -119,7 +122,8 @@ def test_a_switch_that_kernels_read_is_reported_and_not_guarded(switch, value):
     assert _torch.kernel_settings() == before and jitcore.cache_info(f) == (1, 1, 0)
 
 
-# A stand-in for attention on a GPU where the first call of the process puts cuDNN first.
+# On some GPUs the first attention call of a process puts cuDNN first. This op imitates that: it installs any priority
+# order that is waiting in PENDING.
 PENDING = []
 
 

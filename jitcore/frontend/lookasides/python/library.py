@@ -50,15 +50,12 @@ def _new_getter(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> An
 def _apply_getter(rec: PythonContext, fn: Any, getter: Any, obj: Any, /) -> Any:
     """Record a call of an `itemgetter`, `attrgetter` or `methodcaller`. Only `__reduce__` reveals its fields."""
     reduce: Any = type(getter).__reduce__
-    constructor, args = data.unpacked(
-        rec, rec.sources.read_call(reduce, getter) if rec.sources.get(getter) else reduce(getter)
-    )
+    recipe = rec.sources.read_call(reduce, getter) if rec.sources.get(getter) else reduce(getter)
+    constructor, args = data.unpacked(rec, recipe)
     if type(getter) is operator.methodcaller:
-        constructor = (
-            constructor if type(constructor) is functools.partial else functools.partial(constructor, *args[:1])
-        )
-        args = args if constructor.keywords else args[1:]
-        return rec.call(rec.call(getattr, obj, constructor.args[0]), *args, **constructor.keywords)
+        if type(constructor) is functools.partial:  # the getter has keywords, and the partial holds them and the name
+            return rec.call(rec.call(getattr, obj, constructor.args[0]), *args, **constructor.keywords)
+        return rec.call(rec.call(getattr, obj, args[0]), *args[1:])
     if type(getter) is operator.itemgetter:
         values = [rec.call(operator.getitem, obj, key) for key in args]
     else:

@@ -52,11 +52,10 @@ _GRAPH_EDITS = _names("requires_grad_ detach_ retain_grad register_hook setattr 
 
 
 def _is_plain_argument(leaf: Any) -> bool:
-    """Return whether a node can hold `leaf` as an argument: a tensor, a generator, a constant or a dtype's alias."""
-    stands_for_dtype = any(leaf is cls for cls in (bool, int, float, complex, torch.Tensor)) or kinds.is_tensor_type(
-        leaf
-    )
-    return needs_value(leaf) or kinds.is_atom(leaf) or kinds.is_a(leaf, (enum.Enum, *kinds.SCALARS)) or stands_for_dtype
+    """Return whether a node can take `leaf` as it is: a tensor, a generator, a constant, or a class like `float`."""
+    if needs_value(leaf) or kinds.is_atom(leaf) or kinds.is_a(leaf, (enum.Enum, *kinds.SCALARS)):
+        return True
+    return any(leaf is cls for cls in (bool, int, float, complex, torch.Tensor)) or kinds.is_tensor_type(leaf)
 
 
 def is_argument(rec: PythonContext, value: Any) -> bool:
