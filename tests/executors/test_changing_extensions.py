@@ -4,9 +4,9 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from custom_executors import Regions, claiming, fail, from_call, softmax, softmax_backward, tracked
 from programs.subclasses import opened, pair, quantized
 from reproducers import reproduce
-from test_executors import Regions, claiming, fail, from_call, softmax, softmax_backward, tracked
 
 from jitcore import InvalidTrace, KernelWarning, cache_info, explain, jit, last_traces, plan, replace_pattern
 from jitcore.executors.common import recent

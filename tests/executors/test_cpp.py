@@ -10,8 +10,8 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from kernel_cases import BINARY, FLOATS, INTEGERS, SPECIAL, UNARY
 from reproducers import script_of
-from test_kernels import BINARY, FLOATS, INTEGERS, SPECIAL, UNARY
 
 from benchmarks.workloads import WORKLOADS
 from jitcore import KernelWarning, cache_info, jit, last_traces, plan

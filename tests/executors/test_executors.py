@@ -11,27 +11,14 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from custom_executors import Regions, claiming, fail, from_call, softmax, softmax_backward, tracked
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import jitcore
 from jitcore import Executor, KernelWarning, cache_info, jit, last_backward_traces, last_traces, plan
 from jitcore.backend import backend as jitcore_backend
 
 aten = torch.ops.aten
-
-
-def claiming(op, run, **options):
-    """An executor that counts the calls of its functions in `calls`."""
-    executor = Executor("mine")
-    executor.calls = Counter()
-
-    def counted(*args, **kwargs):
-        executor.calls["run"] += 1
-        return run(*args, **kwargs)
-
-    executor.claim(op, counted, **options)
-    return executor
 
 
 def agrees(fn, make_args, executor, calls=3):
@@ -53,19 +40,6 @@ def gradients_agree(fn, make_args, executor):
 
 def ops(traces):
     return [node.op.name for node in traces[-1].nodes]
-
-
-def tracked(*shape):
-    return torch.randn(shape, requires_grad=True)
-
-
-def softmax(x, dim):
-    return (weights := (x - x.amax(dim, keepdim=True)).exp()) / weights.sum(dim, keepdim=True)
-
-
-def softmax_backward(grad, x, dim):
-    y = softmax(x, dim)
-    return y * (grad - (grad * y).sum(dim, keepdim=True))
 
 
 def test_a_claim_without_a_backward_leaves_the_derivative_to_torch():
@@ -282,31 +256,6 @@ def test_honest_rounding_does_not_trip_the_comparison():
     assert cache_info(f) == (3, 3, 0)  # and a KernelWarning would have been an error
 
 
-def interpret(region, *inputs):
-    """A region run with nothing but what docs/extending.md describes."""
-    values = dict(zip(region.inputs, inputs))
-    for node in region.nodes:
-        result = node.op.fn(*(values[arg] if isinstance(arg, jitcore.Proxy) else arg for arg in node.args))
-        for out in node.outputs:
-            same = result.stride() == out.strides
-            values[out] = result if same else result.new_empty_strided(out.shape, out.strides).copy_(result)
-    return [values[out] for out in region.outputs]
-
-
-class Regions(Executor):
-    name = "mine"
-
-    def __init__(self, damage=lambda result, inputs: result):
-        self.damage, self.calls = damage, Counter()
-
-    def translate(self, kernel):
-        def run(*inputs):
-            self.calls["run"] += 1
-            return [self.damage(result, inputs) for result in interpret(kernel.region, *inputs)]
-
-        return run
-
-
 def test_regions_forward_and_backward():
     f = agrees(lambda x, w: (x.sin() @ w).softmax(0), lambda: (tracked(4, 3).t(), tracked(4, 2)), Regions())
     steps = plan(f, tracked(4, 3).t(), tracked(4, 2))
@@ -324,15 +273,6 @@ def test_a_region_that_is_declined_goes_on_without_a_warning():
     for _ in range(2):
         torch.testing.assert_close(f(x := torch.randn(3, 3, device=oracle.DEVICE)), (x.sin() @ x).exp())
     assert [step.executor for step in plan(f, x).forward] == ["mine", "torch", "triton"]
-
-
-def from_call(number, damage):
-    count = iter(range(1, 100))
-    return lambda result, inputs: damage(result, inputs) if next(count) >= number else result
-
-
-def fail(result, inputs):
-    raise RuntimeError("launch failed")
 
 
 def scribble(result, inputs):

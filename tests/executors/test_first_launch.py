@@ -10,8 +10,8 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from custom_executors import Regions, claiming, softmax
 from oracle import DEVICE
-from test_executors import Regions, claiming, softmax
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves

@@ -1,6 +1,5 @@
 """Generated kernels, on the GPU if there is one and else in Triton's interpreter."""
 
-import math
 import runpy
 import tempfile
 
@@ -8,28 +7,13 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from kernel_cases import BINARY, FLOATS, INTEGERS, SPECIAL, UNARY, fused, randn
 from oracle import DEVICE
 from reproducers import reproduce, script_of
 
 from benchmarks.workloads import WORKLOADS
 from jitcore import KernelWarning, cache_info, jit, last_traces, plan
 from jitcore.executors.triton import operations, variant
-
-FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
-SPECIAL = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -3.0, 1e-3, 30.0, -100.0, 1e4, math.inf, -math.inf, math.nan]
-
-
-def randn(*shape, **options):
-    return torch.randn(shape, device=DEVICE, **options)
-
-
-def fused(fn, make_args, forward=None):
-    """Check against eager, and that the forward is `forward` launches, none of them torch's."""
-    (f,) = oracle.check(oracle.calling(fn, make_args, calls=2), "triton")
-    steps = plan(f, *make_args()).forward
-    assert {step.executor for step in steps} == {"triton"} and forward in (None, len(steps)), [s.name for s in steps]
-    return steps
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -61,17 +45,6 @@ def test_an_op_fuses_in_both_directions(name):
     backward = plan(jit(DECOMPOSED[name], executors=["triton"]), *arguments()).backward
     # The gradient of a target is made of other ops.
     assert {step.name for step in backward if step.executor != "triton"} <= {"aten.log_sigmoid_forward.default"}
-
-
-UNARY = [
-    "abs", "neg", "sign", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "erf",
-    "erfc", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "floor",
-    "ceil", "trunc", "round", "frac", "sigmoid", "relu", "isnan", "isinf", "signbit", "nan_to_num", "logical_not",
-]  # fmt: skip
-BINARY = [
-    "add", "sub", "mul", "div", "pow", "maximum", "minimum", "fmax", "fmin", "atan2", "hypot", "copysign", "xlogy",
-    "logaddexp", "eq", "ne", "lt", "ge",
-]  # fmt: skip
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -6,8 +6,8 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from kernel_cases import fused, randn
 from oracle import DEVICE
-from test_kernels import fused, randn
 
 from jitcore import cache_info, jit, plan
 from jitcore.executors.triton import operations, tuning, variant
