@@ -1,9 +1,8 @@
-"""Runs a kernel with the first executor that gets it right."""
+"""Runs a kernel with the first executor that translates it and agrees with torch."""
 
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -12,8 +11,9 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore.errors import KernelWarning, summary
+from jitcore.errors import summary
 from jitcore.executors.common import first_launch, reproducer
+from jitcore.executors.common.fallback import FallbackChain
 from jitcore.executors.common.foreign import ForeignProgram
 from jitcore.executors.common.recent import Recent
 from jitcore.executors.protocol import Convention, Executor, Function, Program
@@ -23,19 +23,19 @@ from jitcore.ir.trace import specialize_trace
 from jitcore.ir.values import Proxy, map_leaves
 from jitcore.kernel.description import Kernel
 
-_MOST_BOUND = 1024  # contexts and sizes for which one kernel's launch is kept ready
-# What has agreed with torch in this process, as a kernel's signature and a binary's identity.
+_MAX_DIRECT_LAUNCHES = 1024  # for one kernel, over all its contexts and sizes
+# The binaries that have agreed with torch in this process, each as its kernel's signature and its own identity.
 _CHECKED: set[tuple[str, Hashable]] = set()
 
 
 @dataclass(eq=False)
 class _Translation:
-    """An executor's program for a kernel, or for that kernel at some sizes."""
+    """An executor's Program for a kernel, or for that kernel specialized to some sizes."""
 
     executor: Executor
     program: Program
     kernel: Kernel
-    taken: tuple[int, ...] | None  # the positions of the arguments that it takes, unless it takes them all
+    argument_positions: tuple[int, ...] | None  # of the arguments that the Program takes; None if it takes all
 
     @cached_property
     def _destinations(self) -> list[tuple[int, Proxy]]:
@@ -46,7 +46,7 @@ class _Translation:
         return [(positions[proxy.storage], proxy) for proxy in written if proxy.storage in positions]
 
     def at_risk(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        """What a launch could have overwritten by the time that it raises."""
+        """Return views of the parts of the inputs that a launch could have overwritten by the time that it raises."""
         proxies, symbols = self.kernel.region.inputs, self.kernel.region.symbols
         concrete = partial(sizes.evaluate, values=dict(zip(symbols, inputs[len(proxies) :])))
         windows = []
@@ -58,7 +58,10 @@ class _Translation:
 
 
 class _Candidate:
-    """An executor, with a translation for each set of values of the symbols that it needs to know."""
+    """An executor that may run a kernel, with a translation for each set of values of the `fixed` symbols.
+
+    A translation is None where the executor has declined the kernel.
+    """
 
     def __init__(self, executor: Executor, kernel: Kernel) -> None:
         self.executor, self.kernel = executor, kernel
@@ -66,14 +69,17 @@ class _Candidate:
 
     @cached_property
     def fixed(self) -> list[int]:
+        """The positions of the symbols whose values the executor has to know when it translates."""
         region = self.kernel.region
         free = self.executor.run_time_symbols(region) if region.symbols else ()
         return [n for n, symbol in enumerate(region.symbols) if symbol not in free]
 
     def key(self, numbers: Sequence[Any]) -> str:
+        """Return the key in `translations` for these values of the kernel's symbols."""
         return repr([numbers[n] for n in self.fixed])  # tells 0.0 from -0.0
 
-    def specialised(self, numbers: Sequence[Any]) -> Kernel:
+    def specialized(self, numbers: Sequence[Any]) -> Kernel:
+        """Return the kernel with each `fixed` symbol replaced by its value in `numbers`."""
         if not self.fixed:
             return self.kernel
         region = self.kernel.region
@@ -82,24 +88,28 @@ class _Candidate:
         )
 
     def translate(self, numbers: Sequence[Any]) -> _Translation | None:
-        kernel, whole = self.specialised(numbers), self.kernel.region
+        """Ask the executor for a Program for these values of the symbols. Return None if it declines."""
+        kernel, whole = self.specialized(numbers), self.kernel.region
         if (found := self.executor.translate(kernel)) is None:
             return None
         program = found if isinstance(found, Program) else ForeignProgram(found, kernel.region)
         count = len(whole.inputs)
-        taken = (*range(count), *(count + whole.symbols.index(symbol) for symbol in kernel.region.symbols))
-        return _Translation(self.executor, program, kernel, taken if self.fixed else None)
+        positions = (*range(count), *(count + whole.symbols.index(symbol) for symbol in kernel.region.symbols))
+        return _Translation(self.executor, program, kernel, positions if self.fixed else None)
 
 
 @dataclass(frozen=True)
 class Profiled:
-    """Marks the context of launches that a profiler is watching."""
+    """A launch context that is wrapped to show that a profiler is running, so that launches get a named range."""
 
     context: Hashable
 
 
 class _DirectLaunches(dict[Any, tuple[Function, tuple[Any, ...]]]):
-    """The results of `Program.bind`, by context and sizes. A lookup raises KeyError while there is none."""
+    """A cache of the results of `Program.bind`, by context and sizes.
+
+    A lookup raises KeyError while no verified binary serves the key, and linked code then calls the Launcher.
+    """
 
     def __init__(self, bind: Callable[..., Any]) -> None:
         self._bind = bind
@@ -107,7 +117,7 @@ class _DirectLaunches(dict[Any, tuple[Function, tuple[Any, ...]]]):
     def __missing__(self, key: Any) -> Any:
         if (bound := self._bind(*key) if type(key) is tuple else self._bind(key)) is None:
             raise KeyError(key)
-        if len(self) >= _MOST_BOUND:
+        if len(self) >= _MAX_DIRECT_LAUNCHES:
             self.clear()
         return self.setdefault(key, bound)
 
@@ -118,30 +128,31 @@ def _profiled(name: str, launch: Function, *arguments: Any) -> Any:
 
 
 class Launcher:
-    """Launches a kernel, given its tensors and then the values of its symbols.
+    """Launches a kernel, given its input tensors and then the values of its symbols.
 
-    It checks each binary before that first runs, and passes the kernel to the next executor if one fails. Linked code
-    goes round it where `direct` has a launch, and comes here for everything else.
+    It checks each binary before its first real launch, and passes the kernel to the next executor if one fails. Linked
+    code looks for a launch in `direct` first, and calls the Launcher only if it finds none.
     """
 
     def __init__(self, kernel: Kernel, executors: Sequence[Executor]) -> None:
         self.kernel, self._recorded = kernel, sizes.hints(kernel.region.symbols)
-        self._candidates = [_Candidate(e, kernel) for e in executors]  # those that have not failed; the last is torch
-        self._last = executors[-1]
-        self._settled: _Translation | None = None  # once no size can make a difference
+        self._chain = FallbackChain([_Candidate(e, kernel) for e in executors], lambda candidate: candidate.executor)
+        self._last = executors[-1]  # torch, whose errors are the caller's
+        self._static_choice: _Translation | None = None  # set once one translation is known to serve all sizes
         self._lock = threading.RLock()
-        self._linked: Program | None = None  # the program whose convention linked code follows
+        self._linked: Program | None = None  # the Program whose convention linked code follows
         self.direct = _DirectLaunches(self._bind)
 
     def link(self) -> Convention | None:
-        """Start compiling, and return how linked code can launch the result itself, if it can."""
-        chosen = self._settled or self._choose(self._recorded)
+        """Start compiling, and return the Convention by which linked code can launch the kernel, if there is one."""
+        chosen = self._static_choice or self._choose(self._recorded)
         chosen.program.prepare()
-        if chosen.program.convention and chosen is self._settled:
+        if chosen.program.convention and chosen is self._static_choice:
             self._linked = chosen.program
         return self._linked.convention if self._linked else None
 
     def _bind(self, context: Hashable, *numbers: Any) -> tuple[Function, tuple[Any, ...]] | None:
+        """Return the entry of `direct` for a context and sizes, or None if there can be none yet."""
         if (program := self._linked) is None:
             return None
         if not isinstance(context, Profiled):
@@ -151,54 +162,68 @@ class Launcher:
 
     @property
     def executors(self) -> tuple[Executor, ...]:
-        """Those that have neither failed nor declined the recorded sizes."""
-        return tuple(c.executor for c in self._candidates if c.translations.items.get(c.key(self._recorded), True))
+        """The executors that have neither failed nor declined the recorded sizes, in order."""
+        candidates = self._chain.remaining()
+        return tuple(c.executor for c in candidates if c.translations.items.get(c.key(self._recorded), True))
 
     @property
     def program(self) -> Program:
-        """For the recorded sizes."""
-        return (self._settled or self._choose(self._recorded)).program
+        """The Program that runs the kernel at the recorded sizes."""
+        return (self._static_choice or self._choose(self._recorded)).program
 
     @property
     def source(self) -> str:
         return self.program.source
 
     def _choose(self, numbers: Sequence[Any]) -> _Translation:
+        """Return the translation of the first executor that accepts the kernel for these values of its symbols."""
         with self._lock:
             by_size = False
-            for candidate in self._candidates:
+            for candidate in self._chain.remaining():
                 try:
                     found = candidate.translations.get(candidate.key(numbers), partial(candidate.translate, numbers))
                 except Exception as error:
                     if (executor := candidate.executor) is self._last:
                         raise
-                    script = reproducer.of_translation(executor, candidate.specialised(numbers), error)
-                    self._move_on(executor, error, script)
+                    kernel = candidate.specialized(numbers)
+                    self._fall_back(executor, error, partial(reproducer.of_translation, executor, kernel))
                     continue
                 by_size |= bool(candidate.fixed)
                 if found:
-                    self._settled = None if by_size else found
+                    self._static_choice = None if by_size else found
                     return found
         raise AssertionError("torch declines nothing")
 
-    def _move_on(self, failed: Executor, error: Exception, script: str | None) -> None:
-        position = [candidate.executor for candidate in self._candidates].index(failed)
-        self._candidates, self._settled = [c for c in self._candidates if c.executor is not failed], None
-        self._linked = None
-        self.direct.clear()
-        region = self.kernel.region
-        message = (
-            f"the {failed.name} kernel {region.name} (from {region.nodes[-1].location}) failed, "
-            f"so {self._candidates[position].executor.name} runs it: {summary(error)}"
-        )
-        warnings.warn(message + (f"\nTo reproduce it: python {script}" if script else ""), KernelWarning, stacklevel=4)
+    def _fall_back(self, failed: Executor, error: Exception, write_script: Callable[[Exception], str | None]) -> None:
+        """Pass the kernel from a failed executor to the next. `write_script` returns the path of a reproducer."""
+
+        def message() -> str:
+            region, script = self.kernel.region, write_script(error)
+            successor = next(executor for executor in executors[position:] if executor is not failed)
+            return (
+                f"the {failed.name} kernel {region.name} (from {region.nodes[-1].location}) failed, "
+                f"so {successor.name} runs it: {summary(error)}"
+            ) + (f"\nTo reproduce it: python {script}" if script else "")
+
+        with self._lock:
+            candidates = self._chain.remaining()
+            executors = [candidate.executor for candidate in candidates]
+            position = next((n for n, executor in enumerate(executors) if executor is failed), None)
+            if position is None:  # another thread has dropped it
+                return
+            self._static_choice = self._linked = None
+            self.direct.clear()
+            self._chain.drop(candidates[position], message, stacklevel=4)
 
     def __call__(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
         return _profiled(self.kernel.name, self._launch, arguments) if _torch.profiling() else self._launch(arguments)
 
     def _verified_binary(self, chosen: _Translation, inputs: Sequence[Any]) -> Program | None:
-        """Return the binary for these inputs, checked. During a capture nothing can be checked, and it may be None."""
-        # Tuning may pick another binary, which then has its own turn.
+        """Return the binary for these inputs, after checking it against torch if it is new.
+
+        Nothing can be checked during the capture of a CUDA graph, so a new binary then gives None.
+        """
+        # Tuning may pick another binary, which is then checked in its turn.
         while not (binary := chosen.program.binary_for(inputs)).verified:
             if _torch.is_capturing():
                 return None
@@ -214,8 +239,10 @@ class Launcher:
         return binary
 
     def _launch(self, arguments: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
-        chosen = self._settled or self._choose(arguments[len(self.kernel.region.inputs) :])
-        program, inputs = chosen.program, arguments if chosen.taken is None else [arguments[n] for n in chosen.taken]
+        """Run the kernel. If that fails, restore what it overwrote and run it again with the next executor."""
+        chosen = self._static_choice or self._choose(arguments[len(self.kernel.region.inputs) :])
+        program, positions = chosen.program, chosen.argument_positions
+        inputs = arguments if positions is None else [arguments[n] for n in positions]
         if chosen.executor is self._last:
             return program(*inputs)
         kept: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -232,7 +259,5 @@ class Launcher:
                 raise
             if self.kernel.validates:  # raises if the fault is a bad index and not the kernel
                 evaluate(chosen.kernel.region, first_launch.scratch(chosen.kernel.region, inputs))
-            with self._lock:
-                if any(c.executor is chosen.executor for c in self._candidates):  # no other thread has reported it
-                    self._move_on(chosen.executor, error, reproducer.of_launch(program, chosen.kernel, inputs, error))
+            self._fall_back(chosen.executor, error, partial(reproducer.of_launch, program, chosen.kernel, inputs))
         return self._launch(arguments)

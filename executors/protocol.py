@@ -1,4 +1,4 @@
-"""What an executor provides. Triton, nvFuser, torch and those that users write are all subclasses or instances."""
+"""The interfaces of an executor and of the Programs that it makes. Built-in and users' executors both follow them."""
 
 from __future__ import annotations
 
@@ -24,96 +24,115 @@ Function = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Convention:
-    """How linked code calls a program's machine code itself, with no Python function in between.
+    """How linked code calls a Program's machine code directly, with no Python function in between.
 
-    It passes an address for each of `tensors`, then the numbers that `Program.bind` gave, then `numbers`.
+    Linked code passes an address for each of `tensors`, then the numbers that `Program.bind` returned, then `numbers`.
     """
 
-    # Returns what a launch depends on besides its arguments, such as the stream, and an Allocator for that context.
-    # Kernels with equal functions share one call of it.
+    # Returns the context of a launch, which is what it depends on besides its arguments (such as the stream), and an
+    # Allocator for that context. Kernels that have the same function share one call of it.
     read_context: Callable[[], tuple[Hashable, Allocator]]
     tensors: tuple[Proxy, ...]  # among the region's inputs and outputs
     numbers: tuple[Expression, ...]
     by_value: Collection[Proxy] = ()  # tensors on the host that are passed as integers
     aligned: Mapping[Proxy, bool] = field(default_factory=dict)  # whether 16 has to divide an input's address
     bound_to: tuple[Symbol, ...] = ()  # the symbols whose values `Program.bind` needs
-    pack: Function | None = None  # makes one argument of them all; `tuple` stands for a tuple of them
+    pack: Function | None = None  # packs all the arguments into one; `tuple` stands for a tuple of them
     returns_status: bool = False  # the launch has failed if it returns anything but 0
-    allocate: Allocator | None = None  # in place of the context's
+    allocate: Allocator | None = None  # allocates the outputs, in place of the context's Allocator
 
 
 class Program(ABC):
-    """A kernel in an executor's own terms. Making one is cheap; it is compiled when it first runs."""
+    """An executor's compiled form of a kernel. Making one is cheap, because it is compiled when it first runs."""
 
     source = ""
-    programs = 1  # the size of its grid
-    bytes_reread = 0
+    programs = 1  # the number of blocks in its grid
+    bytes_reread = 0  # the bytes that it loads again because a row does not fit in registers
     verified = False  # its results have been compared with torch's
-    identity: Hashable = None  # if set, it is equal for programs that run the same machine code in the same way
-    convention: Convention | None = None
+    identity: Hashable = None  # if set, it is equal for Programs that run the same machine code in the same way
+    convention: Convention | None = None  # if set, linked code can launch it without a Launcher
     reuses = False  # it stores results over the inputs that `Kernel.reuse` offers
-    atomic = False  # a launch that raises has written nothing, so there is nothing to keep a copy of
+    atomic = False  # a launch that raises has written nothing, so no input has to be copied beforehand
 
     @abstractmethod
     def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
         """Make the region's writes, and return its outputs with their proxies' strides.
 
-        `inputs` are its tensors, then the values of `region.symbols`.
+        `inputs` are the region's input tensors, then the values of `region.symbols`.
         """
 
     def trial(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
-        """Launch it to be compared with torch. No result may take the memory of an input."""
+        """Launch the kernel for a comparison with torch, without storing any result over an input."""
         return self(*inputs)
 
     def binary_for(self, inputs: Sequence[Any]) -> Program:
-        """Return the program that runs on these inputs. Each that an executor compiles apart is checked apart."""
+        """Return the Program that runs on these inputs. Each separately compiled binary is checked separately."""
         return self
 
     def bind(self, context: Hashable, numbers: Sequence[Any]) -> tuple[Function, tuple[Any, ...]] | None:
-        """Return a function to call by `convention` and further numbers to pass it, or None if none is verified.
+        """Return the function to call by `convention` and the extra numbers to pass, or None if it is not verified.
 
         `numbers` are the values of `convention.bound_to`. The function must write nothing if it fails.
         """
         return None
 
     def prepare(self) -> None:  # noqa: B027
-        """Called ahead of its first launch, so that it can start compiling in the background."""
+        """Start compiling in the background, if that is possible. It is called before the first launch."""
 
     def tune(self, inputs: Sequence[Any]) -> None:  # noqa: B027
-        """Called after each binary has been checked. It may time itself, but must leave the inputs as they are."""
+        """Choose the fastest variant without changing the inputs. It is called after each binary has been checked."""
 
     def build(self, capability: int) -> Any:
         """Compile for a GPU architecture, such as 90, without running."""
         raise TypeError("this step is not a generated kernel")
 
     def standalone(self, inputs: Sequence[Any]) -> str | None:
-        """Source that needs no jitcore and defines `run(*tensors)`, which does what this does with these numbers."""
+        """Return source that needs no jitcore and defines `run(*tensors)`, or None if there is no such source.
+
+        `run` does what this Program does for the values of the symbols in `inputs`.
+        """
         return None
 
 
 @dataclass(frozen=True)
 class Claim:
-    op: Any  # one of `torch.ops` is held by name, so that the claim can be pickled
+    """An executor's offer to run one op, as given to `Executor.claim`."""
+
+    op: Any  # an op of `torch.ops` is held by name, so that the claim can be pickled
     run: Function
     check: Function | None
     backward: Function | None
-    lowered: bool  # it is looked for in the lowered traces, and not among the program's own calls
+    lowered: bool  # the op is looked for in the lowered traces, and not among the calls that the user's code makes
 
     def matches(self, fn: Any) -> bool:
+        """Return whether `fn` is the claimed op, or an overload of it."""
         if not (isinstance(self.op, str) and (name := _torch.operator_name(fn))):
             return fn is self.op
         return self.op in (str(fn), f"{fn}.default", name.replace("::", "."))
 
 
+def _require_claimable(op: Any) -> None:
+    """Raise unless the recorder can put `op` in a trace: it must be a torch operator or a function of `operator`."""
+    called = getattr(op, "__name__", "")
+    if _torch.is_operator(op):
+        if called.startswith("__") and hasattr(operator, called):
+            raise ValueError(f"{called} is recorded as operator.{getattr(operator, called).__name__}; claim that")
+    elif not (called and getattr(operator, called, None) is op):
+        raise TypeError(
+            f"only a torch operator can be claimed, such as F.gelu or a custom op, not {op!r}; "
+            "to replace a function of your own, use jitcore.lookaside"
+        )
+
+
 class Executor:
     """Runs parts of a trace in place of torch: single ops through `claim`, fused regions through `translate`.
 
-    Whatever it returns is checked, and what it fails at goes to the next executor. See docs/extending.md.
+    Its results are checked, and the next executor takes over whatever it fails to run. See docs/extending.md.
     """
 
     name = ""
     claims: tuple[Claim, ...] = ()
-    machine: Machine | None = None  # what its regions are fused for, if not for the GPU that holds the tensors
+    machine: Machine | None = None  # the machine to fuse its regions for; by default the GPU that holds the tensors
 
     def __init__(self, name: str | None = None) -> None:
         if name is not None and not (isinstance(name, str) and name):
@@ -125,19 +144,12 @@ class Executor:
         return f"<executor {self.name}>"
 
     def claim(self, op: Any, run: Function, *, check: Function | None = None, backward: Function | None = None) -> None:
-        """Take the calls of `op` for which `check` is true. `run` and `check` get the arguments of the call.
+        """Run `run` in place of the calls of `op` for which `check` is true. Both get the arguments of the call.
 
         `backward` gets the gradient of the result, then those arguments, and returns a gradient or None for each.
         """
         op = _torch.overload_of(op)
-        called = getattr(op, "__name__", "")
-        if _torch.is_operator(op) and called.startswith("__") and hasattr(operator, called):
-            raise ValueError(f"{called} is recorded as operator.{getattr(operator, called).__name__}; claim that")
-        if not _torch.is_operator(op) and not (called and getattr(operator, called, None) is op):
-            raise TypeError(
-                f"only a torch operator can be claimed, such as F.gelu or a custom op, not {op!r}; "
-                "to replace a function of your own, use jitcore.lookaside"
-            )
+        _require_claimable(op)
         for role, fn in (("run", run), ("check", check), ("backward", backward)):
             if not callable(fn) and (fn is not None or role == "run"):
                 raise TypeError(f"{role} must be a function, not {fn!r}")
@@ -149,25 +161,26 @@ class Executor:
         self.claims = (*self.claims, Claim(str(op) if name else op, run, check, backward, lowered))
 
     def translate(self, kernel: Kernel) -> Function | None:
-        """A function that does what the trace `kernel.region` does, or None to leave it to the next executor."""
+        """Return a function that does what the trace `kernel.region` does, or None to leave it to the next executor."""
         return None
 
     def run_time_symbols(self, region: Trace) -> Collection[Symbol]:
-        """The symbols that its programs take as arguments. `translate` is called for each value of the others."""
+        """Return the symbols that Programs take as arguments. `translate` is called for each value of the others."""
         return ()
 
     @property
     def translates(self) -> bool:
+        """Whether this executor overrides `translate`, and so takes fused regions."""
         return getattr(self.translate, "__func__", None) is not Executor.translate
 
     def _allocator(self, result: Proxy) -> Allocator | None:
-        """A faster source than torch of memory for this result of a library op."""
+        """Return an Allocator that is faster than torch's for this result of a library op, if there is one."""
         return None
 
     def is_default(self, device: torch.device) -> bool:
-        """Whether a built-in executor is used on this device when the user names none."""
+        """Return whether this built-in executor is used on a device when the user names no executors."""
         return False
 
     def obstacle(self, device: torch.device, *, planning: bool) -> str | None:
-        """Why it cannot be used on this device, if it cannot."""
+        """Return why this executor cannot be used on a device, or None if it can. With `planning`, nothing runs."""
         return None

@@ -1,4 +1,4 @@
-"""What runs a trace. Fusing executors turn kernel descriptions into code; torch runs everything else."""
+"""The list of built-in executors, and the lookup of an executor by name."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from jitcore.executors.protocol import Executor
 from jitcore.executors.torch_eager import TorchExecutor
 from jitcore.executors.triton import TritonExecutor
 
-# In the default order.
+# The built-in executors, in the order in which they are tried when the user names none.
 EXECUTORS: dict[str, Executor] = {
     e.name: e for e in (TritonExecutor(), NvFuserExecutor(), CppExecutor(), TorchExecutor())
 }
@@ -21,7 +21,7 @@ _installed: dict[str, Executor] = {}
 
 
 def _load(name: str) -> Executor:
-    """A package's code is imported only when its executor is asked for by name."""
+    """Import the executor that a package has installed under this name. No other entry point is imported."""
     points = metadata.entry_points(group=ENTRY_POINTS)
     if name not in points.names:
         valid = ", ".join(map(repr, dict.fromkeys([*EXECUTORS, *sorted(points.names)])))
@@ -38,6 +38,7 @@ def _load(name: str) -> Executor:
 
 
 def resolve(given: Any) -> Executor:
+    """Return the Executor that `given` names, or `given` itself if it is one."""
     if isinstance(given, str):
         if given not in EXECUTORS and given not in _installed:
             _installed[given] = _load(given)
@@ -51,6 +52,7 @@ def resolve(given: Any) -> Executor:
 
 
 def validate(given: Sequence[str | Executor]) -> tuple[str | Executor, ...]:
+    """Return the `executors` option as a tuple, or raise an error that says what is wrong with it."""
     if isinstance(given, str) or not isinstance(given, Sequence):
         raise TypeError(f"executors must be a list of names or Executors, such as ['triton'], not {given!r}")
     for executor in map(resolve, given):

@@ -1,4 +1,4 @@
-"""Which executors serve which device."""
+"""Decides which executors are used on each device."""
 
 from __future__ import annotations
 
@@ -19,8 +19,10 @@ _TORCH = EXECUTORS["torch"]
 
 
 class Selection:
+    """The executors that one jitted function's options ask for, in order, with the options that the passes need."""
+
     def __init__(self, options: Options, *, planned_for: Machine | None = None) -> None:
-        """With `planned_for`, kernels are made for that GPU, and will never run."""
+        """Resolve the executors in `options`. With `planned_for`, kernels are made for that GPU and never run."""
         self.by_default, self.planned_for = options.executors is None, planned_for
         self.planning = planned_for is not None
         named = [*(EXECUTORS if options.executors is None else options.executors), _TORCH]
@@ -30,13 +32,14 @@ class Selection:
         self._chains: dict[torch.device, list[Executor]] = {}
 
     def chain(self, device: torch.device) -> list[Executor]:
-        """The executors to offer a fused region to, in order. Torch ends the list."""
+        """Return the executors to offer a fused region to on this device, in order. Torch ends the list."""
         if device not in self._chains:
             wanted = (e for e in self.executors if e.translates and (not self.by_default or e.is_default(device)))
             self._chains[device] = [executor for executor in wanted if self._usable(executor, device)]
         return self._chains[device]
 
     def _usable(self, executor: Executor, device: torch.device) -> bool:
+        """Return whether an executor can run on a device, and warn if it cannot."""
         obstacle = executor.obstacle(device, planning=self.planning)
         # A program for a GPU often keeps a few tensors on the host, which is no cause for a warning.
         if obstacle and not (device.type == "cpu" and torch.cuda.is_initialized()):
@@ -44,9 +47,11 @@ class Selection:
         return obstacle is None
 
     def fuses(self, device: torch.device) -> bool:
+        """Return whether any executor besides torch takes regions on this device."""
         return len(self.chain(device)) > 1
 
     def machine(self, device: torch.device) -> Machine:
+        """Return the description of the machine that kernels on this device are made for."""
         return self.chain(device)[0].machine or self.planned_for or machines.of_device(device)
 
     def fused_for(self, device: torch.device) -> Machine | None:
@@ -54,6 +59,7 @@ class Selection:
         return self.machine(device) if self.fuses(device) else None
 
     def allocator(self, result: Proxy) -> Allocator | None:
+        """Return the first executor's Allocator for this result of a library op, or None to let torch allocate."""
         return None if self.planning else self.chain(result.device)[0]._allocator(result)
 
     @property
@@ -61,5 +67,5 @@ class Selection:
         return any(executor.claims for executor in self.executors)
 
     def claims(self, fn: Any, *, lowered: bool) -> list[tuple[str, Claim]]:
-        """The claims on an op in order, each with the name of its executor."""
+        """Return the claims on an op in order, each with the name of its executor."""
         return [(e.name, c) for e in self.executors for c in e.claims if c.lowered is lowered and c.matches(fn)]

@@ -1,4 +1,7 @@
-"""The torch executor. A library op needs no translation: the trace calls it. This runs a kernel's primitives."""
+"""The torch executor, which runs a kernel's primitives one by one. It is the last fallback, and the reference.
+
+Library ops do not come here, because linked code calls them itself.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +17,12 @@ from jitcore.ir.trace import Node, Trace, specialize_trace
 from jitcore.ir.values import Value
 from jitcore.kernel.description import Kernel
 
-# Given a node, its arguments and its result, it returns the result to go on with.
+# Takes a node, its arguments and its result, and returns the result that later nodes should see.
 Adjust = Callable[[Node, list[Any], Any], Any]
 
 
 def concrete(region: Trace, arguments: Any) -> tuple[Trace, Any]:
-    """A region for the numbers that follow the tensors in `arguments`, and those tensors."""
+    """Return the region specialized to the numbers that follow the tensors in `arguments`, and those tensors."""
     if not region.symbols:
         return region, arguments
     count = len(region.inputs)
@@ -27,7 +30,7 @@ def concrete(region: Trace, arguments: Any) -> tuple[Trace, Any]:
 
 
 def evaluate(region: Trace, inputs: Any, adjust: Adjust | None = None) -> tuple[Any, ...]:
-    """Run primitives one by one. `adjust` may change each result."""
+    """Run a region's primitives one by one, and return its outputs. `adjust` may change each primitive's result."""
     region, inputs = concrete(region, inputs)
     values = dict(zip(region.inputs, inputs))
     last_use = {value: node for node in region.nodes for value in node.inputs if value not in region.outputs}
@@ -43,6 +46,8 @@ def evaluate(region: Trace, inputs: Any, adjust: Adjust | None = None) -> tuple[
 
 
 class _Primitives(Program):
+    """The Program that runs a region with torch. It is the reference, so it needs no check."""
+
     verified = True
 
     def __init__(self, region: Trace) -> None:
@@ -53,6 +58,8 @@ class _Primitives(Program):
 
 
 class TorchExecutor(Executor):
+    """The executor that accepts every region on every device."""
+
     name = "torch"
 
     def is_default(self, device: torch.device) -> bool:

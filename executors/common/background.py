@@ -1,4 +1,4 @@
-"""The threads on which kernels compile."""
+"""The thread pool on which kernels compile."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ T = TypeVar("T")
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
+    """Return the pool of the process with this id. Each process needs its own, since threads do not survive a fork."""
     return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "jitcore-build")
 
 
 def submit(build: Callable[..., T], *args: Any) -> Future[T]:
+    """Start `build(*args)` on a thread of the pool."""
     return _pool(os.getpid()).submit(build, *args)

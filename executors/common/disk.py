@@ -1,4 +1,4 @@
-"""Small notes kept between processes. A damaged or read-only cache only costs time."""
+"""Small files that are kept between processes. A damaged or read-only cache costs time, but is never an error."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pathlib import Path
 
 
 def directory(topic: str) -> Path:
+    """Return the directory for one topic within jitcore's cache. It may not exist yet."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jitcore"
     return Path(os.environ.get("JITCORE_CACHE_DIR") or default) / topic
 
@@ -18,18 +19,19 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def recall(topic: str, key: str) -> str | None:
+def read_note(topic: str, key: str) -> str | None:
+    """Return the text that `write_note` stored under this key, or None if it cannot be read."""
     with contextlib.suppress(OSError, ValueError):
         return (directory(topic) / digest(key.encode())).read_text()
     return None
 
 
-def remember(topic: str, key: str, text: str) -> None:
+def write_note(topic: str, key: str, text: str) -> None:
     store(directory(topic) / digest(key.encode()), text.encode())
 
 
 def store(file: Path, data: bytes) -> None:
-    """Whole or not at all, for other processes."""
+    """Write a file atomically, so that other processes never see part of it. Failures are ignored."""
     with contextlib.suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:

@@ -1,8 +1,4 @@
-"""Compares a kernel's first launch with its primitives run by torch.
-
-Integers and booleans must be equal. A float may be off by a few units in the last place. Where that fails, the
-primitives run again with each inexact one nudged by as much as honest rounding could move it. How far that moves a
-result, through cancellation or across a step, widens the tolerance for that element alone.
+"""Compares a kernel's first launch with its primitives run by torch, within the bounds in `comparison.py`.
 
 The check must not be what runs a device out of memory. So torch's results for a large region are computed one tile at a
 time, and if even that does not fit, they are computed on the host.
@@ -19,25 +15,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitcore.executors.common.comparison import KernelBounds, Mismatch, compare, nudge_primitives
 from jitcore.executors.common.tiles import Tiles, Untileable
 from jitcore.executors.protocol import Program
 from jitcore.executors.torch_eager import Adjust, concrete, evaluate
-from jitcore.ir import layout, prims
+from jitcore.ir import layout
 from jitcore.ir.checks import memory_of
 from jitcore.ir.trace import Node, Trace
 from jitcore.ir.values import Proxy, Storage
 from jitcore.kernel.description import Kernel
 
-WHOLE_UP_TO = 1 << 19  # elements in a region's largest tensor
+WHOLE_UP_TO = 1 << 19  # a region is evaluated in tiles if one of its tensors has more elements than this
 _HOST = torch.device("cpu")
-ULPS = 4
-_SPREADS, _TRIALS = 4, 12
-# In units in the last place. Arithmetic is exact, but may round the other way once its operands have moved.
-_NUDGES = dict.fromkeys((*prims.TRANSCENDENTAL, "sum"), 16) | dict.fromkeys(("add", "sub", "mul", "div", "sqrt"), 1)
-
-
-class Mismatch(Exception):
-    """A kernel's results are not torch's."""
+_BOUNDS = KernelBounds()
 
 
 def _copied(
@@ -68,6 +58,7 @@ def scratch(region: Trace, inputs: Sequence[Any]) -> list[Any]:
 
 
 def written_positions(region: Trace) -> list[int]:
+    """Return the positions of the inputs whose storage the region writes."""
     written = region.written()
     return [position for position, proxy in enumerate(region.inputs) if proxy.storage in written]
 
@@ -78,71 +69,31 @@ def _results(run: Callable[..., Any], region: Trace, inputs: Sequence[Any]) -> l
     return [*run(*copies), *(copies[position] for position in written_positions(region))]
 
 
-def _nudging(trial: int) -> Adjust:
-    """The first two trials push everything up and down; the others push each element its own way."""
-    generator = torch.Generator().manual_seed(trial)
-
-    def nudge(node: Node, args: list[Any], result: Tensor) -> Tensor:
-        name = prims.short_name(node.op)
-        if not result.is_floating_point() or name not in _NUDGES:
-            return result
-        scale = result.abs()
-        if name in ("add", "sub", "sum"):  # another order of summation errs by the size of the terms
-            scale = args[0].abs().sum(args[1], keepdim=True) if name == "sum" else abs(args[0]) + abs(args[1])
-        signs = (
-            torch.randint(2, result.shape, generator=generator, dtype=torch.int8, device="cpu") if trial > 1 else None
-        )
-        sign = 1 - 2 * (trial if signs is None else signs.to(result.device))
-        # A half result is a rounded float32 one, so it moves by one step at most.
-        step = torch.finfo(result.dtype).eps * (1 if result.dtype in prims.HALVES else _NUDGES[name])
-        return torch.where(scale.isfinite(), result + sign * scale * step, result)
-
-    return nudge
-
-
-def _close(got: Tensor, want: Tensor) -> Tensor:
-    if not want.is_floating_point():
-        return got == want
-    info = torch.finfo(want.dtype)
-    return torch.isclose(got, want, rtol=ULPS * info.eps, atol=info.tiny, equal_nan=True)
-
-
-def _compare(got: Tensor, want: Tensor, nudged: Iterable[Tensor]) -> None:
-    """Raise Mismatch for elements that are off by more than any of `nudged` explains. Those are computed on demand."""
-    if not (wrong := ~_close(got, want)).any():
-        return
-    for trial in nudged:
-        ours, exact, moved = (t[wrong].double() for t in (got, want, trial))
-        unstable = exact.isfinite() != moved.isfinite()
-        wrong[wrong.clone()] = ~(((ours - exact).abs() <= _SPREADS * (moved - exact).abs()) | unstable)
-        if not wrong.any():
-            return
-    raise Mismatch(f"{int(wrong.sum())} elements differ from torch's, such as {got[wrong][0]} for {want[wrong][0]}")
-
-
 def _compare_whole(got: Sequence[Tensor], region: Trace, inputs: Sequence[Tensor]) -> None:
-    @cache
-    def reference(trial: int | None) -> list[Tensor]:
-        adjust = None if trial is None else _nudging(trial)
+    """Compare a launch's results with torch's, which are computed on whole tensors."""
+
+    def reference(adjust: Adjust | None) -> list[Tensor]:
         return _results(lambda *args: evaluate(region, args, adjust), region, inputs)
 
-    for n, ours in enumerate(got):
-        _compare(ours, reference(None)[n], (reference(trial)[n] for trial in range(_TRIALS)))
+    trials = (reference(nudge_primitives(trial)) for trial in range(_BOUNDS.TRIALS))
+    compare(got, reference(None), trials, _BOUNDS)
 
 
 def _compare_in_tiles(pairs: Sequence[tuple[Proxy, Tensor]], region: Trace, inputs: Sequence[Tensor]) -> None:
+    """Compare a launch's results with torch's, which are computed one tile at a time."""
+
     @cache
     def reference(trial: int | None) -> Tiles:
-        return Tiles(region, inputs, pairs[0][1].device, None if trial is None else _nudging(trial))
+        return Tiles(region, inputs, pairs[0][1].device, None if trial is None else nudge_primitives(trial))
 
     for proxy, ours in pairs:
         for box in reference(None).boxes(proxy):
-            nudged = (reference(trial).final(proxy, box) for trial in range(_TRIALS))
-            _compare(ours[box], reference(None).final(proxy, box), nudged)
+            trials = ([reference(trial).final(proxy, box)] for trial in range(_BOUNDS.TRIALS))
+            compare([ours[box]], [reference(None).final(proxy, box)], trials, _BOUNDS)
 
 
 def _paired(region: Trace, got: Sequence[Tensor]) -> list[tuple[Proxy, Tensor]]:
-    """Pair each of a launch's results with its proxy, which it has to fit."""
+    """Pair each result of a launch with its proxy. Raise Mismatch if an output has the wrong dtype or layout."""
     proxies = (*region.outputs, *(region.inputs[position] for position in written_positions(region)))
     outputs = got[: len(got) - len(proxies) + len(region.outputs)]
     if [(t.dtype, t.shape, t.stride()) for t in outputs] != [(p.dtype, *p.layout) for p in region.outputs]:
@@ -151,6 +102,7 @@ def _paired(region: Trace, got: Sequence[Tensor]) -> list[tuple[Proxy, Tensor]]:
 
 
 def _check_on_device(program: Program, kernel: Kernel, inputs: Sequence[Any]) -> None:
+    """Check a launch on copies of the inputs that it writes, with torch's results on the same device."""
     got = _results(program.trial, kernel.region, inputs)
     region, tensors = concrete(kernel.region, inputs)
     pairs = _paired(region, got)
@@ -161,12 +113,16 @@ def _check_on_device(program: Program, kernel: Kernel, inputs: Sequence[Any]) ->
 
 
 def _on_host(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Copy tensors as they lie in memory, which takes no temporary on the device."""
+    """Copy tensors to the host as they lie in memory, which needs no temporary on the device."""
     return (memory_of(t).to(_HOST, copy=True).as_strided(t.shape, t.stride()) for t in tensors)
 
 
 def _check_on_host(program: Program, kernel: Kernel, inputs: Sequence[Any]) -> None:
-    """Launch on the inputs themselves, which takes no more of the device's memory than any later launch does."""
+    """Check a launch with no more of the device's memory than any later launch takes.
+
+    The inputs are saved on the host, where torch's results are computed. The launch runs on the inputs themselves,
+    which are then restored.
+    """
     region, tensors = concrete(kernel.region, inputs)
     written = written_positions(region)
     changed = [*written, *map(kernel.region.inputs.index, kernel.reuse.values())]
@@ -192,8 +148,8 @@ def _moved_to_host(region: Trace) -> Trace:
 
 
 def check(program: Program, kernel: Kernel, inputs: Sequence[Any]) -> None:
-    """Raise Mismatch unless the program agrees with torch. The inputs are left as they were."""
-    # Once the exception is gone, so are the tensors that its traceback held.
+    """Raise Mismatch unless the Program agrees with torch. The inputs are left as they were."""
+    # The second attempt is outside the handler, so that the tensors which the traceback holds are freed first.
     with suppress(torch.OutOfMemoryError):
         return _check_on_device(program, kernel, inputs)
     _check_on_host(program, kernel, inputs)

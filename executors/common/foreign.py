@@ -1,4 +1,4 @@
-"""Holds code that jitcore did not generate to what the trace says of its results."""
+"""Checks that code which jitcore did not generate returns what the trace says that it returns."""
 
 from __future__ import annotations
 
@@ -18,22 +18,27 @@ from jitcore.ir.values import Proxy
 
 
 class BadResult(Exception):
-    """An executor broke the protocol."""
+    """An executor returned or wrote something that the protocol does not allow."""
 
 
 def _describe(value: Any) -> str:
+    """Return a phrase that describes a result or a proxy, for an error message."""
     if isinstance(value, Proxy) or (type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided):
         return f"a {value.device} tensor of dtype {value.dtype} and shape {list(value.shape)}"
     return f"a tensor with layout {value.layout}" if type(value) is Tensor else f"a {type(value).__name__}"
 
 
 def fits(result: Any, proxy: Proxy) -> bool:
+    """Return whether a result is a plain strided tensor with the proxy's dtype, shape and device."""
     plain = type(result) in (Tensor, torch.nn.Parameter) and result.layout is torch.strided
     return plain and (result.dtype, result.shape, result.device) == (proxy.dtype, proxy.shape, proxy.device)
 
 
-class Results:
-    """Makes what one function returns fit some proxies, or raises BadResult. Without a proxy, a result is None."""
+class ResultChecker:
+    """Gives the results of one function the layouts of their proxies, or raises BadResult.
+
+    Where a proxy is None, the result is discarded and None is returned in its place.
+    """
 
     def __init__(self, proxies: Sequence[Proxy | None]) -> None:
         self.proxies = proxies
@@ -47,6 +52,7 @@ class Results:
         return tuple(self._fit(result, proxy, taken) for result, proxy in zip(results, self.proxies))
 
     def _fit(self, result: Any, proxy: Proxy | None, taken: set[int]) -> Any:
+        """Return a result in its proxy's layout and in memory of its own. `taken` has the storages that are in use."""
         if proxy is None:
             return None
         if not fits(result, proxy):
@@ -65,7 +71,10 @@ class Results:
 
 @contextmanager
 def read_only(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Raise BadResult if the block writes to these tensors, and put them back. A kernel counts no versions."""
+    """Raise BadResult if the block writes to these tensors, and restore them.
+
+    It compares their bytes, because a kernel that writes to a tensor does not bump its version.
+    """
     memories = [memory_of(tensor).view(torch.uint8) for tensor in tensors]
     copies = [memory.clone() for memory in memories]
     try:
@@ -79,12 +88,12 @@ def read_only(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 
 class ForeignProgram(Program):
-    """The plain function that a user's executor gave for a region."""
+    """A Program that wraps the plain function which a user's executor returned for a region."""
 
     def __init__(self, run: Callable[..., Any], region: Trace) -> None:
         if not callable(run):
             raise BadResult(f"translate must return a function or None, not {_describe(run)}")
-        self.run, self.results, self.source = run, Results(region.outputs), str(region)
+        self.run, self.results, self.source = run, ResultChecker(region.outputs), str(region)
         written, self.count = region.written(), len(region.inputs)
         self.only_read = [n for n, proxy in enumerate(region.inputs) if proxy.storage not in written]
 

@@ -1,4 +1,4 @@
-"""A bounded cache for what is made once for each size."""
+"""A bounded cache for objects that are made once for each set of sizes."""
 
 from __future__ import annotations
 
@@ -11,13 +11,17 @@ T = TypeVar("T")
 
 
 class Recent(Generic[T]):
-    """Forgets what has gone unused for longest."""
+    """A thread-safe cache that holds `LIMIT` items and evicts the one that was used least recently.
+
+    Unlike `functools.lru_cache`, it makes each item only once among threads, and lets a caller look at its items.
+    """
 
     def __init__(self) -> None:
         self.items: dict[Hashable, T] = {}
         self._lock = threading.RLock()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return the item for `key`, calling `make` to create it if there is none."""
         with self._lock:
             item = self.items[key] = self.items.pop(key) if key in self.items else make()
             if len(self.items) > LIMIT:

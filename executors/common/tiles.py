@@ -1,7 +1,8 @@
 """Evaluates a region's primitives with torch one tile at a time, so that no large intermediate is ever whole.
 
 A value is computed at given coordinates, from its operands at the coordinates that those map to. Only the results of
-reductions are kept whole. It shares no index arithmetic with the code generators, whose work it is used to check.
+reductions are kept whole. This module shares no index arithmetic with the code generators, because it is used to check
+their work.
 """
 
 from __future__ import annotations
@@ -22,8 +23,8 @@ from jitcore.ir.values import Proxy, Storage
 
 # A tile has as many elements as keep all the values that are computed for it within this many.
 ELEMENTS_IN_FLIGHT = 1 << 22
-_TIMES_AS_MANY_ON_A_GPU = 8  # where smaller tiles would only make the device wait for Python
-_MOST_REPEATS = 32  # of each node, for one element
+_GPU_FACTOR = 8  # a GPU's tiles are this much larger, since small ones would make it wait for Python
+_MAX_REPEATS = 32  # how often, on average, a node may be evaluated for one element
 _COMBINE: dict[str, Any] = {"sum": torch.add, "amax": torch.maximum, "amin": torch.minimum}
 
 Box = tuple[slice, ...]
@@ -31,11 +32,11 @@ Coordinates = tuple[Any, ...]  # for each dimension, 0 or an integer tensor; the
 
 
 class Untileable(Exception):
-    """The region has to be evaluated whole."""
+    """The region cannot be evaluated in tiles, and has to be evaluated whole."""
 
 
 class _Read(NamedTuple):
-    """Some elements of a tensor, as they are after the first `writes` writes to its storage."""
+    """A request for some elements of a tensor, as they are after the first `writes` writes to its storage."""
 
     tensor: Proxy
     at: Coordinates
@@ -46,7 +47,7 @@ class _Read(NamedTuple):
         return self.tensor, self.writes, *map(id, self.at)
 
 
-# It yields what it needs to have read, and is sent the values.
+# A generator that computes one read. It yields each read that it depends on, and is sent that read's value.
 _Steps = Generator[_Read, Tensor, Tensor]
 
 
@@ -61,21 +62,22 @@ def _boxes(shape: Sequence[int], limit: int) -> Iterator[Box]:
 
 
 def _dot(at: Coordinates, strides: Sequence[int], start: int = 0) -> Any:
+    """Return the offsets in memory of the elements at some coordinates."""
     return sum((coordinate * stride for coordinate, stride in zip(at, strides)), start)
 
 
-def _within(tensor: Proxy, at: Coordinates) -> Coordinates:
+def _broadcast_coordinates(tensor: Proxy, at: Coordinates) -> Coordinates:
     """Return the coordinates in an operand that is broadcast to `at`."""
     return tuple(0 if n == 1 else coordinate for n, coordinate in zip(tensor.shape, at[len(at) - tensor.ndim :]))
 
 
 class Tiles:
-    """The values of one region on one set of inputs, which it never writes to."""
+    """Computes any box of any value of one region, for one set of inputs. It never writes to the inputs."""
 
     def __init__(self, region: Trace, inputs: Sequence[Tensor], device: torch.device, adjust: Adjust | None) -> None:
-        self.device, self.adjust, self.most_reads = device, adjust, _MOST_REPEATS * (len(region.nodes) + 1)
+        self.device, self.adjust, self.max_reads = device, adjust, _MAX_REPEATS * (len(region.nodes) + 1)
         self.whole: dict[Proxy, Tensor] = dict(zip(region.inputs, inputs))
-        self.makers: dict[Proxy, Node] = {}
+        self.producers: dict[Proxy, Node] = {}
         self.writes: dict[Storage, list[Node]] = defaultdict(list)
         self.writes_before: dict[tuple[Node, Proxy], int] = {}
         for node in region.nodes:
@@ -85,7 +87,7 @@ class Tiles:
             elif node.op.kind is Kind.VIEW and node.args[0] in self.whole:
                 self.whole[node.result] = node.op.fn(self.whole[node.args[0]], *node.args[1:])
             else:
-                self.makers[node.result] = node
+                self.producers[node.result] = node
 
     def boxes(self, tensor: Proxy) -> Iterator[Box]:
         """Cover a tensor with boxes that are small enough to be evaluated."""
@@ -96,17 +98,22 @@ class Tiles:
         return self._tile(tensor, box, len(self.writes[tensor.storage]), {})
 
     def _boxes(self, tensor: Proxy, writes: int) -> Iterator[Box]:
+        """Cover a tensor with boxes, after evaluating one element to count the reads that each element takes."""
         reads: dict[Any, Any] = {}
         self._tile(tensor, (slice(0, 1),) * tensor.ndim, writes, reads)
-        budget = ELEMENTS_IN_FLIGHT * (1 if self.device.type == "cpu" else _TIMES_AS_MANY_ON_A_GPU)
+        budget = ELEMENTS_IN_FLIGHT * (1 if self.device.type == "cpu" else _GPU_FACTOR)
         return _boxes(tensor.shape, max(1, budget // len(reads)))
 
     def _tile(self, tensor: Proxy, box: Box, writes: int, done: dict[Any, Any]) -> Tensor:
-        """Compute a box. `done` gets each read that this takes, whose coordinates it keeps alive for their ids."""
+        """Return a box of a tensor as it is after `writes` writes to its storage.
+
+        Each read that this takes is added to `done`, which also keeps its coordinates alive, since their ids are in the
+        key.
+        """
         lines = (torch.arange(side.start, side.stop, device=self.device) for side in box)
         at = tuple(line.view(-1, *[1] * (tensor.ndim - 1 - dim)) for dim, line in enumerate(lines))
-        # A chain of primitives can be deeper than Python's stack.
-        first = _Read(tensor, _within(tensor, at), writes)
+        # The stack is explicit, because a chain of primitives can be deeper than Python's own.
+        first = _Read(tensor, _broadcast_coordinates(tensor, at), writes)
         stack, value = [(first, self._steps(first))], None
         while stack:
             read, steps = stack[-1]
@@ -116,7 +123,7 @@ class Tiles:
                 value = finished.value
                 done[stack.pop()[0].key] = read, value
                 continue
-            if len(done) > self.most_reads:
+            if len(done) > self.max_reads:
                 raise Untileable("its values are read through too many different views")
             _, value = done.get(needed.key, (None, None))
             if value is None:
@@ -125,21 +132,23 @@ class Tiles:
         return value.expand([side.stop - side.start for side in box])
 
     def _operand(self, node: Node, tensor: Proxy, at: Coordinates) -> _Read:
-        return _Read(tensor, _within(tensor, at), self.writes_before[node, tensor])
+        """Return the read of an operand as `node` sees it, which is before any later write."""
+        return _Read(tensor, _broadcast_coordinates(tensor, at), self.writes_before[node, tensor])
 
     def _steps(self, read: _Read) -> _Steps:
+        """Compute one read, by the rule for the node that last wrote or produced the tensor."""
         tensor, at, writes = read
         if writes:
             return (yield from self._overwritten(read))
-        if tensor not in self.whole and self.makers[tensor].op.kind is Kind.REDUCTION:
-            self.whole[tensor] = self._reduce(self.makers[tensor])
+        if tensor not in self.whole and self.producers[tensor].op.kind is Kind.REDUCTION:
+            self.whole[tensor] = self._reduce(self.producers[tensor])
         if tensor in self.whole:
             return self.whole[tensor][at]
-        node = self.makers[tensor]
+        node = self.producers[tensor]
         return (yield from _MOVEMENTS.get(prims.short_name(node.op), Tiles._pointwise)(self, node, at))
 
     def _locate(self, tensor: Proxy, at: Coordinates, other: Proxy) -> tuple[Coordinates, Tensor]:
-        """Find elements of `tensor` in another view of its storage: their coordinates, and which of them are in it."""
+        """Find elements of `tensor` in another view of its storage. Return their coordinates, and which are in it."""
         if other.dtype is not tensor.dtype or layout.may_overlap(*other.layout):
             raise Untileable(f"{tensor} cannot be located in {other}")
         rest = torch.as_tensor(_dot(at, tensor.strides, tensor.offset - other.offset), device=self.device)
@@ -150,6 +159,7 @@ class Tiles:
         return tuple(found), rest == 0
 
     def _overwritten(self, read: _Read) -> _Steps:
+        """Compute a read of a storage that was written: from the last write where it reaches, else from before."""
         tensor, at, writes = read
         write = self.writes[tensor.storage][writes - 1]
         destination, source = write.args
@@ -160,9 +170,10 @@ class Tiles:
         return torch.where(inside, new, (yield _Read(tensor, at, writes - 1)))
 
     def _reduce(self, node: Node) -> Tensor:
+        """Return the whole result of a reduction, combining its partial results over the tiles of its operand."""
         (operand, dims), out, name = node.args, node.result, prims.short_name(node.op)
         writes = self.writes_before[node, operand]
-        # Few results may each have many partial sums, whose rounding would add up.
+        # When there are few results, each may have many partial sums, whose rounding errors would add up.
         wide = name == "sum" and out.dtype.is_floating_point and out.numel < operand.numel // out.numel
         result = torch.empty(out.shape, dtype=torch.float64 if wide else out.dtype, device=self.device)
         for box in self._boxes(operand, writes):
@@ -182,9 +193,10 @@ class Tiles:
         return self._apply(node, args)
 
     def _strided(self, node: Node, at: Coordinates) -> _Steps:
+        """Compute a view from the tensor that owns its storage."""
         base = node.args[0]
-        while self.makers[base].op.kind is Kind.VIEW:
-            base = self.makers[base].args[0]
+        while self.producers[base].op.kind is Kind.VIEW:
+            base = self.producers[base].args[0]
         return (yield _Read(base, self._locate(node.result, at, base)[0], 0))
 
     def _copy(self, node: Node, at: Coordinates) -> _Steps:
@@ -201,6 +213,7 @@ class Tiles:
         return positions if name == "iota" else prims.uniform_at(self.whole[node.args[0]], positions)
 
     def _embed(self, node: Node, at: Coordinates) -> _Steps:
+        """Compute a piece that is placed in a larger tensor, as in padding and concatenation."""
         piece, rest, _, starts = node.args
         shifted = [torch.as_tensor(coordinate - start, device=self.device) for coordinate, start in zip(at, starts)]
         there = tuple(coordinate.clamp(0, n - 1) for coordinate, n in zip(shifted, piece.shape))
@@ -210,6 +223,7 @@ class Tiles:
         return torch.where(outside, outer, inner)
 
     def _take(self, node: Node, at: Coordinates) -> _Steps:
+        """Compute a lookup in a table, by reading the table at the indices that were read first."""
         table, index, dim = node.args
         dim += len(at) - table.ndim
         picked = yield self._operand(node, index, at)

@@ -1,4 +1,9 @@
-"""The C++ executor, for CPU tensors. It is used only when it is asked for."""
+"""The C++ executor, which compiles kernels for CPU tensors. It is used only when the user names it.
+
+A Kernel enters and a `CppProgram` leaves. Start reading at `program.py`, which picks for each subkernel one of the loop
+nests in `columns.py`, `rows.py` and `tiles.py`. `streams.py` and `simd.py` write the innermost loop, and `writer.py`
+and `operations.py` its statements. `toolchain.py` compiles the source, and `memory.py` allocates large results.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +22,8 @@ from jitcore.kernel.description import Kernel
 
 
 class CppExecutor(Executor):
+    """The executor that builds each kernel with the system's C++ compiler."""
+
     name, machine = "cpp", machines.CPU
 
     def obstacle(self, device: torch.device, *, planning: bool) -> str | None:

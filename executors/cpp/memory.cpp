@@ -23,6 +23,7 @@ std::atomic<bool> busy{false};
 Block* kept[SLOTS];  // oldest first
 size_t count = 0, kept_bytes = 0;
 
+// Gives the system advice about the whole huge pages within a block.
 void advise(Block* block, int advice) {
     const size_t start = reinterpret_cast<size_t>(block + 1);
     const size_t first = (start + HUGE_PAGE - 1) & -HUGE_PAGE, last = (start + block->capacity) & -HUGE_PAGE;
@@ -36,7 +37,7 @@ Block* remove(size_t slot) {
     return block;
 }
 
-// The newest block that wastes at most a quarter.
+// Removes and returns the newest kept block that is large enough and wastes at most a quarter, or null.
 Block* take(size_t bytes) {
     if (busy.exchange(true)) return nullptr;
     Block* found = nullptr;
@@ -47,6 +48,7 @@ Block* take(size_t bytes) {
     return found;
 }
 
+// Keeps a freed block. The pool holds at most twice the peak of live bytes, and a sixteenth of the machine's memory.
 void release(void* data) {
     static const size_t ceiling = size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE) / 16;
     Block* block = static_cast<Block*>(data) - 1;
@@ -86,5 +88,5 @@ struct Pool final : c10::Allocator {
 
 }  // namespace
 
-// It is never destroyed, since tensors may outlive this library's static objects.
+// The allocator is never destroyed, since tensors may outlive this library's static objects.
 extern "C" c10::Allocator* allocator() { return new Pool; }

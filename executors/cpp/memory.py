@@ -1,4 +1,4 @@
-"""Memory for the results of C++ kernels. Large ones come from the allocator in `memory.cpp`."""
+"""Allocates the results of C++ kernels. Large ones come from the pool in `memory.cpp`, which reuses freed blocks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _CPU = torch.device("cpu")
 
 @cache
 def _allocator() -> int | None:
-    """The address of a `c10::Allocator`, or None if it cannot be built."""
+    """Build the pool and return the address of its `c10::Allocator`, or None if it cannot be built."""
     home = Path(torch.__file__).parent
     source = f"// For torch {torch.__version__}\n{Path(__file__).with_suffix('.cpp').read_text()}"
     try:
@@ -35,13 +35,15 @@ def _allocator() -> int | None:
 
 
 def is_large(tensor: Proxy) -> bool:
+    """Return whether a tensor, at its recorded sizes, is large enough to come from the pool."""
     return hint(layout.span(*tensor.layout)) * tensor.dtype.itemsize >= _LARGE
 
 
 def pooled(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Return an uninitialised CPU tensor, from the pool if it is large and from torch if it is not."""
     size = layout.span(shape, strides) * dtype.itemsize
     if size < _LARGE or not (address := _allocator()):
         return empty_strided_cpu(shape, strides, dtype)
     storage = torch.UntypedStorage(size, allocator=address)
-    # Unlike the tensor that `set_` wrote, its `data` is at version 0.
+    # `set_` bumps the tensor's version. Its `data` has the version 0, as a new tensor should.
     return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, strides).data

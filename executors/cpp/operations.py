@@ -1,4 +1,4 @@
-"""Each scalar primitive in C++. Values of half types live in float, rounded after every op as in eager."""
+"""The C++ text of each scalar primitive. Half values are held in float, rounded after each op as in eager."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 
+from jitcore.executors.common.source_writer import INFIX_TEMPLATES
 from jitcore.ir import philox, prims
 from jitcore.kernel.scalars import Scalar
 
@@ -18,20 +19,21 @@ _INTEGERS = {
     torch.int32: "int",
     torch.int64: "i64",
 }
+# The type of each dtype in a variable.
 TYPES = {**dict.fromkeys(prims.FLOATS, "float"), torch.float64: "double", **_INTEGERS, torch.bool: "bool"}
-# In arrays of the kernel's own. GCC does not vectorise loads of a bool.
+# The type in the kernel's own arrays. GCC does not vectorise loads of a bool.
 HELD = TYPES | {torch.bool: "int"}
+# The type in a tensor's memory.
 STORED = TYPES | {torch.bool: "u8", torch.bfloat16: "unsigned short", torch.float16: "_Float16"}
 
-_INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "bitwise_and": "&", "bitwise_or": "|",
-    "bitwise_xor": "^", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
-}  # fmt: skip
+# Each table maps a primitive's name to a format string of its operands.
 _ANY = {
-    **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _INFIX.items()},
+    **INFIX_TEMPLATES,
+    "div": "{0} / {1}",
+    "quotient": "{0} / {1}",
     "neg": "-{0}",
     "where": "{0} ? {1} : {2}",
-    # NaN wins.
+    # These return NaN if either operand is NaN.
     "maximum": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
     "minimum": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
 }
@@ -42,11 +44,12 @@ _INTEGER = {
     "fmod": "{0} % {1}",
     "uniform": "uniform({0}, {1})",
 }
-LIBRARY = tuple(name for name in prims.TRANSCENDENTAL if name != "rsqrt")
+LIBRARY = tuple(name for name in prims.TRANSCENDENTAL if name != "rsqrt")  # the primitives that call libm
 _BUILTIN = {"abs": "fabs", "round": "rint", **{n: n for n in ("sqrt", "floor", "ceil", "trunc", "fmod", "copysign")}}
 
 
 def _floating(suffix: str) -> dict[str, str]:
+    """Return the table for a floating-point type whose C functions end in `suffix`."""
     return {
         **_ANY,
         **{name: f"{name}{suffix}({{all}})" for name in LIBRARY},
@@ -93,7 +96,7 @@ template <class T> {_INLINE} T blend(int mask, T a, T b) {{
     u64 first, second;
 {_PHILOX_ROUND * 10}    return int(a >> 8) * 0x1p-24f;
 }}""",
-    # The library's leaves its vector path for a masked score or a large logit. This is within 1.5 ulps everywhere.
+    # libmvec's `expf` takes a slow scalar path for a masked score or a large logit. Ours is within 1.5 ulps everywhere.
     "exponential": f"""\
 #ifdef __FP_FAST_FMAF
 #define MUL_ADD __builtin_fmaf
@@ -118,7 +121,10 @@ template <class T> {_INLINE} T blend(int mask, T a, T b) {{
 
 
 def preamble(body: str, has_vector_form: Callable[[str, int], bool]) -> list[str]:
-    """What `body` needs. It includes no header, since reading one would take longer than compiling the kernel."""
+    """Return the declarations and helpers that `body` needs.
+
+    They include no header, since reading one would take longer than compiling the kernel.
+    """
     lines = [
         "using i8 = signed char;",
         "using u8 = unsigned char;",
@@ -129,39 +135,43 @@ def preamble(body: str, has_vector_form: Callable[[str, int], bool]) -> list[str
         arity = 2 if name in ("pow", "atan2", "hypot") else 1
         for function, kind in ((f"{name}f", "float"), (name, "double")):
             if re.search(rf"\b{function}\(", body):
-                vector = '__attribute__((simd("notinbranch"))) ' * has_vector_form(function, arity)
+                vector = '__attribute__((simd("notinbranch"))) ' if has_vector_form(function, arity) else ""
                 lines.append(f'extern "C" {vector}{kind} {function}({", ".join([kind] * arity)}) noexcept;')
     return lines + [text for name, text in _HELPERS.items() if re.search(rf"{name}[(<]", body)]
 
 
 def constant(value: float | str, dtype: torch.dtype) -> str:
+    """Return the text of a constant, or of the parameter whose name `value` is."""
     if isinstance(value, str):  # a parameter
         return value
     if not dtype.is_floating_point:
         return f"{int(value)}LL" if value != -(2**63) else "-1LL - 0x7fffffffffffffffLL"
     if math.isfinite(value):
         return repr(float(value))
-    return '__builtin_nan("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf()"
+    if math.isnan(value):
+        return '__builtin_nan("")'
+    return "-__builtin_inf()" if value < 0 else "__builtin_inf()"
 
 
 def widened(text: str, dtype: torch.dtype) -> str:
-    """From an element in memory."""
+    """Return the text that converts an element in memory to the type in which it is computed."""
     return f"from_bfloat16({text})" if dtype is torch.bfloat16 else text
 
 
 def rounded(text: str, dtype: torch.dtype) -> str:
+    """Return the text that rounds a value to `dtype` if that is a half type."""
     return {torch.bfloat16: f"round_bfloat16({text})", torch.float16: f"_Float16(float({text}))"}.get(dtype, text)
 
 
 def narrowed(text: str, dtype: torch.dtype, exact: bool) -> str:
-    """To an element in memory. An `exact` value has been rounded to this type already."""
+    """Return the text that converts a value to an element in memory. An `exact` value is rounded already."""
     if dtype is not torch.bfloat16:
         return rounded(text, dtype)
     return f"to_bfloat16({text if exact else rounded(text, dtype)})"
 
 
 def apply(scalar: Scalar, operands: list[str]) -> str:
-    """Its value converts to the result's type where it is assigned."""
+    """Return the text of a primitive on the named operands. The assignment converts it to the result's type."""
     source, target = scalar.operands[-1].dtype, scalar.dtype
     if scalar.op != "cast":
         text = _TABLES.get(TYPES[source], _INTEGER)[scalar.op].format(*operands, all=", ".join(operands))

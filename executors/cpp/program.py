@@ -1,4 +1,4 @@
-"""A kernel as a C++ function, and calling it."""
+"""The Program of the C++ executor, which writes a kernel as a C++ function and calls it through ctypes."""
 
 from __future__ import annotations
 
@@ -13,17 +13,19 @@ import torch
 
 from jitcore._torch.memory import empty_strided_cpu
 from jitcore.executors.common import background
-from jitcore.executors.common.index_printer import Parameters, calculator
-from jitcore.executors.cpp import memory, operations, streams, toolchain
-from jitcore.executors.cpp.loops import loops_for
+from jitcore.executors.common.index_printer import Parameters, size_evaluator
+from jitcore.executors.cpp import loops, memory, operations, streams, toolchain
+from jitcore.executors.cpp.columns import Columns
+from jitcore.executors.cpp.rows import Rows
+from jitcore.executors.cpp.tiles import Tiles
 from jitcore.executors.cpp.writer import Writer
 from jitcore.executors.protocol import Convention, Function, Program
 from jitcore.ir.sizes import hint, operand
 from jitcore.ir.values import Allocator
 from jitcore.kernel.description import Kernel
 
-_WORTH_THREADS = 1 << 15  # points
-_FORMATS = {"c_void_p": "P", "c_longlong": "q", "c_double": "d"}
+_WORTH_THREADS = 1 << 15  # points of the iteration space; a smaller kernel runs on one thread
+_FORMATS = {"c_void_p": "P", "c_longlong": "q", "c_double": "d"}  # the `struct` format of each ctypes type
 _ROW = """\
 extern "C" void* malloc(__SIZE_TYPE__) noexcept;
 extern "C" void free(void*) noexcept;
@@ -32,7 +34,8 @@ template <class T> struct Row {
     Row(i64 count) : data(static_cast<T*>(malloc(count * sizeof(T)))) {}
     ~Row() { free(data); }
 };"""
-# ctypes takes several times as long to convert each argument as `struct` takes to pack it.
+# A second entry point, which takes all the arguments in one buffer. ctypes takes several times as long to convert
+# each argument as `struct` takes to pack it.
 _PACKED = """\
 extern "C" int packed(int threads, const void* arguments) {{
     struct {{ {fields} }} a;
@@ -65,34 +68,92 @@ def run(*inputs):
 
 @lru_cache(maxsize=4096)
 def _start(tools: toolchain.Toolchain, source: str) -> Future[ctypes.CDLL]:
-    """Repeated layers have equal sources, and so share a library."""
+    """Start building a library in the background. Repeated layers have equal sources, and so share a library."""
     return background.submit(tools.library, source)
 
 
 def _read_context() -> tuple[int, Allocator]:
+    """Return the context of a launch, which is the number of threads, and the Allocator for its outputs."""
     return torch.get_num_threads(), empty_strided_cpu
 
 
+def _loops_for(writer: Writer) -> loops.Loops:
+    """Return the loop nest that suits the writer's subkernel."""
+    subkernel, length = writer.subkernel, writer.subkernel.r.size
+    short = type(length) is int and length < loops._LANES
+    if length == 1 or (subkernel.reduces and (subkernel.by_columns or short) and not subkernel.group):
+        return Columns(writer)
+    return Rows(writer) if subkernel.reduces else Tiles(writer)
+
+
+def _statements(kernel: Kernel, parameters: Parameters) -> list[str]:
+    """Return the lines of a kernel's function, which returns non-zero if an index was out of range."""
+    lines = ["    int bad = 0;"]
+    if kernel.validates:
+        lines.append("    const i64 zero = opaque(0);")
+    points = sum(subkernel.x.size * subkernel.r.size for subkernel in kernel.subkernels)
+    parallel = "#pragma omp parallel num_threads(threads) reduction(|:bad)"
+    if type(points) is not int:
+        lines.append(f"{parallel} if ({parameters.size(points)} >= {_WORTH_THREADS})")
+    elif points >= _WORTH_THREADS:
+        lines.append(parallel)
+    lines.append("    {")
+    for subkernel in kernel.subkernels:
+        writer = Writer(subkernel, parameters, lines, {*kernel.region.outputs} - {*kernel.reuse})
+        with writer.scope(), writer.block():
+            _loops_for(writer).emit()
+    if any("stream(" in line for line in lines):
+        lines.append("        fence();")
+    return [*lines, "    }", "    return bad;"]
+
+
+def _source(kernel: Kernel, parameters: Parameters, tools: toolchain.Toolchain) -> str:
+    """Return the whole C++ file for a kernel. Writing it adds the numbers that the kernel takes to `parameters`."""
+    statements = _statements(kernel, parameters)
+    types = {
+        name: "i64" if proxy in parameters.seeds else f"{operations.STORED[proxy.dtype]}*"
+        for proxy, name in parameters.tensors.items()
+    }
+    types |= {name: "double" if type(number.hint) is float else "i64" for number, name in parameters.numbers}
+    declarations = [f"{kind} {name}" for name, kind in types.items()]
+    header = f'extern "C" int {kernel.name}({", ".join(("int threads", *declarations))}) {{'
+    body = "\n".join([header, *statements, "}", ""])
+    support = [_ROW] if "Row<" in body else []
+    support += [text for name, text in streams.HELPERS.items() if f"{name}(" in body]
+    fields, members = "; ".join(declarations) + ";", ", ".join(f"a.{name}" for name in types)
+    packed = _PACKED.format(name=kernel.name, fields=fields, members=members)
+    return "\n".join([*operations.preamble(body, tools.has_vector_form), *support, "", body, packed])
+
+
+def _argument_types(parameters: Parameters) -> list[str]:
+    """Return the name in ctypes of the type of each tensor and number that a kernel takes."""
+    tensors = ["c_longlong" if proxy in parameters.seeds else "c_void_p" for proxy in parameters.tensors]
+    return tensors + ["c_double" if type(number.hint) is float else "c_longlong" for number, _ in parameters.numbers]
+
+
 class CppProgram(Program):
+    """A kernel as one C++ function, which serves all values of its symbols."""
+
     reuses = True
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.tools, self.parameters = kernel, toolchain.find(), Parameters(kernel, "/")
+        # A launch fails only on a bad index, and reports that after it has made its writes.
         self.atomic = not (kernel.validates and kernel.region.written())
-        self.source = self._write()
+        self.source = _source(kernel, self.parameters, self.tools)
+        self.programs = sum(hint(subkernel.x.size) for subkernel in kernel.subkernels)
         self.identity = self.tools.identity, self.source
         region, tensors = kernel.region, self.parameters.tensors
         self._count = len(region.inputs)
-        self._taken = [(n, p in self.parameters.seeds) for n, p in enumerate(region.inputs) if p in tensors]
+        self._taken = self.parameters.inputs
         donors = {out: region.inputs.index(donor) for out, donor in kernel.reuse.items()}
         self._outputs = [(out.dtype, donors.get(out)) for out in region.outputs]
         pooled = memory.pooled if region.symbols or any(map(memory.is_large, region.outputs)) else None
         self._empty = pooled or empty_strided_cpu
         numbers = [number for number, _ in self.parameters.numbers]
-        self._measure = calculator(kernel, (tuple(numbers), tuple(out.layout for out in region.outputs)))
-        self._types = ["c_int", *("c_longlong" if p in self.parameters.seeds else "c_void_p" for p in tensors)]
-        self._types += ["c_double" if type(number.hint) is float else "c_longlong" for number in numbers]
-        self._pack = struct.Struct("".join(_FORMATS[name] for name in self._types[1:])).pack
+        self._launch_sizes = size_evaluator(kernel, (tuple(numbers), tuple(out.layout for out in region.outputs)))
+        self._types = _argument_types(self.parameters)
+        self._pack = struct.Struct("".join(_FORMATS[name] for name in self._types)).pack
         if self.atomic:
             self.convention = Convention(
                 _read_context,
@@ -103,34 +164,6 @@ class CppProgram(Program):
                 returns_status=kernel.validates,
                 allocate=pooled,
             )
-
-    def _write(self) -> str:
-        kernel, parameters = self.kernel, self.parameters
-        lines = ["    int bad = 0;", *["    const i64 zero = opaque(0);"] * kernel.validates]
-        points = sum(subkernel.x.size * subkernel.r.size for subkernel in kernel.subkernels)
-        if type(points) is not int or points >= _WORTH_THREADS:
-            enough = f" if ({parameters.size(points)} >= {_WORTH_THREADS})" * (type(points) is not int)
-            lines.append(f"#pragma omp parallel num_threads(threads) reduction(|:bad){enough}")
-        lines.append("    {")
-        for subkernel in kernel.subkernels:
-            writer = Writer(subkernel, parameters, lines, {*kernel.region.outputs} - {*kernel.reuse})
-            writer.indent *= 2
-            with writer.block():
-                loops_for(writer).emit()
-        lines += ["        fence();"] * any("stream(" in line for line in lines)
-        self.programs = sum(hint(subkernel.x.size) for subkernel in kernel.subkernels)
-        types = {
-            n: "i64" if p in parameters.seeds else f"{operations.STORED[p.dtype]}*"
-            for p, n in parameters.tensors.items()
-        }
-        types |= {name: "double" if type(number.hint) is float else "i64" for number, name in parameters.numbers}
-        declarations = [f"{kind} {name}" for name, kind in types.items()]
-        header = f'extern "C" int {kernel.name}({", ".join(("int threads", *declarations))}) {{'
-        body = "\n".join([header, *lines, "    }", "    return bad;", "}", ""])
-        support = [_ROW] * ("Row<" in body) + [text for name, text in streams.HELPERS.items() if f"{name}(" in body]
-        fields, members = "; ".join(declarations) + ";", ", ".join(f"a.{name}" for name in types)
-        packed = _PACKED.format(name=kernel.name, fields=fields, members=members)
-        return "\n".join([*operations.preamble(body, self.tools.has_vector_form), *support, "", body, packed])
 
     def prepare(self) -> None:
         _start(self.tools, self.source)
@@ -152,7 +185,8 @@ class CppProgram(Program):
         return self._run(inputs, reuse=False)
 
     def _run(self, inputs: Sequence[Any], *, reuse: bool) -> tuple[torch.Tensor, ...]:
-        numbers, layouts = self._measure(*inputs[self._count :])
+        """Allocate the outputs and call the kernel. With `reuse`, outputs take the memory of inputs where they may."""
+        numbers, layouts = self._launch_sizes(*inputs[self._count :])
         outputs = [
             inputs[donor] if donor is not None and reuse else self._empty(shape, strides, dtype)
             for (dtype, donor), (shape, strides) in zip(self._outputs, layouts)
@@ -164,14 +198,14 @@ class CppProgram(Program):
         return tuple(outputs)
 
     def standalone(self, inputs: Sequence[Any]) -> str:
-        numbers, layouts = self._measure(*inputs[self._count :])
-        outputs = (f"torch.empty_strided(*{sizes}, dtype={p[0]})" for p, sizes in zip(self._outputs, layouts))
+        numbers, layouts = self._launch_sizes(*inputs[self._count :])
+        outputs = (f"torch.empty_strided(*{sizes}, dtype={dtype})" for (dtype, _), sizes in zip(self._outputs, layouts))
         return _SCRIPT.format(
             source=self.source,
             outputs=", ".join(outputs),
             command=self.tools.arguments(),
             name=self.kernel.name,
-            types=", ".join(f"ctypes.{name}" for name in self._types),
+            types=", ".join(f"ctypes.{name}" for name in ("c_int", *self._types)),
             arguments="".join(
                 f"int(inputs[{n}]), " if seed else f"inputs[{n}].data_ptr(), " for n, seed in self._taken
             ),

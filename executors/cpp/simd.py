@@ -1,6 +1,6 @@
-"""A SIMD loop, with the conditions that are the same in all its lanes decided outside it.
+"""Writes a SIMD loop, and decides outside it the conditions that are the same in all its lanes.
 
-GCC would make a branch of such a `where`, and then vectorise nothing.
+GCC would turn a `where` on such a condition into a branch, and then vectorise nothing.
 """
 
 from __future__ import annotations
@@ -13,19 +13,20 @@ from jitcore.ir.sizes import hint
 from jitcore.kernel.index import Index, ModularIndex
 from jitcore.kernel.scalars import REDUCTIONS, Scalar
 
-_WORTH_COPIES = 1 << 20  # points
-_MOST_BRANCHES = 2
+_WORTH_COPIES = 1 << 20  # points of the iteration space; a smaller subkernel gets no copy of a loop for each outcome
+_MAX_BRANCHES = 2
 
 
-def moves(digit: ModularIndex, name: str) -> bool:
-    """Whether it varies in the loop with this name."""
-    return any(variable.name == name for variable in Index(0, ((digit, 1),)).variables())
+def moves(modular: ModularIndex, name: str) -> bool:
+    """Return whether a modular index varies in the loop `name`."""
+    return any(variable.name == name for variable in Index(0, ((modular, 1),)).variables())
 
 
 def _uniform(writer: Writer, name: str, given: Sequence[Scalar]) -> set[Scalar]:
+    """Return the expressions that are the same in all lanes of the loop `name`. Those in `given` are known to be."""
     found = set(given)
     for scalar in writer.subkernel.scalars:
-        moving = any(moves(digit, name) for digit, _ in writer.as_looped(scalar.index).terms)
+        moving = any(moves(modular, name) for modular, _ in writer.as_looped(scalar.index).terms)
         derived = scalar.op not in (*REDUCTIONS, "across") and found.issuperset(scalar.operands) and not moving
         if derived or all(variable.name != name for variable in writer.subkernel.depends[scalar]):
             found.add(scalar)
@@ -33,8 +34,11 @@ def _uniform(writer: Writer, name: str, given: Sequence[Scalar]) -> set[Scalar]:
 
 
 @contextmanager
-def _both_ways(writer: Writer, condition: Scalar) -> Iterator[str]:
-    """A copy of the code for each outcome, from which the compiler drops what that outcome does not need."""
+def _branch_on(writer: Writer, condition: Scalar) -> Iterator[str]:
+    """Copy the block's code for each outcome of a condition, and yield the name of the condition's mask.
+
+    The mask is a constant in each copy, so the compiler drops what that outcome does not need.
+    """
     mask = writer.fresh("mask")
     with writer.block(f"if ({writer.names[condition]})"):
         writer.line(f"constexpr int {mask} = -1;")
@@ -55,22 +59,25 @@ def loop(
     clauses: str,
     masks: Sequence[Scalar] = (),
 ) -> Iterator[None]:
-    """It will compute `scalars`. `masks` do not change within these bounds."""
+    """Open a SIMD loop in which the caller will compute `scalars`. `masks` do not change within `bounds`."""
     subkernel, conditions = writer.subkernel, list(dict.fromkeys(s.operands[0] for s in scalars if s.op == "where"))
     uniform = _uniform(writer, name, masks) if conditions else set()
     conditions = [condition for condition in conditions if condition in uniform]
-    branching = conditions[-_MOST_BRANCHES:] if hint(subkernel.x.size * subkernel.r.size) >= _WORTH_COPIES else []
+    branching = conditions[-_MAX_BRANCHES:] if hint(subkernel.x.size * subkernel.r.size) >= _WORTH_COPIES else []
     with ExitStack() as stack:
         if conditions:
             stack.enter_context(writer.block())
             writer.line(f"const i64 {name} = {bounds[0]};")
             writer.compute(writer.missing(conditions))
-        writer.blends = {
-            condition: stack.enter_context(_both_ways(writer, condition))
-            if condition in branching
-            else writer.assign("const int", f"opaque({writer.names[condition]} ? -1 : 0)", "mask")
-            for condition in conditions
-        }
-        with writer.loop(name, *bounds, pragma=f"simd{clauses}" + " reduction(|:bad)" * subkernel.validates):
+        blends = {}
+        for condition in conditions:
+            if condition in branching:
+                blends[condition] = stack.enter_context(_branch_on(writer, condition))
+            else:
+                blends[condition] = writer.assign("const int", f"opaque({writer.names[condition]} ? -1 : 0)", "mask")
+        writer.blends = blends
+        if subkernel.validates:
+            clauses += " reduction(|:bad)"
+        with writer.loop(name, *bounds, pragma=f"simd{clauses}"):
             yield
         writer.blends = {}

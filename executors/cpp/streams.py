@@ -1,7 +1,7 @@
-"""The innermost loop, cut into strips where an index wraps around or a tensor outgrows the cache.
+"""Writes the innermost loop, and cuts it into strips where an index wraps around or a tensor outgrows the cache.
 
-Within a strip, indices are linear. A large tensor is fetched ahead of its loads, and stored around the cache, so that
-a line is not read only to be overwritten.
+Within a strip, indices are linear. A large tensor is prefetched ahead of its loads. It is stored with streaming
+(non-temporal) stores, so that a cache line is not read only to be overwritten.
 """
 
 from __future__ import annotations
@@ -20,10 +20,12 @@ from jitcore.kernel.description import Store
 from jitcore.kernel.index import Index, ModularIndex, Variable
 from jitcore.kernel.scalars import Scalar
 
-_PAST_CACHE = 32 << 20  # bytes
-_STRIP, _AHEAD = 256, 4096  # elements, and bytes
-_SHORTEST_STRIP = 8
-_FEWEST_STAGED = 64  # elements; shorter runs fill too few whole lines
+_PAST_CACHE = 32 << 20  # bytes; a tensor of this size is prefetched and streamed
+_STRIP = 256  # the elements in a strip that prefetches or streams
+_AHEAD = 4096  # how many bytes ahead to prefetch
+_SHORTEST_STRIP = 8  # an index that wraps more often than this is not worth strips
+_FEWEST_STAGED = 64  # elements; a shorter loop fills too few whole cache lines to stream them
+# The C++ helpers that strips may call, by name.
 HELPERS = {
     "least": "static inline i64 least(i64 a, i64 b) { return b < a ? b : a; }",
     "prefetch": """\
@@ -61,68 +63,77 @@ static inline void fence() {
 }
 
 
-class Later(NamedTuple):
-    """Where loads will be soon, if not further along the same stretch of memory: some steps on in an outer loop."""
+class PrefetchTarget(NamedTuple):
+    """Where to prefetch when it is not further along the same stretch of memory: `steps` on in the loop `name`."""
 
     name: str
     steps: int
 
 
-def later(name: str, length: Size) -> Later:
-    """For an outer loop whose every step covers `length` elements."""
-    return Later(name, max(1, _AHEAD // 4 // max(1, hint(length))))
+def ahead_in(name: str, length: Size) -> PrefetchTarget:
+    """Return where to prefetch in the outer loop `name`, each step of which covers `length` elements."""
+    return PrefetchTarget(name, max(1, _AHEAD // 4 // max(1, hint(length))))
 
 
 def _is_past_cache(tensor: Proxy | None) -> bool:
     return tensor is not None and hint(layout.span(*tensor.layout)) * tensor.dtype.itemsize >= _PAST_CACHE
 
 
-def _prefetch(writer: Writer, load: Scalar, later: Later | None) -> None:
+def _prefetch(writer: Writer, load: Scalar, target: PrefetchTarget | None) -> None:
+    """Prefetch one strip's worth of a load: at `target`, or by default `_AHEAD` bytes further along."""
     assert load.tensor
     address, size = f"&{writer.element(load.tensor, load.index)}", f"(end - strip) * {load.dtype.itemsize}"
-    if later is None:
+    if target is None:
         writer.line(f"prefetch({address}, {_AHEAD}, {size});")
     else:
-        soon = writer.assign("const i64", f"{later.name} + {later.steps}", "soon")
-        writer.line(f"{{ const i64 {later.name} = {soon}; prefetch({address}, 0, {size}); }}")
+        soon = writer.assign("const i64", f"{target.name} + {target.steps}", "soon")
+        writer.line(f"{{ const i64 {target.name} = {soon}; prefetch({address}, 0, {size}); }}")
 
 
 def _is_dense(index: Index, name: str, wrapping: Collection[ModularIndex] = ()) -> bool:
-    """Whether each step of the loop with this name moves the index by one, as long as no `wrapping` digit wraps."""
-    moving = [(digit, scale) for digit, scale in index.terms if simd.moves(digit, name)]
+    """Return whether each step of the loop `name` moves the index by one, as long as nothing in `wrapping` wraps."""
+    moving = [(modular, scale) for modular, scale in index.terms if simd.moves(modular, name)]
     if index.sources() or len(moving) != 1:
         return False
-    ((digit, scale),) = moving
-    return scale == 1 and (digit in wrapping or (type(digit.base) is Variable and digit.size == digit.base.size))
+    ((modular, scale),) = moving
+    return scale == 1 and (
+        modular in wrapping or (type(modular.base) is Variable and modular.size == modular.base.size)
+    )
 
 
 def _find_wrapping(index: Index, name: str, found: dict[ModularIndex, None]) -> None:
-    """The digits like `(x + 1) % 8`, as a padded or shifted operand has, with inner ones first."""
-    for digit, _ in index.terms:
-        if type(digit.base) is Index:
-            _find_wrapping(digit.base, name, found)
-            follows = _is_dense(digit.base, name, found)
+    """Add to `found` the modular indices that count up and wrap around in the loop `name`, inner ones first.
+
+    An example is `(x + 1) % 8`, which a padded or shifted operand has.
+    """
+    for modular, _ in index.terms:
+        if type(modular.base) is Index:
+            _find_wrapping(modular.base, name, found)
+            follows = _is_dense(modular.base, name, found)
         else:
-            follows = digit.base.name == name and digit.size != digit.base.size
-        if follows and digit.divisor == 1 and hint(digit.size) >= _SHORTEST_STRIP:
-            found[digit] = None
+            follows = modular.base.name == name and modular.size != modular.base.size
+        if follows and modular.divisor == 1 and hint(modular.size) >= _SHORTEST_STRIP:
+            found[modular] = None
 
 
 @contextmanager
 def _strips(
     writer: Writer, name: str, limit: int | None, wrapping: Collection[ModularIndex], masks: Sequence[Scalar]
 ) -> Iterator[None]:
-    """Defines `strip` and `end`, at most `limit` apart, between which no digit wraps and no mask changes."""
+    """Open a loop over strips, each from `strip` to `end` and at most `limit` long.
+
+    Within a strip no modular index in `wrapping` wraps, and none of `masks` changes.
+    """
     # GCC may not vectorise inside a loop that it knows to run once.
     once = not (limit or wrapping or masks)
     with writer.block("" if once else f"for (i64 strip = {name}0, end; strip < {name}1; strip = end)"):
         writer.line(f"const i64 strip = {name}0, end = {name}1;" if once else f"end = {name}1;")
         writer.line(f"const i64 {name} = strip;")  # for the addresses outside the SIMD loop
-        stops = [f"strip + {limit}"] * bool(limit)
-        for digit in wrapping:
-            size = writer.size(digit.size)
-            shift = writer.assign("const i64", f"{writer.base(digit)} % {size} - strip", "shift")
-            writer.known[digit] = f"({name} + {shift})"
+        stops = [f"strip + {limit}"] if limit else []
+        for modular in wrapping:
+            size = writer.size(modular.size)
+            shift = writer.assign("const i64", f"{writer.base(modular)} % {size} - strip", "shift")
+            writer.simplified[modular] = f"({name} + {shift})"
             stops.append(f"{size} - {shift}")
         writer.compute(masks)
         for mask in masks:
@@ -131,47 +142,81 @@ def _strips(
         for stop in stops:
             writer.line(f"end = least(end, {stop});")
         yield
-        writer.known = {}
+        writer.simplified = {}
+
+
+class _StripPlan(NamedTuple):
+    """The reasons to cut one SIMD loop into strips. If all are empty, the loop stays whole."""
+
+    wrapping: Collection[ModularIndex]  # the modular indices that wrap around in the loop
+    masks: list[Scalar]  # the tests of position that change only at the ends of a range
+    loads: list[Scalar]  # to prefetch
+    stores: list[Store]  # to stage in an array and then stream to memory
+
+
+def _plan_strips(
+    writer: Writer, name: str, max_steps: Size, scalars: Sequence[Scalar], stores: Sequence[Store]
+) -> _StripPlan:
+    wrapping: dict[ModularIndex, None] = {}
+    for index in (*(scalar.index for scalar in scalars), *(store.index for store in stores)):
+        _find_wrapping(writer.as_looped(index), name, wrapping)
+
+    def is_dense(index: Index) -> bool:
+        return _is_dense(writer.as_looped(index), name, wrapping)
+
+    def is_streamed(access: Scalar | Store) -> bool:
+        return _is_past_cache(access.tensor) and is_dense(access.index)
+
+    plan = _StripPlan(wrapping, [], [], [])
+    if hint(max_steps) >= 2 * _SHORTEST_STRIP:
+        plan.masks.extend(scalar for scalar in scalars if scalar.op == "inside" and is_dense(scalar.index))
+    plan.loads.extend(s for s in scalars if s.op == "load" and s not in writer.prefetched and is_streamed(s))
+    if hint(max_steps) >= _FEWEST_STAGED:
+        plan.stores.extend(store for store in stores if store.tensor in writer.fresh_outputs and is_streamed(store))
+    return plan
+
+
+@contextmanager
+def _staging(writer: Writer, name: str, arrays: dict[Store, str], length: Size) -> Iterator[None]:
+    """Redirect some stores of one strip to arrays of `length` elements, and afterwards stream those to memory."""
+    for store, array in arrays.items():
+        writer.line(f"alignas(64) {STORED[store.tensor.dtype]} {array}[{length}];")
+    writer.staged = {store: f"{array}[{name} - strip]" for store, array in arrays.items()}
+    yield
+    writer.staged = {}
+    for store, array in arrays.items():
+        destination = writer.element(store.tensor, store.index)
+        writer.line(f"stream(&{destination}, {array}, (end - strip) * {store.tensor.dtype.itemsize});")
 
 
 @contextmanager
 def lanes(
     writer: Writer,
     name: str,
-    most: Size,
+    max_steps: Size,
     scalars: Sequence[Scalar],
     stores: Sequence[Store],
     clauses: str = "",
-    later: Later | None = None,
+    target: PrefetchTarget | None = None,
 ) -> Iterator[None]:
-    """A SIMD loop over `name`, within bounds at `most` apart, that computes `scalars` and makes `stores`."""
-    wrapping: dict[ModularIndex, None] = {}
-    for index in (*(scalar.index for scalar in scalars), *(store.index for store in stores)):
-        _find_wrapping(writer.as_looped(index), name, wrapping)
-    masks = [s for s in scalars if s.op == "inside" and _is_dense(writer.as_looped(s.index), name, wrapping)]
-    masks = masks if hint(most) >= 2 * _SHORTEST_STRIP else []
+    """Open a SIMD loop from `<name>0` to `<name>1`, in which the caller will compute `scalars` and make `stores`.
 
-    def streams(access: Scalar | Store) -> bool:
-        return _is_past_cache(access.tensor) and _is_dense(writer.as_looped(access.index), name, wrapping)
-
-    loads = [s for s in scalars if s.op == "load" and s not in writer.fetched and streams(s)]
-    stores = stores if hint(most) >= _FEWEST_STAGED else ()
-    arrays = {s: writer.fresh("staged") for s in stores if s.tensor in writer.unread and streams(s)}
-    if not (loads or arrays or wrapping or masks):
+    The bounds are at most `max_steps` apart. `clauses` are added to the loop's OpenMP pragma.
+    """
+    plan = _plan_strips(writer, name, max_steps, scalars, stores)
+    if not any(plan):
         with simd.loop(writer, name, (f"{name}0", f"{name}1"), scalars, clauses):
             yield
         return
-    writer.fetched.update(loads)
-    short = type(most) is int and most <= 2 * _STRIP
-    with _strips(writer, name, _STRIP if (loads or arrays) and not short else None, wrapping, masks):
-        for load in loads:
-            _prefetch(writer, load, later)
-        for store, array in arrays.items():
-            writer.line(f"alignas(64) {STORED[store.tensor.dtype]} {array}[{most if short else _STRIP}];")
-        writer.staged = {store: f"{array}[{name} - strip]" for store, array in arrays.items()}
-        with simd.loop(writer, name, ("strip", "end"), scalars, clauses, masks):
+    writer.prefetched.update(plan.loads)
+    arrays = {store: writer.fresh("staged") for store in plan.stores}
+    short = type(max_steps) is int and max_steps <= 2 * _STRIP
+    limit = _STRIP if (plan.loads or plan.stores) and not short else None
+    with _strips(writer, name, limit, plan.wrapping, plan.masks):
+        for load in plan.loads:
+            _prefetch(writer, load, target)
+        with (
+            _staging(writer, name, arrays, max_steps if short else _STRIP),
+            simd.loop(writer, name, ("strip", "end"), scalars, clauses, plan.masks),
+        ):
             yield
-        writer.staged = {}
-        for store, array in arrays.items():
-            target = writer.element(store.tensor, store.index)
-            writer.line(f"stream(&{target}, {array}, (end - strip) * {store.tensor.dtype.itemsize});")

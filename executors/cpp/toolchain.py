@@ -1,4 +1,4 @@
-"""The system's C++ compiler, and the libraries that it builds, which are kept on disk."""
+"""Finds the system's C++ compiler, builds libraries with it, and caches them on disk."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ _FLAGS = (
     "-x c++ -std=c++17 -O2 -shared -fPIC -fwrapv -ffp-contract=off -fno-math-errno -fno-trapping-math "
     "-fno-strict-aliasing -fno-exceptions -pipe -w"
 )
-# From each group, the first that the compiler takes.
+# From each of these groups of flags, we use the first that the compiler accepts.
 _CHOICES = (
     ("-march=native -mprefer-vector-width=512", "-march=native", "-mcpu=native", ""),
     ("-fopenmp", "-fopenmp-simd", ""),
     ("-ftree-vectorize -fvect-cost-model=dynamic", ""),
 )
 _PROBE = "void probe(int* out, int n) {\n#pragma omp parallel for\nfor (int i = 0; i < n; ++i) out[i] = i; }"
-_DIGEST = 64  # characters at the end of a file
+_DIGEST_LENGTH = 64  # the characters of the checksum at the end of a cached library
 
 
 class Unavailable(Exception):
@@ -36,10 +36,11 @@ class Unavailable(Exception):
 
 
 class CompileError(Exception):
-    pass
+    """The compiler rejected a source. The message is the end of what it printed."""
 
 
 def _run(command: list[str], source: str) -> str:
+    """Run the compiler with `source` on its standard input, and return its output."""
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     if done.returncode:
         raise CompileError(done.stderr[-2000:])
@@ -48,37 +49,41 @@ def _run(command: list[str], source: str) -> str:
 
 @dataclass(frozen=True)
 class Toolchain:
+    """A C++ compiler with the flags that it accepts."""
+
     command: tuple[str, ...]
     identity: str  # of the compiler and of the instruction set that it builds for
     vector_math: ctypes.CDLL | None  # glibc's libmvec
 
     def has_vector_form(self, function: str, arity: int) -> bool:
+        """Return whether libmvec has a SIMD version of a function of the maths library."""
         lanes = 4 if function.endswith("f") and function != "erf" else 2
         return hasattr(self.vector_math, f"_ZGVbN{lanes}{'v' * arity}_{function}")
 
     def arguments(self) -> list[str]:
-        """To build a library from standard input."""
-        return [*self.command, "-", "-lm", *["-lmvec"] * bool(self.vector_math)]
+        """Return the command line that builds a library from standard input, without the name of its output."""
+        return [*self.command, "-", "-lm", *(["-lmvec"] if self.vector_math else [])]
 
     def _compile(self, source: str, flags: tuple[str, ...], file: Path) -> None:
         _run([*self.arguments(), *flags, "-o", str(file)], source)
-        # A loader ignores what follows a library, and a truncated one would crash it.
+        # A truncated library would crash the loader, so we append a checksum. The loader ignores the extra bytes.
         with file.open("ab") as out:
             out.write(disk.digest(file.read_bytes()).encode())
 
     def library(self, source: str, flags: tuple[str, ...] = ()) -> ctypes.CDLL:
-        """From the cache, or built and put there. A damaged or read-only cache only costs time."""
-        kept = disk.directory("cpp") / f"{disk.digest(repr((self.identity, flags, source)).encode())}.so"
+        """Return a source's library, from the cache or newly built. A damaged or read-only cache only costs time."""
+        cached = disk.directory("cpp") / f"{disk.digest(repr((self.identity, flags, source)).encode())}.so"
         with suppress(OSError):
-            if (data := kept.read_bytes())[-_DIGEST:] == disk.digest(data[:-_DIGEST]).encode():
-                return ctypes.CDLL(str(kept))
+            if (data := cached.read_bytes())[-_DIGEST_LENGTH:] == disk.digest(data[:-_DIGEST_LENGTH]).encode():
+                return ctypes.CDLL(str(cached))
         with tempfile.TemporaryDirectory(prefix="jitcore-") as folder:
-            self._compile(source, flags, built := Path(folder) / kept.name)
-            disk.store(kept, built.read_bytes())
+            self._compile(source, flags, built := Path(folder) / cached.name)
+            disk.store(cached, built.read_bytes())
             return ctypes.CDLL(str(built))
 
 
 def find() -> Toolchain:
+    """Return the toolchain for the current CXX and PATH, or raise Unavailable."""
     found = _find(os.environ.get("CXX", ""), os.environ.get("PATH", ""))
     if isinstance(found, str):
         raise Unavailable(found)
@@ -87,6 +92,7 @@ def find() -> Toolchain:
 
 @lru_cache(maxsize=8)
 def _find(wanted: str, path: str) -> Toolchain | str:
+    """Return the toolchain, or the reason why there is none. `path` is only there as part of the cache's key."""
     compiler = shlex.split(wanted) or [name for name in ("g++", "clang++", "c++") if shutil.which(name)][:1]
     if not compiler or not shutil.which(compiler[0]):
         return f"there is no C++ compiler{f' {wanted!r}' if wanted else ''}; install g++, or name one in CXX"
@@ -100,6 +106,7 @@ def _find(wanted: str, path: str) -> Toolchain | str:
 
 
 def _best_command(base: list[str]) -> list[str]:
+    """Return `base` with the best of `_CHOICES` that the compiler accepts. Raise if `base` itself fails."""
     with tempfile.TemporaryDirectory(prefix="jitcore-") as folder:
 
         def works(flags: list[str]) -> bool:
@@ -116,6 +123,7 @@ def _best_command(base: list[str]) -> list[str]:
 
 @cache
 def _libmvec() -> ctypes.CDLL | None:
+    """Return glibc's library of SIMD maths functions, or None if this system lacks it."""
     with suppress(OSError):
         return ctypes.CDLL("libmvec.so.1")
     return None

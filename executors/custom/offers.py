@@ -1,9 +1,10 @@
-"""Adapts the functions of a claim, which take an op's own arguments, to functions of its tensors alone."""
+"""Finds the claims that accept a node, and adapts their functions to take the node's tensors alone."""
 
 from __future__ import annotations
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,8 @@ import torch
 from torch import Tensor
 
 from jitcore import _torch
-from jitcore.errors import summary
+from jitcore.errors import KernelWarning, summary
+from jitcore.executors.common.fallback import FallbackChain
 from jitcore.executors.common.foreign import BadResult
 from jitcore.executors.custom.claimed import Offer, Site
 from jitcore.executors.protocol import Claim
@@ -26,15 +28,16 @@ from jitcore.ir.trace import Node
 from jitcore.ir.values import Proxy, Value, leaves, map_leaves
 
 
-class _Slot(int):
-    """Stands for the tensor at this position among a call's tensors."""
+class _TensorSlot(int):
+    """A placeholder in a call's arguments for the tensor at this position among the call's tensors."""
 
 
 class _NumberSlot(int):
-    """The same among its numbers that change between calls."""
+    """A placeholder in a call's arguments for the number at this position among the call's dynamic numbers."""
 
 
-def _facts(tensors: Sequence[Proxy], numbers: Sequence[Any]) -> str:
+def _cache_key(tensors: Sequence[Proxy], numbers: Sequence[Any]) -> str:
+    """Return a key that is equal for calls whose recorded layouts and numbers are equal."""
     return repr(map_leaves(hint, ([(*tensor.layout, tensor.offset) for tensor in tensors], [*numbers])))
 
 
@@ -52,68 +55,77 @@ def _passes_check(check: Callable[..., Any], args: Any, kwargs: dict[str, Any], 
     return bool(check(*args, **kwargs))
 
 
-def _sequence(result: Any) -> Sequence[Any]:
+def _as_sequence(result: Any) -> Sequence[Any]:
     return result if isinstance(result, (tuple, list)) else (result,)
 
 
-def _paired(argument: Any, gradient: Any) -> Iterator[tuple[int, Any]]:
-    if type(argument) is _Slot:
+def _pair_gradients(argument: Any, gradient: Any) -> Iterator[tuple[int, Any]]:
+    """Yield the position of each tensor in a nest of arguments, with the gradient at the same place in `gradient`."""
+    if type(argument) is _TensorSlot:
         yield argument, gradient
     elif isinstance(argument, (tuple, list)) and isinstance(gradient, (tuple, list)):
         for pair in zip(argument, gradient):
-            yield from _paired(*pair)
+            yield from _pair_gradients(*pair)
 
 
 class Offers:
-    """The claims that accept one node at the recorded sizes. `at` gives those for other sizes."""
+    """The claims that accept one node at the recorded sizes. `at` returns the Offers for other sizes.
+
+    `tensors` are the tensors among the node's arguments, and `changing` are the numbers that may change between calls.
+    """
 
     def __init__(self, node: Node, claims: Sequence[tuple[str, Claim]], seen: Callable[[Any], Any] = hint) -> None:
-        """`seen` gives the recorded value of a number that changes."""
+        """Run the checks of `claims` on the node. `seen` returns the recorded value of a dynamic number."""
         self.node, self.tensors, self.changing = node, list[Any](), list[Any]()
         self._template = map_leaves(self._slot, (node.args, node.kwargs))
         self._autocast, self._attention = (node.mode.autocast, node.mode.attention) if node.mode else ((), ())
         tracked = node.observed.tracked if node.observed and node.mode and node.mode.grad else ()
         self._tracked = [tensor in tracked for tensor in self.tensors]
-        self._candidates = list(claims)  # shared with those for other sizes
-        self._ask(self.tensors, [*map(seen, self.changing)])
+        self._candidates = FallbackChain(claims, lambda pair: pair[1])  # shared with the Offers for other sizes
+        self._run_checks(self.tensors, [*map(seen, self.changing)])
         if self.claims and (obstacle := self._obstacle()):
             self.refuse(obstacle)
 
     def _slot(self, leaf: Any) -> Any:
+        """Return a placeholder for a tensor or a dynamic number, and any other argument unchanged."""
         if not isinstance(leaf, (Value, Expression)):
             return leaf
-        kind, found = (_Slot, self.tensors) if isinstance(leaf, Proxy) else (_NumberSlot, self.changing)
+        kind, found = (_TensorSlot, self.tensors) if isinstance(leaf, Proxy) else (_NumberSlot, self.changing)
         found.append(leaf)
         return kind(len(found) - 1)
 
     def numbers_in(self, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-        """What another call of the node has in the place of each number that changes."""
+        """Return the dynamic numbers among the arguments of another call of the same node."""
         return [leaf for slot, leaf in zip(leaves(self._template), leaves((args, kwargs))) if type(slot) is _NumberSlot]
 
     def at(self, tensors: Sequence[Proxy], numbers: Sequence[Any]) -> Offers:
-        if _facts(tensors, numbers) == self._facts:
+        """Return the Offers for the same node with these tensors and numbers."""
+        if _cache_key(tensors, numbers) == self._cache_key:
             return self
         other = copy.copy(self)
-        other._ask(tensors, numbers)
+        other._run_checks(tensors, numbers)
         return other
 
-    def _ask(self, tensors: Sequence[Proxy], numbers: Sequence[Any]) -> None:
-        self._numbers, self._facts, self.claims = numbers, _facts(tensors, numbers), []
+    def _run_checks(self, tensors: Sequence[Proxy], numbers: Sequence[Any]) -> None:
+        """Set `claims` to the claims whose checks accept these tensors and numbers. Drop any whose check raises."""
+        self._numbers, self._cache_key, self.claims = numbers, _cache_key(tensors, numbers), []
         tracked = [tensor for tensor, is_tracked in zip(tensors, self._tracked) if is_tracked]
-        for name, claim in [*self._candidates]:
+        for name, claim in self._candidates.remaining():
             try:
                 if claim.check is None or _passes_check(claim.check, *self.fill(tensors), tracked):
                     self.claims.append((name, claim))
             except Exception as error:
-                self._candidates[:] = [pair for pair in self._candidates if pair[1] is not claim]
-                self._site.warn(name, f"its check raised {summary(error)}")
+                message = partial(self._site.bypass_message, name, f"its check raised {summary(error)}")
+                self._candidates.drop((name, claim), message, stacklevel=2)
 
     @property
     def _site(self) -> Site:
+        """The Site of the node's forward, with no offers."""
         node, dtypes = self.node, tuple(dtype for _, dtype in self._autocast)
         return Site(node.op.name, node.location, (), partial(self._forward, node.op.fn), dtypes)
 
     def _obstacle(self) -> str | None:
+        """Return why no claim can run this node, or None if one can."""
         node = self.node
         storages = [out.storage for out in node.outputs]
         if node.writes or not node.outputs:
@@ -123,19 +135,22 @@ class Offers:
         return None
 
     def refuse(self, reason: str) -> None:
+        """Withdraw all the claims, with a warning for each that gives the reason."""
         claims, self.claims = self.claims, []
         for name, _ in claims:
-            self._site.warn(name, f"{reason}, which a claim cannot do")
+            message = self._site.bypass_message(name, f"{reason}, which a claim cannot do")
+            warnings.warn(message, KernelWarning, stacklevel=2)
 
     def fill(self, tensors: Sequence[Any], numbers: Sequence[Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        given = {_Slot: tensors, _NumberSlot: self._numbers if numbers is None else numbers}
+        """Return the node's args and kwargs, with these tensors and numbers in place of the placeholders."""
+        given = {_TensorSlot: tensors, _NumberSlot: self._numbers if numbers is None else numbers}
         return map_leaves(lambda leaf: given[type(leaf)][leaf] if type(leaf) in given else leaf, self._template)
 
     def _call(self, fn: Callable[..., Any], tensors: Sequence[Tensor], *, grad: bool) -> list[Any]:
-        """The results that the node names."""
+        """Call `fn` with the node's arguments and modes, and return the results that the node has proxies for."""
         args, kwargs = self.fill(tensors)
         with modes.mode(grad=grad, autocast=self._autocast, attention=self._attention):
-            results, pattern = _sequence(fn(*args, **kwargs)), _sequence(self.node.result)
+            results, pattern = _as_sequence(fn(*args, **kwargs)), _as_sequence(self.node.result)
         if len(results) != len(pattern):
             raise BadResult(f"it returned {len(results)} results in place of {len(pattern)}")
         return [result for result, proxy in zip(results, pattern) if proxy is not None]
@@ -144,6 +159,7 @@ class Offers:
         return self._call(fn, tensors, grad=False)
 
     def forward(self, inputs: Sequence[Proxy], numbers: Sequence[Any]) -> Site:
+        """Return the Site of the node's forward for these tensors and numbers."""
         own = self.at(inputs, numbers)
         return replace(own._site, offers=tuple(Offer(name, c, partial(own._forward, c.run)) for name, c in own.claims))
 
@@ -154,9 +170,11 @@ class Offers:
     def backward(
         self, given: Sequence[int], wanted: Sequence[int], inputs: Sequence[Proxy], numbers: Sequence[Any]
     ) -> Site:
-        """From the gradients of the `given` results, then the op's tensors, to the gradients of the `wanted` ones.
+        """Return the Site of the node's backward.
 
-        `numbers` are the op's own, then the strides of those results.
+        Its inputs are the gradients of the results at the positions `given`, and then the op's tensors. It returns the
+        gradients of the tensors at the positions `wanted`. `numbers` are the op's own, followed by the strides of the
+        `given` results.
         """
         count = len(self.changing)
         rest = iter(numbers[count:])
@@ -173,17 +191,17 @@ class Offers:
 
         def by_claim(backward: Callable[..., Any], signature: inspect.Signature, *values: Tensor) -> list[Any]:
             grads: list[Tensor | None] = [None] * len(self.node.outputs)
-            # A kernel should not have to expect the stride 0 that a sum gives.
+            # Each gradient gets its result's strides, so that a kernel need not expect the stride 0 of a sum's.
             for n, grad, own in zip(given, values, strides):
                 grads[n] = conform(grad.detach(), grad.dtype, tuple(grad.shape), own)
             args, kwargs = self.fill([tensor.detach() for tensor in values[len(given) :]])
             with _torch.with_autograd(), modes.mode(autocast=self._autocast):
                 first = grads[0] if isinstance(self.node.result, Proxy) else tuple(grads)
-                returned = _sequence(backward(first, *args, **kwargs))
+                returned = _as_sequence(backward(first, *args, **kwargs))
             bound = signature.bind(None, *self._template[0], **self._template[1])
             bound.apply_defaults()
-            found = dict(_paired([*bound.args[1:], *bound.kwargs.values()], returned))
-            if self._autocast:  # it computed in the autocast dtype, as the forward did
+            found = dict(_pair_gradients([*bound.args[1:], *bound.kwargs.values()], returned))
+            if self._autocast:  # the backward computed in the autocast dtype, as the forward did
                 found = {n: g.to(self.tensors[n].dtype) for n, g in found.items() if isinstance(g, Tensor)}
             return [found.get(n) for n in wanted]
 

@@ -1,4 +1,10 @@
-"""The nvFuser executor. The library is imported only when a definition is built."""
+"""The nvFuser executor, which translates a kernel's region of primitives into a FusionDefinition.
+
+A Kernel enters, and an `NvFuserProgram` leaves unless nvFuser cannot express the region. nvFuser schedules its own
+kernels, so the subkernels are not used. Start reading at `translation.py`, which writes source into a `Definition` with
+the help of `arithmetic.py`, `movement.py` and `memory.py`. `program.py` builds and runs that source. The nvFuser
+library is imported only when a definition is built.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +30,8 @@ def _installed() -> bool:
 
 
 class NvFuserExecutor(Executor):
+    """The executor for CUDA tensors that is tried after Triton, if nvFuser is installed."""
+
     name = "nvfuser"
     program = NvFuserProgram
 

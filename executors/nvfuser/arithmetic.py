@@ -1,4 +1,4 @@
-"""The elementwise primitives in nvFuser's ops."""
+"""Translates the elementwise primitives into nvFuser's ops."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _WORD = 0xFFFFFFFF
 
 
 def cast(fd: Definition, x: Val, dtype: torch.dtype) -> Val:
-    """To and from half types by way of float32, as in eager."""
+    """Convert a value to a dtype. Conversions to and from half types go through float32, as in eager."""
     steps = prims.compute_dtype(x.dtype), prims.compute_dtype(prims.cast_through(x.dtype, dtype)), dtype
     for step in steps if x.dtype is not dtype else ():
         if step is torch.bool and x.dtype is not step:
@@ -28,7 +28,7 @@ def cast(fd: Definition, x: Val, dtype: torch.dtype) -> Val:
 
 
 def op(fd: Definition, name: str, *operands: Any) -> Val:
-    """One of nvFuser's ops, on values that broadcast and on Python numbers."""
+    """Apply one of nvFuser's elementwise ops to values, which are broadcast, and to Python numbers."""
     values = [x for x in operands if isinstance(x, Val)]
     shapes = [x.shape for x in values if x.shape is not None]
     shape, dtype = layout.broadcast_shape(*shapes) if shapes else None, values[-1].dtype
@@ -39,7 +39,7 @@ def op(fd: Definition, name: str, *operands: Any) -> Val:
 
 
 def _abs(fd: Definition, x: Val) -> Val:
-    # Its own `abs` negates whatever is not above zero, and so makes -0.0 of 0.0.
+    # nvFuser's own `abs` negates whatever is not above zero, and so turns 0.0 into -0.0.
     return op(fd, "where", op(fd, "signbit", x), op(fd, "neg", x), x) if x.dtype.is_floating_point else op(fd, "abs", x)
 
 
@@ -71,19 +71,24 @@ _SPECIAL: dict[str, Callable[..., Val]] = {
 
 
 def pointwise(fd: Definition, name: str, operands: list[Any], dtype: torch.dtype) -> Val:
-    """Half types are computed in float32 and rounded after each primitive."""
+    """Translate an elementwise primitive. Half types are computed in float32, and the result is rounded."""
     wide = [cast(fd, x, prims.compute_dtype(x.dtype)) if isinstance(x, Val) else x for x in operands]
     return cast(fd, _SPECIAL.get(name, partial(_renamed, name))(fd, *wide), dtype)
 
 
 def uniform(fd: Definition, seed: Val, shape: Shape) -> Val:
-    """Philox in integer ops. nvFuser's own numbers follow its schedule, so no other kernel could redraw them."""
+    """Return uniform random numbers, computed by Philox in integer ops.
+
+    nvFuser's own random numbers depend on its schedule, so no other kernel could draw them again.
+    """
     do = partial(op, fd)
 
     def words(x: Val) -> tuple[Val, Val]:
+        """Return the high and the low 32 bits of a value."""
         return do("bitwise_right_shift", x, 32), do("bitwise_and", x, _WORD)
 
     def product(x: Val, multiplier: int) -> tuple[Val, Val]:
+        """Return the high and the low 32 bits of the product of two unsigned 32-bit numbers."""
         high, low = words(do("mul", x, multiplier - (1 << 32)))  # the multiplier itself would overflow an int64
         return do("add", high, x), low
 

@@ -1,4 +1,4 @@
-"""Views, padding and lookups in nvFuser's ops. It has no `as_strided`, so a view is reshaped, sliced and permuted."""
+"""Translates views, padding and lookups. nvFuser has no `as_strided`, so a view reshapes, slices and permutes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def shape_of(x: Val) -> Shape:
 
 
 def broadcast(fd: Definition, x: Val, shape: Shape, dims: Sequence[int] | None = None) -> Val:
-    """`dims` are the places of x's dimensions in `shape`; by default the last ones."""
+    """Broadcast a value to a shape. `dims` are the places of its dimensions in `shape`, by default the last ones."""
     if x.shape == shape:
         return x
     dims = range(len(shape) - len(shape_of(x)), len(shape)) if dims is None else dims
@@ -46,6 +46,7 @@ def _permute(fd: Definition, x: Val, order: list[int]) -> Val:
 
 
 def outer_first(strides: Sequence[int]) -> list[int]:
+    """Return the dimensions in order of decreasing stride."""
     return sorted(range(len(strides)), key=lambda dim: -strides[dim])
 
 
@@ -54,13 +55,14 @@ def full(fd: Definition, shape: Shape, value: object, dtype: torch.dtype) -> Val
 
 
 def filled(fd: Definition, x: Val) -> Val:
-    """The same values with no broadcast dimension. nvFuser asserts when it pads one, and `var_mean` miscounts it."""
+    """Return the same elements with no broadcast dimension. nvFuser cannot pad one, and `var_mean` miscounts it."""
     if x.filled:
         return x
     return fd.call("where", full(fd, shape_of(x), True, torch.bool), x, x, dtype=x.dtype, shape=x.shape, filled=True)
 
 
 def iota(fd: Definition, shape: Shape, steps: Shape, start: int = 0) -> Val:
+    """Return the integers `start + sum(coordinate * step)` for each position in a shape."""
     total = None
     for dim, (size, step) in enumerate(zip(shape, steps)):
         if size > 1 and step:
@@ -73,7 +75,10 @@ def iota(fd: Definition, shape: Shape, steps: Shape, start: int = 0) -> Val:
 
 
 def _box(fd: Definition, x: Val, sizes: list[int], strides: list[int], shift: int) -> Val | None:
-    """With `x` in memory order and `strides` descending: the view as a slice of a reshape, if it is one."""
+    """Return a view as a slice of a reshape of `x`, or None if it is not one.
+
+    The dimensions of `x` must be in the order of its memory, and `strides` must descend.
+    """
     steps, sizes = [*strides, 1], [*sizes, 1]
     spans = [prod(shape_of(x)), *strides]
     if any(span % step for span, step in zip(spans, steps)):
@@ -90,14 +95,14 @@ def _box(fd: Definition, x: Val, sizes: list[int], strides: list[int], shift: in
 
 
 def _select(fd: Definition, x: Val, index: Val, dim: int) -> Val:
-    """`index_select`, by all the elements of `index` in order."""
+    """Return the slices of `x` along `dim` at all the elements of `index` in order, as `index_select` does."""
     count, sizes = prod(shape_of(index)), shape_of(x)
     shape = (*sizes[:dim], count, *sizes[dim + 1 :])
     return fd.call("index_select", x, _reshape(fd, index, (count,)), dim, dtype=x.dtype, shape=shape)
 
 
 def view(fd: Definition, x: Val, base_strides: Shape, wanted: Layout, shift: int) -> Val:
-    """What `as_strided` would give if `x` were in memory with the dense `base_strides`."""
+    """Return what `as_strided` would give if `x` lay in memory with the dense `base_strides`."""
     shape, strides = wanted
     x = _permute(fd, _squeeze(fd, x), outer_first([s for n, s in zip(shape_of(x), base_strides) if n > 1]))
     moving = [dim for dim, size in enumerate(shape) if size > 1 and strides[dim]]
@@ -111,6 +116,7 @@ def view(fd: Definition, x: Val, base_strides: Shape, wanted: Layout, shift: int
 
 
 def pad(fd: Definition, x: Val, value: object, shape: Shape, starts: Shape) -> Val:
+    """Return `x` placed at `starts` in a tensor of `shape` that is otherwise filled with `value`."""
     last_first = [*zip(shape, shape_of(x), starts)][::-1]
     widths = [width for size, own, start in last_first for width in (start, size - own - start)]
     if not any(widths):
@@ -119,6 +125,7 @@ def pad(fd: Definition, x: Val, value: object, shape: Shape, starts: Shape) -> V
 
 
 def take(fd: Definition, x: Val, index: Val, dim: int, shape: Shape) -> Val:
+    """Return the elements of `x` at `index` along `dim`, where both are broadcast to `shape` in other dimensions."""
     sizes = shape_of(x)
     places = (1,) * (len(shape) - len(shape_of(index))) + shape_of(index)
     others = [d for d in range(len(shape)) if d != dim]

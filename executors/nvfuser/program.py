@@ -1,4 +1,4 @@
-"""Building and running a FusionDefinition."""
+"""The Program of the nvFuser executor, which builds a FusionDefinition and runs it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from jitcore.executors.common.foreign import Results
+from jitcore.executors.common.foreign import ResultChecker
 from jitcore.executors.nvfuser.translation import translate
 from jitcore.executors.protocol import Program
 from jitcore.ir import codegen
@@ -30,14 +30,14 @@ def run(*inputs):
 
 @lru_cache(maxsize=4096)
 def _built(source: str) -> Any:
-    """One definition for each source, so that repeated layers compile once."""
+    """Return the FusionDefinition that `source` defines. It is cached, so that repeated layers compile once."""
     from nvfuser_direct import FusionDefinition
 
     define, failure = codegen.define("define", _HEADER + source, {}), None
     with FusionDefinition() as fd:
         try:
             define(fd)
-        except Exception as error:  # it would print whatever passes through its `__exit__`
+        except Exception as error:  # FusionDefinition prints any exception that passes through its `__exit__`
             failure = error
     if failure:
         raise failure
@@ -45,21 +45,24 @@ def _built(source: str) -> Any:
 
 
 class NvFuserProgram(Program):
-    """Not atomic: nvFuser may cut a definition into several kernels, and fail after the first."""
+    """A region as a FusionDefinition.
+
+    It is not `atomic`, because nvFuser may split a definition into several kernels, and fail after the first has run.
+    """
 
     def __init__(self, kernel: Kernel) -> None:
         self._define, launch = translate(kernel.region)
         self._launch = codegen.define("launch", launch, {"ctypes": ctypes})
         self.source = f"{_HEADER}{self._define}\n\n{launch}"
         self.programs = 0  # nvFuser chooses the grid when it runs
-        # It may return a view of an input, or leave a broadcast unwritten with stride 0.
-        self._results, self._count = Results(kernel.region.outputs), len(kernel.region.inputs)
+        # nvFuser may return a view of an input, or leave a broadcast unwritten with stride 0.
+        self._results, self._count = ResultChecker(kernel.region.outputs), len(kernel.region.inputs)
         # Eager does not contract a multiply and an add across ops.
         self._options = {"device": kernel.device.index, "_disable_options": ["fma"]}
         self._by_alignment: dict[tuple[int, ...], NvFuserProgram] = {}
 
     def binary_for(self, inputs: Sequence[Any]) -> Program:
-        """nvFuser compiles a definition again for inputs that are aligned differently."""
+        """Return a Program for the inputs' alignment, since nvFuser compiles a definition again for each alignment."""
         alignment = tuple(math.gcd(tensor.data_ptr(), 16) for tensor in inputs[: self._count])
         if self._by_alignment and alignment not in self._by_alignment:
             other = copy.copy(self)

@@ -1,4 +1,4 @@
-"""A region of primitives as the source of two functions: `define`, for nvFuser, and `launch`, which runs it."""
+"""Translates a region into the source of two functions: `define` builds a FusionDefinition, and `launch` runs it."""
 
 from __future__ import annotations
 
@@ -22,26 +22,34 @@ _REDUCTIONS = {"sum": "sum", "amax": "max", "amin": "min"}
 
 
 class _Translator:
+    """Translates one region, node by node."""
+
     def __init__(self, region: Trace) -> None:
         self.region, self.fd = region, Definition(region)
         self.memory = Memory(self.fd, region)
         self.written = region.written()
-        self.makers = {node.result: node for node in region.nodes if node.result}
-        self.moments: dict[Node, tuple[Node, int]] = {}  # a mean or a sum of squares: its first sum, and which it is
-        self.checks: list[Val] = []
+        self.producers = {node.result: node for node in region.nodes if node.result}
+        # For a mean or a sum of squares that `var_mean` computes: the node that sums the operand, and the position
+        # of the wanted result among those of `var_mean`.
+        self.moments: dict[Node, tuple[Node, int]] = {}
+        self.checks: list[Val] = []  # for each indirect index, which of its elements are valid
         for node in region.nodes:
             self._find_moments(node)
 
-    def _maker(self, value: Any, name: str) -> Node | None:
-        node = self.makers.get(value) if isinstance(value, Proxy) and value.storage not in self.written else None
+    def _producer(self, value: Any, name: str) -> Node | None:
+        """Return the node that made a value, if it applies the primitive `name` and the value is never overwritten."""
+        node = self.producers.get(value) if isinstance(value, Proxy) and value.storage not in self.written else None
         return node if node and node.op is prims.OPS[name] else None
 
     def _find_moments(self, squares: Node) -> None:
-        """Note a variance that one op was decomposed to, for `var_mean` to find it in a single pass."""
-        square = self._maker(squares.args[0], "mul") if squares.op is prims.OPS["sum"] else None
-        deviation = square and square.args[0] is square.args[1] and self._maker(square.args[0], "sub")
-        mean = deviation and self._maker(deviation.args[1], "div")
-        total = mean and self._maker(mean.args[0], "sum")
+        """Note the nodes of a variance that ends in `squares`, so that `var_mean` can compute it in a single pass.
+
+        The nodes must all come from the decomposition of one op.
+        """
+        square = self._producer(squares.args[0], "mul") if squares.op is prims.OPS["sum"] else None
+        deviation = square and square.args[0] is square.args[1] and self._producer(square.args[0], "sub")
+        mean = deviation and self._producer(deviation.args[1], "div")
+        total = mean and self._producer(mean.args[0], "sum")
         if not (deviation and mean and total) or total.origin != squares.origin or mean.origin != squares.origin:
             return
         x, dims = total.args
@@ -50,6 +58,7 @@ class _Translator:
             self.moments |= {mean: (total, 1), squares: (total, 0)}
 
     def _moment(self, node: Node) -> Val:
+        """Translate a mean or a sum of squared deviations that `_find_moments` has noted."""
         total, which = self.moments[node]
         (x, dims), out = total.args, node.result
         both = self.fd.call(
@@ -59,9 +68,9 @@ class _Translator:
         return value if which else op(self.fd, "mul", value, x.numel // out.numel)
 
     def _pieces(self, node: Node) -> tuple[list[Proxy], int] | None:
-        """The operands and the dimension of the `cat` that ends in this `embed`."""
+        """Return the operands and the dimension of the `cat` that ends in this `embed`, or None if it is no `cat`."""
         shape, chain = node.args[2], [node]
-        while (earlier := self._maker(chain[0].args[1], "embed")) and earlier.args[2] == shape:
+        while (earlier := self._producer(chain[0].args[1], "embed")) and earlier.args[2] == shape:
             chain.insert(0, earlier)
         dims = {d for link in chain for d, size in enumerate(link.args[0].shape) if size != shape[d]}
         pieces = [link.args[0] for link in chain]
@@ -75,6 +84,7 @@ class _Translator:
         return (pieces, dim) if end == shape[dim] else None
 
     def _embed(self, node: Node, x: Val, rest: Any, shape: Shape, starts: Shape) -> Val:
+        """Translate the placing of `x` in a larger tensor: as padding, as a `cat`, or failing those as a `where`."""
         fd = self.fd
         if not isinstance(rest, Val):
             return movement.pad(fd, x, rest, shape, starts)
@@ -85,13 +95,17 @@ class _Translator:
         return arithmetic.pointwise(fd, "where", [inside, movement.pad(fd, x, 0, shape, starts), rest], x.dtype)
 
     def _in_range(self, node: Node, index: Val, low: int, size: int) -> Val:
-        """nvFuser checks no index. A bad one reads the first element, and `launch` asserts that there was none."""
+        """Translate the check of an index, which nvFuser does not make itself.
+
+        An invalid index reads the first element, and `launch` asserts afterwards that there was none.
+        """
         fd = self.fd
         self.checks.append(valid := op(fd, "bitwise_and", op(fd, "ge", index, low), op(fd, "lt", index, size)))
         wrapped = op(fd, "where", op(fd, "lt", index, 0), op(fd, "add", index, size), index) if low else index
         return op(fd, "where", valid, wrapped, 0)
 
     def _value(self, node: Node) -> Val:
+        """Translate a node that computes a new tensor."""
         name, out, fd = prims.short_name(node.op), node.result, self.fd
         if node in self.moments:
             return self._moment(node)
@@ -109,11 +123,13 @@ class _Translator:
         return arithmetic.pointwise(fd, name, args, out.dtype)
 
     def _laid_out(self, proxy: Proxy) -> Val:
+        """Return a copy of an output's value with its dimensions in memory in the order of the proxy's strides."""
         value, order = self.memory.get(proxy), movement.outer_first(proxy.strides)
         ranks = [proxy.ndim - 1 - order.index(dim) for dim in range(proxy.ndim)]
         return self.fd.copy("stride_order", value, ranks) if ranks else self.fd.copy("set", value)
 
     def run(self) -> tuple[str, str]:
+        """Return the sources of `define` and `launch`."""
         for node in self.region.nodes:
             if node.op.kind is Kind.VIEW:
                 self.memory.add_view(node.result, node.args[0])
@@ -131,7 +147,7 @@ class _Translator:
         return define, f"def launch(execute, *inputs):\n{launch}"
 
 
-# Each gets the translator, the node, and the node's arguments with values for proxies.
+# The primitives with a rule of their own. It takes the translator, the node, and the node's translated arguments.
 _RULES: dict[str, Callable[..., Val]] = {
     "cast": lambda t, node, x, dtype: arithmetic.cast(t.fd, x, dtype),
     "copy": lambda t, node, x, shape: x,
@@ -144,7 +160,7 @@ _RULES: dict[str, Callable[..., Val]] = {
 
 
 def scalars_of(region: Trace) -> list[Symbol]:
-    """The symbols that are only ever operands, and so shape nothing in the definition."""
+    """Return the symbols that are only operands of arithmetic, and so affect no shape in the definition."""
     shaping = [*region.inputs]
     for node in region.nodes:
         operands = node.op.kind is Kind.POINTWISE and node.op is not prims.OPS["in_range"]
@@ -154,5 +170,5 @@ def scalars_of(region: Trace) -> list[Symbol]:
 
 
 def translate(region: Trace) -> tuple[str, str]:
-    """Raises Unsupported for a region that nvFuser cannot express."""
+    """Return the sources of `define` and `launch`, or raise Unsupported if nvFuser cannot express the region."""
     return _Translator(region).run()

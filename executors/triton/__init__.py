@@ -1,4 +1,12 @@
-"""The Triton executor. Triton itself is imported only when a kernel is built or run."""
+"""The Triton executor, which turns a kernel description into Triton source and launches it on an NVIDIA GPU.
+
+A Kernel enters and a `TritonProgram` leaves. Start reading at `program.py`. `schedule.py` chooses block sizes, and
+`emitter.py` writes the source with the help of `writer.py`, `reductions.py` and `operations.py`. `variant.py`
+specializes that source to its arguments, `binaries.py` compiles it and `launching.py` launches it.
+
+In this package a "program" in lower case is Triton's word for one block of a launch's grid. Triton itself is imported
+only when a kernel is built or run.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +17,7 @@ from functools import cache
 import torch
 
 from jitcore.executors.protocol import Executor, Program
-from jitcore.executors.triton.standalone import ReproducibleProgram
+from jitcore.executors.triton.program import TritonProgram
 from jitcore.executors.triton.variant import interpreting
 from jitcore.ir.sizes import Symbol
 from jitcore.ir.trace import Trace
@@ -22,6 +30,8 @@ def _installed() -> bool:
 
 
 class TritonExecutor(Executor):
+    """The default executor for CUDA tensors. In Triton's interpreter it can also run CPU tensors."""
+
     name = "triton"
 
     def is_default(self, device: torch.device) -> bool:
@@ -34,14 +44,12 @@ class TritonExecutor(Executor):
             return None
         if device.type != "cpu":
             return f"Triton does not run {device.type} tensors"
-        return (
-            None
-            if interpreting()
-            else "Triton runs CPU tensors only if TRITON_INTERPRET=1 is set before it is imported"
-        )
+        if not interpreting():
+            return "Triton runs CPU tensors only if TRITON_INTERPRET=1 is set before it is imported"
+        return None
 
     def run_time_symbols(self, region: Trace) -> Collection[Symbol]:
         return region.symbols
 
     def translate(self, kernel: Kernel) -> Program:
-        return ReproducibleProgram(kernel)
+        return TritonProgram(kernel)

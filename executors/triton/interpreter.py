@@ -1,4 +1,11 @@
-"""What Triton's interpreter lacks to run the source that a GPU gets: libdevice, asserts and rounding to bfloat16."""
+"""Makes Triton's interpreter run the same source as a GPU, so that kernels can be tested on a CPU.
+
+The interpreter lacks libdevice, asserts and rounding to bfloat16, and has a few bugs. It has no hooks for mending
+those, so `like_a_gpu` patches it for the length of one launch. This module is the only one that patches the
+interpreter, and it is imported only when TRITON_INTERPRET is set.
+
+`standalone.py` copies this module's source into reproducers, so it may import only `_process` from jitcore.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +23,8 @@ from jitcore._process import alone_and_quiet
 
 
 class Libdevice:
+    """A stand-in for Triton's `libdevice` module, which computes each function with torch."""
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function = getattr(torch, "round" if name == "rint" else name)
 
@@ -29,6 +38,7 @@ class Libdevice:
 
 
 def _cast(source: Any, target: Any) -> Any:
+    """Cast as a GPU does. The interpreter's own conversion to bfloat16 does not round to the nearest value."""
     if source.dtype.scalar == tl.float32 and target.scalar == tl.bfloat16:
         bits = torch.from_numpy(np.array(source.data)).bfloat16().view(torch.uint16).numpy()
         return interpreter.TensorHandle(bits, tl.bfloat16)
@@ -38,8 +48,9 @@ def _cast(source: Any, target: Any) -> Any:
 
 
 def _binary(left: Any, right: Any, op: Any) -> Any:
+    """Apply a binary op, and give a comparison the type bool."""
     result = interpreter.InterpreterBuilder.binary_op(interpreter.interpreter_builder, left, right, op)
-    # It labels a comparison with its operands' type, and then broadcasts it as that.
+    # The interpreter gives a comparison the type of its operands, and would then broadcast it as that type.
     return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
 
@@ -49,22 +60,28 @@ def _assert(condition: Any, message: str) -> None:
 
 
 def _argument(value: Any, convert: Callable[[Any], Any] = interpreter._implicit_cvt) -> Any:
-    """It would leave a float as a constant, whose zero has no sign."""
+    """Convert an argument of a kernel. The interpreter would leave a float as a constant, whose zero has no sign."""
     if type(value) is not float:
         return convert(value)
     return tl.tensor(interpreter.TensorHandle(np.array([value]), tl.float64), tl.float64)
 
 
 def _patch_tensor(tensor: Any, *scope: Any, patch: Callable[..., Any] = interpreter._patch_lang_tensor) -> None:
-    """Triton 3.6 takes `int` of an array for a loop's bound, which newer NumPy refuses."""
+    """Patch Triton's tensor class as the interpreter does, and then mend its `__index__`.
+
+    Triton 3.6 takes `int` of an array for a loop's bound, which newer NumPy refuses. The interpreter sets this
+    attribute itself, so ours lasts only as long as its own patch would.
+    """
     patch(tensor, *scope)
     tensor.__index__ = lambda self: int(self.handle.data.item())
 
 
 @contextmanager
 def like_a_gpu() -> Iterator[None]:
+    """Patch Triton's interpreter within the block, and restore it afterwards."""
     builder = interpreter.interpreter_builder
-    # The interpreter patches Triton's modules while it runs, and NumPy warns about masked lanes.
+    # One thread at a time, because these patches and the interpreter's own are seen by the whole process. Warnings are
+    # silenced because NumPy warns about masked lanes.
     with alone_and_quiet(), np.errstate(all="ignore"):
         before = dict(vars(builder))
         builder.options = replace(builder.options, debug=True, sanitize_overflow=False)

@@ -1,4 +1,4 @@
-"""Calls the C function that launches a loaded Triton kernel, with everything but the kernel's arguments bound."""
+"""Binds the C function that launches a loaded Triton kernel, so that a launch skips Triton's Python."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from jitcore.ir.values import Allocator
 
 
 @dataclass(frozen=True)
-class _Elsewhere:
+class _OtherDevice:
     """The context of launches on a device that is not the current one."""
 
     stream: int
@@ -32,21 +32,24 @@ def takes_one_tuple() -> bool:
 
 @cache
 def context_reader(device: torch.device) -> Callable[[], tuple[Hashable, Allocator]]:
-    """Return the `read_context` of kernels on a device. The usual context is the handle of the current stream."""
+    """Return the `Convention.read_context` of kernels on a device.
+
+    The usual context is the handle of the current stream. It is None when launches have to go through Triton's Python.
+    """
     from triton import knobs
 
     runtime, index = knobs.runtime, device.index
 
-    def empty_elsewhere(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def empty_on_device(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     def read_context() -> tuple[Hashable, Allocator]:
         # Tools such as Proton watch launches through these hooks, which only Triton's own Python calls.
         enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
         if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
-            return None, empty_elsewhere
+            return None, empty_on_device
         if cuda.current_device() != index:
-            return _Elsewhere(cuda.current_stream(index)), empty_elsewhere
+            return _OtherDevice(cuda.current_stream(index)), empty_on_device
         return cuda.current_stream(index), cuda.empty_strided
 
     return read_context
@@ -60,8 +63,8 @@ class Loaded:
         self._constants = _constants(kernel)
 
     def bind(self, context: Hashable, programs: int) -> Function:
-        """Return a function that launches so many programs. It takes their arguments as `takes_one_tuple` says."""
-        if isinstance(context, _Elsewhere):
+        """Return a function that launches a grid of `programs`. `takes_one_tuple` says how to pass it the arguments."""
+        if isinstance(context, _OtherDevice):
             return partial(self._on_its_device, self.bind(context.stream, programs))
         if context is None or self._constants is None:
             return partial(self._on_its_device, partial(self._through_triton, programs))
@@ -78,7 +81,7 @@ class Loaded:
 def _constants(kernel: Any) -> tuple[Any, ...] | None:
     """Return what Triton passes its C function between the stream and the arguments, or None if that may vary.
 
-    The order differs between versions, so a copy of Triton's launcher is asked to launch into a list.
+    The order differs between versions, so we call a copy of Triton's launcher and record what it passes on.
     """
     launcher, calls = copy.copy(kernel.run), list[tuple[Any, ...]]()
     if launcher.global_scratch_size or launcher.profile_scratch_size:

@@ -1,4 +1,4 @@
-"""Each scalar primitive in Triton. Values of half types live in float32, rounded after every op as in eager."""
+"""The Triton text of each scalar primitive. Half values are held in float32, rounded after each op as in eager."""
 
 from __future__ import annotations
 
@@ -6,17 +6,15 @@ import math
 
 import torch
 
+from jitcore.executors.common.source_writer import INFIX_TEMPLATES
 from jitcore.ir import prims
 from jitcore.kernel.scalars import Scalar
 
 TYPES = {dtype: f"tl.{str(dtype).removeprefix('torch.')}" for dtype in prims.DTYPES} | {torch.bool: "tl.int1"}
 
-_INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^",
-    "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
-}  # fmt: skip
+# Each table maps a primitive's name to a format string of its operands.
 _ANY = {
-    **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _INFIX.items()},
+    **INFIX_TEMPLATES,
     "abs": "tl.abs({0})",
     "where": "tl.where({0}, {1}, {2})",
 }
@@ -57,19 +55,21 @@ _TABLES = {torch.float32: _FLOAT32, torch.float64: _FLOAT64}
 
 
 def constant(value: float | str, dtype: torch.dtype, shape: str = "[]") -> str:
-    """Typed, since Triton would take a bare float for a float32."""
+    """Return the text of a constant with an explicit type, since Triton would take a bare float for a float32."""
     wide = prims.compute_dtype(dtype)
     if isinstance(value, str):  # an argument of the kernel
         return f"tl.full({shape}, {value}, {TYPES[wide]})"
     if wide.is_floating_point and value == 0 and math.copysign(1, value) < 0:  # `tl.full` drops the sign
         return f"tl.full({shape}, 0.0, {TYPES[wide]}) * -1.0"
-    text = (
-        repr(int(value)) if not wide.is_floating_point else repr(value) if math.isfinite(value) else f'float("{value}")'
-    )
+    if not wide.is_floating_point:
+        text = repr(int(value))
+    else:
+        text = repr(value) if math.isfinite(value) else f'float("{value}")'
     return f"tl.full({shape}, {text}, {TYPES[wide]})"
 
 
 def _cast(operand: str, source: torch.dtype, target: torch.dtype) -> str:
+    """Return the text that converts an operand to the type in which `target` is computed."""
     if target is torch.bool:
         return f"{operand} != 0"
     steps = [prims.compute_dtype(target)] if prims.compute_dtype(source) is not prims.compute_dtype(target) else []
@@ -79,6 +79,7 @@ def _cast(operand: str, source: torch.dtype, target: torch.dtype) -> str:
 
 
 def apply(scalar: Scalar, operands: list[str]) -> str:
+    """Return the text of a primitive on the named operands, rounded if its result has a half type."""
     source = scalar.operands[-1].dtype
     if scalar.op == "cast":
         text = _cast(operands[0], source, scalar.dtype)
@@ -86,8 +87,7 @@ def apply(scalar: Scalar, operands: list[str]) -> str:
         text = f"{operands[0]} ^ {constant(255, source)}"
     else:
         text = _TABLES.get(prims.compute_dtype(source), _INTEGER)[scalar.op].format(*operands, all=", ".join(operands))
-    if scalar.dtype in prims.HALVES and not (
-        scalar.op == "where" and all(o.dtype in prims.HALVES for o in scalar.operands[1:])
-    ):
+    already_rounded = scalar.op == "where" and all(choice.dtype in prims.HALVES for choice in scalar.operands[1:])
+    if scalar.dtype in prims.HALVES and not already_rounded:
         return f"{text if text.isidentifier() else f'({text})'}.to({TYPES[scalar.dtype]}).to(tl.float32)"
     return text

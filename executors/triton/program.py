@@ -1,4 +1,4 @@
-"""A Triton kernel for all sizes: it picks the variant and the binary for each launch, and tunes the schedule."""
+"""The Program of the Triton executor. It picks the variant and the binary for each launch, and tunes the schedule."""
 
 from __future__ import annotations
 
@@ -9,37 +9,47 @@ from typing import Any
 
 import torch
 
-from jitcore.executors.common.index_printer import calculator
+from jitcore.executors.common.index_printer import size_evaluator
 from jitcore.executors.protocol import Convention, Function, Program
-from jitcore.executors.triton import binaries, launching, schedule, tuning
-from jitcore.executors.triton.emitter import needs_64_bits, reaches
+from jitcore.executors.triton import binaries, launching, schedule, standalone, tuning
+from jitcore.executors.triton.emitter import index_extremes, needs_64_bits
 from jitcore.executors.triton.variant import Binary, Variant, interpreting
 from jitcore.ir.sizes import hint, hints
 from jitcore.kernel.description import Kernel
 
 
 class TritonProgram(Program):
-    """`variant` serves the recorded sizes. Sizes that call for another schedule get a variant of their own."""
+    """A Triton kernel for all values of its symbols.
+
+    `variant` serves the recorded sizes. Sizes that call for another schedule get a Variant of their own.
+    """
+
+    reuses = True
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.device, self.interpreted = kernel, kernel.device, interpreting()
+        # A GPU refuses a launch before it starts, but the interpreter can stop between two programs.
+        self.atomic = not self.interpreted
         self._count, self._tuned = len(kernel.region.inputs), False
         sizes = tuple((subkernel.x.size, subkernel.r.size) for subkernel in kernel.subkernels)
-        self._measure = calculator(kernel, (sizes, tuple(reaches(kernel))))
+        self._measure = size_evaluator(kernel, (sizes, tuple(index_extremes(kernel))))
         self._recorded = self._key(hints(kernel.region.symbols))
         self._variants: dict[Any, Variant] = {}
         self._use(Variant(kernel, schedule.choose(kernel, self._recorded[0]), *self._recorded))
 
     def _use(self, variant: Variant) -> None:
+        """Make this the variant for the recorded sizes."""
         self.variant = self._variants[self._recorded] = variant
         self.source = variant.source
         self.programs, self.bytes_reread = hint(variant.emitter.programs), variant.emitter.bytes_reread
 
     def _key(self, numbers: Sequence[Any]) -> tuple[schedule.Extents, bool]:
+        """Return the extents for these values of the symbols, and whether their indices need 64 bits."""
         sizes, extremes = self._measure(*numbers)
         return schedule.extents(self.kernel, sizes), needs_64_bits(extremes)
 
     def variant_for(self, numbers: Sequence[Any]) -> Variant:
+        """Return the variant for these values of the symbols, writing its source if it is new."""
         if not numbers:
             return self.variant
         if (key := self._key(numbers)) not in self._variants:
@@ -54,7 +64,10 @@ class TritonProgram(Program):
 
     @cached_property
     def convention(self) -> Convention | None:  # type: ignore[override]
-        """The integers decide the binary and the grid, so they are bound. Floats are passed on each call."""
+        """How linked code launches the kernel, or None in the interpreter or if an integer depends on a float.
+
+        The integers decide the binary and the grid, so they are bound in advance. Floats are passed on each call.
+        """
         emitter = self.variant.emitter
         floats = tuple(number for number, _ in emitter.numbers if type(number.hint) is float)
         integers = [number for number, _ in emitter.numbers if type(number.hint) is not float]
@@ -67,7 +80,7 @@ class TritonProgram(Program):
             tuple(emitter.parameters),
             floats,
             emitter.seeds,
-            {proxy: is_so for proxy, is_so in aligned if proxy not in emitter.seeds},
+            {proxy: is_aligned for proxy, is_aligned in aligned if proxy not in emitter.seeds},
             bound_to,
             pack=tuple if launching.takes_one_tuple() else None,
         )
@@ -77,7 +90,7 @@ class TritonProgram(Program):
         known = dict(zip(self.convention.bound_to, numbers))
         values = [known.get(symbol, symbol.hint) for symbol in self.kernel.region.symbols]
         variant = self.variant_for(values)
-        programs, arguments, _ = variant.measure(*values)
+        programs, arguments, _ = variant.launch_sizes(*values)
         if not (binary := variant.binary(variant.recorded_alignment, arguments)).verified:
             return None
         return binary.loaded.bind(context, programs), arguments[: len(arguments) - len(self.convention.numbers)]
@@ -103,3 +116,7 @@ class TritonProgram(Program):
         if interpreting():
             raise RuntimeError("Triton cannot compile in a process that has TRITON_INTERPRET set")
         return binaries.build(self.variant.recorded_binary().recipe, GPUTarget("cuda", capability, 32))
+
+    def standalone(self, inputs: Sequence[Any] = ()) -> str:
+        values = inputs[self._count :]
+        return standalone.script(self.variant_for(values), values)

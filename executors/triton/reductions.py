@@ -1,83 +1,91 @@
-"""Reductions over a row, in Triton: at once where the row is in registers, and by running totals where it is not."""
+"""Writes reductions over a row in Triton: in one step if the row is in registers, and else by running totals."""
 
 from __future__ import annotations
 
 import math
 
+from jitcore.executors.common.subkernels import COMBINING_OPS
 from jitcore.executors.triton import operations
 from jitcore.executors.triton.schedule import Blocks
 from jitcore.executors.triton.writer import Writer
 from jitcore.kernel.description import SubKernel
 from jitcore.kernel.scalars import Scalar, identity
 
-_COMBINE = {"sum": "add", "amax": "maximum", "amin": "minimum"}
-
 
 class Reduction:
-    """`operand` is what it needs for each block of the row, and `start`, `step` and `finish` write its code."""
+    """Writes the code of the reduction `scalar`, which reads `operand` in each block of the row.
+
+    If the row is one block, `at_once` writes it all. Otherwise `start` writes the code before the loop over the row,
+    `step` the code inside it, and `finish` the code after it.
+    """
 
     def __init__(self, writer: Writer, blocks: Blocks, scalar: Scalar, operand: Scalar) -> None:
         self.writer, self.blocks, self.scalar, self.operand = writer, blocks, scalar, operand
         self.shape, self.total = f"[{blocks.x}, {blocks.r}]", ""
 
     def apply(self, op: str, *operands: str) -> str:
+        """Return the text of a primitive on values of the reduction's type."""
         return operations.apply(Scalar(op, self.scalar.dtype, (self.operand,)), list(operands))
 
     def constant(self, value: float | str, shape: str = "[]") -> str:
         return operations.constant(value, self.scalar.dtype, shape)
 
     def block(self, outside: str) -> str:
-        """The operand, with `outside` in the lanes past the end of the row."""
-        writer = self.writer
-        value = f"tl.broadcast_to({writer.names[self.operand]}, {self.shape})"
-        return "".join(f"tl.where({mask}, {value}, {outside})" for mask in writer.mask([writer.subkernel.r])) or value
+        """Return the text of the operand's current block, with `outside` in the lanes past the end of the row."""
+        value = f"tl.broadcast_to({self.writer.names[self.operand]}, {self.shape})"
+        return self.writer.masked(self.writer.subkernel.r, value, outside)
 
     def collapse(self, op: str, block: str) -> str:
+        """Return the text that reduces each row of a block to one value."""
         result = f"tl.{op.removeprefix('a')}({block}, 1)[:, None]"
         if op == "sum" or not self.scalar.dtype.is_floating_point:
             return result
-        spoilt = f"tl.max(({block} != {block}).to(tl.int32), 1)[:, None] != 0"  # `tl.max` skips NaN
-        return f"tl.where({spoilt}, {self.constant(math.nan)}, {result})"
+        has_nan = f"tl.max(({block} != {block}).to(tl.int32), 1)[:, None] != 0"  # `tl.max` skips NaN
+        return f"tl.where({has_nan}, {self.constant(math.nan)}, {result})"
 
     def at_once(self) -> str:
+        """Return the text of the result for a row that is a single block."""
         op = self.scalar.op
         return self.collapse(op, self.writer.assign(self.block(self.constant(identity(op, self.scalar.dtype)))))
 
     def start(self) -> None:
+        """Define the running totals, one for each lane."""
         self.total = self.writer.assign(self.constant(identity(self.scalar.op, self.scalar.dtype), self.shape), "total")
 
     def step(self, start: str) -> None:
+        """Add a block to the running totals. `start` is the variable that holds the block's position in the row."""
         block = self.block(self.constant(identity(self.scalar.op, self.scalar.dtype)))
-        self.writer.line(f"{self.total} = {self.apply(_COMBINE[self.scalar.op], self.total, block)}")
+        self.writer.line(f"{self.total} = {self.apply(COMBINING_OPS[self.scalar.op], self.total, block)}")
 
     def finish(self) -> str:
+        """Return the text of the result, which combines the running totals of all the lanes."""
         return self.collapse(self.scalar.op, self.total)
 
 
 class OnlineSoftmax(Reduction):
-    """sum(exp(a - amax(a))) in the pass that finds the maximum, rescaling the total whenever that grows."""
+    """Computes sum(exp(a - amax(a))) in the pass that finds the maximum, rescaling the total when that grows."""
 
     def start(self) -> None:
         super().start()
-        self.peak = self.writer.assign(self.constant(-math.inf, f"[{self.blocks.x}, 1]"), "peak")
+        self.maximum = self.writer.assign(self.constant(-math.inf, f"[{self.blocks.x}, 1]"), "peak")
 
     def step(self, start: str) -> None:
         writer, lowest = self.writer, self.constant(-math.inf)
         block = writer.assign(self.block(lowest))
-        peak = writer.assign(f"tl.maximum({self.peak}, tl.max({block}, 1)[:, None])")
-        shift = writer.assign(f"tl.where({peak} == {lowest}, {self.constant(0.0)}, {peak})")
-        writer.line(
-            f"{self.total} = {self.total} * libdevice.exp({self.peak} - {shift}) + libdevice.exp({block} - {shift})"
-        )
-        writer.line(f"{self.peak} = {peak}")
+        maximum = writer.assign(f"tl.maximum({self.maximum}, tl.max({block}, 1)[:, None])")
+        shift = writer.assign(f"tl.where({maximum} == {lowest}, {self.constant(0.0)}, {maximum})")
+        rescaled = f"{self.total} * libdevice.exp({self.maximum} - {shift})"
+        writer.line(f"{self.total} = {rescaled} + libdevice.exp({block} - {shift})")
+        writer.line(f"{self.maximum} = {maximum}")
 
     def finish(self) -> str:
         # A row of -inf gives NaN, as -inf - -inf does.
-        return f"tl.where({self.peak} == {self.constant(-math.inf)}, {self.constant(math.nan)}, {super().finish()})"
+        lowest, nan = self.constant(-math.inf), self.constant(math.nan)
+        return f"tl.where({self.maximum} == {lowest}, {nan}, {super().finish()})"
 
 
 class Welford(Reduction):
-    """sum((a - mean(a)) ** 2) in the pass that finds the mean. Each lane keeps a mean and squares of its own."""
+    """Computes sum((a - mean(a)) ** 2) in the pass that finds the mean. Each lane keeps its own mean and sum."""
 
     def start(self) -> None:
         super().start()
@@ -103,21 +111,28 @@ class Welford(Reduction):
 
 
 def _is(scalar: Scalar, op: str, *operands: Scalar) -> bool:
+    """Return whether a scalar applies `op`, and its operands begin with these."""
     return scalar.op == op and scalar.operands[: len(operands)] == operands
 
 
+def _is_mean(scalar: Scalar, value: Scalar, subkernel: SubKernel) -> bool:
+    """Return whether a scalar is the mean of `value` over a row."""
+    if scalar.op != "div":
+        return False
+    total, count = scalar.operands
+    return _is(total, "sum", value) and count.op == "constant" and count.value == subkernel.r.size
+
+
 def one_pass(subkernel: SubKernel, scalar: Scalar) -> tuple[type[Reduction], Scalar]:
-    """How to compute a reduction by running totals, and from what."""
-    term = scalar.operands[0]
-    if scalar.op == "sum" and term.op in ("exp", "mul") and (difference := term.operands[0]).op == "sub":
+    """Return the class that computes a reduction by running totals, and the expression that it reads.
+
+    The sums in a softmax and in a variance are recognised, so that they need no second pass over the row.
+    """
+    summand = scalar.operands[0]
+    if scalar.op == "sum" and summand.op in ("exp", "mul") and (difference := summand.operands[0]).op == "sub":
         value, centre = difference.operands
-        if term.op == "exp" and _is(centre, "amax", value):
+        if summand.op == "exp" and _is(centre, "amax", value):
             return OnlineSoftmax, value
-        is_mean = (
-            centre.op == "div"
-            and _is(centre.operands[0], "sum", value)
-            and centre.operands[1].value == subkernel.r.size
-        )
-        if _is(term, "mul", difference, difference) and is_mean and centre.operands[1].op == "constant":
+        if _is(summand, "mul", difference, difference) and _is_mean(centre, value, subkernel):
             return Welford, value
-    return Reduction, term
+    return Reduction, summand

@@ -1,4 +1,4 @@
-"""A short search among schedules on the device, remembered on disk."""
+"""Times a few schedules of a kernel on the device, and keeps the choice on disk."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from jitcore.executors.triton import binaries
 from jitcore.executors.triton.variant import Binary, Variant
 from jitcore.ir.checks import memory_of
 
-_TUNE_ABOVE = 16 << 20  # bytes
-_WORTH_CHANGING = 0.97  # of the heuristic's time; a smaller gain is noise
+_TUNE_ABOVE = 16 << 20  # bytes that a kernel moves
+_HEURISTIC_DISCOUNT = 0.97  # another schedule must beat this share of the heuristic's time; a smaller gain is noise
 
 
 def is_worthwhile(variant: Variant) -> bool:
+    """Return whether a kernel runs on a GPU and moves enough bytes to repay tuning."""
     return not variant.interpreted and variant.kernel.bytes_read + variant.kernel.bytes_written >= _TUNE_ABOVE
 
 
@@ -52,16 +53,20 @@ def best(candidates: Sequence[Binary], inputs: Sequence[Any]) -> int:
 
 
 def _time(run: Callable[[], Any]) -> float:
+    """Return the median time of `run` on the device, in milliseconds."""
     from triton.testing import do_bench
 
     return do_bench(run, warmup=2, rep=10, return_mode="median")
 
 
 def fastest(key: str, count: int, measure: Callable[[int], float], prepare: Callable[[], None] = lambda: None) -> int:
-    """Which candidate to use; the first is the heuristic's. `prepare` is called if they have to be timed."""
-    if (remembered := disk.recall("tuning", key)) in [str(n) for n in range(count)]:
+    """Return the position of the fastest of `count` candidates, from the note under `key` or else by timing them.
+
+    The first candidate is the heuristic's choice. `prepare` is called only if the candidates have to be timed.
+    """
+    if (remembered := disk.read_note("tuning", key)) in [str(n) for n in range(count)]:
         return int(remembered or 0)
     prepare()
-    times = [measure(0) * _WORTH_CHANGING, *map(measure, range(1, count))]
-    disk.remember("tuning", key, str(best := times.index(min(times))))
+    times = [measure(0) * _HEURISTIC_DISCOUNT, *map(measure, range(1, count))]
+    disk.write_note("tuning", key, str(best := times.index(min(times))))
     return best

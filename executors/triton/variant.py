@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jitcore._torch import cuda
-from jitcore.executors.common.index_printer import calculator
+from jitcore.executors.common.index_printer import size_evaluator
 from jitcore.executors.protocol import Program
 from jitcore.executors.triton import binaries, launching, schedule
 from jitcore.executors.triton.emitter import KernelEmitter
@@ -29,7 +29,7 @@ _POINTERS = {
 
 
 def interpreting() -> bool:
-    """Whether kernels run in Triton's interpreter, which Triton decides as it is imported."""
+    """Return whether kernels run in Triton's interpreter. Triton decides that when it is imported."""
     if "triton" not in sys.modules:
         return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
     return type(sys.modules["triton"].language.sum).__name__ == "InterpretedFunction"
@@ -37,7 +37,7 @@ def interpreting() -> bool:
 
 @lru_cache(maxsize=4096)
 def _define(name: str, source: str) -> Any:
-    """One function for each source, so that repeated layers compile once."""
+    """Return the Triton function that `source` defines. It is cached, so that repeated layers compile once."""
     function = codegen.define(name, source, {})
     if interpreting():
         from jitcore.executors.triton import interpreter
@@ -46,37 +46,45 @@ def _define(name: str, source: str) -> Any:
     return function
 
 
-class Facts(NamedTuple):
-    """What a binary assumes of its arguments."""
+class Specialization(NamedTuple):
+    """What a binary assumes about its arguments."""
 
     aligned: tuple[bool, ...]  # for each input that it takes, whether 16 divides the address
     numbers: tuple[tuple[str, bool], ...]  # for each number, its type and whether 16 divides it
 
 
 def _describe(number: Any) -> tuple[str, bool]:
+    """Return a number's Triton type, and whether 16 divides it."""
     return ("fp64", False) if type(number) is float else ("i64" if abs(number) >> 31 else "i32", not number & 15)
 
 
 class Variant:
-    """A kernel under one schedule."""
+    """A kernel's source under one schedule. It has a Binary for each Specialization that it meets."""
 
     def __init__(self, kernel: Kernel, chosen: schedule.Schedule, extents: schedule.Extents, wide: bool) -> None:
         self.kernel, self.name, self.emitter = kernel, kernel.name, KernelEmitter(kernel, chosen, extents, wide)
         self.schedule, self.extents, self.wide = chosen, extents, wide
         self.source = _HEADER + self.emitter.source
-        # `debug` keeps the asserts on indices, and would add others on every integer op.
-        self.wanted = {**_OPTIONS, "num_warps": chosen.warps, "debug": kernel.validates, "sanitize_overflow": False}
+        # `debug` keeps the asserts on indices. Without `sanitize_overflow=False` it would add one to every integer op.
+        self.requested_options = {
+            **_OPTIONS,
+            "num_warps": chosen.warps,
+            "debug": kernel.validates,
+            "sanitize_overflow": False,
+        }
         region, emitter = kernel.region, self.emitter
         numbers = tuple(number for number, _ in emitter.numbers)
-        self.measure = calculator(kernel, (emitter.programs, numbers, tuple(out.layout for out in region.outputs)))
+        # From the values of the symbols, it computes the grid's size, the numbers to pass and the outputs' layouts.
+        self.launch_sizes = size_evaluator(
+            kernel, (emitter.programs, numbers, tuple(out.layout for out in region.outputs))
+        )
         self.count, self.interpreted = len(region.inputs), interpreting()
-        # The position of each input that it takes, and whether it takes the value and not the address.
-        self.taken = [(n, p in emitter.seeds) for n, p in enumerate(region.inputs) if p in emitter.parameters]
+        self.taken = emitter.inputs
         self.recorded_alignment = tuple(
             not by_value and not hint(region.inputs[n].offset) * region.inputs[n].dtype.itemsize & 15
             for n, by_value in self.taken
         )
-        self._binaries: dict[Facts, Binary] = {}
+        self._binaries: dict[Specialization, Binary] = {}
 
     @cached_property
     def function(self) -> Any:
@@ -84,43 +92,47 @@ class Variant:
 
     @cached_property
     def options(self) -> dict[str, Any]:
+        """The compiler options, without those that this version of Triton does not have."""
         from triton.backends.nvidia.compiler import CUDAOptions
 
-        return {name: value for name, value in self.wanted.items() if hasattr(CUDAOptions, name)}
+        return {name: value for name, value in self.requested_options.items() if hasattr(CUDAOptions, name)}
 
     def binary(self, aligned: tuple[bool, ...], numbers: Sequence[Any]) -> Binary:
         """Return the binary for inputs with this alignment, and for numbers like these."""
-        facts = Facts(aligned, tuple(map(_describe, numbers)))
-        return self._binaries.get(facts) or self._binaries.setdefault(facts, Binary(self, facts))
+        specialization = Specialization(aligned, tuple(map(_describe, numbers)))
+        return self._binaries.get(specialization) or self._binaries.setdefault(
+            specialization, Binary(self, specialization)
+        )
 
     def recorded_binary(self) -> Binary:
+        """Return the binary for the alignment and the numbers of the recorded call."""
         return self.binary(self.recorded_alignment, [number.hint for number, _ in self.emitter.numbers])
 
     def binary_for(self, inputs: Sequence[Any]) -> Binary:
         if self.interpreted:  # the interpreter assumes nothing
             return self.recorded_binary()
         aligned = tuple(not by_value and not inputs[n].data_ptr() & 15 for n, by_value in self.taken)
-        return self.binary(aligned, self.measure(*inputs[self.count :])[1])
+        return self.binary(aligned, self.launch_sizes(*inputs[self.count :])[1])
 
 
 class Binary(Program):
-    """A variant compiled for some facts about its arguments."""
+    """A Variant that is compiled for one Specialization of its arguments."""
 
-    def __init__(self, variant: Variant, facts: Facts) -> None:
-        self.variant, self.facts, self.source = variant, facts, variant.source
+    def __init__(self, variant: Variant, specialization: Specialization) -> None:
+        self.variant, self.specialization, self.source = variant, specialization, variant.source
         self.device = variant.kernel.device
-        self.identity = variant.source, tuple(variant.wanted.items()), facts
+        self.identity = variant.source, tuple(variant.requested_options.items()), specialization
 
     @cached_property
     def recipe(self) -> binaries.Recipe:
         variant, emitter = self.variant, self.variant.emitter
         types = ["i64" if p in emitter.seeds else _POINTERS[p.dtype] for p in emitter.parameters]
-        types += [kind for kind, _ in self.facts.numbers]
+        types += [kind for kind, _ in self.specialization.numbers]
         names = [*emitter.parameters.values(), *(name for _, name in emitter.numbers)]
         # An output is aligned unless it takes the memory of an input that is not.
-        aligned = dict(zip(emitter.parameters, self.facts.aligned))
+        aligned = dict(zip(emitter.parameters, self.specialization.aligned))
         divisible = [aligned.get(variant.kernel.reuse.get(proxy, proxy), True) for proxy in emitter.parameters]
-        divisible += [multiple for _, multiple in self.facts.numbers]
+        divisible += [multiple for _, multiple in self.specialization.numbers]
         multiples = tuple(position for position, holds in enumerate(divisible) if holds)
         return binaries.Recipe(variant.function, tuple(zip(names, types)), multiples, tuple(variant.options.items()))
 
@@ -130,7 +142,7 @@ class Binary(Program):
             return launching.Loaded(binaries.load(self.recipe, self.device), self.device)
 
     def launch(self, programs: int, pointers: list[Any], numbers: tuple[Any, ...]) -> None:
-        """Launch in the way that linked code does, so that the first launch checks that too."""
+        """Launch the kernel in the way that linked code does, so that the first launch checks that way too."""
         if self.variant.interpreted:
             from jitcore.executors.triton import interpreter
 
@@ -142,8 +154,9 @@ class Binary(Program):
         self.loaded.bind(context, programs)(*[arguments] if launching.takes_one_tuple() else arguments)
 
     def _run(self, inputs: Sequence[Any], *, reuse: bool) -> tuple[torch.Tensor, ...]:
+        """Allocate the outputs and launch. With `reuse`, an output takes the memory of an input where it may."""
         variant, kernel = self.variant, self.variant.kernel
-        programs, numbers, layouts = variant.measure(*inputs[variant.count :])
+        programs, numbers, layouts = variant.launch_sizes(*inputs[variant.count :])
         outputs = [
             inputs[kernel.region.inputs.index(kernel.reuse[out])]
             if reuse and out in kernel.reuse
