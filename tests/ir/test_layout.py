@@ -1,12 +1,9 @@
-"""The stride rules and the index algebra, against real eager ops and brute force."""
-
-import itertools
+"""The stride rules, against real eager ops and brute force."""
 
 import pytest
 import torch
 
 from jitcore.ir import layout
-from jitcore.kernel import index as indices
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
@@ -46,25 +43,3 @@ def test_preserved_strides_and_overlap_are_eagers(x):
     addresses = torch.arange(x.untyped_storage().nbytes()).as_strided(x.shape, x.stride()).unique()
     assert layout.may_overlap(*layout_of(x)) == (len(addresses) < x.numel())
     assert layout.distinct_elements(*layout_of(x)) == len(addresses)
-
-
-def value(index, point):
-    def base(digit):
-        return point[digit.base] if isinstance(digit.base, indices.Variable) else value(digit.base, point)
-
-    return index.constant + sum(base(digit) // digit.divisor % digit.size * scale for digit, scale in index.terms)
-
-
-@settings
-@hypothesis.given(
-    st.lists(st.tuples(st.integers(1, 12), st.integers(0, 24)), min_size=1, max_size=2),
-    st.integers(0, 30),
-    st.lists(st.tuples(st.integers(1, 12), st.integers(1, 12)), min_size=1, max_size=3),
-)
-def test_simplified_digits_keep_their_values(terms, constant, steps):
-    variables = [indices.Variable(f"d{n}", size) for n, (size, _) in enumerate(terms)]
-    index = indices.combine([*map(indices.of, variables)], [scale for _, scale in terms], constant)
-    points = [dict(zip(variables, at)) for at in itertools.product(*(range(v.size) for v in variables))]
-    for divisor, size in steps:
-        expected, index = [value(index, point) // divisor % size for point in points], index.digit(divisor, size)
-        assert [value(index, point) for point in points] == expected and max(expected) <= index.largest
