@@ -1,4 +1,4 @@
-"""What jitcore raises and warns."""
+"""The exceptions and warnings that users of jitcore may see."""
 
 
 class TraceError(Exception):
@@ -14,10 +14,10 @@ class KernelWarning(UserWarning):
 
 
 class InvalidTrace(Exception):
-    """A pass broke an invariant of the IR, or raised."""
+    """A pass raised an exception, or returned a trace that breaks an invariant of the IR."""
 
 
 def summary(error: BaseException) -> str:
-    """An error for a warning, without the C++ stack that nvFuser appends."""
+    """Return the type and message of an error for use in a warning, without the C++ stack that nvFuser appends."""
     text = str(error).partition("Exception raised from")[0].strip()
     return f"{type(error).__name__}: {text[:2000]}"

@@ -1,4 +1,4 @@
-"""`JITCORE_LOG`, and progress reports for a compile that takes long."""
+"""Logging: the `JITCORE_LOG` environment variable, and progress reports during a long compilation."""
 
 from __future__ import annotations
 
@@ -11,17 +11,20 @@ _INTERVAL = 5.0  # seconds
 
 
 def configure() -> None:
-    """The variable holds a level's name, or anything else that is not empty or 0 for INFO."""
+    """Send jitcore's log to standard error if `JITCORE_LOG` is set to anything but "" or "0".
+
+    The variable may name a level, and any other value means INFO. Only jitcore's own logger is changed.
+    """
     if (setting := os.environ.get("JITCORE_LOG", "").upper()) not in ("", "0"):
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s", "%H:%M:%S"))
         log.addHandler(handler)
         log.setLevel(logging.getLevelNamesMapping().get(setting, logging.INFO))
-        log.propagate = False  # or a handler on the root would print each line again
+        log.propagate = False  # otherwise a handler on the root logger would print each line again
 
 
 class Progress:
-    """Says every few seconds how far a stage has got."""
+    """A progress report for a long activity. Called with the number of ops done, it logs every few seconds."""
 
     def __init__(self, stage: str, total: int | None = None) -> None:
         self.stage, self.total = stage, total

@@ -1,4 +1,4 @@
-"""The keywords of `jit`."""
+"""The keyword options of `jit`, and their validation."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Options:
-    executors: tuple[Any, ...] | None = None  # each a name or an Executor
+    """The options of one compiled function. docs/api.md describes each of them."""
+
+    executors: tuple[Any, ...] | None = None  # each is a name or an Executor; None means the default ones
     strict: bool = False
     dynamic: bool | None = None
     fast_random: bool = False
@@ -23,9 +25,9 @@ def parse(given: dict[str, Any], check_executors: Callable[[Any], tuple[Any, ...
     for name, value in given.items():
         if name not in valid:
             raise TypeError(f"unknown option {name!r}; the valid ones are {', '.join(valid)}")
-        if name not in ("executors", "passes") and not (
-            isinstance(value, bool) or (name == "dynamic" and value is None)
-        ):
+        if name in ("executors", "passes") or (name == "dynamic" and value is None):
+            continue
+        if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
     passes, names = given.get("passes", ()), given.get("executors")
     if not isinstance(passes, Sequence) or not all(map(callable, passes)):

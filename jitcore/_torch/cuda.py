@@ -1,4 +1,4 @@
-"""The private CUDA functions that launches and CUDA graphs use. Tests without a GPU put stand-ins here."""
+"""The private CUDA functions that launches and CUDA graphs use. Tests without a GPU replace them with stand-ins."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 C: Any = torch._C
 
-# It allocates on the current device, without the dispatcher, in less than half the time of `torch.empty_strided`.
+# This allocates on the current device, without the dispatcher, in less than half the time of `torch.empty_strided`.
 empty_strided = C._dynamo.guards._empty_strided_cuda
 on_device: Any = torch.cuda.device
 
@@ -24,7 +24,7 @@ def current_stream(index: int | None) -> int:
 
 
 def abandon_pool(index: int | None, pool: tuple[int, int]) -> None:
-    """Do what `capture_end` leaves undone if it raises: stop routing allocations to the pool, and give it up."""
+    """Stop routing allocations to a graph's memory pool and release it, which `capture_end` omits if it raises."""
     for step in (C._cuda_endAllocateToPool, C._cuda_releasePool):
         with suppress(RuntimeError):  # some versions have done the first step already
             step(index, pool)

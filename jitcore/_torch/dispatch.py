@@ -15,9 +15,9 @@ from jitcore._torch.autograd import without_saved_tensor_hooks
 C: Any = torch._C
 _Key = C.DispatchKey
 
-without_overrides = C.DisableTorchFunction
-without_modes = _disable_current_modes
-any_autocast = C._is_any_autocast_enabled
+without_overrides = C.DisableTorchFunction  # a context that turns off every `__torch_function__`
+without_modes = _disable_current_modes  # a context that turns off every TorchDispatchMode
+any_autocast = C._is_any_autocast_enabled  # its answer leaves out MPS
 
 _ABOVE_KERNELS = C.DispatchKeySet(_Key.ADInplaceOrView)
 for _name in ("AutogradFunctionality", "AutogradOther", "AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS"):
@@ -25,21 +25,24 @@ for _name in ("AutogradFunctionality", "AutogradOther", "AutocastCPU", "Autocast
 
 
 def below_autograd() -> AbstractContextManager[None]:
-    """Run ops as eager's kernels do: below autograd, view tracking and autocast."""
+    """Return a context that runs ops as eager's kernels do: below autograd, view tracking and autocast."""
     return C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
 
 
 @contextmanager
 def with_autograd() -> Iterator[None]:
-    """Undo `below_autograd`, so that a backward can take gradients of its own."""
+    """Turn autograd back on inside `below_autograd`, so that a backward can take gradients of its own."""
     with ExitStack() as stack, without_saved_tensor_hooks():
         for key in (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.ADInplaceOrView):
             stack.enter_context(C._SetExcludeDispatchKeyGuard(key, False))
         yield
 
 
-def interposed() -> Any:
-    """Whatever stands between a program and eager's kernels: None, the default device, or a description."""
+def interposed() -> str | torch.device | None:
+    """Return a description of the mode or transform that intercepts the program's ops, or None if there is none.
+
+    If the only such mode is the one that sets a default device, return that device.
+    """
     if C._len_torch_dispatch_stack():
         return "a TorchDispatchMode"
     if C._are_functorch_transforms_active():
@@ -54,13 +57,17 @@ def interposed() -> Any:
     return None
 
 
+# These are looked up once, because `is_undisturbed` runs on every cache hit.
 _dispatch_modes, _function_modes = C._len_torch_dispatch_stack, C._len_torch_function_stack
 _transforms, _tracing, _forward_ad = C._are_functorch_transforms_active, C._is_tracing, torch.autograd.forward_ad
 _cudnn, _mkldnn, _deterministic = C._get_cudnn_enabled, C._get_mkldnn_enabled, C._get_deterministic_algorithms
 
 
 def is_undisturbed(cudnn: bool, mkldnn: bool, deterministic: bool) -> bool:
-    """Return whether nothing is `interposed`, and the `dispatch_settings` start with these three."""
+    """Return whether nothing intercepts ops, and cuDNN, oneDNN and deterministic algorithms are set as given.
+
+    This is a faster form of comparing `interposed()` with None and the first three `dispatch_settings()` with these.
+    """
     return (
         not (_dispatch_modes() or _function_modes() or _transforms() or _tracing())
         and _forward_ad._current_level < 0
@@ -71,4 +78,5 @@ def is_undisturbed(cudnn: bool, mkldnn: bool, deterministic: bool) -> bool:
 
 
 def profiling() -> bool:
+    """Return whether torch's profiler is recording."""
     return torch.autograd.profiler._is_profiler_enabled

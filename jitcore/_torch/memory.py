@@ -8,9 +8,9 @@ import torch
 
 C: Any = torch._C
 
-# It goes round the dispatcher, and takes less than half the time of `torch.empty_strided`.
+# This bypasses the dispatcher, and takes less than half the time of `torch.empty_strided`.
 empty_strided_cpu = C._dynamo.guards._empty_strided_cpu
-copy_each: Any = torch._foreach_copy_
+copy_each: Any = torch._foreach_copy_  # copies one list of tensors into another in a single call
 
 
 def holders(storage: torch.UntypedStorage) -> int:
@@ -19,6 +19,6 @@ def holders(storage: torch.UntypedStorage) -> int:
 
 
 def unowned_alias(tensor: torch.Tensor, span: int) -> torch.Tensor:
-    """Return a tensor with the same address and layout, over `span` elements of memory that it does not keep."""
+    """Return a tensor with the same address and layout that does not keep its `span` elements of memory alive."""
     storage = C._construct_storage_from_data_pointer(tensor.data_ptr(), tensor.device, span * tensor.itemsize)
     return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())

@@ -20,34 +20,42 @@ from jitcore._torch.tensors import TensorBase
 C: Any = torch._C
 _Key = C.DispatchKey
 
+# The namespaces that hold the C bindings of torch's functions.
 OPERATOR_NAMESPACES = (C._VariableFunctions, C._nn, C._fft, C._linalg, C._special)
 
-
+# An op with a kernel for one of these keys is not replaced by its composite form on those devices.
 _OWN_KERNELS = (_Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional)
 
 
 def is_lowered_away(op: Any) -> bool:
-    """Whether one of `torch.ops` is made of other ops, or is TorchScript's alone, so that no lowered trace shows it."""
+    """Return whether an op of `torch.ops` never appears in a lowered trace.
+
+    That is so if it is composed of other ops, or exists only in TorchScript. For an overload packet, it must be so of
+    every overload that does not mutate.
+    """
     if isinstance(op, OpOverloadPacket):
-        overloads = (getattr(op, name) for name in op.overloads())
-        return all(is_lowered_away(each) for each in overloads if not each._schema.is_mutable)
+        return all(is_lowered_away(each) for each in overloads(op) if not each._schema.is_mutable)
     return not C._dispatch_has_kernel(op.name()) or _is_composite(op)
 
 
 def _is_composite(op: OpOverload) -> bool:
+    """Return whether an overload is implemented only in terms of other ops."""
     has = partial(C._dispatch_has_kernel_for_dispatch_key, op.name())
     return C._dispatch_has_kernel(op.name()) and has(_Key.CompositeImplicitAutograd) and not any(map(has, _OWN_KERNELS))
 
 
 @cache
 def composite_kernel(op: OpOverload) -> Any:
-    """For an ATen op on tensors that is only ever other ops, the function that calls those."""
+    """Return a function that runs a composite ATen op as the ops it is composed of.
+
+    Return None for any other op, and for an op that returns no tensors.
+    """
     on_tensors = op.namespace == "aten" and any("Tensor" in str(result.type) for result in op._schema.returns)
     return partial(op._op_dk, _Key.CompositeImplicitAutograd) if on_tensors and _is_composite(op) else None
 
 
 def overload_of(op: Any) -> Any:
-    """The one of `torch.ops` that `torch.library.custom_op` made. Any other callable stays."""
+    """Return the overload behind a result of `torch.library.custom_op`. Any other callable is returned unchanged."""
     return op._opoverload if isinstance(op, CustomOpDef) else op
 
 
@@ -56,17 +64,19 @@ def schema(op: Any) -> Any:
 
 
 def schemas(operator: str) -> list[Any]:
-    """Those of all its overloads, or none for a name that is not an operator's."""
+    """Return the schemas of all overloads of a name such as "aten::add", or an empty list if no op has that name."""
     return C._jit_get_schemas_for_operator(operator)
 
 
-_PYTHON_HOMES = ("torch.nn.functional", "torch.functional", "torch._tensor", "torch._lowrank")
+# The modules whose Python functions are recorded as operators, rather than interpreted.
+_PYTHON_OPERATOR_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor", "torch._lowrank")
 _C_OPERATORS = {
     id(fn): fn
     for namespace in OPERATOR_NAMESPACES
     for name in dir(namespace)
     if callable(fn := getattr(namespace, name)) and not name.endswith("__")
 }
+# The methods of Tensor in those modules that are interpreted nevertheless.
 _INTERPRETED = ("__iter__", "__hash__", "__dir__", "__deepcopy__", "__reduce_ex__", "__torch_function__")
 _C_METHODS = (MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorType)
 
@@ -74,26 +84,26 @@ _C_METHODS = (MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptor
 def is_operator(fn: Any) -> bool:
     """Return whether a callable is one of torch's tensor functions or methods, or one of `torch.ops`."""
     if type(fn) is FunctionType:
-        home = fn.__module__ if fn.__globals__.get("__name__", "").startswith("torch") else None
+        module = fn.__module__ if fn.__globals__.get("__name__", "").startswith("torch") else None
         is_helper = fn.__name__.startswith("_") and not fn.__name__.endswith("__") and fn.__closure__ is None
-        return home in _PYTHON_HOMES and fn.__name__ not in _INTERPRETED and not is_helper
+        return module in _PYTHON_OPERATOR_MODULES and fn.__name__ not in _INTERPRETED and not is_helper
     if type(fn) in _C_METHODS:
         return fn.__objclass__ is TensorBase
     return id(fn) in _C_OPERATORS or issubclass(type(fn), (OpOverload, OpOverloadPacket))
 
 
 def overloads(op: Any) -> list[OpOverload]:
-    """Return the overloads that one of `torch.ops` stands for."""
+    """Return all overloads of an overload packet. For a single overload, return a list of just that."""
     return [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
 
 
 def operator_name(fn: Any) -> str:
-    """Such as "aten::add" for one of `torch.ops`, and empty for any other callable."""
+    """Return the qualified name, such as "aten::add", of an op of `torch.ops`, or "" for any other callable."""
     if isinstance(fn, OpOverload):
         return fn._schema.name
     return fn._qualified_op_name if isinstance(fn, OpOverloadPacket) else ""
 
 
 def custom_op_body(name: str) -> Any:
-    """The function that `torch.library.custom_op` made an operator of, or None."""
+    """Return the Python function that `torch.library.custom_op` registered under this name, or None."""
     return getattr(OPDEFS.get(name), "_init_fn", None)

@@ -12,38 +12,47 @@ C: Any = torch._C
 
 TensorBase: type = C.TensorBase
 
-assert_on_device = torch._assert_async
+assert_on_device = torch._assert_async  # asserts that a tensor is true without making the host wait for it
 make_subclass = torch.Tensor._make_subclass
 
 
 def storage_id(tensor: torch.Tensor) -> int:
+    """Return a number that identifies a tensor's storage for as long as that storage lives."""
     return tensor.untyped_storage()._cdata
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is backed by real memory, unlike a meta, fake or zero tensor."""
     return not (tensor.is_meta or type(tensor) is FakeTensor or tensor._is_zerotensor())
 
 
 def has_lazy_bits(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's values are not simply what its memory holds."""
+    """Return whether a tensor's values differ from what its memory holds, as those of a lazy conjugate do."""
     return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
 
 
 def fingerprint(t: torch.Tensor) -> tuple[Any, ...]:
-    """What a trace assumes of an input. The dispatch keys stand for layout, lazy bits and inference."""
+    """Return the properties that a trace assumes of an input tensor.
+
+    The dispatch keys cover its `torch.layout`, its lazy bits and whether it is an inference tensor.
+    """
     return t.dtype, t.device, t.shape, t.stride(), t.requires_grad, C._dispatch_keys(t).raw_repr()
 
 
 def unsized_fingerprint(t: torch.Tensor) -> tuple[Any, ...]:
+    """Return a `fingerprint` that has the number of dimensions in place of the sizes and strides."""
     return t.dtype, t.device, t.ndim, t.requires_grad, C._dispatch_keys(t).raw_repr()
 
 
 def matcher(t: torch.Tensor, *, sized: bool) -> Any:
-    """A test in C++ that only a tensor with the same fingerprint passes, under the thread's present state."""
+    """Return a fast predicate, written in C++, that accepts only tensors with the same fingerprint as `t`.
+
+    It ignores sizes and strides unless `sized` is true. It holds only under the thread's current dispatch state.
+    """
     sizes, strides = ([list(numbers) if sized else [None] * t.ndim] for numbers in (t.shape, t.stride()))
     return C._dynamo.guards.TensorGuards(t, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is a batch of vmap's, or another wrapper of torch.func."""
+    """Return whether a tensor is batched by vmap, or wrapped by another transform of `torch.func`."""
     return C._functorch.is_legacy_batchedtensor(tensor) or C._functorch.is_functorch_wrapped_tensor(tensor)

@@ -1,4 +1,4 @@
-"""Ops by which a trace tests, at run time, what its recording took for granted."""
+"""The ops by which a running trace checks the assumptions of its recording, and a few other run-time helpers."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from jitcore.ir import layout, wrapping
-from jitcore.ir.layout import Shape
 from jitcore.ir.trace import Kind, Op
+
+_Ints = tuple[int, ...]  # sizes or strides at run time, when no size is symbolic
 
 
 class CheckFailed(Exception):
-    """This trace does not describe this call."""
+    """Raised by a running trace when the current call differs from the one that was recorded."""
 
 
 def same(a: Any, b: Any) -> bool:
-    """Equality that tells 1 from 1.0 and 0.0 from -0.0, and holds between NaNs."""
+    """Return whether two values are the same. Unlike `==`, this tells 1 from 1.0 and 0.0 from -0.0, and NaNs match."""
     kind = type(a)
     if a is b or kind is not type(b):
         return a is b
@@ -32,16 +33,19 @@ def same(a: Any, b: Any) -> bool:
 
 
 def check(value: Any, expected: Any) -> None:
+    """Raise `CheckFailed` unless `value` is the same as it was in the recording."""
     if not same(value, expected):
         raise CheckFailed(f"a value was {expected!r} and is now {value!r}")
 
 
 def assume(holds: bool, claim: str) -> None:
+    """Raise `CheckFailed` unless a condition holds. `claim` states the condition for the message."""
     if not holds:
         raise CheckFailed(f"it is no longer true that {claim}")
 
 
-def check_layout(tensor: Any, dtype: torch.dtype, shape: Shape, strides: Shape, name: str) -> None:
+def check_layout(tensor: Any, dtype: torch.dtype, shape: _Ints, strides: _Ints, name: str) -> None:
+    """Raise `CheckFailed` unless `tensor` is a tensor with this dtype, shape and strides."""
     if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.shape, tensor.stride()) != (dtype, shape, strides):
         now = f"{tensor.dtype}{list(tensor.shape)} strides {tensor.stride()}" if isinstance(tensor, Tensor) else tensor
         raise CheckFailed(
@@ -50,11 +54,13 @@ def check_layout(tensor: Any, dtype: torch.dtype, shape: Shape, strides: Shape, 
 
 
 def check_wrapping(tensor: Any, expected: wrapping.Wrapping, name: str) -> None:
+    """Raise `CheckFailed` unless `tensor` is a wrapper subclass with the expected class and context."""
     if not wrapping.is_wrapper(tensor) or wrapping.Wrapping(tensor) != expected:
         raise CheckFailed(f"{name} is no longer a {expected.cls.__name__} with the same context")
 
 
 def check_raises(kind: type, message: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Call `fn`, and raise `CheckFailed` unless it raises an exception with exactly this type and message."""
     try:
         fn(*args, **kwargs)
     except Exception as error:
@@ -63,14 +69,18 @@ def check_raises(kind: type, message: str, fn: Callable[..., Any], /, *args: Any
     raise CheckFailed(f"an op no longer raises this {kind.__name__}")
 
 
-def conform(tensor: Tensor, dtype: torch.dtype, shape: Shape, strides: Shape, origin: str = "an op") -> Tensor:
-    """`tensor` with exactly these strides. It copies only where a fake kernel mispredicted a library's layout."""
+def conform(tensor: Tensor, dtype: torch.dtype, shape: _Ints, strides: _Ints, origin: str = "an op") -> Tensor:
+    """Return `tensor` with exactly these strides, or raise `CheckFailed` if its dtype or shape is not the expected one.
+
+    This copies only if the fake kernel of the op `origin` predicted another order of elements than the real one gave.
+    """
     if tensor.shape != shape or tensor.dtype is not dtype:
         raise CheckFailed(f"{origin} returned {tensor.dtype}{list(tensor.shape)}, its fake kernel {dtype}{list(shape)}")
     if tensor.stride() == strides:
         return tensor
     if layout.equivalent(shape, tensor.stride(), strides):
         return tensor.as_strided(shape, strides)
+    # A copy cannot write to overlapping elements, so only the first index of each broadcast dimension is written.
     distinct = tuple(slice(None if stride else 1) for stride in strides)
     result = tensor.new_empty_strided(shape, strides)
     result[distinct].copy_(tensor[distinct])
@@ -78,20 +88,21 @@ def conform(tensor: Tensor, dtype: torch.dtype, shape: Shape, strides: Shape, or
 
 
 def memory_of(tensor: Tensor) -> Tensor:
-    """All that lies between a tensor's first and last element. Unlike the tensor, it never overlaps itself."""
+    """Return a flat view from a tensor's first element to its last. Unlike the tensor, it never overlaps itself."""
     return tensor.as_strided((layout.span(tuple(tensor.shape), tensor.stride()),), (1,))
 
 
 def rebind(tensor: Tensor) -> Tensor:
-    """A new name for a tensor whose sizes, strides or storage were changed in place."""
+    """Return `tensor`, so that a trace can give it a new proxy after its sizes, strides or storage changed in place."""
     return tensor
 
 
 def name(number: Any) -> Any:
-    """Gives an expression a name."""
+    """Return `number`, so that a trace can bind the value of a symbolic expression to a variable."""
     return number
 
 
+# The functions of the ops that do nothing but check.
 TESTS = (check, assume, check_layout, check_wrapping, check_raises)
 CHECK, ASSUME, CHECK_LAYOUT, CHECK_WRAPPING, CHECK_RAISES = CHECKS = tuple(
     Op(f"prims.{fn.__name__}", fn, Kind.OPAQUE, ordered=True) for fn in TESTS

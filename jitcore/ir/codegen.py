@@ -1,4 +1,4 @@
-"""Turns generated source into functions that show in tracebacks and debuggers."""
+"""Compiles traces and other generated source into functions whose lines show in tracebacks and debuggers."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ _PRIMS = (
     checks.UNWRAP,
     checks.WAIT,
 )
+# The globals of all generated code.
 NAMESPACE = {
     "torch": torch,
     "F": torch.nn.functional,
@@ -43,7 +44,10 @@ NAMESPACE = {
 
 
 def define(name: str, source: str, namespace: dict[str, Any]) -> Any:
-    """Run `source` and return what it binds to `name`."""
+    """Run `source` with `namespace` added to its globals, and return the function that it binds to `name`.
+
+    The source stays in `linecache` for as long as the function lives.
+    """
     file = f"<jitcore {name} {next(_serial)}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     scope = {"__name__": "jitcore.generated", **NAMESPACE, **namespace}
@@ -54,22 +58,24 @@ def define(name: str, source: str, namespace: dict[str, Any]) -> Any:
 
 
 def to_function(trace: Trace, printer: Printer | None = None) -> Any:
+    """Compile a trace into a Python function. Pass a `printer` to customise the source or to read its line table."""
     printer = printer or Printer()
     source = printer.function(trace)
-    calls_aten = any(node.op.kind is Kind.LIBRARY for node in trace.nodes) and not any(map(_holds_an_op, trace.nodes))
-    return define(
-        trace.name, source, printer.namespace | ({"aten": bindings.aten_for(trace.nodes)} if calls_aten else {})
-    )
+    namespace = dict(printer.namespace)
+    if any(node.op.kind is Kind.LIBRARY for node in trace.nodes) and not any(map(_needs_real_aten, trace.nodes)):
+        namespace["aten"] = bindings.aten_for(trace.nodes)
+    return define(trace.name, source, namespace)
 
 
-def _holds_an_op(node: Node) -> bool:
-    """Whether its code names a part of `aten` that is not an overload which it calls."""
+def _needs_real_aten(node: Node) -> bool:
+    """Return whether a node's code may use `aten` other than to call an overload, which `aten_for` cannot serve."""
     return node.op is checks.CHECK_RAISES or (
         traits.has(node, Trait.ATEN) and isinstance(node.op.fn, _torch.OpOverloadPacket)
     )
 
 
-_HOMES = {
+# The namespaces in which `path_to` looks for a function, by their names in generated code.
+_NAMESPACES = {
     "torch.Tensor": torch.Tensor,
     "torch": torch,
     "F": torch.nn.functional,
@@ -80,13 +86,13 @@ _HOMES = {
 
 
 def path_to(fn: Any) -> str | None:
-    """A dotted name by which generated code reaches `fn`."""
+    """Return a dotted name by which generated code can reach `fn`, or None if there is none."""
     if isinstance(fn, (_torch.OpOverload, _torch.OpOverloadPacket)):
         return str(fn) if str(fn).startswith("aten.") else f"torch.ops.{fn}"
     name = getattr(fn, "__name__", "")
-    for prefix, home in _HOMES.items():
-        attribute = name.removeprefix(f"{prefix.rpartition('.')[2]}_")
-        found = getattr(home, attribute, None) if isinstance(home, type) else vars(home).get(attribute)
+    for prefix, owner in _NAMESPACES.items():
+        attribute = name.removeprefix(f"{prefix.rpartition('.')[2]}_")  # `torch.linalg.norm` is called "linalg_norm"
+        found = getattr(owner, attribute, None) if isinstance(owner, type) else vars(owner).get(attribute)
         if found is fn:
             return f"{prefix}.{attribute}"
     return None

@@ -1,6 +1,6 @@
 """Stride arithmetic, and the rules by which eager PyTorch chooses the strides of a result.
 
-The rules in `torch._prims_common` take tensors rather than our sizes, and differ from eager on dimensions of size 1.
+Torch's Python copies of these rules take tensors rather than our sizes, and differ from eager where a size is 1.
 """
 
 from __future__ import annotations

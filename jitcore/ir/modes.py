@@ -1,4 +1,4 @@
-"""Reading and setting the thread-local state that decides what an op does."""
+"""Reads and sets the thread-local state that decides what an op does."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ Autocast = tuple[tuple[str, torch.dtype], ...]
 
 
 def _autocast() -> Autocast:
+    """Return each device type on which autocast is on, with its dtype."""
     if not (_torch.any_autocast() or torch.is_autocast_enabled("mps")):
         return ()
     return tuple((d, torch.get_autocast_dtype(d)) for d in AUTOCAST_DEVICES if torch.is_autocast_enabled(d))
 
 
 def current(lifetime: int = 0) -> Mode:
+    """Return the thread's current mode. `lifetime` becomes `Mode.casts` if autocast's weight cache is in use."""
     autocast = _autocast()
     casts = lifetime if autocast and torch.is_autocast_cache_enabled() else None
     return Mode(
@@ -31,11 +33,12 @@ def current(lifetime: int = 0) -> Mode:
 
 
 def global_state() -> tuple[Any, ...]:
-    """Everything outside its arguments that any op may depend on."""
+    """Return every setting, apart from its arguments, that an op may depend on. The prologue guards this tuple."""
     return _torch.interposed(), current(), torch.get_default_dtype(), current_gpu(), _torch.dispatch_settings()
 
 
 def describe(state: tuple[Any, ...] | None = None) -> str:
+    """Describe a result of `global_state`, by default the current one, in words for the user."""
     interposed, mode, dtype, gpu, (cudnn, mkldnn, deterministic, raises) = state or global_state()
     backends, half_precision = mode.attention[: len(ATTENTION_BACKENDS)], mode.attention[-2]
     facts = {
@@ -56,11 +59,14 @@ def describe(state: tuple[Any, ...] | None = None) -> str:
 
 
 def current_gpu() -> int:
+    """Return the index of the current CUDA device, without initialising CUDA."""
     return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
 
 
 @contextmanager
 def _autocasting(autocast: Autocast, cache: bool) -> Iterator[None]:
+    """Turn autocast on for exactly the given device types in the block, without clearing its weight cache on exit."""
+
     def install(enabled: dict[str, bool], dtypes: dict[str, torch.dtype], caching: bool) -> None:
         for device in AUTOCAST_DEVICES:
             torch.set_autocast_enabled(device, enabled[device])
@@ -86,7 +92,10 @@ def mode(
     cache: bool = False,
     attention: tuple[Any, ...] = (),
 ) -> ExitStack:
-    """Enter the given state; what is not given stays. With `cache`, the caller clears autocast's weight cache."""
+    """Switch to the given settings at once, and return a context manager that restores the old ones on exit.
+
+    A setting that is not given stays as it is. `cache` turns on autocast's weight cache, which the caller must clear.
+    """
     stack = ExitStack()
     if inference is not None and inference != torch.is_inference_mode_enabled():
         stack.enter_context(torch.inference_mode(inference))

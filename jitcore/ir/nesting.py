@@ -17,5 +17,5 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def calls(node: Node, *functions: Any) -> bool:
-    """Return whether a node calls one of these functions, itself or in its bodies."""
+    """Return whether a node calls one of `functions`, directly or in a nested trace."""
     return any(step.op.fn is function for step in walk([node]) for function in functions)

@@ -22,24 +22,28 @@ def order(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 def record_use(*tensors: torch.Tensor) -> None:
     """Keep the allocator from reusing the memory of these tensors before the current stream is done with them.
 
-    A trace frees a tensor after its last use, and not after the wait that the program held it for.
+    The program may have kept a tensor alive until it had waited for the stream, but a trace frees the tensor straight
+    after its last use.
     """
     for tensor in tensors:
         tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
 
 class Position:
-    """The current device, and the current stream of each device, as they were when this was made."""
+    """A snapshot of the current device and of the current stream of each device."""
 
     def __init__(self) -> None:
         self.device = torch.cuda.current_device()
         self.streams = [torch.cuda.current_stream(index) for index in range(torch.cuda.device_count())]
 
     def restore(self) -> None:
-        """Go back after a run that ended half way, and so made neither its switches back nor its waits."""
+        """Return to the saved device and streams, and wait for the work on each stream that is being left.
+
+        This is for a run that stopped half way, and so never reached the program's own switches and waits.
+        """
         for index, stream in enumerate(self.streams):
-            if (left := torch.cuda.current_stream(index)) != stream:
+            if (abandoned := torch.cuda.current_stream(index)) != stream:
                 torch.cuda.set_stream(stream)
                 if not _torch.is_capturing():
-                    left.synchronize()
+                    abandoned.synchronize()
         torch.cuda.set_device(self.device)

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 
@@ -31,61 +31,64 @@ class Mode(NamedTuple):
 
     grad: bool
     inference: bool
-    autocast: tuple[tuple[str, torch.dtype], ...] = ()
-    casts: int | None = None  # which lifetime of autocast's weight cache; None if it is off
-    attention: tuple[Any, ...] = ()  # the backends that attention may use
-    below_autograd: bool = False  # below autograd and autocast, where lowered ops run
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()  # each device type on which autocast is on, with its dtype
+    casts: int | None = None  # a number that changes when autocast's weight cache is cleared; None if the cache is off
+    attention: tuple[Any, ...] = ()  # the settings that choose a backend for attention
+    below_autograd: bool = False  # whether the op runs below autograd and autocast, as lowered ops do
 
 
 class Observed(NamedTuple):
-    """What the recording saw of a source node, besides layouts."""
+    """The facts about a source node, other than layouts, that the recording saw when it ran the op."""
 
     tracked: dict[Proxy, bool]  # the arguments that required grad, and whether each was a leaf
-    tracked_results: frozenset[Proxy] = frozenset()
-    caught: bool = False  # the program would handle an exception raised here
-    irreversible: bool = False  # it changed an input in a way that cannot be undone
-    communicates: bool = False  # it may run a collective
-    predictable: bool = False  # it has to stay opaque, but the layouts of its results follow from its arguments'
-    counted: tuple[Proxy, ...] = ()  # the arguments whose version rose
+    tracked_results: frozenset[Proxy] = frozenset()  # the results that required grad
+    caught: bool = False  # the program would handle an exception that the op raised
+    irreversible: bool = False  # the op changed an input in a way that cannot be undone
+    communicates: bool = False  # the op may run a collective
+    predictable: bool = False  # the op must stay opaque, but its results' layouts follow from its arguments' layouts
+    counted: tuple[Proxy, ...] = ()  # the arguments whose version counter the op raised
 
 
 class Variation(NamedTuple):
-    """A tensor or a number that may differ in another call.
+    """How a tensor's layout, or a number, has differed between calls.
 
-    For each size and stride it counts the other values that earlier calls had, with -1 where the user expects some.
-    It is None where no earlier call tells. A number counts as one size.
+    `sizes` and `strides` give, for each dimension, how many other values earlier calls had. A count of -1 means that
+    none has been seen but the user declared the size dynamic. A field is None if no earlier call gives any evidence.
+    A number is described as if it were a single size.
     """
 
-    seen: Any = None  # a number's value
+    seen: Any = None  # for a number, its value in the recorded call
     sizes: tuple[int, ...] | None = None
     strides: tuple[int, ...] | None = None
 
 
 class Kind(enum.Enum):
+    """The category of an op, which decides how lowering and the passes treat its nodes."""
+
     SOURCE = enum.auto()  # a torch API call, which lowering may replace
-    OPAQUE = enum.auto()  # runs as it is, in order, under eager autograd
+    OPAQUE = enum.auto()  # a call that runs unchanged, in order, under eager autograd
     NUMBER = enum.auto()  # reads, computes or checks numbers that vary between calls; lowering resolves it
-    LIBRARY = enum.auto()  # a dispatcher op
-    POINTWISE = enum.auto()
-    REDUCTION = enum.auto()
-    VIEW = enum.auto()
-    WRITE = enum.auto()
-    KERNEL = enum.auto()
-    GRAPH = enum.auto()  # a CUDA graph
+    LIBRARY = enum.auto()  # a dispatcher op, or another call that no executor fuses
+    POINTWISE = enum.auto()  # a primitive that computes each element of its result separately
+    REDUCTION = enum.auto()  # a primitive that reduces some dimensions
+    VIEW = enum.auto()  # the primitive that makes a view
+    WRITE = enum.auto()  # the primitive that copies into an existing tensor
+    KERNEL = enum.auto()  # a generated kernel, whose body is its region of primitives
+    GRAPH = enum.auto()  # a CUDA graph, whose body is the trace that it captures
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
-    """What a node calls. `name` is a dotted path to `fn`, or a fresh identifier."""
+    """The function that a node calls, with the facts that passes need about it."""
 
-    name: str
+    name: str  # either a dotted path by which generated code reaches `fn`, or a fresh identifier to bind `fn` to
     fn: Callable[..., Any]
     kind: Kind
-    ordered: bool = False  # has an effect beyond its results and writes, such as raising or drawing random numbers
+    ordered: bool = False  # it has an effect beyond its results and writes, such as raising or drawing random numbers
     random: bool = False
-    bodies: tuple[Trace, ...] = ()
-    description: Any = None  # of a kernel or a CUDA graph, from which the link step makes what runs
-    stands_for: Any = None  # the torch operator whose traits it has, if `fn` is a wrapper around that
+    bodies: tuple[Trace, ...] = ()  # the traces nested in the op
+    description: Any = None  # for a kernel or a CUDA graph, the data from which the link step builds the callable
+    stands_for: Any = None  # if `fn` wraps a torch operator, that operator, whose traits the op then has
 
     def __repr__(self) -> str:
         return self.name
@@ -98,29 +101,35 @@ def unlinked(*arguments: Any) -> NoReturn:
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """One call. `result` mirrors what it returns, with None for whatever gets no new name."""
+    """One call of an op in a trace.
+
+    `result` has the same structure as what the call returns, with a Value for each part that gets a new name and None
+    for any other part.
+    """
 
     op: Op
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     result: Any = None
-    writes: tuple[Proxy, ...] = ()
+    writes: tuple[Proxy, ...] = ()  # the arguments whose memory the call writes
     location: Location | None = None
     mode: Mode | None = None
-    frees: tuple[Value, ...] = ()
-    observed: Observed | None = None
-    unverified: bool = False  # its layouts are a fake kernel's word alone
-    confirmed: frozenset[str] = frozenset()  # the outputs of such a node whose layouts the recording did see
-    origin: str = ""  # the ATen op that a primitive came from
-    checkpointed: bool = False  # the user asked for its results to be recomputed, not saved
-    note: str = ""  # for `explain`: why it is opaque, or apart from another kernel
+    frees: tuple[Value, ...] = ()  # the values to delete after the call
+    observed: Observed | None = None  # set only on nodes that were recorded from the program
+    unverified: bool = False  # the layouts of the results come from a fake kernel, and a real run may give others
+    confirmed: frozenset[str] = frozenset()  # the names of unverified results whose layouts the recording did see
+    origin: str = ""  # for a primitive, the ATen op that it was decomposed from
+    checkpointed: bool = False  # the user asked for the results to be recomputed in the backward, not saved
+    note: str = ""  # for `explain`: why the node is opaque, or why it was not fused with another kernel
 
     @cached_property
     def inputs(self) -> tuple[Any, ...]:
+        """Return the distinct values among the arguments."""
         return values_in((self.args, self.kwargs))
 
     @cached_property
     def outputs(self) -> tuple[Any, ...]:
+        """Return the distinct values that this node defines."""
         return values_in(self.result)
 
     def __repr__(self) -> str:
@@ -129,32 +138,37 @@ class Node:
 
 @dataclass(eq=False, repr=False)
 class Trace:
-    """A function of `inputs`. `str(trace)` is its Python source."""
+    """A straight-line function from `inputs` to `outputs`. `str(trace)` is its Python source."""
 
     name: str
     inputs: tuple[Any, ...]
     nodes: list[Node]
     outputs: tuple[Any, ...]
     names: Names
-    stage: str = "record"  # the pass that made it
+    stage: str = "record"  # the name of the pass that made this trace
     saved: tuple[Proxy, ...] = ()  # further results, which only the backward sees
-    ambient: Mode | None = None
-    boxed: bool = False  # takes its inputs in a list and empties it, so that it can free them
-    siblings: tuple[Trace, ...] = ()  # the backward traces of the call's other regions
-    symbols: tuple[Symbol, ...] = ()  # further parameters
-    varying: dict[Value, Variation] = field(default_factory=dict)  # of a source trace; all else is the same each call
-    frozen: bool = False  # it depends on them in a way that only exact guards cover
-    prologue: str = ""
-    epilogue: str = ""
-    source_of: Callable[[Any], str] | None = None  # from a kernel's description; only the copies for users have it
+    ambient: Mode | None = None  # the mode that the trace is called in; a node with another mode switches to it
+    boxed: bool = False  # the function takes its inputs in one list and empties it, so that it can free them early
+    siblings: tuple[Trace, ...] = ()  # the backward traces of the call's other fragments, for inspection
+    symbols: tuple[Symbol, ...] = ()  # the symbolic numbers that the function takes after its inputs
+    # The dynamic values of a source trace. Every other layout and number is the same in each call.
+    varying: dict[Value, Variation] = field(default_factory=dict)
+    frozen: bool = False  # the recording used dynamic values in a way that only guards on their exact values cover
+    prologue: str = ""  # the source of the guards, for inspection
+    epilogue: str = ""  # the source of the side effects, for inspection
+    # Returns a kernel's source, given its description. Only the copies of traces that users inspect have this.
+    source_of: Callable[[Any], str] | None = None
+
+    formatter: ClassVar[Callable[[Trace], str]]  # `printer.format_trace`, which the package's `__init__` sets
 
     @property
     def results(self) -> tuple[Any, ...]:
+        """Return the distinct values among the outputs and the saved tensors."""
         return values_in((self.outputs, self.saved))
 
     @property
     def kernels(self) -> dict[str, str]:
-        """The source of each generated kernel, by the name that the trace calls it."""
+        """Return the source of each generated kernel, by the name that the trace calls it."""
         nodes = [node for trace in (self, *self.siblings) for node in trace.nodes]
         nodes += [inner for node in nodes if node.op.kind is Kind.GRAPH for inner in node.op.bodies[0].nodes]
         kernels = (node.op for node in nodes if node.op.kind is Kind.KERNEL)
@@ -165,24 +179,26 @@ class Trace:
         return {value.device for value in values if isinstance(value, Proxy)}
 
     def written(self) -> set[Storage]:
+        """Return the storages that the nodes write."""
         return {proxy.storage for node in self.nodes for proxy in node.writes}
 
     def derive(self, stage: str, nodes: list[Node], rename: Renaming | None = None) -> Trace:
-        """The next stage of this trace."""
+        """Return a copy of this trace with a new stage name and new nodes, and with `rename` applied to its results."""
         outputs, saved = rename((self.outputs, self.saved)) if rename else (self.outputs, self.saved)
         return replace(self, stage=stage, nodes=nodes, outputs=outputs, saved=saved)
 
     def __repr__(self) -> str:
-        from jitcore.ir.printer import Printer
-
-        return Printer().module(self)
+        return self.formatter()
 
 
 Pass = Callable[[Trace], Trace]
 
 
 class Renaming:
-    """Replaces values in the nodes that pass through it. Views of a replaced proxy follow it to its storage."""
+    """A substitution of new values for old ones, which a pass applies to each node in order.
+
+    When a proxy is replaced by one with another storage, later views of the old proxy move to the new storage too.
+    """
 
     def __init__(self, pairs: Iterable[tuple[Any, Any]] = ()) -> None:
         self.values: dict[Value, Value] = {}
@@ -191,6 +207,7 @@ class Renaming:
             self.add(old, new)
 
     def add(self, old: Value, new: Value) -> None:
+        """Replace `old` with `new` from now on."""
         if old is not new:
             self.values[old] = new
         if isinstance(old, Proxy) and isinstance(new, Proxy) and old.storage is not new.storage:
@@ -200,9 +217,11 @@ class Renaming:
         return self.values.get(leaf, leaf) if isinstance(leaf, Value) else leaf
 
     def __call__(self, tree: Any) -> Any:
+        """Return a copy of a nested container with the substitution applied to its leaves."""
         return map_leaves(self._leaf, tree)
 
     def node(self, node: Node) -> Node:
+        """Return `node` with the substitution applied, or `node` itself if nothing in it changes."""
         for out in node.outputs:
             if isinstance(out, Proxy) and out.storage in self.storages and out not in self.values:
                 self.values[out] = replace(out, storage=self.storages[out.storage])
@@ -213,7 +232,7 @@ class Renaming:
 
 
 def free_values(nodes: Iterable[Node], results: Iterable[Any] = ()) -> tuple[Any, ...]:
-    """The values that `nodes` and `results` use and `nodes` do not define, in order of first use."""
+    """Return the values that `nodes` or `results` use but `nodes` do not define, in order of first use."""
     defined: set[Value] = set()
     free: dict[Value, None] = {}
     for node in nodes:
@@ -224,13 +243,13 @@ def free_values(nodes: Iterable[Node], results: Iterable[Any] = ()) -> tuple[Any
 
 
 def is_view(node: Node) -> bool:
-    """Whether all of a node's results are aliases of its arguments."""
+    """Return whether a node has results and all of them alias its arguments."""
     storages = {value.storage for value in node.inputs if isinstance(value, Proxy)}
     return bool(node.outputs) and all(isinstance(out, Proxy) and out.storage in storages for out in node.outputs)
 
 
 def symbols_in(nodes: Iterable[Node], values: Iterable[Any] = ()) -> tuple[Symbol, ...]:
-    """The symbols in the arguments and layouts of some nodes, and in `values`."""
+    """Return the symbols in `values` and in the arguments and layouts of `nodes`, in order of creation."""
     found = [*leaves(tuple(values))]
     for node in nodes:
         found += (*leaves((node.args, node.kwargs)), *node.outputs)
@@ -239,12 +258,12 @@ def symbols_in(nodes: Iterable[Node], values: Iterable[Any] = ()) -> tuple[Symbo
 
 
 def specialize_trace(trace: Trace, values: dict[Symbol, Any] | None) -> Trace:
-    """A copy of a trace for one value of each symbol: by default, the recorded one.
+    """Return a copy of a trace in which symbols are replaced by `values`, or by their hints if `values` is None.
 
-    An expression stays as it is unless all of its symbols have values.
+    An expression stays symbolic unless all of its symbols have values.
     """
     copies: dict[Proxy, Proxy] = {}
-    left: set[Symbol] = set()
+    remaining: set[Symbol] = set()
 
     def concrete(leaf: Any) -> Any:
         if isinstance(leaf, Proxy):
@@ -256,12 +275,13 @@ def specialize_trace(trace: Trace, values: dict[Symbol, Any] | None) -> Trace:
             return sizes.hint(leaf)
         if all(symbol in values for symbol in leaf.symbols):
             return leaf.at(values)
-        left.update(leaf.symbols)
+        remaining.update(leaf.symbols)
         return leaf
 
     def fields(item: Any, *names: str) -> dict[str, Any]:
         return {name: map_leaves(concrete, getattr(item, name)) for name in names}
 
     nodes = [replace(node, **fields(node, "args", "kwargs", "result", "writes")) for node in trace.nodes]
-    edges = fields(trace, "inputs", "outputs", "saved")
-    return replace(trace, nodes=nodes, symbols=tuple(symbol for symbol in trace.symbols if symbol in left), **edges)
+    signature = fields(trace, "inputs", "outputs", "saved")
+    symbols = tuple(symbol for symbol in trace.symbols if symbol in remaining)
+    return replace(trace, nodes=nodes, symbols=symbols, **signature)

@@ -1,4 +1,4 @@
-"""The values of a trace, and their names."""
+"""The values of a trace, their names, and helpers for nested containers of values."""
 
 from __future__ import annotations
 
@@ -14,20 +14,20 @@ import torch
 from jitcore.ir.layout import Layout, Shape, distinct_elements
 from jitcore.ir.sizes import Size, product
 
-# What generated code finds in its namespace.
+# The names that generated code uses for its own purposes, and that no value may take.
 RESERVED = ("torch", "F", "aten", "prims", "operator", "math", "mode", "below_autograd", "boxed", "_")
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # from shape, strides and dtype
 
 
 class Names:
-    """Hands out identifiers, each once. One allocator serves a whole compilation."""
+    """An allocator of unique Python identifiers. One instance serves all the traces of a compilation."""
 
     def __init__(self, reserved: tuple[str, ...] = RESERVED) -> None:
         self._taken = {*reserved, *keyword.kwlist, *vars(builtins)} - {"input", "id", "filter", "min", "max", "sum"}
         self._counts: dict[tuple[str, str], int] = {}
 
     def fresh(self, hint: str = "", series: str = "t") -> str:
-        """`hint` made into a new identifier; with no hint, t0, t1 and so on."""
+        """Return an unused identifier that resembles `hint`. With no hint, number it in `series`: t0, t1 and so on."""
         stem = re.sub(r"[^0-9A-Za-z]+", "_", hint).strip("_")[-60:].lstrip("_")
         name = stem = f"v{stem}" if stem[:1].isdigit() else stem
         while not name or name in self._taken:
@@ -38,14 +38,20 @@ class Names:
 
 
 class Storage:
-    """A block of memory. Proxies with the same Storage may alias; others never do where it matters."""
+    """The identity of a block of memory.
+
+    Proxies with the same Storage may alias. Proxies with different ones never alias in a way that affects a result.
+    """
 
     __slots__ = ()
 
 
 @dataclass(eq=False, repr=False)
 class Value:
-    """Something only known at run time. A plain Value is a Python object, such as the result of `.item()`."""
+    """A variable of a trace, whose content is known only at run time.
+
+    A Value that is not a `Proxy` stands for a Python object, such as the result of `.item()`.
+    """
 
     name: str
 
@@ -55,7 +61,7 @@ class Value:
 
 @dataclass(eq=False, repr=False)
 class Proxy(Value):
-    """A tensor, laid out as eager lays it out."""
+    """A value that stands for a tensor. It has the same sizes, strides and offset as the tensor has in eager."""
 
     dtype: torch.dtype
     device: torch.device
@@ -63,22 +69,23 @@ class Proxy(Value):
     strides: Shape
     offset: Size = 0
     storage: Storage = field(default_factory=Storage)
-    lazy: bool = False  # a conjugate or negative bit is set, so its memory is not its values
-    wrapping: Any = None  # for a subclass that wraps the tensors of `inner`, how to make it again
-    inner: tuple[Proxy, ...] = ()
+    lazy: bool = False  # whether a conjugate or negative bit is set, so that the memory does not hold the values
+    wrapping: Any = None  # for a wrapper subclass, the `Wrapping` that rebuilds the tensor from its inner tensors
+    inner: tuple[Proxy, ...] = ()  # for a wrapper subclass, the tensors that it wraps directly
 
     @property
     def family(self) -> tuple[Proxy, ...]:
-        """Itself and all that it wraps."""
+        """Return this proxy, followed by every proxy that it wraps at any depth."""
         return (self, *(member for part in self.inner for member in part.family))
 
     @property
     def plain(self) -> tuple[Proxy, ...]:
-        """The tensors that hold its elements."""
+        """Return the members of `family` that are not wrappers, which are the ones that hold elements."""
         return tuple(member for member in self.family if member.wrapping is None)
 
     @property
     def storages(self) -> set[Storage]:
+        """Return the storages of this proxy and of every proxy that it wraps."""
         return {member.storage for member in self.family}
 
     @property
@@ -95,21 +102,25 @@ class Proxy(Value):
 
     @property
     def nbytes(self) -> int:
-        """The distinct bytes that its elements occupy in the recorded call."""
+        """Return how many distinct bytes the elements occupy in the recorded call."""
         return distinct_elements(self.shape, self.strides) * self.dtype.itemsize
 
     def describe(self) -> str:
+        """Return the name, device, dtype and layout as one line, for a comment in a printed trace."""
         dtype = str(self.dtype).removeprefix("torch.")
         kind = f" in a {self.wrapping.cls.__name__}" if self.wrapping else ""
         return f"{self.name}: {self.device} {dtype}{list(self.shape)} strides {self.strides}{kind}"
 
 
 class Sizes(tuple[Any, ...]):
-    """A `torch.Size` whose items are not all numbers yet."""
+    """A stand-in for a `torch.Size` that has values or symbolic sizes among its items, which `torch.Size` rejects."""
 
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
-    """Apply `fn` to the leaves of nested tuples, lists, dicts and slices."""
+    """Return a copy of nested tuples, lists, dicts and slices, with `fn` applied to each leaf.
+
+    Torch's pytree is not used because it is private, and it also opens containers that must stay constants here.
+    """
     kind = type(tree)
     if kind is tuple or kind is list:
         return kind([map_leaves(fn, item) for item in tree])
@@ -124,6 +135,7 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
+    """Yield the leaves of nested tuples, lists, dicts and slices, in order."""
     kind = type(tree)
     if kind is tuple or kind is list or kind is dict:
         for item in tree.values() if kind is dict else tree:
@@ -137,14 +149,15 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 
 def values_in(tree: Any) -> tuple[Any, ...]:
-    """The distinct Values among the leaves, in order."""
+    """Return the distinct Values among the leaves of `tree`, in order."""
     return tuple(dict.fromkeys(leaf for leaf in leaves(tree) if isinstance(leaf, Value)))
 
 
 def plain_of(proxies: Iterable[Any]) -> tuple[Any, ...]:
-    """With each wrapper replaced by the tensors that hold its elements. None stays."""
+    """Return `proxies` with each wrapper replaced by the plain tensors inside it. An item that is None is kept."""
     return tuple(part for proxy in proxies for part in (proxy.plain if proxy else [None]))
 
 
 def storages_of(values: Iterable[Any]) -> set[Storage]:
+    """Return the storages of the proxies among `values`, including those of wrapped tensors."""
     return {storage for value in values if isinstance(value, Proxy) for storage in value.storages}

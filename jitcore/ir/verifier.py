@@ -1,4 +1,4 @@
-"""What must hold of every trace, whichever pass made it."""
+"""Checks the invariants that every trace must keep, whichever pass made it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from jitcore.ir.trace import Kind, Node, Trace
 from jitcore.ir.values import Proxy, Storage, Value
 
 
-def _fresh_result(node: Node) -> str | None:
+def _computation_fault(node: Node) -> str | None:
+    """Return what is wrong with the node of a pointwise or reduction primitive, or None."""
     out = node.result
     dtype, device, shape, _ = prims.infer(prims.short_name(node.op), node.args)
     if (out.dtype, out.device, out.shape) != (dtype, device, shape):
@@ -21,27 +22,30 @@ def _fresh_result(node: Node) -> str | None:
     return "mixes dtypes" if len({arg.dtype for arg in operands if isinstance(arg, Proxy)}) > 1 else None
 
 
-def _view(node: Node) -> str | None:
+def _view_fault(node: Node) -> str | None:
+    """Return what is wrong with the node of a view, or None."""
     (base, shape, strides, shift), out = node.args, node.result
     expected = (base.storage, base.dtype, shape, strides, base.offset + shift)
     return None if (out.storage, out.dtype, *out.layout, out.offset) == expected else "does not describe its result"
 
 
-def _write(node: Node) -> str | None:
+def _write_fault(node: Node) -> str | None:
+    """Return what is wrong with the node of a write, or None."""
     destination, source = node.args
     fits = layout.broadcast_shape(destination.shape, source.shape) == destination.shape
     return None if fits and source.dtype is destination.dtype and node.writes == (destination,) else "is a bad write"
 
 
 _RULES: dict[Kind, Callable[[Node], str | None]] = {
-    Kind.POINTWISE: _fresh_result,
-    Kind.REDUCTION: _fresh_result,
-    Kind.VIEW: _view,
-    Kind.WRITE: _write,
+    Kind.POINTWISE: _computation_fault,
+    Kind.REDUCTION: _computation_fault,
+    Kind.VIEW: _view_fault,
+    Kind.WRITE: _write_fault,
 }
 
 
 def _faults(trace: Trace) -> Iterator[str]:
+    """Yield a message for each breach of SSA form or of a primitive's rule, in a trace and its nested traces."""
     live: set[Value] = set()
     names: set[str] = set()
 
@@ -68,7 +72,11 @@ def _faults(trace: Trace) -> Iterator[str]:
 
 
 def _versions_read(trace: Trace) -> dict[tuple[str, Storage], set[int]]:
-    """For each value, how many writes to each input's storage came before the node that computes it."""
+    """Return which version of each input's storage each value is computed from.
+
+    A version is the number of earlier writes to the storage. A key is a value's name and a storage that its node reads.
+    The name "the caller" stands for the end of the trace.
+    """
     external = {value.storage for value in trace.inputs if isinstance(value, Proxy)}
     counts: dict[Storage, int] = dict.fromkeys(external, 0)
     seen: dict[tuple[str, Storage], set[int]] = {}
@@ -90,18 +98,29 @@ def _versions_read(trace: Trace) -> dict[tuple[str, Storage], set[int]]:
     return seen | {("the caller", storage): {count} for storage, count in counts.items()}
 
 
+def _changes(before: Trace, after: Trace) -> Iterator[str]:
+    """Yield a message for each change that a pass made to the results' layouts or to the order of reads and writes."""
+    for old, new in zip(before.outputs, after.outputs):
+        if isinstance(old, Proxy) and (
+            not isinstance(new, Proxy) or (old.dtype, old.layout) != (new.dtype, new.layout)
+        ):
+            yield f"the result {old} changed its dtype or layout"
+    if len(before.outputs) != len(after.outputs):
+        yield "the number of results changed"
+    versions_after = _versions_read(after)
+    for (reader, storage), versions in _versions_read(before).items():
+        if versions_after.get((reader, storage), versions) != versions:
+            yield f"{reader} sees other writes than before"
+
+
 def verify(trace: Trace, before: Trace | None = None) -> None:
-    """Check SSA form and layouts. Given the pass's input, check too that it kept results and the order of writes."""
+    """Raise `InvalidTrace` unless a trace is in SSA form and its layouts are consistent.
+
+    Given `before`, the input of the pass that made the trace, also check that the pass kept the dtypes and layouts of
+    the results and the order of reads and writes.
+    """
     faults = list(_faults(trace))
     if before is not None:
-        for old, new in zip(before.outputs, trace.outputs):
-            if isinstance(old, Proxy) and (
-                not isinstance(new, Proxy) or (old.dtype, old.layout) != (new.dtype, new.layout)
-            ):
-                faults.append(f"the result {old} changed its dtype or layout")
-        if len(before.outputs) != len(trace.outputs):
-            faults.append("the number of results changed")
-        was, now = _versions_read(before), _versions_read(trace)
-        faults += [f"{key[0]} sees other writes than before" for key in was if now.get(key, was[key]) != was[key]]
+        faults += _changes(before, trace)
     if faults:
         raise InvalidTrace(f"after pass {trace.stage!r}: {faults[0]}")

@@ -1,4 +1,4 @@
-"""Tensor subclasses that are a wrapper around other tensors, by the `__tensor_flatten__` protocol."""
+"""Takes apart and rebuilds wrapper subclasses: tensors that wrap others by the `__tensor_flatten__` protocol."""
 
 from __future__ import annotations
 
@@ -11,40 +11,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitcore._torch import wrappers
 from jitcore.ir.values import leaves
 
-_MAX_DEPTH = 6
+is_mesh, is_pending, is_placement = wrappers.is_mesh, wrappers.is_pending, wrappers.is_placement
+
+_MAX_DEPTH = 6  # `freeze` compares objects that are nested more deeply by identity
+# `freeze` does not look at the attributes of instances of these types.
 _WITHOUT_STATE = (type, types.ModuleType, types.FunctionType, enum.Enum, Tensor)
 
 
-def _is_distributed(obj: Any, name: str) -> bool:
-    """By name, since importing `torch.distributed.tensor` takes a second."""
-    return any(cls.__name__ == name and cls.__module__.startswith("torch.") for cls in type(obj).__mro__)
-
-
 def is_wrapper(tensor: Any) -> bool:
+    """Return whether the class of `tensor` implements the protocol of wrapper subclasses."""
     return hasattr(type(tensor), "__tensor_flatten__") and hasattr(type(tensor), "__tensor_unflatten__")
 
 
-def is_pending(tensor: Any) -> bool:
-    """The result of a collective that may still be under way. Compiled code waits, and gives a plain tensor."""
-    return type(tensor).__name__ == "AsyncCollectiveTensor"
-
-
-def is_mesh(obj: Any) -> bool:
-    return _is_distributed(obj, "DeviceMesh")
-
-
-def is_placement(obj: Any) -> bool:
-    return type(obj).__module__.startswith(("torch.distributed.t", "torch._C._distributed")) and _is_distributed(
-        obj, "Placement"
-    )
-
-
 def freeze(obj: Any, depth: int = 0) -> Any:
-    """Something that equals an earlier result only if `obj` has the state that it had then."""
+    """Return a snapshot of the state of `obj`. Two snapshots are equal only if the state was the same both times."""
     if is_mesh(obj):
-        return obj, tuple(getattr(obj, "_dim_group_names", ()))
+        return obj, wrappers.group_names(obj)
     if isinstance(obj, (Tensor, torch.SymInt)) or depth > _MAX_DEPTH:
         return id(obj)
     if isinstance(obj, (tuple, list, dict)):
@@ -58,20 +43,25 @@ def freeze(obj: Any, depth: int = 0) -> Any:
 
 
 class Wrapping:
-    """How to make such a wrapper again around other tensors. Equal ones differ only in sizes."""
+    """A recipe that rebuilds a wrapper subclass around other inner tensors when it is called.
+
+    Two recipes are equal if their wrappers have the same class and context, whatever their sizes are.
+    """
 
     def __init__(self, tensor: Any) -> None:
         names, context = tensor.__tensor_flatten__()
         self.cls, self.pending = type(tensor), is_pending(tensor)
+        # The attributes that flattening lists: the names of those that are tensors, and the values of the others.
         self.names = tuple(name for name in names if isinstance(getattr(tensor, name), Tensor))
         self.others = {name: getattr(tensor, name) for name in names if name not in self.names}
-        self.context, self.distributed = context, _is_distributed(tensor, "DTensor")
-        # A DTensor's context holds its sizes, which unflattening replaces, and which it cannot hash as symbols.
+        self.context, self.distributed = context, wrappers.is_dtensor(tensor)
+        # A DTensor's context holds its sizes, which unflattening replaces and which cannot be hashed when they are
+        # symbolic. Its mesh and placements are compared instead.
         self.placements = tensor.placements if self.distributed else ()
         state = (tensor.device_mesh, self.placements) if self.distributed else (context, self.others)
         self.key = self.cls, self.names, freeze(state)
-        self.complete = True  # the context says all that there is to know of such a tensor
-        # Above autograd, it could pass gradients to what it wraps.
+        self.complete = True  # whether a rebuilt wrapper has all the attributes of the original; see `keep`
+        # `__torch_function__` runs above autograd, so an override could send gradients to the inner tensors.
         overrides = isinstance(self.cls.__torch_function__, types.MethodType)
         self.differentiates_inside = overrides and any(getattr(tensor, name).requires_grad for name in self.names)
 
@@ -82,19 +72,23 @@ class Wrapping:
         return hash(self.key[:2])
 
     def keep(self, tensor: Tensor) -> Wrapping:
-        """For a trace: safe from later changes to the tensor, and knowing whether it can make one just like it."""
+        """Prepare this recipe to be stored in a trace, and return it.
+
+        This copies the context, so that later changes to `tensor` do not reach it, and sets `complete` by rebuilding
+        `tensor` and comparing the attributes.
+        """
         self.context = _copied(self.context)
         if not (self.distributed or self.pending):
             try:
-                self.complete = attributes(self(tensor.shape, tensor.stride(), *inner_tensors(tensor))) == attributes(
-                    tensor
-                )
+                rebuilt = self(tensor.shape, tensor.stride(), *inner_tensors(tensor))
+                self.complete = attributes(rebuilt) == attributes(tensor)
             except Exception:
                 self.complete = False
         return self
 
     def __call__(self, shape: Any, strides: Any, *inner: Tensor) -> Tensor:
-        if self.pending:
+        """Return a wrapper with this shape and strides around `inner`. It does not require grad."""
+        if self.pending:  # compiled code has waited for the collective, so it gives a plain tensor
             return inner[0].detach()
         parts = dict(zip(self.names, inner)) | self.others
         made = self.cls.__tensor_unflatten__(parts, _copied(self.context), torch.Size(shape), tuple(strides))
@@ -102,19 +96,19 @@ class Wrapping:
 
 
 def attributes(tensor: Tensor) -> Any:
-    """Those of a wrapper's own, other than tensors and the marks that torch leaves on any."""
-    own = (item for item in vars(tensor).items() if not item[0].startswith(("_is_param", "_dynamo")))
+    """Return a snapshot of a wrapper's class and attributes, except tensors and the markers that torch sets."""
+    own = (item for item in vars(tensor).items() if not wrappers.is_marker_attribute(item[0]))
     return type(tensor), freeze({name: value for name, value in own if not isinstance(value, Tensor)})
 
 
 def state(tensor: Tensor) -> Any:
-    """Changes if an op changes a wrapper in place, other than by writing to its elements."""
-    wrappers = (part for part in family(tensor) if is_wrapper(part) and not is_pending(part))
-    return [(Wrapping(w).key, attributes(w), [id(part) for part in inner_tensors(w)]) for w in wrappers]
+    """Return a snapshot that changes when an op modifies a wrapper in place, other than by writing its elements."""
+    members = (part for part in family(tensor) if is_wrapper(part) and not is_pending(part))
+    return [(Wrapping(w).key, attributes(w), [id(part) for part in inner_tensors(w)]) for w in members]
 
 
 def snapshot(tensor: Tensor) -> Callable[[], None]:
-    """A function that gives a wrapper back the attributes that it has now."""
+    """Return a function that restores the current attributes of a wrapper and of every tensor inside it."""
     kept = [(vars(w), {name: _copied(value) for name, value in vars(w).items()}) for w in family(tensor)]
 
     def restore() -> None:
@@ -126,36 +120,41 @@ def snapshot(tensor: Tensor) -> Callable[[], None]:
 
 
 def _copied(value: Any) -> Any:
+    """Return a deep copy of a list, dict or set, and any other object itself."""
     return copy.deepcopy(value) if isinstance(value, (list, dict, set)) else value
 
 
 def unwrap(tensor: Any, name: str) -> Tensor:
+    """Return the inner tensor that a wrapper holds in the attribute `name`."""
     return getattr(tensor, name)
 
 
 def wait(tensor: Any) -> Tensor:
-    return tensor.trigger_wait() if is_pending(tensor) else tensor.detach()
+    """Return a collective's result as a plain tensor, waiting for it if it is still under way."""
+    return wrappers.wait_for_result(tensor) if is_pending(tensor) else tensor.detach()
 
 
 def inner_tensors(tensor: Any) -> list[Tensor]:
+    """Return the tensors that a wrapper wraps directly. Any other object has none."""
     if not is_wrapper(tensor):
         return []
     return [part for name in tensor.__tensor_flatten__()[0] if isinstance(part := getattr(tensor, name), Tensor)]
 
 
 def family(tensor: Tensor) -> Iterator[Tensor]:
-    """A tensor and all that it wraps."""
+    """Yield a tensor, followed by every tensor that it wraps at any depth."""
     yield tensor
     for part in inner_tensors(tensor):
         yield from family(part)
 
 
 def plain_tensors(tensor: Tensor) -> list[Tensor]:
+    """Return the members of a tensor's `family` that are not wrappers."""
     return [part for part in family(tensor) if not is_wrapper(part)]
 
 
 def is_portable(recipe: Wrapping) -> bool:
-    """Whether a context that was made among fake tensors will do for real ones."""
-    if recipe.distributed:  # a placement for embeddings holds a mask
-        return not any(hasattr(placement, "mask_buffer") for placement in recipe.placements)
+    """Return whether a recipe that was made from fake tensors holds nothing fake, and so can wrap real tensors."""
+    if recipe.distributed:
+        return not any(map(wrappers.holds_mask, recipe.placements))
     return not any(isinstance(leaf, (Tensor, torch.SymInt)) for leaf in leaves((recipe.context, recipe.others)))
