@@ -1,4 +1,4 @@
-"""Exception state and tracebacks as CPython would have left them."""
+"""Keeps the exception state and tracebacks of interpreted code as CPython would have left them."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from functools import lru_cache
 from types import CodeType, FunctionType, TracebackType
 from typing import Any
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
-# Sets what `sys.exception()` reports and what a new exception gets as its context.
+# Sets the exception that this thread is handling: what `sys.exception()` reports, and what a new exception gets as its
+# context. Python code has no way to set that for longer than an `except` block, so this calls CPython's public C API.
 set_handled: Callable[[BaseException | None], None] = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
     ("PyErr_SetHandledException", ctypes.pythonapi)
 )
@@ -20,24 +21,28 @@ set_handled: Callable[[BaseException | None], None] = ctypes.PYFUNCTYPE(None, ct
 
 @lru_cache(maxsize=4096)
 def _relocated(file: str, line: int, name: str) -> CodeType:
+    """Return the code of a function that calls its first argument, and claims to be at the given place."""
     code = eval(compile("lambda fn, /, *args, **kwargs: fn(*args, **kwargs)", file, "eval", dont_inherit=True)).__code__
-    # One line and no columns for each run of up to eight code units.
+    # Each two-byte entry of the line table covers up to eight code units, and gives them the first line and no columns.
     units = len(code.co_code) // 2
     table = b"".join(bytes((0xE8 | min(units - start, 8) - 1, 0)) for start in range(0, units, 8))
     return code.replace(co_filename=file, co_firstlineno=line, co_name=name, co_qualname=name, co_linetable=table)
 
 
 def caller_at(file: str, line: int, name: str, namespace: dict[str, Any]) -> Callable[..., Any]:
-    """A function that calls its first argument from a real frame on the given line."""
+    """Return a function that calls its first argument from a real frame with the given file, line, name and globals."""
     return FunctionType(_relocated(file, line, name), namespace)
 
 
-def blame(error: BaseException, caller: Callable[..., Any] | None, *, again: bool = False) -> None:
-    """Replace jitcore's frames at the head of a traceback with one for `caller`'s line."""
+def blame(error: BaseException, caller: Callable[..., Any] | None, *, reraised: bool = False) -> None:
+    """Replace jitcore's frames at the head of an error's traceback with one frame for the line of `caller`.
+
+    `caller` comes from `caller_at`. No frame is added if it is None, or if the error is only being `reraised`.
+    """
     rest = error.__traceback__
-    while rest is not None and rest.tb_frame.f_code.co_filename.startswith(_OURS):
+    while rest is not None and rest.tb_frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         rest = rest.tb_next
-    if caller is not None and not again:
+    if caller is not None and not reraised:
         frame = caller(sys._getframe)
         if rest is None or rest.tb_frame.f_code is not frame.f_code:
             rest = TracebackType(rest, frame, frame.f_lasti, frame.f_code.co_firstlineno)
@@ -45,6 +50,7 @@ def blame(error: BaseException, caller: Callable[..., Any] | None, *, again: boo
 
 
 def matches(error: BaseException, expected: Any) -> bool:
+    """Return whether an `except` clause for `expected`, a class or a tuple of classes, catches `error`."""
     classes = expected if isinstance(expected, tuple) else (expected,)
     if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in classes):
         raise TypeError("catching classes that do not inherit from BaseException is not allowed")
@@ -52,7 +58,7 @@ def matches(error: BaseException, expected: Any) -> bool:
 
 
 def split_group(error: BaseException | None, expected: Any) -> tuple[Any, Any]:
-    """What an `except*` clause takes, and what it leaves."""
+    """Return the part of `error` that an `except*` clause matches, and the rest. Either may be None."""
     if error is None:
         return None, None
     if matches(ExceptionGroup("", [Exception()]), expected) and not matches(Exception(), expected):
@@ -63,19 +69,30 @@ def split_group(error: BaseException | None, expected: Any) -> tuple[Any, Any]:
 
 
 def _members(error: BaseException) -> list[BaseException]:
-    return (
-        [m for inner in error.exceptions for m in _members(inner)] if isinstance(error, BaseExceptionGroup) else [error]
-    )
+    """Return the exceptions in a group at any depth, without the groups themselves."""
+    if isinstance(error, BaseExceptionGroup):
+        return [member for inner in error.exceptions for member in _members(inner)]
+    return [error]
+
+
+def _is_part_of(error: BaseException, member_ids: set[int]) -> bool:
+    """Return whether `error` is a group that holds only exceptions with these ids."""
+    return isinstance(error, BaseExceptionGroup) and all(id(member) in member_ids for member in _members(error))
 
 
 def merge_group(original: BaseException, outcomes: list[BaseException | None]) -> BaseException | None:
-    """What leaves a `try` with `except*` clauses, given what they raised and left."""
+    """Return the exception that propagates from a `try` statement with `except*` clauses, or None.
+
+    `original` is the exception that the body raised. `outcomes` holds what each clause raised, and the unmatched rest.
+    """
     errors = [error for error in outcomes if error is not None]
     if not isinstance(original, BaseExceptionGroup):
         return errors[0] if errors else None
     known = {id(member) for member in _members(original)}
-    new = [e for e in errors if not isinstance(e, BaseExceptionGroup) or any(id(m) not in known for m in _members(e))]
+    new = [e for e in errors if not _is_part_of(e, known)]
     kept = {id(member) for error in errors if error not in new for member in _members(error)}
     rest = original.subgroup(lambda error: id(error) in kept)
     errors = new if rest is None else [*new, rest]
-    return BaseExceptionGroup("", errors) if len(errors) > 1 else errors[0] if errors else None
+    if len(errors) > 1:
+        return BaseExceptionGroup("", errors)
+    return errors[0] if errors else None

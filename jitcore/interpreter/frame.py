@@ -1,12 +1,11 @@
-"""The state of one activation of a function."""
+"""The state of one call of an interpreted function, and the signals by which instructions leave it."""
 
 from __future__ import annotations
 
 from types import CellType, FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from jitcore.interpreter.code import DecodedCode
+from jitcore.interpreter.instructions import DecodedCode
 
 
 class _Missing:
@@ -14,66 +13,71 @@ class _Missing:
         return "MISSING"
 
 
-# No value: an unbound variable, an absent key, CPython's NULL on the stack.
+# Stands for the absence of a value: an unbound variable, a missing key, or CPython's NULL on the stack.
 MISSING: Any = _Missing()
 
 
 class Exit(NamedTuple):
-    """How an instruction leaves its frame."""
+    """The signal by which an instruction returns or yields a value."""
 
     value: Any
-    returned: bool  # or else yielded
+    returned: bool  # False for a yield
 
 
 class Reraise(NamedTuple):
-    """Unwind with an exception whose traceback and context are already right."""
+    """The signal by which an instruction raises an exception again, leaving its traceback and context as they are."""
 
     error: BaseException
 
 
 class Thrown(NamedTuple):
-    """Stands in for the value sent to a delegating generator when an exception is thrown into it."""
+    """A stand-in for the sent value when an exception is thrown into a generator that is suspended in `yield from`."""
 
     error: BaseException
 
 
 class Frame:
-    __slots__ = ("builtins", "function", "globals", "handled", "keywords", "names", "pc", "program", "slots", "stack")
+    """The variables, value stack and position of one call of an interpreted function."""
 
-    def __init__(self, function: FunctionType, program: DecodedCode, arguments: tuple[Any, ...]) -> None:
+    __slots__ = ("builtins", "code", "function", "globals", "handled", "keywords", "names", "pc", "slots", "stack")
+
+    def __init__(self, function: FunctionType, code: DecodedCode, arguments: tuple[Any, ...]) -> None:
         self.function = function
-        self.program = program
+        self.code = code
         self.globals = function.__globals__
         self.builtins: dict[str, Any] = function.__builtins__
-        self.slots = [*arguments, *[MISSING] * (len(program.variables) - len(arguments))]
+        self.slots = [*arguments, *[MISSING] * (len(code.variables) - len(arguments))]
         self.stack: list[Any] = []
-        self.pc = 0  # the next instruction
-        self.keywords: tuple[str, ...] = ()
-        self.handled: BaseException | None = None
+        self.pc = 0  # the index of the next instruction
+        self.keywords: tuple[str, ...] = ()  # the keyword names for the next CALL, before Python 3.13
+        self.handled: BaseException | None = None  # the exception that this frame is handling
         self.names: Any = None  # the namespace of a class body
 
     @property
     def line(self) -> int:
-        return self.program.instructions[max(self.pc - 1, 0)].line
+        """Return the source line of the instruction that is running."""
+        return self.code.instructions[max(self.pc - 1, 0)].line
 
     def pop_many(self, count: int) -> list[Any]:
+        """Remove the top `count` values from the stack, and return them with the deepest first."""
         start = len(self.stack) - count
         values = self.stack[start:]
         del self.stack[start:]
         return values
 
     def cell(self, slot: int) -> CellType | None:
-        """The cell in a slot, if its variable lives in one."""
+        """Return the cell in a slot, or None if the slot's variable does not live in a cell."""
         value = self.slots[slot]
-        return value if slot in self.program.cell_slots and type(value) is CellType else None
+        return value if slot in self.code.cell_slots and type(value) is CellType else None
 
     def may_catch(self) -> bool:
-        """Whether an exception raised now would reach an `except` or `finally` clause of this frame."""
-        instructions = self.program.instructions
+        """Return whether an exception raised now would reach an `except` or `finally` clause of this frame."""
+        instructions = self.code.instructions
         handler = instructions[self.pc - 1].handler
         while handler is not None:
-            first, second = (step.name for step in (instructions[handler.target : handler.target + 2] * 2)[:2])
-            if first == "PUSH_EXC_INFO" and second != "WITH_EXCEPT_START":
+            # A clause and the exit of a `with` block both start with PUSH_EXC_INFO. Other handlers only clean up.
+            starts_clause = instructions[handler.target].name == "PUSH_EXC_INFO"
+            if starts_clause and instructions[handler.target + 1].name != "WITH_EXCEPT_START":
                 return True
             handler = instructions[handler.target].handler
         return False

@@ -1,23 +1,18 @@
-"""The tests of a `match` statement."""
+"""The mapping and class patterns of a `match` statement."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jitcore.interpreter.frame import MISSING
+from jitcore.interpreter.hooks import Hooks, has_flag
 
-if TYPE_CHECKING:
-    from jitcore.interpreter.machine import Interpreter
-
-# Bits of a type's flags.
+# Bits of a type's flags. A class such as `int` "matches itself": its one positional sub-pattern gets the whole subject.
 SEQUENCE, MAPPING, _MATCHES_ITSELF = 1 << 5, 1 << 6, 1 << 22
 
 
-def has_flag(cls: type, flag: int) -> bool:
-    return bool(cls.__flags__ & flag)
-
-
-def match_keys(vm: Interpreter, subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def match_keys(vm: Hooks, subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Return the subject's value for each key of a mapping pattern, or None if a key is missing."""
     values = []
     for position, key in enumerate(keys):
         if key in keys[:position]:
@@ -28,7 +23,11 @@ def match_keys(vm: Interpreter, subject: Any, keys: tuple[Any, ...]) -> tuple[An
     return tuple(values)
 
 
-def match_class(vm: Interpreter, count: int, subject: Any, cls: Any, named: tuple[str, ...]) -> tuple[Any, ...] | None:
+def match_class(vm: Hooks, count: int, subject: Any, cls: Any, named: tuple[str, ...]) -> tuple[Any, ...] | None:
+    """Return the values for the sub-patterns of a class pattern, or None if the subject does not match.
+
+    The pattern has `count` positional sub-patterns, followed by one for each attribute in `named`.
+    """
     if not isinstance(cls, type):
         raise TypeError("called match pattern must be a class")
     if not vm.call(isinstance, subject, cls):
