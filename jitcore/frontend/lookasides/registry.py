@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Concatenate, NamedTuple, TypeVar
 
-from jitcore.frontend.lookasides.context import PythonContext
+from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 
 # A handler is called as `handler(rec, fn, *args, **kwargs)`.
-Handler = Callable[..., Any]
-H = TypeVar("H", bound=Handler)
+Handler = Callable[Concatenate[TensorContext, Any, ...], Any]
+H = TypeVar("H", bound=Callable[..., Any])
 
 
 class _Family(NamedTuple):
