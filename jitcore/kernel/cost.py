@@ -1,55 +1,83 @@
-"""What a kernel costs, in bytes of memory traffic: the measure by which fusion decides."""
+"""Estimates what a kernel costs, in bytes of memory traffic. Fusion merges kernels only if the cost does not rise.
+
+Arithmetic is taken to be free. A launch is charged as the bytes that could have moved in its time. Scattered accesses,
+a second pass over long rows and idle processors are charged as extra bytes too.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from jitcore.ir.sizes import hint
 from jitcore.ir.values import Proxy
+from jitcore.kernel.index import Variable
 from jitcore.kernel.iteration_space import ROW_IN_REGISTERS, IterationSpace, fastest_term, tiled
 from jitcore.kernel.loops import Access
 from jitcore.kernel.machines import Machine
 
-
-def _bytes(access: Access, points: int) -> int:
-    return min(access.index.distinct(), points) * access.tensor.dtype.itemsize
-
-
-def _programs(space: IterationSpace, by_columns: bool) -> int:
-    if space.r.size == 1:
-        return hint(space.x.size) // 256
-    return hint(space.x.size) // (space.group or (32 if by_columns else 1))
-
-
-def _loaded_again(space: IterationSpace) -> set[Proxy]:
-    """The tensors that both a reduction and a user of its result load."""
-    loads = {loop: {access.tensor for access in loop.accesses[:-1]} for loop in space.assignments}
-    pairs = ((first, later) for first in loads for later in loads if first.reduced)
-    return {
-        t for first, later in pairs if first.accesses[-1].tensor in loads[later] for t in loads[first] & loads[later]
-    }
+_LONG_ROW = 256  # from this many elements on, a block of a row reduction lies within one row
+_ROWS_BY_COLUMNS = 32  # how many rows a program takes when memory is contiguous along `x`
+_BANDWIDTH_SHARES = 4  # one processor can draw this many times its share of the bandwidth
 
 
 def cost(space: IterationSpace, machine: Machine) -> float:
+    """Return the estimated cost of running the loops of an iteration space as one kernel."""
     reduces, space = space.r.size != 1, tiled(space)
-    x, r = space.x, space.r
-    rows, extent = hint(x.size), hint(r.size)
-    accesses = {(a.tensor, a.index): a for a in space.accesses}.values()
-    main = fastest_term(max(accesses, key=lambda access: _bytes(access, rows * extent)).index)
-    by_columns = main is not None and main.base == x
-    # A block spans both axes, unless it is one long row.
-    axes = (r,) if reduces and not by_columns and extent >= 256 else (x, r)
-    total = 0
+    accesses = {(access.tensor, access.index): access for access in space.accesses}.values()
+    fastest = fastest_term(max(accesses, key=lambda access: _bytes(access, space)).index)
+    by_columns = fastest is not None and fastest.base == space.x
+    within_a_row = reduces and not by_columns and hint(space.r.size) >= _LONG_ROW
+    block_axes = (space.r,) if within_a_row else (space.x, space.r)
+    total = _bytes_reread(accesses, space, machine)
     for access in accesses:
-        size, digit = _bytes(access, rows * extent), fastest_term(access.index)
-        along_row = r in access.index.variables() or r.size == 1
-        scattered = (
-            digit is not None and along_row and digit.base in (x, r) and (digit.divisor != 1 or digit.base not in axes)
-        )
+        size = _bytes(access, space)
+        # A scattered access fetches a whole sector for each element.
+        scattered = _is_scattered(access, space, block_axes)
         total += size * machine.sector // access.tensor.dtype.itemsize if scattered else size
-    # A row too long for registers is loaded again after its reduction, and the rows in flight may not fit in cache.
-    again = _loaded_again(space) if extent > ROW_IN_REGISTERS else set()
-    reread = sum(_bytes(a, rows * extent) for a in accesses if a.tensor in again and r in a.index.variables())
-    if reread // rows * min(rows, machine.resident * machine.processors) > machine.cache:
-        total += reread
-    filled = min(1.0, max(_programs(space, by_columns), 1) / machine.processors) if reduces else 1.0
-    # One processor can draw several times its share of the bandwidth.
-    return machine.launch + total / min(1.0, 4 * filled)
+    occupancy = _occupancy(space, machine, by_columns) if reduces else 1.0
+    return machine.launch + total / min(1.0, _BANDWIDTH_SHARES * occupancy)
+
+
+def _bytes(access: Access, space: IterationSpace) -> int:
+    """Return the distinct bytes that an access touches."""
+    points = hint(space.x.size) * hint(space.r.size)
+    return min(access.index.distinct(), points) * access.tensor.dtype.itemsize
+
+
+def _is_scattered(access: Access, space: IterationSpace, block_axes: tuple[Variable, ...]) -> bool:
+    """Return whether the direction in which an access is contiguous is not one along which a block extends."""
+    fastest = fastest_term(access.index)
+    if fastest is None or fastest.base not in (space.x, space.r):
+        return False
+    once_a_row = space.r.size != 1 and space.r not in access.index.variables()
+    return not once_a_row and (fastest.divisor != 1 or fastest.base not in block_axes)
+
+
+def _bytes_reread(accesses: Collection[Access], space: IterationSpace, machine: Machine) -> int:
+    """Return the bytes that come from memory a second time after a reduction.
+
+    A row that is too long for registers is loaded again. That is free only if all the rows in flight fit in the cache.
+    """
+    if hint(space.r.size) <= ROW_IN_REGISTERS:
+        return 0
+    rows, again = hint(space.x.size), _loaded_again(space)
+    reread = sum(_bytes(a, space) for a in accesses if a.tensor in again and space.r in a.index.variables())
+    rows_in_flight = min(rows, machine.resident * machine.processors)
+    return reread if reread // rows * rows_in_flight > machine.cache else 0
+
+
+def _loaded_again(space: IterationSpace) -> set[Proxy]:
+    """Return the tensors that are loaded both by a reduction and by a loop that reads the reduction's result."""
+    loads = {loop: {access.tensor for access in loop.loads} for loop in space.assignments}
+    again: set[Proxy] = set()
+    for reduction in (loop for loop in loads if loop.reduced):
+        for loaded in loads.values():
+            if reduction.store.tensor in loaded:
+                again |= loads[reduction] & loaded
+    return again
+
+
+def _occupancy(space: IterationSpace, machine: Machine, by_columns: bool) -> float:
+    """Return the fraction of the processors that get a program of a kernel that reduces."""
+    programs = hint(space.x.size) // (space.group or (_ROWS_BY_COLUMNS if by_columns else 1))
+    return min(1.0, max(programs, 1) / machine.processors)

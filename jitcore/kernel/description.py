@@ -1,4 +1,13 @@
-"""The description of a kernel that code generators work from: iteration spaces, and stores of scalar expressions."""
+"""The description of a kernel, which executors generate their code from.
+
+A `Kernel` is one launch. It consists of one or more subkernels, and each `SubKernel` is an iteration space with a list
+of stores. The loops are gone by now: where one loop loaded what another had stored, the stored expression has taken the
+place of the load. For `t` of shape [6, 8], `t - t.sum(-1, keepdim=True)` is one subkernel with one store:
+
+    out[8*x + r] = sub(v, sum(v))    where v = load(t, 8*x + r)
+
+The description does not say how large a block is or how a row is traversed. Each executor chooses that.
+"""
 
 from __future__ import annotations
 
@@ -18,24 +27,30 @@ from jitcore.ir.trace import Trace
 from jitcore.ir.values import Proxy, map_leaves
 from jitcore.kernel import index as indices
 from jitcore.kernel.index import Index, Variable
-from jitcore.kernel.iteration_space import IterationSpace, fastest_term, tiled
+from jitcore.kernel.iteration_space import Assignment, IterationSpace, fastest_term, tiled
 from jitcore.kernel.machines import Machine
-from jitcore.kernel.scalars import REDUCTIONS, Scalar, Scalars, in_order
+from jitcore.kernel.scalars import REDUCTIONS, Scalar, ScalarTable, in_order
+
+_StoredValues = dict[tuple[Proxy, Index], Scalar]  # what the loops so far have stored, by tensor and index
 
 
 @dataclass(frozen=True, eq=False)
 class Store:
+    """A store of the expression `value` to the element of `tensor` at `index`."""
+
     tensor: Proxy
     index: Index
     value: Scalar
-    per_group: bool = False
+    per_group: bool = False  # it is made once for a group of rows, after the last of them
 
 
 @dataclass(eq=False)
 class SubKernel:
-    """Each `x` is independent of the others, and reductions run over `r`. Loads see memory as it was at the launch.
+    """One iteration space of a kernel, and the stores that are made at its points.
 
-    With a `group`, one program takes that many consecutive rows, and stores its sums across them at `p`, its number.
+    Each row `x` is independent of the others, and reductions run over `r`. Loads see memory as it was at the launch.
+    If `group` is not 0, one program takes that many consecutive rows. It stores its sums across them at indices in
+    the variable `p`, which is the number of the group.
     """
 
     x: Variable
@@ -45,6 +60,7 @@ class SubKernel:
 
     @cached_property
     def scalars(self) -> list[Scalar]:
+        """Return every expression that the stores need, each after its operands."""
         return in_order(store.value for store in self.stores)
 
     @cached_property
@@ -53,13 +69,13 @@ class SubKernel:
 
     @cached_property
     def reduces(self) -> bool:
-        """Whether a row has to stay in one program: for a reduction, or for a store that is made once for the row."""
+        """Return whether a row has to stay in one program, because of a reduction or a store made once for the row."""
         once = self.r.size != 1 and any(self.r not in store.index.variables() for store in self.stores)
         return once or bool(self.group) or any(scalar.op in REDUCTIONS for scalar in self.scalars)
 
     @cached_property
     def depends(self) -> dict[Scalar, frozenset[Variable]]:
-        """Which of `x` and `r` each expression varies with."""
+        """Return, for each expression, which of `x` and `r` it varies with."""
         found: dict[Scalar, frozenset[Variable]] = {}
         for scalar in self.scalars:
             own = frozenset(scalar.index.variables() & {self.x, self.r}).union(*map(found.__getitem__, scalar.operands))
@@ -70,30 +86,31 @@ class SubKernel:
 
     @cached_property
     def by_columns(self) -> bool:
-        """Whether memory is contiguous along x rather than r, for the largest load."""
-        widest = max(self.loads, key=lambda load: load.index.distinct(), default=None)
-        digit = fastest_term(widest.index) if widest else None
-        return digit is not None and digit.base == self.x
+        """Return whether the largest load is contiguous along `x`, as it is when a matrix's columns are reduced."""
+        largest = max(self.loads, key=lambda load: load.index.distinct(), default=None)
+        fastest = fastest_term(largest.index) if largest else None
+        return fastest is not None and fastest.base == self.x
 
     @property
     def validates(self) -> bool:
+        """Return whether the subkernel checks indices that it reads from a tensor, and so may raise."""
         return any(scalar.op == "in_range" for scalar in self.scalars)
 
     def traffic(self, loads: Iterable[Scalar]) -> list[tuple[Proxy, int]]:
-        """How many distinct elements each load reads. For an indirect one it is an upper bound."""
+        """Return each load's tensor and how many distinct elements it reads. For an indirect load that is a bound."""
         points = {load: prod(hint(variable.size) for variable in self.depends[load]) for load in loads}
         return [(load.tensor, min(load.index.distinct(), count)) for load, count in points.items() if load.tensor]
 
 
 @dataclass(eq=False)
 class Kernel:
-    """One launch. Its sections are independent of each other."""
+    """One launch. It has several subkernels only after horizontal fusion, and they are independent of each other."""
 
     name: str
-    region: Trace  # the primitives that it stands for
+    region: Trace  # the primitives that were fused into the kernel
     subkernels: list[SubKernel]
-    machine: Machine  # what it was fused for, and is to be scheduled for
-    reuse: dict[Proxy, Proxy] = field(default_factory=dict)  # outputs that may take the memory of an input
+    machine: Machine  # the device that the kernel was fused for, and is to be scheduled for
+    reuse: dict[Proxy, Proxy] = field(default_factory=dict)  # for some outputs, the input whose memory they may take
 
     @property
     def device(self) -> torch.device:
@@ -101,11 +118,12 @@ class Kernel:
 
     @property
     def validates(self) -> bool:
+        """Return whether the kernel checks indices that it reads from a tensor, and so may raise."""
         return any(subkernel.validates for subkernel in self.subkernels)
 
     @cached_property
     def signature(self) -> str:
-        """A digest of what it computes. Kernels that differ only in the names of their values have the same."""
+        """Return a digest of what the kernel computes, which does not depend on the names of its values."""
         numbers: dict[Any, int] = {}
 
         def anonymous(leaf: Any) -> Any:
@@ -131,43 +149,56 @@ class Kernel:
 
 
 def distinct_bytes(accesses: Iterable[tuple[Proxy, int]]) -> int:
+    """Return the bytes in some pairs of a tensor and a count of elements. No tensor counts for more than its size."""
     counts: dict[Proxy, int] = defaultdict(int)
     for tensor, count in accesses:
         counts[tensor] += count
     return sum(min(count, layout.distinct_elements(*t.layout)) * t.dtype.itemsize for t, count in counts.items())
 
 
-def _subkernel(space: IterationSpace, visible: set[Proxy]) -> SubKernel:
-    scalars, x, group = Scalars(), space.x, space.group
-    memory: dict[tuple[Proxy, Index], Scalar] = {}  # what earlier loops stored, for later ones to take from registers
+def build_kernel(name: str, region: Trace, spaces: Sequence[IterationSpace], machine: Machine) -> Kernel:
+    """Return the kernel that runs the loops of some iteration spaces, which stand for the primitives of `region`."""
+    visible = {*region.inputs, *region.outputs}
+    subkernels = [_build_subkernel(tiled(space), visible) for space in spaces]
+    return Kernel(name, region, [subkernel for subkernel in subkernels if subkernel.stores], machine)
+
+
+def _build_subkernel(space: IterationSpace, visible: set[Proxy]) -> SubKernel:
+    """Return the subkernel of an iteration space. It stores only the `visible` tensors; others stay in registers."""
+    scalars = ScalarTable()
+    stored: _StoredValues = {}
     for loop in sorted(space.assignments, key=lambda loop: loop.position):
         assignment = dict(space.assignments[loop])
-        placed: dict[Scalar, Scalar] = {}
-        for scalar in in_order([loop.body]):
-            for variable in (v for v in scalar.index.variables() if v.source):
-                assignment[variable] = indices.of(variable._replace(source=placed[variable.source]))
-            index = scalar.index.substitute(assignment)
-            operands = () if scalar.index.terms else tuple(placed[operand] for operand in scalar.operands)
-            stored = memory.get((scalar.tensor, index)) if scalar.tensor else None
-            placed[scalar] = stored or scalars.make(
-                scalar.op, scalar.dtype, operands, scalar.tensor, index, scalar.value
-            )
-        value, target = placed[loop.body], loop.accesses[-1]
+        value = _rewrite_body(loop.body, assignment, stored, scalars)
         if loop.reduced:
-            value = scalars.make(
-                "across" if loop in space.across else prims.short_name(loop.node.op), value.dtype, (value,)
-            )
-        memory[target.tensor, target.index.substitute(assignment)] = value
-    late = {loop.accesses[-1].tensor for loop in space.across}
-    first_row = {x: indices.combine([indices.of(Variable("p", x.size // (group or 1)))], [group])}
-    stores = [
-        Store(t, i.substitute(first_row) if t in late else i, value, t in late)
-        for (t, i), value in memory.items()
-        if t in visible
-    ]
-    return SubKernel(x, space.r, stores, group)
+            reduction = "across" if loop in space.per_group else prims.short_name(loop.node.op)
+            value = scalars.make(reduction, value.dtype, (value,))
+        stored[loop.store.tensor, loop.store.index.substitute(assignment)] = value
+    group_number = Variable("p", space.x.size // (space.group or 1))
+    first_row = {space.x: indices.combine([indices.of(group_number)], [space.group])}
+    stores = []
+    for (tensor, index), value in stored.items():
+        if tensor in visible:
+            per_group = tensor in space.group_results
+            stores.append(Store(tensor, index.substitute(first_row) if per_group else index, value, per_group))
+    return SubKernel(space.x, space.r, stores, space.group)
 
 
-def build_kernel(name: str, region: Trace, spaces: Sequence[IterationSpace], machine: Machine) -> Kernel:
-    subkernels = [_subkernel(tiled(space), {*region.inputs, *region.outputs}) for space in spaces]
-    return Kernel(name, region, [subkernel for subkernel in subkernels if subkernel.stores], machine)
+def _rewrite_body(body: Scalar, assignment: Assignment, stored: _StoredValues, scalars: ScalarTable) -> Scalar:
+    """Return a loop's body in terms of `x` and `r`, with each load of an earlier store replaced by the stored value.
+
+    The body's indirect variables are added to `assignment`, since the expressions behind them are rewritten too.
+    """
+    rewritten: dict[Scalar, Scalar] = {}
+    for scalar in in_order([body]):
+        for variable in scalar.index.variables():
+            if variable.source:
+                assignment[variable] = indices.of(variable._replace(source=rewritten[variable.source]))
+        index = scalar.index.substitute(assignment)
+        if scalar.tensor and (scalar.tensor, index) in stored:
+            rewritten[scalar] = stored[scalar.tensor, index]
+            continue
+        # An expression with an index gets its operands from that index.
+        operands = () if scalar.index.terms else tuple(rewritten[operand] for operand in scalar.operands)
+        rewritten[scalar] = scalars.make(scalar.op, scalar.dtype, operands, scalar.tensor, index, scalar.value)
+    return rewritten[body]

@@ -12,11 +12,11 @@ from jitcore.ir.values import Storage
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A run of launches on one device."""
+    """A run of consecutive launches on one device, which is replayed as one CUDA graph."""
 
     body: Trace
     device: torch.device
-    kept: frozenset[Storage]  # of the results that the caller may keep; the others stay in the graph's pool
+    kept: frozenset[Storage]  # the storages of the results that the caller may keep; others stay in the graph's pool
 
 
 def is_supported(device: torch.device) -> bool:

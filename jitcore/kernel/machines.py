@@ -13,17 +13,17 @@ _THREADS_OF_A_PROGRAM = 512
 
 
 class Machine(NamedTuple):
-    """What fusion and scheduling need to know of a device."""
+    """The properties of a device that fusion and scheduling go by."""
 
     name: str
     processors: int  # a GPU's multiprocessors, or a CPU's cores
     resident: int  # how many programs each processor has in flight
-    sector: int  # the bytes that one access fetches
-    cache: int  # the bytes in which the rows in flight have to fit, to be read again for nothing
-    launch: int  # the bytes that move in the time of a launch
-    enough_programs: int  # a large reduction that would have fewer is done in two steps
+    sector: int  # the bytes that memory delivers for one access, however small
+    cache: int  # reading a row again is free if all the rows in flight fit in this many bytes
+    launch: int  # the cost of a launch, as the bytes that could move in that time
+    enough_programs: int  # a large reduction with fewer programs than this is done in two steps
     shared: int = 0  # the bytes of shared memory in a multiprocessor
-    capability: int = 0  # such as 90 for sm_90
+    capability: int = 0  # the compute capability, such as 90 for sm_90
 
 
 def _gpu(name: str, capability: int, processors: int, threads: int, l2: int, shared: int, bandwidth: float) -> Machine:
@@ -41,7 +41,7 @@ GPUS = (
     _gpu("L4", 89, 58, 1536, 48 << 20, 100 << 10, 0.3e12),
     _gpu("RTX 4090", 89, 128, 1536, 72 << 20, 100 << 10, 1.008e12),
 )
-# The same for any number of threads, so that results do not depend on it. Each core has 1 MiB of L2.
+# Every CPU is taken to have 16 cores with 1 MiB of L2 each, so that results do not depend on the number of threads.
 CPU = Machine("CPU", 16, 1, 64, 16 << 20, 128 << 10, 264)
 
 

@@ -1,4 +1,4 @@
-"""Scalar expressions: what a loop computes for one point of its iteration space."""
+"""Scalar expressions, which say what a loop or a kernel computes at one point of its iteration space."""
 
 from __future__ import annotations
 
@@ -18,14 +18,18 @@ _ORIGIN = Index()
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scalar:
-    """`op` is a primitive's name, or one of these.
+    """A node of a graph of expressions. Nodes compare by identity, and are made by a `ScalarTable`.
 
-    load      `tensor` at `index`
-    seed      the number in `tensor`, which is on the host
-    constant  `value`
+    `op` is the name of a primitive that is applied to `operands`, or one of these:
+
+    load      the element of `tensor` at `index`
+    seed      the random seed in `tensor`, which is on the host and is passed to the kernel by value
+    constant  the number `value`
     index     the value of `index`
-    inside    whether `index` lies in the range `value`
-    across    the sum of its operand over the rows of a group
+    inside    whether `index` lies in `range(*value)`
+    across    the sum of the operand over the rows of a group
+
+    The operands of an expression with an `index` are the expressions behind that index's indirect variables.
     """
 
     op: str
@@ -36,8 +40,8 @@ class Scalar:
     value: Any = None
 
 
-class Scalars:
-    """Makes each distinct expression once, so that shared work is found by identity."""
+class ScalarTable:
+    """Interns scalar expressions. Equal expressions become one object, so a kernel computes each of them once."""
 
     def __init__(self) -> None:
         self._made: dict[Any, Scalar] = {}
@@ -51,14 +55,16 @@ class Scalars:
         index: Index = _ORIGIN,
         value: Any = None,
     ) -> Scalar:
+        """Return the expression with these fields, and make it if it is new."""
         operands = operands or index.sources()
-        key = op, dtype, operands, tensor, index, repr(value)
+        key = op, dtype, operands, tensor, index, repr(value)  # by repr, since 1 == 1.0 and 0.0 == -0.0
         if key not in self._made:
             self._made[key] = Scalar(op, dtype, operands, tensor, index, value)
         return self._made[key]
 
 
 def identity(op: str, dtype: torch.dtype) -> float:
+    """Return the identity element of a reduction, which is the value that its accumulator starts from."""
     if op == "sum":
         return 0
     if dtype.is_floating_point:
@@ -67,7 +73,7 @@ def identity(op: str, dtype: torch.dtype) -> float:
 
 
 def in_order(roots: Iterable[Scalar], known: Container[Scalar] = ()) -> list[Scalar]:
-    """The expressions under `roots` that are not `known`, each after its operands."""
+    """Return `roots` and all that they need, each after its operands. The search stops at `known` expressions."""
     done: dict[Scalar, None] = {}
     stack = [root for root in roots if root not in known][::-1]
     while stack:
