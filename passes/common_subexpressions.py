@@ -1,4 +1,4 @@
-"""Computes each value once, where nobody could tell two results from one."""
+"""Removes each node that repeats an earlier one, unless the program could notice that two results have become one."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from jitcore.ir.values import Proxy, Storage, map_leaves
 
 
 def _key(node: Node, writes: Counter[Storage]) -> Any:
+    """Return a key that is equal for nodes that compute the same. `writes` counts the writes to each storage so far."""
+
     def identify(leaf: Any) -> Any:
         if isinstance(leaf, Proxy):
             return id(leaf), writes[leaf.storage]
@@ -20,6 +22,7 @@ def _key(node: Node, writes: Counter[Storage]) -> Any:
 
 
 def common_subexpressions(trace: Trace) -> Trace:
+    """Return the trace without repeated nodes. Their users read the results of the first such node."""
     written = trace.written()
     returned = {value.storage for value in trace.outputs if value is not None}
     saved = {value.storage for value in trace.saved}
@@ -28,10 +31,10 @@ def common_subexpressions(trace: Trace) -> Trace:
     writes: Counter[Storage] = Counter()
 
     def can_replace(node: Node, earlier: Node) -> bool:
-        if is_view(node):
+        if is_view(node):  # a view that is returned has to stay a distinct object
             return not any(out in node.outputs for out in renaming(trace.outputs))
         ours, theirs = ({out.storage for out in n.outputs} for n in (node, earlier))
-        # The caller may write to a result, which must not reach another result or the backward.
+        # A write to one of the two would change the other. The caller too may write to whatever is returned.
         return not (ours | theirs) & written and not ours & returned and not (ours & saved and theirs & returned)
 
     for original in trace.nodes:

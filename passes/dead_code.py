@@ -1,4 +1,4 @@
-"""Removes nodes that nothing can observe."""
+"""Removes the nodes whose results are unused and whose effects nothing can observe."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from jitcore.ir.values import Proxy
 
 
 def dead_code(trace: Trace) -> Trace:
+    """Return the trace with only the nodes that are ordered, or whose results or writes are needed."""
     live = set(trace.results)
-    # A write counts if the caller sees its storage, or a later node reads it.
+    # A write is needed if the caller can see its storage, or if a later node reads that storage.
     read = {value.storage for value in (*trace.inputs, *live) if isinstance(value, Proxy)}
     kept = []
     for node in reversed(trace.nodes):

@@ -9,6 +9,7 @@ from jitcore.ir.trace import Renaming, Trace
 
 
 def device_seeds(trace: Trace) -> Trace:
+    """Return the trace with each seed on the host replaced by a tensor of one element on the device."""
     renaming, nodes = Renaming(), []
     for node in trace.nodes:
         if node.op is prims.SEED:

@@ -1,4 +1,4 @@
-"""Drops each tensor after its last use."""
+"""Marks the last use of each tensor, so that the generated code deletes it there and its memory is freed early."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from jitcore.ir.values import Proxy
 
 
 def free_dead_values(trace: Trace) -> Trace:
-    # Unless they come boxed, the caller holds the inputs anyway.
+    """Return the trace with `Node.frees` set to the tensors that each node is the last to use."""
+    # Deleting an input frees nothing while the caller holds it, which it does unless the trace is boxed.
     needed = {*trace.results, *(() if trace.boxed else trace.inputs)}
     nodes = []
     for node in reversed(trace.nodes):

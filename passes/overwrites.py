@@ -1,4 +1,8 @@
-"""Turns a write that replaces the whole of a temporary into a new value, which can be fused and recomputed."""
+"""Turns a write that replaces the whole of a temporary into the definition of a new value.
+
+After `y = x * 2; y.add_(1)`, for example, later nodes read a new value in place of `y`. Unlike a tensor that is written
+to, that value can be inlined into its users and recomputed by the backward.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +15,10 @@ from jitcore.ir.values import Proxy, Storage
 
 
 def overwrites(trace: Trace) -> Trace:
+    """Return the trace with a `copy` for each `copy_` into a dense temporary that has no live alias."""
     last_use = {value: index for index, node in enumerate(trace.nodes) for value in node.inputs}
     last_use.update(dict.fromkeys(trace.results, len(trace.nodes)))
-    owners: set[Proxy] = set()
+    owners: set[Proxy] = set()  # the temporaries that fill a storage of their own
     aliases: dict[Storage, list[Proxy]] = defaultdict(list)
     renaming, nodes = Renaming(), []
     for index, original in enumerate(trace.nodes):

@@ -1,4 +1,7 @@
-"""Has large matrix products written to an executor's own memory, where that is faster to get than torch's."""
+"""Has large matrix products write their results to memory from an executor's own allocator.
+
+The C++ executor keeps a pool of large blocks, which are faster to get than fresh memory from torch.
+"""
 
 from __future__ import annotations
 
@@ -14,17 +17,20 @@ from jitcore.ir import layout
 from jitcore.ir.trace import Kind, Node, Op, Trace
 from jitcore.ir.values import Allocator, Proxy
 
-# The last two arguments of each are its factors.
+# The last two arguments of each of these ops are the matrices that it multiplies.
 _PRODUCTS = {"aten.mm.default": torch.mm, "aten.addmm.default": torch.addmm, "aten.bmm.default": torch.bmm}
 
 
 def _product(fn: Callable[..., Tensor], allocate: Allocator, *args: Tensor, **kwargs: Any) -> Tensor:
+    """Run the product `fn` with an `out` tensor from `allocate`."""
     shape = (*args[-2].shape[:-1], args[-1].shape[-1])
     out = allocate(shape, layout.contiguous_strides(shape), args[-1].dtype)
-    return fn(*args, **kwargs, out=out).data  # at version 0, as a new tensor is
+    return fn(*args, **kwargs, out=out).data  # `.data` is at version 0, as a new tensor would be
 
 
 def place_products(trace: Trace, *, allocators: Callable[[Proxy], Allocator | None]) -> Trace:
+    """Return the trace with a `pooled_` op in place of each product for whose result `allocators` has an allocator."""
+
     @cache
     def pooled(fn: Callable[..., Tensor], allocate: Allocator) -> Op:
         return Op(trace.names.fresh(f"pooled_{fn.__name__}"), partial(_product, fn, allocate), Kind.LIBRARY)

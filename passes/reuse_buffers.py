@@ -1,17 +1,56 @@
-"""Lets a kernel store a result over a temporary that it reads for the last time, element for element."""
+"""Lets a kernel store a result in the memory of a temporary that it reads for the last time, to save an allocation."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from jitcore.ir import traits
-from jitcore.ir.trace import Kind, Trace, is_view
+from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.traits import Trait
-from jitcore.ir.values import Proxy
+from jitcore.ir.values import Proxy, Storage
 from jitcore.kernel.description import Kernel
 
 
-def _pairs(kernel: Kernel, dying: list[Proxy]) -> dict[Proxy, Proxy]:
+def reuse_buffers(trace: Trace) -> Trace:
+    """Return the trace with `Kernel.reuse` filled in for each kernel that can store a result over an input."""
+    last_use = {value.storage: node for node in trace.nodes for value in node.inputs}
+    temporaries = _temporaries(trace)
+    nodes = []
+    for node in trace.nodes:
+        # When a kernel that checks indices fails, its primitives are run again on its inputs to find the bad index.
+        if isinstance(kernel := node.op.description, Kernel) and not kernel.validates:
+            reuse = _choose_donors(kernel, _dying_inputs(node, temporaries, last_use))
+            node = with_reuse(node, reuse) if reuse else node
+        nodes.append(node)
+    return trace.derive("reuse buffers", nodes)
+
+
+def with_reuse(node: Node, reuse: dict[Proxy, Proxy]) -> Node:
+    """Return a copy of a kernel's node, with `Kernel.reuse` set to these pairs of an output and an input."""
+    return replace(node, op=replace(node.op, description=replace(node.op.description, reuse=reuse)))
+
+
+def _temporaries(trace: Trace) -> set[Proxy]:
+    """Return the tensors that the trace allocates and neither returns nor saves."""
+    kept = {value.storage for value in trace.results}
+    # A custom op may hand out memory that it goes on using.
+    allocating = (node for node in trace.nodes if node.op.kind is Kind.KERNEL or traits.has(node, Trait.ATEN))
+    return {out for node in allocating if not is_view(node) for out in node.outputs if out.storage not in kept}
+
+
+def _dying_inputs(node: Node, temporaries: set[Proxy], last_use: dict[Storage, Node]) -> list[Proxy]:
+    """Return the temporaries that a node only reads, that no later node uses, and that no other input aliases."""
+    storages = [value.storage for value in node.inputs]
+    only_read = (t for t in node.inputs if t in temporaries and t not in node.writes and t.offset == 0)
+    return [t for t in only_read if last_use[t.storage] is node and storages.count(t.storage) == 1]
+
+
+def _choose_donors(kernel: Kernel, dying: list[Proxy]) -> dict[Proxy, Proxy]:
+    """Pair outputs of a kernel with dying inputs of the same dtype and layout.
+
+    The input has to be loaded only in the subkernel and at the index where the output is stored. Each element is then
+    read by the very program that overwrites it.
+    """
     reuse: dict[Proxy, Proxy] = {}
     reads = {t: {(s, load.index) for s in kernel.subkernels for load in s.loads if load.tensor is t} for t in dying}
     for subkernel in kernel.subkernels:
@@ -21,21 +60,3 @@ def _pairs(kernel: Kernel, dying: list[Proxy]) -> dict[Proxy, Proxy]:
             if donor := next((t for t in alike if reads[t] == {(subkernel, store.index)}), None):
                 reuse[out] = donor
     return reuse
-
-
-def reuse_buffers(trace: Trace) -> Trace:
-    last_use = {value.storage: node for node in trace.nodes for value in node.inputs}
-    kept = {value.storage for value in trace.results}
-    # A custom op may hand out memory that it goes on using.
-    ours = (node for node in trace.nodes if node.op.kind is Kind.KERNEL or traits.has(node, Trait.ATEN))
-    temporaries = {out for node in ours if not is_view(node) for out in node.outputs if out.storage not in kept}
-    nodes = []
-    for node in trace.nodes:
-        if isinstance(kernel := node.op.description, Kernel) and not kernel.validates:
-            storages = [value.storage for value in node.inputs]
-            free = (t for t in node.inputs if t in temporaries and t not in node.writes and t.offset == 0)
-            dying = [t for t in free if last_use[t.storage] is node and storages.count(t.storage) == 1]
-            if reuse := _pairs(kernel, dying):
-                node = replace(node, op=replace(node.op, description=replace(kernel, reuse=reuse)))
-        nodes.append(node)
-    return trace.derive("reuse buffers", nodes)
