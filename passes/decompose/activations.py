@@ -1,31 +1,33 @@
-"""Activations and their derivatives as primitives, in the forms that eager uses to stay stable."""
+"""Rules for activations and their derivatives, written in the numerically stable forms that eager uses."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
-from jitcore.passes.decompose.pointwise import clamp, define
-from jitcore.passes.decompose.terms import RULES, PrimBuilder, TensorExpr, require, rounded, rule
+from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr, rounded
+from jitcore.passes.decompose.indexing import concatenate
+from jitcore.passes.decompose.pointwise import clamp, define_elementwise
+from jitcore.passes.decompose.rules import require, rule
 
-_KAPPA, _BETA = 0.044715, math.sqrt(2 / math.pi)
+_KAPPA, _BETA = 0.044715, math.sqrt(2 / math.pi)  # the constants of GELU's tanh approximation
 
 
 def sigmoid(x: TensorExpr) -> TensorExpr:
     return 1 / (1 + (-x).exp())
 
 
-def _gelu_inner(x: TensorExpr) -> TensorExpr:
+def _gelu_tanh(x: TensorExpr) -> TensorExpr:
     return (_BETA * (x + _KAPPA * (x * x * x))).tanh()
 
 
 def _gelu(x: TensorExpr, *, approximate: str = "none") -> TensorExpr:
-    return 0.5 * x * (1 + (_gelu_inner(x) if approximate == "tanh" else (x * math.sqrt(0.5)).erf()))
+    return 0.5 * x * (1 + (_gelu_tanh(x) if approximate == "tanh" else (x * math.sqrt(0.5)).erf()))
 
 
 def _gelu_backward(grad: TensorExpr, x: TensorExpr, *, approximate: str = "none") -> TensorExpr:
     if approximate == "tanh":
-        inner = _gelu_inner(x)
+        inner = _gelu_tanh(x)
         return grad * (0.5 * (1 + inner) + 0.5 * x * (1 - inner * inner) * (_BETA * (1 + 3 * _KAPPA * (x * x))))
     density = (-0.5 * x * x).exp() * (1 / math.sqrt(2 * math.pi))
     return grad * (0.5 * (1 + (x * math.sqrt(0.5)).erf()) + x * density)
@@ -57,8 +59,8 @@ def _hardtanh(x: TensorExpr, low: Any = -1, high: Any = 1) -> TensorExpr:
     return clamp(x, low, high)
 
 
-define({"relu": lambda x: x.maximum(0), "hardtanh": _hardtanh}, wide=False)
-define(
+define_elementwise({"relu": lambda x: x.maximum(0), "hardtanh": _hardtanh}, upcast=False)
+define_elementwise(
     {
         "sigmoid": sigmoid,
         "silu": lambda x: x / (1 + (-x).exp()),
@@ -84,47 +86,51 @@ define(
 )
 
 
-def _exact(x: TensorExpr, *bounds: Any) -> None:
-    # Whether eager rounds a bound to a half type before comparing depends on the device.
+def _require_exact(x: TensorExpr, *bounds: Any) -> None:
+    """Decline unless `x` has a floating-point dtype that holds each bound exactly.
+
+    Whether eager rounds a bound to a half type before comparing depends on the device.
+    """
     require(x.dtype.is_floating_point and all(rounded(bound, x.dtype) == bound for bound in bounds))
 
 
 @rule("threshold")
-def _threshold(e: PrimBuilder, x: TensorExpr, threshold: Any, value: Any) -> TensorExpr:
-    _exact(x, threshold)
+def _threshold(builder: PrimBuilder, x: TensorExpr, threshold: Any, value: Any) -> TensorExpr:
+    _require_exact(x, threshold)
     return (x <= threshold).where(value, x)
 
 
 @rule("threshold_backward")
-def _threshold_backward(e: PrimBuilder, grad: TensorExpr, x: TensorExpr, threshold: Any) -> TensorExpr:
-    _exact(x, threshold)
+def _threshold_backward(builder: PrimBuilder, grad: TensorExpr, x: TensorExpr, threshold: Any) -> TensorExpr:
+    _require_exact(x, threshold)
     return (x <= threshold).where(0, grad)
 
 
 @rule("hardtanh_backward")
-def _hardtanh_backward(e: PrimBuilder, grad: TensorExpr, x: TensorExpr, low: Any, high: Any) -> TensorExpr:
-    _exact(x, low, high)
+def _hardtanh_backward(builder: PrimBuilder, grad: TensorExpr, x: TensorExpr, low: Any, high: Any) -> TensorExpr:
+    _require_exact(x, low, high)
     return ((x <= low) | (x >= high)).where(0, grad)
 
 
 @rule("native_dropout_backward")
-def _dropout_backward(e: PrimBuilder, grad: TensorExpr, mask: TensorExpr, scale: float) -> TensorExpr:
-    return grad.wide() * mask.to(grad.wide().dtype) * scale
+def _dropout_backward(builder: PrimBuilder, grad: TensorExpr, mask: TensorExpr, scale: float) -> TensorExpr:
+    return grad.upcast() * mask.to(grad.upcast().dtype) * scale
 
 
-def _halves(x: TensorExpr, dim: int) -> tuple[TensorExpr, TensorExpr]:
+def _value_and_gate(x: TensorExpr, dim: int) -> tuple[TensorExpr, TensorExpr]:
+    """Return the two halves of a gated linear unit's input along `dim`."""
     half = x.shape[dim] // 2
-    return x.narrow(dim, 0, half).wide(), x.narrow(dim, half, half).wide()
+    return x.narrow(dim, 0, half).upcast(), x.narrow(dim, half, half).upcast()
 
 
 @rule("glu")
-def _glu(e: PrimBuilder, x: TensorExpr, dim: int = -1) -> TensorExpr:
-    value, gate = _halves(x, dim % x.ndim)
+def _glu(builder: PrimBuilder, x: TensorExpr, dim: int = -1) -> TensorExpr:
+    value, gate = _value_and_gate(x, dim % x.ndim)
     return value * sigmoid(gate)
 
 
 @rule("glu_backward")
-def _glu_backward(e: PrimBuilder, grad: TensorExpr, x: TensorExpr, dim: int) -> TensorExpr:
-    value, gate = _halves(x, dim % x.ndim)
-    opened, grad = sigmoid(gate), grad.wide()
-    return RULES["cat"](e, [opened * grad, (1 - opened) * opened * grad * value], dim)
+def _glu_backward(builder: PrimBuilder, grad: TensorExpr, x: TensorExpr, dim: int) -> TensorExpr:
+    value, gate = _value_and_gate(x, dim % x.ndim)
+    activated, grad = sigmoid(gate), grad.upcast()
+    return concatenate(builder, [activated * grad, (1 - activated) * activated * grad * value], dim)

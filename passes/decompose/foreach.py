@@ -1,4 +1,4 @@
-"""A `_foreach_` op as one ordinary op for each of its tensors."""
+"""Splits a `_foreach_` op into one ordinary op for each of its tensors, so that the ordinary rules apply."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy
 
 _RENAMED = {"norm": "linalg_vector_norm"}
+# The foreach forms of these ops take by position what the ordinary forms take as the keyword `value`.
+_TAKES_VALUE = ("addcmul", "addcmul_", "addcdiv", "addcdiv_")
 
 
 def _takes_one_kernel(tensors: list[Proxy]) -> bool:
@@ -23,7 +25,10 @@ def _takes_one_kernel(tensors: list[Proxy]) -> bool:
 
 
 def per_tensor(node: Node) -> list[Node] | None:
-    """The nodes are only for the rules to read, which go by an op's name and not by its overload."""
+    """Return one node for each tensor of a foreach op, or None if the node is another op or cannot be split.
+
+    The nodes are only for the rules to read, and must not be run: each has the right op but an arbitrary overload.
+    """
     if not traits.has(node, Trait.FOREACH):
         return None
     name = traits.name(node).removeprefix("_foreach_")
@@ -32,11 +37,11 @@ def per_tensor(node: Node) -> list[Node] | None:
     kwargs = node.kwargs
     if packet is None or not isinstance(args[0], list) or "out" in kwargs:
         return None
-    if name.startswith("addc") and len(args) == 4:
+    if name in _TAKES_VALUE and len(args) == 4:
         if isinstance(args[3], Proxy):
             return None
         args, kwargs = args[:3], {"value": args[3]}
-    if name.rstrip("_") == "div" and isinstance(args[1], (list, tuple)) and _takes_one_kernel(args[0]):
+    if name in ("div", "div_") and isinstance(args[1], (list, tuple)) and _takes_one_kernel(args[0]):
         kwargs = {"divides": True}
     op = Op(f"aten.{name}", getattr(packet, packet.overloads()[0]), Kind.LIBRARY)
 

@@ -1,4 +1,4 @@
-"""Elementwise ops, copies and factories as primitives."""
+"""Rules for elementwise arithmetic, comparisons and selections, and the helpers that other elementwise rules use."""
 
 from __future__ import annotations
 
@@ -12,11 +12,16 @@ import torch
 from jitcore.ir import prims
 from jitcore.ir.sizes import Expression, hint, hints
 from jitcore.ir.values import leaves, map_leaves
-from jitcore.passes.decompose.terms import RULES, PrimBuilder, TensorExpr, require, rounded, rule
+from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr, rounded
+from jitcore.passes.decompose.rules import RULES, Rule, require, require_signature, rule
 
 
 def common_dtype(*operands: Any) -> torch.dtype:
-    """Eager's promotion: tensors outrank zero-dimensional ones, and those numbers, within a category."""
+    """Return the dtype that eager promotes these tensors and numbers to. `torch.result_type` would need real tensors.
+
+    The highest category wins: floating point, then integer, then bool. Within that category, tensors with dimensions
+    outrank those without, which outrank Python numbers.
+    """
 
     def category(dtype: torch.dtype) -> int:
         return 2 if dtype.is_floating_point else int(dtype is not torch.bool)
@@ -30,34 +35,32 @@ def common_dtype(*operands: Any) -> torch.dtype:
     return max((functools.reduce(torch.promote_types, tier) for tier in tiers if tier), key=category)
 
 
-def elementwise(formula: Callable[..., Any], *, floats: bool = False, wide: bool = True) -> Callable[..., Any]:
-    """A rule that gives `formula` its tensors in the result's dtype; if `wide`, with half types as float32."""
+def elementwise(formula: Callable[..., Any], *, floats: bool = False, upcast: bool = True) -> Rule:
+    """Return a rule that casts the op's tensors to the dtype of its result, and then calls `formula` on its arguments.
 
-    def apply(e: PrimBuilder, /, *args: Any, **kwargs: Any) -> Any:
-        require(_accepts(formula, len(args), tuple(kwargs)))
-        terms = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, TensorExpr)]
-        dtype = common_dtype(*terms) if e.in_place else e.out.dtype
+    With `floats`, the rule declines all but floating-point results, and without it only boolean ones. With `upcast`,
+    half types reach the formula as float32, so that a formula of several primitives rounds once, as eager does.
+    """
+
+    def apply(builder: PrimBuilder, /, *args: Any, **kwargs: Any) -> Any:
+        require_signature(formula, *args, **kwargs)
+        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, TensorExpr)]
+        dtype = common_dtype(*tensors) if builder.in_place else builder.out.dtype
         require(dtype.is_floating_point if floats else dtype is not torch.bool)
-        target = prims.compute_dtype(dtype) if wide else dtype
+        target = prims.compute_dtype(dtype) if upcast else dtype
         args, kwargs = map_leaves(lambda x: x.to(dtype).to(target) if isinstance(x, TensorExpr) else x, (args, kwargs))
         return formula(*args, **kwargs)
 
     return apply
 
 
-def _accepts(formula: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
-    code = formula.__code__
-    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return code.co_argcount - len(formula.__defaults__ or ()) <= count <= code.co_argcount and set(keywords) <= set(
-        names
-    )
-
-
-def define(table: dict[str, Callable[..., Any]], **options: bool) -> None:
+def define_elementwise(table: dict[str, Callable[..., Any]], **options: bool) -> None:
+    """Register a rule for each op name and formula in the table. The options are those of `elementwise`."""
     RULES.update({name: elementwise(formula, **options) for name, formula in table.items()})
 
 
-def term(x: Any, like: Any) -> TensorExpr:
+def as_tensor(x: Any, like: Any) -> TensorExpr:
+    """Return `x` if it is a tensor, and otherwise a constant with the dtype of the tensor `like`."""
     return x if isinstance(x, TensorExpr) else like.full(x)
 
 
@@ -74,16 +77,17 @@ def clamp(x: TensorExpr, min: Any = None, max: Any = None) -> TensorExpr:
     return x if max is None else x.minimum(max)
 
 
-def _scaled(x: Any, factor: Any) -> Any:
+def scaled(x: Any, factor: Any) -> Any:
+    """Return `x * factor`, without a primitive if the factor is 1."""
     return x if factor == 1 else x * factor
 
 
 def _power(base: Any, exponent: Any) -> TensorExpr:
-    require(not isinstance(exponent, Expression))  # eager has other formulas for some
+    require(not isinstance(exponent, Expression))  # eager has special formulas for the exponents in `_POWERS`
     if exponent in _POWERS and (base.dtype.is_floating_point or exponent in (0, 1, 2, 3)):
         return _POWERS[exponent](base)
     require((base if isinstance(base, TensorExpr) else exponent).dtype.is_floating_point)
-    return term(base, exponent).pow(exponent)
+    return as_tensor(base, exponent).pow(exponent)
 
 
 _POWERS: dict[Any, Callable[[TensorExpr], TensorExpr]] = {
@@ -105,7 +109,8 @@ def _lerp(a: TensorExpr, b: TensorExpr, weight: Any) -> TensorExpr:
 
 
 def _times_log(x: Any, y: Any, logarithm: Callable[[TensorExpr], TensorExpr]) -> TensorExpr:
-    x, y = term(x, y), term(y, x)
+    """Return `x * logarithm(y)`, but 0 where `x` is 0 and `y` is not NaN."""
+    x, y = as_tensor(x, y), as_tensor(y, x)
     return (x.eq(0) & ~is_nan(y)).where(0.0, x * logarithm(y))
 
 
@@ -118,38 +123,42 @@ def _logit(x: TensorExpr, eps: float | None = None) -> TensorExpr:
     return (x / (1 - x)).log()
 
 
-def _method(name: str, arity: int = 1) -> Callable[..., TensorExpr]:
+def _primitive(name: str, arity: int = 1) -> Callable[..., TensorExpr]:
+    """Return a formula that applies the primitive `name` to one or two operands."""
     if arity == 1:
         return lambda x: getattr(x, name)()
-    return lambda a, b: getattr(term(a, b), name)(b)
+    return lambda a, b: getattr(as_tensor(a, b), name)(b)
 
 
 def _rounding(name: str) -> Callable[[TensorExpr], TensorExpr]:
+    """Return a formula that rounds floats with the primitive `name`, and leaves integers as they are."""
     return lambda x: getattr(x, name)() if x.dtype.is_floating_point else x
 
 
-_BINARY = ("atan2", "hypot", "copysign")
-define(
-    {n: _method(n, 1 + (n in _BINARY)) for n in (*prims.TRANSCENDENTAL, "sqrt", "copysign") if n != "pow"},
-    floats=True,
-    wide=False,
+# These ops are a single primitive of the same name.
+_ARITIES = {name: 1 for name in (*prims.TRANSCENDENTAL, "sqrt") if name != "pow"}
+_ARITIES |= {"atan2": 2, "hypot": 2, "copysign": 2}
+define_elementwise({name: _primitive(name, arity) for name, arity in _ARITIES.items()}, floats=True, upcast=False)
+define_elementwise({name: _rounding(name) for name in ("floor", "ceil", "trunc", "round")}, upcast=False)
+define_elementwise(
+    {"neg": _primitive("neg"), "abs": _primitive("abs"), "sign": sign, "sgn": sign, "clamp": clamp}, upcast=False
 )
-define({name: _rounding(name) for name in ("floor", "ceil", "trunc", "round")}, wide=False)
-define({"neg": _method("neg"), "abs": _method("abs"), "sign": sign, "sgn": sign, "clamp": clamp}, wide=False)
-define({"clamp_min": lambda x, min: clamp(x, min), "clamp_max": lambda x, max: clamp(x, None, max)}, wide=False)
-define(
+define_elementwise(
+    {"clamp_min": lambda x, min: clamp(x, min), "clamp_max": lambda x, max: clamp(x, None, max)}, upcast=False
+)
+define_elementwise(
     {
         "pow": _power,
-        "addcmul": lambda x, a, b, *, value=1: x + _scaled(a, value) * b,
+        "addcmul": lambda x, a, b, *, value=1: x + scaled(a, value) * b,
         "fmax": lambda a, b: is_nan(a).where(b, is_nan(b).where(a, a.maximum(b))),
         "fmin": lambda a, b: is_nan(a).where(b, is_nan(b).where(a, a.minimum(b))),
     }
 )
-define(
+define_elementwise(
     {
         "reciprocal": lambda x: 1 / x,
         "frac": lambda x: x - x.trunc(),
-        "addcdiv": lambda x, a, b, *, value=1: x + _scaled(a, value) / b,
+        "addcdiv": lambda x, a, b, *, value=1: x + scaled(a, value) / b,
         "lerp": _lerp,
         "deg2rad": lambda x: x * (math.pi / 180),
         "rad2deg": lambda x: x * (180 / math.pi),
@@ -161,64 +170,72 @@ define(
     floats=True,
 )
 
-# What arithmetic means on booleans.
-_LOGICAL = {"add": "bitwise_or", "mul": "bitwise_and", "maximum": "bitwise_or", "minimum": "bitwise_and"}
+# The primitive that each arithmetic op means on booleans.
+_ON_BOOLEANS = {"add": "bitwise_or", "mul": "bitwise_and", "maximum": "bitwise_or", "minimum": "bitwise_and"}
 
 
-@rule("add", "sub", "rsub", "mul", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor")
-def _binary(e: PrimBuilder, a: Any, b: Any, alpha: Any = 1) -> TensorExpr:
-    name, dtype = e.name.rstrip("_"), common_dtype(a, b)
-    require(e.in_place or dtype is e.out.dtype)
-    a, b = (x.to(dtype) if isinstance(x, TensorExpr) else x for x in ((b, a) if name == "rsub" else (a, b)))
+def _binary(builder: PrimBuilder, a: Any, b: Any, alpha: Any = 1, *, primitive: str) -> TensorExpr:
+    """Decompose an op that applies `primitive` to `a` and `b * alpha`, either of which may be a number."""
+    dtype = common_dtype(a, b)
+    require(builder.in_place or dtype is builder.out.dtype)
+    a, b = (x.to(dtype) if isinstance(x, TensorExpr) else x for x in (a, b))
     if dtype is torch.bool:
-        require(alpha == 1 and "sub" not in name)
-        name = _LOGICAL.get(name, name)
+        require(alpha == 1 and primitive != "sub")
+        primitive = _ON_BOOLEANS.get(primitive, primitive)
     elif alpha != 1:
-        a, b = (x.wide() if isinstance(x, TensorExpr) else x for x in (a, b))
+        a, b = (x.upcast() if isinstance(x, TensorExpr) else x for x in (a, b))
         b = b * alpha
-    return e.pointwise("sub" if name == "rsub" else name, a, b)
+    return builder.pointwise(primitive, a, b)
 
 
-@rule("eq", "ne", "lt", "le", "gt", "ge")
-def _comparison(e: PrimBuilder, a: TensorExpr, b: Any) -> TensorExpr:
+def _comparison(builder: PrimBuilder, a: TensorExpr, b: Any, *, primitive: str) -> TensorExpr:
     dtype = common_dtype(a, b)
     dtype = torch.uint8 if dtype is torch.bool else dtype
     require(isinstance(b, TensorExpr) or type(hint(b)) in (bool, int, float))
-    return e.pointwise(e.name.rstrip("_"), a.to(dtype), b.to(dtype) if isinstance(b, TensorExpr) else rounded(b, dtype))
+    return builder.pointwise(primitive, a.to(dtype), b.to(dtype) if isinstance(b, TensorExpr) else rounded(b, dtype))
 
 
-@rule("logical_and", "logical_or", "logical_xor")
-def _logical(e: PrimBuilder, a: TensorExpr, b: TensorExpr) -> TensorExpr:
-    return e.pointwise(e.name.rstrip("_").replace("logical", "bitwise"), a.to(torch.bool), b.to(torch.bool))
+for _name in ("add", "sub", "mul", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor"):
+    rule(_name, primitive=_name)(_binary)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    rule(_name, primitive=_name)(_comparison)
 
 
-def _test(formula: Callable[[TensorExpr], TensorExpr]) -> Callable[..., TensorExpr]:
-    return lambda e, x: formula(x if x.dtype.is_floating_point else x.to(torch.float32))
+@rule("rsub")
+def _reversed_sub(builder: PrimBuilder, a: Any, b: Any, alpha: Any = 1) -> TensorExpr:
+    return _binary(builder, b, a, alpha, primitive="sub")
 
 
-def _fill(e: PrimBuilder, value: Any) -> TensorExpr:
-    return value if isinstance(value, TensorExpr) else e.full(value, e.out.dtype, e.out.shape)
+@rule("logical_and", primitive="bitwise_and")
+@rule("logical_or", primitive="bitwise_or")
+@rule("logical_xor", primitive="bitwise_xor")
+def _logical(builder: PrimBuilder, a: TensorExpr, b: TensorExpr, *, primitive: str) -> TensorExpr:
+    return builder.pointwise(primitive, a.to(torch.bool), b.to(torch.bool))
 
 
-def _select(e: PrimBuilder, test: TensorExpr, a: Any, b: Any) -> TensorExpr:
-    a, b = (x.to(e.out.dtype) if isinstance(x, TensorExpr) else x for x in (a, b))
+def _float_predicate(formula: Callable[[TensorExpr], TensorExpr]) -> Rule:
+    """Return a rule that applies a test for floats, such as `is_nan`, to a tensor of any dtype."""
+    return lambda builder, x: formula(x if x.dtype.is_floating_point else x.to(torch.float32))
+
+
+@rule("where")
+def _where(builder: PrimBuilder, test: TensorExpr, a: Any, b: Any) -> TensorExpr:
+    a, b = (x.to(builder.out.dtype) if isinstance(x, TensorExpr) else x for x in (a, b))
     require(isinstance(a, TensorExpr) or isinstance(b, TensorExpr))
     return test.to(torch.bool).where(a, b)
 
 
-def _arange(e: PrimBuilder, *bounds: Any, **options: Any) -> TensorExpr:
-    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
-    require(type(hint(start)) is int is type(hint(step)))
-    counted = _scaled(e.iota(e.out.shape, 0), step)
-    return counted + start if start != 0 else counted
+@rule("tril", lower=True)
+@rule("triu", lower=False)
+def _triangle(builder: PrimBuilder, x: TensorExpr, diagonal: int = 0, *, lower: bool) -> TensorExpr:
+    distance = builder.iota(x.shape, x.ndim - 1) - builder.iota(x.shape, x.ndim - 2)
+    return (distance <= diagonal if lower else distance >= diagonal).where(x, 0)
 
 
-def _triangle(e: PrimBuilder, x: TensorExpr, diagonal: int = 0) -> TensorExpr:
-    distance = e.iota(x.shape, x.ndim - 1) - e.iota(x.shape, x.ndim - 2)
-    return (distance <= diagonal if e.name.startswith("tril") else distance >= diagonal).where(x, 0)
-
-
-def _nan_to_num(e: PrimBuilder, x: TensorExpr, nan: Any = None, posinf: Any = None, neginf: Any = None) -> TensorExpr:
+@rule("nan_to_num")
+def _nan_to_num(
+    builder: PrimBuilder, x: TensorExpr, nan: Any = None, posinf: Any = None, neginf: Any = None
+) -> TensorExpr:
     require(x.dtype.is_floating_point)
     largest = torch.finfo(x.dtype).max
     rest = x.eq(-math.inf).where(-largest if neginf is None else neginf, x)
@@ -227,27 +244,13 @@ def _nan_to_num(e: PrimBuilder, x: TensorExpr, nan: Any = None, posinf: Any = No
 
 RULES.update(
     {
-        "bitwise_not": lambda e, x: ~x,
-        "logical_not": lambda e, x: ~x.to(torch.bool),
-        "isnan": _test(is_nan),
-        "isinf": _test(lambda x: x.abs().eq(math.inf)),
-        "isposinf": _test(lambda x: x.eq(math.inf)),
-        "isneginf": _test(lambda x: x.eq(-math.inf)),
-        "signbit": _test(lambda x: x.signbit()),
-        "nan_to_num": _nan_to_num,
-        "where": _select,
-        "masked_fill": lambda e, x, mask, value: _select(e, mask, value, x),
-        "tril": _triangle,
-        "triu": _triangle,
-        "arange": _arange,
-        "copy": lambda e, destination, source, non_blocking=False: _fill(e, source),
-        "fill": lambda e, x, value: _fill(e, value),
-        "zero": lambda e, x: _fill(e, 0),
-        "scalar_tensor": lambda e, value, **options: _fill(e, value),
-        "new_full": lambda e, x, size, value, **options: _fill(e, value),
-        **dict.fromkeys(("clone", "_to_copy"), lambda e, x, **options: x),
-        **dict.fromkeys(("full", "full_like"), lambda e, like, value, **options: _fill(e, value)),
-        **dict.fromkeys(("zeros", "zeros_like", "new_zeros"), lambda e, *like, **options: _fill(e, 0)),
-        **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda e, *like, **options: _fill(e, 1)),
+        "bitwise_not": lambda builder, x: ~x,
+        "logical_not": lambda builder, x: ~x.to(torch.bool),
+        "isnan": _float_predicate(is_nan),
+        "isinf": _float_predicate(lambda x: x.abs().eq(math.inf)),
+        "isposinf": _float_predicate(lambda x: x.eq(math.inf)),
+        "isneginf": _float_predicate(lambda x: x.eq(-math.inf)),
+        "signbit": _float_predicate(lambda x: x.signbit()),
+        "masked_fill": lambda builder, x, mask, value: _where(builder, mask, value, x),
     }
 )

@@ -1,4 +1,4 @@
-"""Reductions as primitives. Half types accumulate in float32, and small integers in int64."""
+"""Rules for reductions and softmax. Half types accumulate in float32, and small integers in int64."""
 
 from __future__ import annotations
 
@@ -7,110 +7,146 @@ from typing import Any
 
 import torch
 
-from jitcore.passes.decompose.terms import RULES, PrimBuilder, TensorExpr, require, rule
+from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr
+from jitcore.passes.decompose.rules import RULES, require, rule
 
 
-def _accumulating(e: PrimBuilder, x: TensorExpr) -> TensorExpr:
-    dtype = e.out.dtype
+def _to_accumulator(builder: PrimBuilder, x: TensorExpr) -> TensorExpr:
+    """Return `x` cast to the dtype of the result, and from there to the dtype in which that is summed."""
+    dtype = builder.out.dtype
     require(dtype is not torch.bool)
-    return x.to(dtype).wide() if dtype.is_floating_point else x.to(dtype).to(torch.int64)
+    return x.to(dtype).upcast() if dtype.is_floating_point else x.to(dtype).to(torch.int64)
 
 
 @rule("sum")
-def _sum(e: PrimBuilder, x: TensorExpr, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> TensorExpr:
-    return _accumulating(e, x).sum(x.dims(dim))
+def _sum(
+    builder: PrimBuilder, x: TensorExpr, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> TensorExpr:
+    return _to_accumulator(builder, x).sum(x.dims(dim))
 
 
 @rule("mean")
-def _mean(e: PrimBuilder, x: TensorExpr, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> TensorExpr:
-    return _accumulating(e, x).mean(x.dims(dim))
+def _mean(
+    builder: PrimBuilder, x: TensorExpr, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> TensorExpr:
+    return _to_accumulator(builder, x).mean(x.dims(dim))
 
 
 def _comparable(x: TensorExpr) -> TensorExpr:
-    return x.wide() if x.dtype.is_floating_point or x.dtype is torch.int64 else x.to(torch.int32)
+    """Return `x` in a dtype of at least 32 bits, in which `amax` and `amin` are computed."""
+    return x.upcast() if x.dtype.is_floating_point or x.dtype is torch.int64 else x.to(torch.int32)
 
 
-@rule("amax", "amin")
-def _extreme(e: PrimBuilder, x: TensorExpr, dim: Any = None, keepdim: bool = False) -> TensorExpr:
-    return _comparable(x).reduce(e.name, x.dims(dim))
+@rule("amax", primitive="amax")
+@rule("amin", primitive="amin")
+def _amax_or_amin(
+    builder: PrimBuilder, x: TensorExpr, dim: Any = None, keepdim: bool = False, *, primitive: str
+) -> TensorExpr:
+    return _comparable(x).reduce(primitive, x.dims(dim))
 
 
-def _best(e: PrimBuilder, x: TensorExpr, dim: int) -> tuple[TensorExpr, TensorExpr]:
-    """The extreme along a dimension, and where it first occurs."""
+def _extreme_and_index(x: TensorExpr, dim: int, primitive: str) -> tuple[TensorExpr, TensorExpr]:
+    """Return the `amax` or `amin` along a dimension, and the index at which it first occurs. NaN is the extreme."""
     x, dims = _comparable(x), x.dims(dim)
-    best = x.reduce("amax" if "max" in e.name else "amin", dims, whole_rows=True)
+    extreme = x.reduce(primitive, dims, whole_rows=True)
     if not dims:
-        return best, e.full(0, torch.int64)
-    found = x.eq(best) | x.ne(x) if x.dtype.is_floating_point else x.eq(best)
-    return best, found.where(e.iota(x.shape, dims[0]), x.shape[dims[0]]).reduce("amin", dims, whole_rows=True)
+        return extreme, x.builder.full(0, torch.int64)
+    found = x.eq(extreme) | x.ne(x) if x.dtype.is_floating_point else x.eq(extreme)
+    positions = found.where(x.builder.iota(x.shape, dims[0]), x.shape[dims[0]])
+    return extreme, positions.reduce("amin", dims, whole_rows=True)
 
 
-@rule("max", "min")
-def _max(e: PrimBuilder, x: TensorExpr, dim: Any = None, keepdim: bool = False) -> Any:
-    require(not isinstance(dim, TensorExpr))
-    return _comparable(x).reduce(f"a{e.name}", x.dims(None)) if dim is None else _best(e, x, dim)
+@rule("max", primitive="amax")
+@rule("min", primitive="amin")
+def _max_or_min(builder: PrimBuilder, x: TensorExpr, dim: Any = None, keepdim: bool = False, *, primitive: str) -> Any:
+    require(not isinstance(dim, TensorExpr))  # that overload is elementwise
+    return _comparable(x).reduce(primitive, x.dims(None)) if dim is None else _extreme_and_index(x, dim, primitive)
 
 
-@rule("argmax", "argmin")
-def _argmax(e: PrimBuilder, x: TensorExpr, dim: int | None = None, keepdim: bool = False) -> TensorExpr:
-    return (_best(e, x.reshape([x.proxy.numel]), 0) if dim is None else _best(e, x, dim))[1]
+@rule("argmax", primitive="amax")
+@rule("argmin", primitive="amin")
+def _argmax_or_argmin(
+    builder: PrimBuilder, x: TensorExpr, dim: int | None = None, keepdim: bool = False, *, primitive: str
+) -> TensorExpr:
+    if dim is None:
+        x, dim = x.reshape([x.proxy.numel]), 0
+    return _extreme_and_index(x, dim, primitive)[1]
 
 
-@rule("any", "all")
-def _any(e: PrimBuilder, x: TensorExpr, dim: Any = None, keepdim: bool = False) -> TensorExpr:
-    require(dim != [])
-    return x.to(torch.bool).to(torch.int32).reduce("amax" if e.name == "any" else "amin", x.dims(dim))
+@rule("any", primitive="amax")
+@rule("all", primitive="amin")
+def _any_or_all(
+    builder: PrimBuilder, x: TensorExpr, dim: Any = None, keepdim: bool = False, *, primitive: str
+) -> TensorExpr:
+    require(dim != [])  # for these two ops, an empty list reduces nothing
+    return x.to(torch.bool).to(torch.int32).reduce(primitive, x.dims(dim))
 
 
 def moments(x: TensorExpr, dims: list[int], *, whole_rows: bool = False) -> tuple[TensorExpr, TensorExpr, TensorExpr]:
-    """The mean, the centred values and their sum of squares, in a form that survives a large mean."""
-    parts, inner, outer = x.in_parts(dims, whole_rows)
+    """Return the mean over `dims`, the deviations from that mean, and the sum of their squares.
+
+    The deviations are squared, rather than the values, so that a large mean costs no accuracy.
+    """
+    parts, inner, outer = x.split_reduction(dims, whole_rows)
     size = parts.count(inner)
     mean = parts.reduce_once("sum", inner) / size
     deviation = parts - mean
     squares = (deviation * deviation).reduce_once("sum", inner)
     if not outer:
         return mean, deviation, squares
-    # Each part has its own mean and squares, so that the data is read once.
+    # Each part has its own mean and sum of squares, so the data is read once. Chan's formula combines the parts.
     overall = mean.reduce_once("sum", outer) / parts.count(outer)
     between = mean - overall
     squares = squares.reduce_once("sum", outer) + (between * between).reduce_once("sum", outer) * size
-    overall, squares = (term.reshape(x.reduced_shape(dims)) for term in (overall, squares))
+    overall, squares = (value.reshape(x.reduced_shape(dims)) for value in (overall, squares))
     return overall, x - overall, squares
 
 
-@rule("var", "std", "var_mean", "std_mean")
-def _variance(e: PrimBuilder, x: TensorExpr, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    require(not isinstance(dim, bool))
+@rule("var", root=False, with_mean=False)
+@rule("std", root=True, with_mean=False)
+@rule("var_mean", root=False, with_mean=True)
+@rule("std_mean", root=True, with_mean=True)
+def _variance(
+    builder: PrimBuilder,
+    x: TensorExpr,
+    dim: Any = None,
+    *,
+    correction: Any = None,
+    keepdim: bool = False,
+    root: bool,
+    with_mean: bool,
+) -> Any:
+    require(not isinstance(dim, bool))  # that overload takes `unbiased` here
     dims = x.dims(dim)
-    freedom = x.count(dims) - (1 if correction is None else correction)
-    require(freedom > 0)  # eager warns
-    mean, _, squares = moments(x.wide(), dims)
-    spread = (squares / freedom).sqrt() if e.name.startswith("std") else squares / freedom
-    return (spread, mean) if e.name.endswith("mean") else spread
+    degrees_of_freedom = x.count(dims) - (1 if correction is None else correction)
+    require(degrees_of_freedom > 0)  # otherwise eager warns
+    mean, _, squares = moments(x.upcast(), dims)
+    variance = squares / degrees_of_freedom
+    spread = variance.sqrt() if root else variance
+    return (spread, mean) if with_mean else spread
 
 
 @rule("linalg_vector_norm")
 def _norm(
-    e: PrimBuilder, x: TensorExpr, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+    builder: PrimBuilder, x: TensorExpr, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> TensorExpr:
     require(ord in (1, 2, math.inf, -math.inf))
-    x, dims = x.to(e.out.dtype).wide(), x.dims(dim)
+    x, dims = x.to(builder.out.dtype).upcast(), x.dims(dim)
     if ord == 2 and x.count(dims) > 1:
         return (x * x).sum(dims).sqrt()
     return x.abs().reduce({math.inf: "amax", -math.inf: "amin"}.get(ord, "sum"), dims)
 
 
 @rule("logsumexp")
-def _log_sum_exp(e: PrimBuilder, x: TensorExpr, dim: Any, keepdim: bool = False) -> TensorExpr:
-    x, dims = x.to(e.out.dtype).wide(), x.dims(dim)
+def _log_sum_exp(builder: PrimBuilder, x: TensorExpr, dim: Any, keepdim: bool = False) -> TensorExpr:
+    x, dims = x.to(builder.out.dtype).upcast(), x.dims(dim)
     peak = x.reduce("amax", dims, whole_rows=True)
     peak = peak.abs().eq(math.inf).where(0, peak)
     return (x - peak).exp().sum(dims, whole_rows=True).log() + peak
 
 
 def _softmax(x: TensorExpr, dim: int, logarithm: bool) -> TensorExpr:
-    x, dims = x.wide(), x.dims(dim)
+    x, dims = x.upcast(), x.dims(dim)
     shifted = x - x.reduce("amax", dims, whole_rows=True)
     weights = shifted.exp()
     total = weights.sum(dims, whole_rows=True)
@@ -118,22 +154,25 @@ def _softmax(x: TensorExpr, dim: int, logarithm: bool) -> TensorExpr:
 
 
 @rule("_safe_softmax")
-def _safe_softmax(e: PrimBuilder, x: TensorExpr, dim: int, dtype: Any = None) -> TensorExpr:
-    x = x.to(e.out.dtype).wide()
+def _safe_softmax(builder: PrimBuilder, x: TensorExpr, dim: int, dtype: Any = None) -> TensorExpr:
+    """Decompose the softmax of attention, which gives zeros for a row that is all -inf."""
+    x = x.to(builder.out.dtype).upcast()
     return x.reduce("amax", x.dims(dim), whole_rows=True).eq(-math.inf).where(0, _softmax(x, dim, False))
 
 
 @rule("_softmax_backward_data")
-def _softmax_backward(e: PrimBuilder, grad: TensorExpr, y: TensorExpr, dim: int, input_dtype: Any) -> TensorExpr:
-    grad, y = grad.wide(), y.wide()
+def _softmax_backward(builder: PrimBuilder, grad: TensorExpr, y: TensorExpr, dim: int, input_dtype: Any) -> TensorExpr:
+    grad, y = grad.upcast(), y.upcast()
     return y * (grad - (grad * y).sum(y.dims(dim), whole_rows=True))
 
 
 @rule("_log_softmax_backward_data")
-def _log_softmax_backward(e: PrimBuilder, grad: TensorExpr, y: TensorExpr, dim: int, input_dtype: Any) -> TensorExpr:
-    grad, y = grad.wide(), y.wide()
+def _log_softmax_backward(
+    builder: PrimBuilder, grad: TensorExpr, y: TensorExpr, dim: int, input_dtype: Any
+) -> TensorExpr:
+    grad, y = grad.upcast(), y.upcast()
     return grad - y.exp() * grad.sum(y.dims(dim), whole_rows=True)
 
 
-RULES["_softmax"] = lambda e, x, dim, half_to_float: _softmax(x, dim, False)
-RULES["_log_softmax"] = lambda e, x, dim, half_to_float: _softmax(x, dim, True)
+RULES["_softmax"] = lambda builder, x, dim, half_to_float: _softmax(x, dim, False)
+RULES["_log_softmax"] = lambda builder, x, dim, half_to_float: _softmax(x, dim, True)

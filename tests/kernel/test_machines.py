@@ -1,4 +1,4 @@
-"""Kernels are fused and scheduled for the GPU that they will run on."""
+"""Tests that kernels are fused and scheduled for the GPU that they will run on."""
 
 from types import SimpleNamespace
 
@@ -12,6 +12,7 @@ from jitcore.options import Options
 
 
 def steps(fn, *shapes, dtype=torch.float32, **device):
+    """Return the forward launches that Triton would make for `fn` on tensors of these shapes."""
     arguments = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
     return plan(jit(fn, executors=["triton"]), *arguments, **device).forward
 

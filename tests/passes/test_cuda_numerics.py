@@ -1,4 +1,4 @@
-"""Where eager's bits depend on the device, or on what a fake kernel does not tell."""
+"""Tests of the ops whose exact results in eager depend on the device, or on facts that a fake kernel does not give."""
 
 import math
 
@@ -16,7 +16,7 @@ from jitcore.passes.decompose import division
 
 @pytest.fixture
 def like_cuda(monkeypatch):
-    """Give the device of these tests CUDA's rule. The results are compared with a model of its kernels."""
+    """Decompose division as for CUDA on any device. The tests compare the results with a model of CUDA's kernels."""
     monkeypatch.setattr(division, "takes_reciprocals", lambda result: result.dtype.is_floating_point)
 
 
@@ -25,6 +25,7 @@ def numbers(dtype=torch.float32):
 
 
 def times_reciprocal(x, number):
+    """Return `x / number` as CUDA computes it."""
     wide = torch.promote_types(x.dtype, torch.float32)
     inverse = (1 / torch.tensor(number, dtype=torch.float64)).to(wide)
     return (x.to(wide) * inverse).to(x.dtype if x.is_floating_point() else wide)

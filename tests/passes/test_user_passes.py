@@ -1,4 +1,4 @@
-"""Passes and lookasides that users write."""
+"""Tests of the passes and lookasides that users write."""
 
 import functools
 import os
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 def rewritten(fn, make_args, *rule, executor="torch", **options):
-    """Check against eager, and return the ops of the forward just after the pass."""
+    """Compare `fn` under a `replace_pattern` pass with eager, and return the forward's ops just after that pass."""
 
     def rewrite(trace):
         return replace_pattern(trace, *rule, **options)
@@ -36,6 +36,7 @@ def rewritten(fn, make_args, *rule, executor="torch", **options):
 
 
 def one(tracked=False):
+    """Return a function that makes one transposed argument."""
     return lambda: (torch.randn(3, 4, device=oracle.DEVICE).t().requires_grad_(tracked),)
 
 
