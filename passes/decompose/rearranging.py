@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from jitcore.ir.sizes import Size
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr, as_element
 from jitcore.passes.decompose.rules import require, rule
 
@@ -36,7 +37,7 @@ def _repeat(builder: PrimBuilder, x: TensorExpr, counts: list[int]) -> TensorExp
 
 
 @rule("roll")
-def _roll(builder: PrimBuilder, x: TensorExpr, shifts: list[int], dims: Sequence[int] = ()) -> TensorExpr:
+def _roll(builder: PrimBuilder, x: TensorExpr, shifts: list[Size], dims: Sequence[int] = ()) -> TensorExpr:
     """Decompose `roll` by embedding, for each dimension, the two pieces of `x` in each other's places."""
     require(x.ndim and len(shifts) == len(dims))
     for shift, dim in zip(shifts, x.dims(dims)):
