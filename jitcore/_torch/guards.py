@@ -1,4 +1,4 @@
-"""The private PyTorch APIs that make guards cheap: dict versions, and one test for many tensors."""
+"""The private parts of torch that guards use: dict versions, one test for many tensors, and a few names."""
 
 from __future__ import annotations
 
@@ -9,15 +9,23 @@ import torch
 
 _guards: Any = torch._C._dynamo.guards
 
-# Python 3.11 keeps a tag in each dict. Later, torch counts the events of a dict watcher, and gives no number twice.
-# Its watcher ignores an update of an empty dict from another dict, so the version of an empty dict proves nothing.
+# The attributes under which a module keeps the dict of its submodules, and the dicts of its parameters and buffers.
+MODULE_CHILDREN = "_modules"
+MODULE_STATE = ("_parameters", "_buffers")
+# The name of the class that `torch.cuda.get_device_properties` returns. A build without CUDA lacks the class itself.
+DEVICE_PROPERTIES_CLASS = "_CudaDeviceProperties"
+
+# Returns a number that changes with each write to a dict. On Python 3.11 that is the tag which CPython keeps in each
+# dict. On later versions torch counts the events of a dict watcher, and never gives the same number twice. The watcher
+# ignores an update of an empty dict from another dict, so the version of an empty dict proves nothing.
 dict_version: Callable[[dict[Any, Any]], int] = _guards.dict_version
 
 
 def batch_matcher(tensors: Sequence[torch.Tensor], sized: Sequence[bool]) -> Callable[..., bool]:
-    """Return a test in C++ that only distinct tensors with these fingerprints pass, under the thread's present state.
+    """Return a function in C++ that tests whether its arguments are distinct and have the fingerprints of `tensors`.
 
-    Where `sized` is false, a tensor may have any sizes and strides.
+    The test passes only under the thread's present dispatch state. A tensor for which `sized` is false may have any
+    sizes and strides.
     """
     sizes = [list(t.shape) if fixed else [None] * t.ndim for t, fixed in zip(tensors, sized)]
     strides = [list(t.stride()) if fixed else [None] * t.ndim for t, fixed in zip(tensors, sized)]

@@ -1,156 +1,129 @@
-"""Builds the source trace: which value each live object stands for, and a node for each torch call."""
+"""Builds the source trace while the call runs, with one node for each torch call.
+
+Lookasides hand each torch call to `Builder.record`, which runs it and appends its node.
+"""
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
-from jitcore import _torch
 from jitcore.frontend import kinds, subclasses
-from jitcore.frontend.dynamic.numbers import distinct_copy
-from jitcore.frontend.guards import aliasing, overrides
-from jitcore.frontend.guards.facts import TensorTest
-from jitcore.frontend.guards.tensor_guard import TensorGuard
-from jitcore.ir import checks, codegen, modes, traits, wrapping
-from jitcore.ir.trace import Kind, Node, Observed, Op
+from jitcore.frontend.dynamic.values import DynamicValues
+from jitcore.frontend.guards import aliasing, tensor_guard
+from jitcore.frontend.guards.sources import GuardSources
+from jitcore.frontend.results import Results, value_check
+from jitcore.frontend.snapshot import Watch
+from jitcore.frontend.value_table import ValueTable
+from jitcore.ir import checks, codegen, traits, wrapping
+from jitcore.ir.trace import Kind, Location, Node, Observed, Op
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Names, Proxy, Storage, Value, leaves, map_leaves, values_in
 from jitcore.logs import Progress
 
-if TYPE_CHECKING:
-    from jitcore.frontend.guards.sources import GuardSource
-    from jitcore.frontend.recorder import Recorder
-
 MAX_NODES = 200_000
-_MAX_RESULTS = 4096
 
 
-def type_name(obj: Any) -> str:
-    return type(obj).__name__
+class BuilderHost(Protocol):
+    """The part of the recorder that the builder uses. `Recorder` describes each member."""
 
+    @property
+    def pure(self) -> bool: ...
 
-def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
-    wrapped = (
-        (wrapping.state(tensor), subclasses.fingerprint(tensor)[1:])
-        if wrapping.is_wrapper(tensor)
-        else _torch.storage_id(tensor)
-    )
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), wrapped
+    @property
+    def fallback(self) -> object: ...
+
+    def stop(self, reason: str) -> None: ...
+
+    def location(self) -> Location | None: ...
+
+    def may_catch(self) -> bool: ...
 
 
 class Builder:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-        self.names = Names()
+    """The source trace of a call, as far as it has been recorded."""
+
+    def __init__(self, host: BuilderHost, values: ValueTable, sources: GuardSources, dynamic: DynamicValues) -> None:
+        self._host, self.values, self.sources, self._dynamic = host, values, sources, dynamic
+        # Lookasides reach the value table through these.
+        self.known, self.table, self.inputs = values.known, values.by_id, values.inputs
         self.nodes: list[Node] = []
-        self.inputs: dict[Value, Any] = {}  # with the objects that they stand for in this call
-        self.table: dict[int, tuple[Callable[[], Any], Value]] = {}
-        self.extents: dict[Proxy, aliasing.Extent] = {}  # where the inputs lay when first used
-        self.escaped: dict[int, Any] = {}  # what outlives the body of the Function that is being closed
-        self.checkpointed = False
-        self.has_hooks = False
-        self.backwards: set[Any] = set()  # of the autograd.Functions that were applied
-        self.around: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # gets each call's arguments
-        self.read_autocast = self.touched_attention = False
-        self.cast_lifetime = 0
-        self._count, self._progress = 0, Progress("recording")
-        self._unnamed: set[Value] = set()
-        self._wrapper_classes: set[type] = set()
-        self._storages: weakref.WeakKeyDictionary[Any, Storage] = weakref.WeakKeyDictionary()
+        self.extents: dict[Proxy, aliasing.Extent] = {}  # where each input lay in memory when it was first used
+        self.touched_attention = False  # whether the trace depends on the settings of the attention backends
+        # The runtime may set this. It gets each torch call's arguments, and returns a context for the call to run in.
+        self.around: Callable[[Any], AbstractContextManager[Any]] = nullcontext
+        # Lookasides set the next six.
+        self.escaped: dict[int, Any] = {}  # by id, the run-time numbers that outlive the latest Function's forward
+        self.checkpointed = False  # whether the program is inside a checkpointed function
+        self.cast_lifetime = 0  # how many times the program has cleared autocast's cache of cast weights
+        self.has_hooks = False  # whether the program has registered a hook for the backward
+        self.backwards: set[Any] = set()  # the backward of each autograd.Function that was applied
+        self.read_autocast = False  # whether the autocast settings at the start of the call are guarded
+        self._node_count = 0  # unlike `nodes`, this includes the bodies of Functions
+        self._progress = Progress("recording")
         self._ops: dict[tuple[int, Kind], Op] = {}
 
     # Values
 
-    def known(self, obj: Any) -> Any:
-        """The value that an object stands for, or None."""
-        entry = self.table.get(id(obj))
-        return entry[1] if entry and entry[0]() is obj else None
+    @property
+    def names(self) -> Names:
+        """The names that the trace has used. They may be replaced before the first value is defined."""
+        return self.values.names
 
-    def define(self, obj: Any, hint: str = "") -> Any:
-        value = Value(name := self.names.fresh(hint))
-        # Tensors are held weakly, so that recording frees activations when eager would.
-        reference: Callable[[], Any] = weakref.ref(obj) if kinds.is_tensor(obj) else lambda: obj
-        if kinds.is_tensor(obj):
-            value = self._proxy(obj, name)
-        if not hint:
-            self._unnamed.add(value)
-        self.table[id(obj)] = reference, value
-        return value
-
-    def _proxy(self, tensor: Any, name: str) -> Proxy:
-        layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
-        if not wrapping.is_wrapper(tensor):
-            storage = self._storages.setdefault(tensor.untyped_storage(), Storage())
-            return Proxy(name, tensor.dtype, tensor.device, *layout, storage, _torch.has_lazy_bits(tensor))
-        if type(tensor) not in self._wrapper_classes:
-            self._wrapper_classes.add(type(tensor))
-            overrides.guard_settings(self.recorder.sources, type(tensor))
-        recipe = wrapping.Wrapping(tensor).keep(tensor)
-        inner = tuple(self._proxy(getattr(tensor, part), self.names.fresh(f"{name}_{part}")) for part in recipe.names)
-        # A wrapper has no memory, and need not share its storage object with its views.
-        storage = self._storages.setdefault(_torch.view_base(tensor).untyped_storage(), Storage())
-        storage = inner[0].storage if recipe.pending else storage
-        return Proxy(name, tensor.dtype, tensor.device, *layout, storage, wrapping=recipe, inner=inner)
-
-    def suggest_name(self, obj: Any, name: str) -> None:
-        if (value := self.known(obj)) in self._unnamed and name.strip("_"):
-            self._unnamed.remove(value)
-            value.name = self.names.fresh(name)
+    @names.setter
+    def names(self, names: Names) -> None:
+        self.values.names = names
 
     def value_of(self, obj: Any) -> Any:
-        """The value for a tensor or another run-time object. An older object becomes an input of the trace."""
+        """Return the value of a tensor or another run-time object, or stop recording and return None.
+
+        An object that is older than the call and has no value yet becomes an input of the trace.
+        """
         if value := self.known(obj):
             return value
-        recorder = self.recorder
-        shadow = recorder.sources.get(obj)
+        source = self.sources.get(obj)
         if kinds.is_tensor(obj) and (problem := subclasses.unsupported(obj)):
-            return recorder.stop(f"it uses {problem}")
-        if shadow is None and not recorder.pure:
-            return recorder.stop(f"it uses {kinds.describe(obj)} that was made out of the interpreter's sight")
-        value = self.define(obj, shadow.path.removeprefix("self.") if shadow else "")
+            self._host.stop(f"it uses {problem}")
+            return None
+        if source is None and not self._host.pure:
+            self._host.stop(f"it uses {kinds.describe(obj)} that was made out of the interpreter's sight")
+            return None
+        value = self.values.define(obj, source.path.removeprefix("self.") if source else "")
         self.inputs[value] = obj
-        if shadow and isinstance(value, Proxy):
+        if source and isinstance(value, Proxy):
             self.extents.update(zip(value.plain, map(aliasing.extent, wrapping.plain_tensors(obj))))
-            self._guard_tensor(value, obj, shadow)
+            tensor_guard.guard_attributes(self.sources, source, value)
+            is_dynamic = self._dynamic.input_tensor(value, obj, source)
+            tensor_guard.guard_tensor(self.sources, source, value, sized=not is_dynamic)
         return value
 
-    def _guard_tensor(self, proxy: Proxy, tensor: torch.Tensor, shadow: GuardSource) -> None:
-        sources, facts = self.recorder.sources, proxy.describe().removeprefix(f"{proxy.name}: ")
-        if proxy.wrapping and all(member.wrapping.complete for member in proxy.family if member.wrapping):
-            expected = sources.script.constant(subclasses.attributes(tensor), f"{proxy.name}_attributes")
-            failure = f"{sources.script.constant(subclasses.attributes)}({shadow.variable}) != {expected}"
-            sources.guard(failure, f"the attributes of {shadow.path} are the same")
-        home: Any = subclasses if proxy.wrapping else _torch
-        summary = home.fingerprint
-        if self.recorder.dynamic.input_tensor(proxy, tensor, shadow):
-            summary, facts = home.unsized_fingerprint, f"{facts.partition('[')[0]} with {proxy.ndim} dimensions"
-        guard, name = sources.script.constant(TensorGuard(summary, tensor), f"{proxy.name}_is"), shadow.variable
-        claim = f"{shadow.path} is {facts}" + (", requiring grad" if tensor.requires_grad else "")
-        fact = TensorTest(name, guard) if type(tensor) in kinds.PLAIN_TENSORS else None
-        sources.guard(f"not ({guard}.quick({name}) or {guard}.exact({name}))", claim, name, fact)
-
-    def number_kind(self, values: Iterable[Value]) -> Kind:
-        """For a node that only computes with these numbers."""
-        return Kind.NUMBER if all(value in self.recorder.dynamic.values for value in values) else Kind.OPAQUE
-
-    def _check(self, value: Value, expected: Any, kind: Kind) -> Node:
-        return Node(checks.CHECK_NUMBER if kind is Kind.NUMBER else checks.CHECK, (value, expected))
+    def symbolic(self, tree: Any) -> Any:
+        """Return a copy of a tree of arguments, with values in place of its tensors and other run-time objects."""
+        return map_leaves(lambda x: self.known(x) or (self.value_of(x) if needs_value(x) else x), tree)
 
     def is_input_storage(self, storage: Storage) -> bool:
         return any(isinstance(value, Proxy) and storage in value.storages for value in self.inputs)
 
+    # Run-time numbers
+
+    def number_kind(self, values: Iterable[Value]) -> Kind:
+        """Return the kind of a node that only computes with the run-time numbers `values`.
+
+        Lowering can resolve the node if all of them are dynamic values. Otherwise the node is opaque.
+        """
+        return Kind.NUMBER if all(value in self._dynamic.values for value in values) else Kind.OPAQUE
+
     def specialize(self, obj: Any) -> None:
-        """Turn a run-time number into a constant, by a check."""
+        """If `obj` is a run-time number, append a check of its present value and treat it as a constant from now on."""
         if type(obj) in kinds.SCALARS and (value := self.known(obj)):
             del self.table[id(obj)]
-            self.append(self._check(value, obj, self.number_kind([value])))
+            self.append(value_check(value, obj, self.number_kind([value])))
 
     def check_type(self, obj: Any) -> None:
-        """For a run-time number whose type depends on values."""
+        """If `obj` is a run-time number, append a check of its type. The type of `a ** b`, say, depends on values."""
         if value := self.known(obj):
             op = self.op(type_name, self.number_kind([value]))
             self.specialize(self.finish(Node(op, (value,)), Watch(self, []), type_name(obj)))
@@ -158,180 +131,136 @@ class Builder:
     # Nodes
 
     def op(self, fn: Any, kind: Kind, name: str | None = None) -> Op:
+        """Return the op of this kind that calls `fn`. All such nodes of the trace share it."""
         if (id(fn), kind) not in self._ops:
             name = name or codegen.path_to(fn) or self.names.fresh(getattr(fn, "__name__", "op"))
             self._ops[id(fn), kind] = Op(name, fn, kind)
         return self._ops[id(fn), kind]
 
     def append(self, node: Node) -> None:
-        node.location, node.checkpointed = self.recorder.location(), self.checkpointed
+        """Add a complete node to the trace, and attribute it to the program's current line."""
+        node.location, node.checkpointed = self._host.location(), self.checkpointed
         self.nodes.append(node)
-        self._count += 1
-        self._progress(self._count)
+        self._node_count += 1
+        self._progress(self._node_count)
         self.touched_attention |= traits.has(node, Trait.ATTENTION)
-        if self._count > MAX_NODES:
-            self.recorder.stop(f"its trace has more than {MAX_NODES} ops")
-
-    def symbolic(self, tree: Any) -> Any:
-        """Arguments with values in place of tensors and run-time objects."""
-        return map_leaves(lambda x: self.known(x) or (self.value_of(x) if needs_value(x) else x), tree)
+        if self._node_count > MAX_NODES:
+            self._host.stop(f"its trace has more than {MAX_NODES} ops")
 
     def record(
         self, op: Op, arguments: Any, run: Callable[[], Any], writes: Any = (), *, communicates: bool = False
     ) -> Any:
-        """Run a call and append its node. `arguments` is `(args, kwargs)`, of tensors, atoms and run-time objects.
+        """Make a torch call by `run()`, append a node of `op` for it, and return the result for the program.
 
-        `writes` names the tensors that it writes without counting a new version.
+        `arguments` is the call's `(args, kwargs)`, which hold only tensors, atoms and run-time objects. `writes` holds
+        the tensors that the call writes without changing their version counters. `communicates` says that the call may
+        run a collective. If the call raises, the trace gets a check that later calls raise the same error.
         """
-        recorder = self.recorder
         args, kwargs = self.symbolic(arguments)
-        if recorder.fallback:
+        if self._host.fallback:
             return run()
-        watch = Watch(self, [leaf for leaf in leaves(arguments) if kinds.is_tensor(leaf)])
-        watch.communicates |= communicates
-        if watch.communicates and self.checkpointed:
-            recorder.stop("a checkpointed function may communicate, which eager would do again in the backward")
+        snapshot = Watch(self, [leaf for leaf in leaves(arguments) if kinds.is_tensor(leaf)])
+        snapshot.communicates |= communicates
+        if snapshot.communicates and self.checkpointed:
+            self._host.stop("a checkpointed function may communicate, which eager would do again in the backward")
             return run()
         try:
             with self.around(arguments):
                 result = run()
         except Exception as error:
-            if watch.writes() or watch.reshaped():
-                recorder.stop("an op raised after it had changed its arguments")
+            if snapshot.writes() or snapshot.reshaped():
+                self._host.stop("an op raised after it had changed its arguments")
             expected = (type(error), str(error), op, *args)
-            self.append(Node(checks.CHECK_RAISES, expected, kwargs, mode=watch.mode))
+            self.append(Node(checks.CHECK_RAISES, expected, kwargs, mode=snapshot.mode))
             raise
-        return self.finish(Node(op, args, kwargs, writes=values_in(self.symbolic(writes))), watch, result)
+        return self.finish(Node(op, args, kwargs, writes=values_in(self.symbolic(writes))), snapshot, result)
 
     def finish(self, node: Node, watch: Watch, result: Any) -> Any:
-        """Name the results of a call that has run, and append its node. Returns what the program gets."""
-        after: list[Node] = []
-        numbers: dict[Value, Any] = {}
-        dynamic = self.recorder.dynamic
-        tracked: set[Proxy] = set()
+        """Complete and append the node of a call that has run. `watch` is the snapshot from before the call.
 
-        def capture(item: Any) -> tuple[Any, Any]:
-            if kinds.is_tensor(item):
-                if self.known(item):
-                    return None, item
-                if problem := subclasses.unsupported(item):
-                    return self.recorder.stop(f"{node.op} returns {problem}"), item
-                proxy = self.define(item)
-                tracked.update([proxy] if item.requires_grad else [])
-                return proxy, item
-            if kinds.is_a(item, (tuple, list)):
-                if len(item) > _MAX_RESULTS:
-                    return self.recorder.stop(f"{node.op} returns more than {_MAX_RESULTS} values"), item
-                pairs = [capture(part) for part in item]
-                changed = any(new is not old for (_, new), old in zip(pairs, item))
-                return tuple(pattern for pattern, _ in pairs), type(item)(new for _, new in pairs) if changed else item
-            if item is None or (not kinds.is_atom(item) and (self.known(item) or self.recorder.sources.get(item))):
-                return None, item
-            # The program may already hold a number that the body of a Function made.
-            own = node.op.bodies and self.escaped.pop(id(item), None) is item
-            if type(item) in kinds.SCALARS and (copy := item if own else distinct_copy(item)) is not None:
-                numbers[value := self.define(copy)] = copy
-                return value, copy
-            if kinds.is_atom(item):
-                numbers[value := Value(self.names.fresh())] = item
-                after.append(self._check(value, item, node.op.kind))
-                return value, item
-            return self.define(item), item
-
-        node.result, result = capture(result)
-        counted = watch.writes()
-        node.mode, node.writes = watch.mode, values_in((node.writes, counted))
-        reshaped = watch.reshaped()
-        old = [p for p in node.writes if watch.mode.grad and watch.after_requires_grad(p)]
-        old += [
-            *(self.known(t) for t in reshaped if not watch.has_only_new_attributes(t)),
-            *(p for p in node.writes if p.wrapping),
-        ]
-        irreversible = any(self.is_input_storage(proxy.storage) for proxy in old)
-        predictable = any(map(wrapping.is_wrapper, reshaped)) and _follows_from_layouts(node)
-        caught = self.recorder.may_catch()
+        Return `result` as the program must see it, with a run-time number in place of each number.
+        """
+        results = Results(node.op, self.values, self.sources, self.escaped, self._host.stop)
+        node.result, result = results.capture(result)
+        versioned_writes, reshaped = watch.writes(), watch.reshaped()
+        node.mode, node.writes = watch.mode, values_in((node.writes, versioned_writes))
         node.observed = Observed(
-            watch.tracked, frozenset(tracked), caught, irreversible, watch.communicates, predictable, counted
+            tracked=watch.tracked,
+            tracked_results=frozenset(results.tracked),
+            caught=self._host.may_catch(),
+            irreversible=self._is_irreversible(node, watch, reshaped),
+            communicates=watch.communicates,
+            predictable=any(map(wrapping.is_wrapper, reshaped)) and _has_predictable_layouts(node),
+            counted=versioned_writes,
         )
-        objects = [out for out in node.outputs if not isinstance(out, Proxy)]
-        # A Function that stays a source node has computed its numbers from sizes alone.
-        returns_objects = bool(objects) and not (
-            node.op.bodies and dynamic.observer and not after and numbers.keys() >= set(objects)
-        )
-        if node.op.kind is Kind.SOURCE and (reshaped or returns_objects or not dynamic.takes(node.inputs)):
+        if node.op.kind is Kind.SOURCE and (reshaped or not self._can_lower(node, results)):
             node.op = opaque(node.op)
-        for tensor in reshaped:
-            before = self.known(tensor)
-            now = self.define(tensor, before.name)
-            after.append(Node(checks.REBIND, (before,), result=now))
-            dynamic.frozen |= any(value in dynamic.values for value in node.inputs)
-            if _sizes_may_follow_values(node):
-                after.append(Node(checks.CHECK_LAYOUT, (now, now.dtype, *now.layout, now.name)))
-        for item in (node, *after):
-            self.append(item)
-            dynamic.follow(item, numbers if item is node else {})
+        following = results.checks + self._rebind(node, reshaped)
+        self.append(node)
+        self._dynamic.propagate(node, results.numbers)
+        for later in following:
+            self.append(later)
+            self._dynamic.propagate(later, {})
         if self.checkpointed and any(self.is_input_storage(proxy.storage) for proxy in node.writes):
-            self.recorder.stop("a checkpointed function writes to an older tensor, which eager would do twice")
+            self._host.stop("a checkpointed function writes to an older tensor, which eager would do twice")
         return result
 
+    def _is_irreversible(self, node: Node, snapshot: Watch, reshaped: list[torch.Tensor]) -> bool:
+        """Return whether a call changed an input in a way that rollback cannot undo.
 
-def _follows_from_layouts(node: Node) -> bool:
-    wrappers = (v.wrapping for v in node.inputs if isinstance(v, Proxy) and v.wrapping)
-    return all(recipe.complete for recipe in wrappers) and not _sizes_may_follow_values(node)
+        That is so if it changed the input's autograd history or its layout, or wrote to a wrapper.
+        """
+        changed = [p for p in node.writes if p.wrapping or (snapshot.mode.grad and snapshot.now_requires_grad(p))]
+        changed += [self.known(tensor) for tensor in reshaped if not snapshot.has_only_new_attributes(tensor)]
+        return any(self.is_input_storage(proxy.storage) for proxy in changed)
+
+    def _can_lower(self, node: Node, results: Results) -> bool:
+        """Return whether lowering can represent all the arguments and results of a node."""
+        if objects := {out for out in node.outputs if not isinstance(out, Proxy)}:
+            # A Function whose body has no opaque node has computed its numbers from sizes alone.
+            is_dynamic_function = node.op.bodies and self._dynamic.observer
+            if not is_dynamic_function or results.checks or not objects <= results.numbers.keys():
+                return False
+        return self._dynamic.can_lower(node.inputs)
+
+    def _rebind(self, node: Node, reshaped: list[torch.Tensor]) -> list[Node]:
+        """Give a new proxy to each tensor that `node` reshaped, and return the nodes that define and check these."""
+        nodes = []
+        for tensor in reshaped:
+            old = self.known(tensor)
+            new = self.values.define(tensor, old.name)
+            nodes.append(Node(checks.REBIND, (old,), result=new))
+            self._dynamic.frozen |= any(value in self._dynamic.values for value in node.inputs)
+            if _sizes_may_depend_on_data(node):
+                nodes.append(Node(checks.CHECK_LAYOUT, (new, new.dtype, *new.layout, new.name)))
+        return nodes
 
 
-def _sizes_may_follow_values(node: Node) -> bool:
-    """For a call that resized an argument."""
+def _has_predictable_layouts(node: Node) -> bool:
+    """Return whether the layouts after a call that reshaped a wrapper follow from the layouts before the call."""
+    recipes = (value.wrapping for value in node.inputs if isinstance(value, Proxy) and value.wrapping)
+    return all(recipe.complete for recipe in recipes) and not _sizes_may_depend_on_data(node)
+
+
+def _sizes_may_depend_on_data(node: Node) -> bool:
+    """Return whether the sizes that a call gave to an argument may depend on more than its arguments' layouts."""
     if any(not isinstance(value, Proxy) for value in node.inputs):
         return True
-    selects = any(not value.dtype.is_floating_point for value in node.inputs) and (
-        "out" in node.kwargs or traits.has(node, Trait.RESIZES)
-    )
-    return selects or traits.has(node, Trait.DATA_DEPENDENT_SIZES | Trait.CUSTOM)
+    may_have_indices = any(not value.dtype.is_floating_point for value in node.inputs)
+    if may_have_indices and ("out" in node.kwargs or traits.has(node, Trait.RESIZES)):
+        return True
+    return traits.has(node, Trait.DATA_DEPENDENT_SIZES | Trait.CUSTOM)
 
 
 def opaque(op: Op) -> Op:
+    """Return a copy of `op` that lowering leaves as it is, so that it runs under eager autograd."""
     return Op(op.name, op.fn, Kind.OPAQUE, bodies=op.bodies)
 
 
 def needs_value(obj: Any) -> bool:
+    """Return whether `obj` is a tensor or a generator, which a trace must take as a value and never as a constant."""
     return kinds.is_a(obj, (torch.Tensor, torch.Generator))
 
 
-def _is_leaf(tensor: torch.Tensor) -> bool:
-    try:
-        return tensor.is_leaf
-    except RuntimeError:  # one of several views whose base was overwritten, which can still be detached
-        return False
-
-
-class Watch:
-    """The tensor arguments of a call as they were before it."""
-
-    def __init__(self, builder: Builder, tensors: list[torch.Tensor]) -> None:
-        self.mode = modes.current(builder.cast_lifetime)
-        self._before = {builder.known(t): (t, _torch.version(t), _geometry(t)) for t in tensors}
-        self._wrapped = {
-            id(t): [(p, _torch.fingerprint(p)) for p in wrapping.family(t)] for t in tensors if wrapping.is_wrapper(t)
-        }
-        self.tracked = {proxy: _is_leaf(t) for proxy, (t, _, _) in self._before.items() if t.requires_grad}
-        self.communicates = any(proxy.wrapping and proxy.wrapping.distributed for proxy in self._before if proxy)
-        if self.mode.casts is not None:  # autocast caches the casts of leaves alone
-            for proxy in self.tracked.keys() & builder.inputs.keys():
-                builder.recorder.sources.attribute(self._before[proxy][0], "is_leaf")
-
-    def writes(self) -> tuple[Proxy, ...]:
-        return tuple(proxy for proxy, (t, version, _) in self._before.items() if _torch.version(t) != version)
-
-    def reshaped(self) -> list[torch.Tensor]:
-        return [t for t, _, geometry in self._before.values() if _geometry(t) != geometry]
-
-    def has_only_new_attributes(self, tensor: torch.Tensor) -> bool:
-        """For a wrapper that has changed: whether putting back its `__dict__` would undo that."""
-        parts = self._wrapped.get(id(tensor), [])
-        return bool(parts) and all(
-            _torch.fingerprint(p) == was and "__slots__" not in vars(type(p)) for p, was in parts
-        )
-
-    def after_requires_grad(self, proxy: Proxy) -> bool:
-        return proxy in self._before and self._before[proxy][0].requires_grad
+def type_name(obj: Any) -> str:
+    return type(obj).__name__

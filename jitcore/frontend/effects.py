@@ -1,32 +1,59 @@
-"""The log of what a call did to Python objects older than itself, for the epilogue to replay and `plan` to undo."""
+"""Logs the side effects of a call on Python objects that outlive it.
+
+Each effect really happens during the recording. The epilogue repeats the log on a cache hit, and `plan` undoes it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from jitcore import _torch
 from jitcore.frontend import kinds
-from jitcore.frontend.epilogue import Effect
+from jitcore.frontend.builder import Builder
+from jitcore.frontend.guards.sources import GuardSources
 from jitcore.interpreter import MISSING
 from jitcore.ir import modes
+from jitcore.ir.trace import Mode
 
-if TYPE_CHECKING:
-    from jitcore.frontend.recorder import Recorder
+
+class Effect(NamedTuple):
+    """A call that the epilogue has to repeat."""
+
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class EffectsHost(Protocol):
+    """The part of the recorder that the log of effects uses. `Recorder` describes each member."""
+
+    @property
+    def pure(self) -> bool: ...
+
+    @property
+    def finished(self) -> bool: ...
+
+    @property
+    def ambient(self) -> Mode: ...
+
+    def stop(self, reason: str) -> None: ...
 
 
 def set_slot(descriptor: Any, obj: Any, value: Any) -> None:
+    """Set the field of `obj` that a C descriptor stands for, or delete it if `value` is `MISSING`."""
     if value is MISSING:
         descriptor.__delete__(obj)
     else:
         descriptor.__set__(obj, value)
 
 
-def _restore(container: Any, original: Any) -> None:
+def _restore_contents(container: Any, original: Any) -> None:
+    """Refill a container from an earlier result of `kinds.contents`, without running overridden methods."""
     base = kinds.container_base(container)
     base.clear(container)
     if type(original) is dict:
@@ -37,69 +64,77 @@ def _restore(container: Any, original: Any) -> None:
 
 
 class Effects:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+    """The side effects of one recorded call, in order."""
+
+    def __init__(self, host: EffectsHost, sources: GuardSources, builder: Builder) -> None:
+        self._host, self._sources, self._builder = host, sources, builder
         self.log: list[Effect] = []
-        self.undo: list[Callable[[], Any]] = []
-        self.context: dict[ContextVar[Any], Any] = {}  # the context variables that were set, and their first values
-        self.copied: dict[int, Any] = {}  # new containers that a `ctx` in the trace has a copy of
+        self.undo: list[Callable[[], Any]] = []  # `roll_back` calls these, the last one first
+        self.context: dict[ContextVar[Any], Any] = {}  # the context variables that were set, with their initial values
+        self.copied: dict[int, Any] = {}  # by id, the new containers of which a Function's `ctx` gets a copy on replay
 
     def outlives(self, obj: Any) -> bool:
-        """Whether the object exists before the epilogue runs, which then has to repeat writes to it."""
-        return bool(self.recorder.sources.get(obj) or self.recorder.builder.known(obj))
+        """Return whether `obj` exists before the epilogue runs, so that the epilogue has to repeat writes to it.
 
-    def refuse_if_copied(self, obj: Any) -> None:
+        That is so if it is older than the call or is a value of the trace. Any other object is rebuilt as it ends up.
+        """
+        return bool(self._sources.get(obj) or self._builder.known(obj))
+
+    def stop_if_copied(self, obj: Any) -> None:
+        """Stop recording if a replayed `ctx` holds a copy of `obj`, since the program could now tell the two apart."""
         if id(obj) in self.copied:
-            self.recorder.stop(f"it changes or keeps a {type(obj).__name__} that it shares with a Function's ctx")
+            self._host.stop(f"it changes or keeps a {type(obj).__name__} that it shares with a Function's ctx")
 
     def permit(self) -> None:
-        """Called before an effect takes place."""
-        if self.recorder.pure:
-            self.recorder.stop("it has side effects")
-        if self.recorder.builder.checkpointed:
-            self.recorder.stop("a checkpointed function has side effects, which eager would repeat")
+        """Stop recording if side effects are not allowed at this point. Call this before each effect takes place."""
+        if self._host.pure:
+            self._host.stop("it has side effects")
+        if self._builder.checkpointed:
+            self._host.stop("a checkpointed function has side effects, which eager would repeat")
 
     def perform(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `fn` now, log the call for the epilogue, and return its result."""
         self.permit()
         result = fn(*args, **kwargs)
         self.log.append(Effect(fn, args, kwargs))
         return result
 
     def mutate(self, method: Any, container: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Call a builtin method that writes to a container."""
-        self.refuse_if_copied(container)
+        """Call a builtin method that writes to `container`, and log the call if the container outlives the trace."""
+        self.stop_if_copied(container)
         if not self.outlives(container):
             return method(container, *args, **kwargs)
-        shadow = self.recorder.sources.get(container)
-        if shadow and shadow.original is None:
-            shadow.original = kinds.contents(container)
-            self.undo.append(partial(_restore, container, shadow.original))
+        source = self._sources.get(container)
+        if source and source.original is None:
+            source.original = kinds.contents(container)
+            self.undo.append(partial(_restore_contents, container, source.original))
         return self.perform(method, container, *args, **kwargs)
 
     def write_slot(self, obj: Any, descriptor: Any, value: Any) -> None:
-        """Write through a C descriptor; MISSING deletes."""
-        if self.recorder.finished or not self.outlives(obj):
+        """Write a field of `obj` through a C descriptor, or delete it if `value` is `MISSING`, and log the write."""
+        if self._host.finished or not self.outlives(obj):
             set_slot(descriptor, obj, value)
             return
-        sources = self.recorder.sources
-        before = sources.slot(obj, descriptor) if value is MISSING else kinds.slot_value(descriptor, obj)
+        # A deletion raises if the field is absent, so it has to guard the old value.
+        before = self._sources.slot(obj, descriptor) if value is MISSING else kinds.slot_value(descriptor, obj)
         self.perform(set_slot, descriptor, obj, value)
         self.undo.append(partial(set_slot, descriptor, obj, before))
-        if shadow := sources.get(obj):
-            shadow.settled.add(descriptor)
+        if source := self._sources.get(obj):
+            source.settled.add(descriptor)
 
-    def close(self) -> None:
-        """Log the thread's state where the call left it changed."""
-        recorder = self.recorder
-        for variable, first in self.context.items():
-            if (last := variable.get(MISSING)) is not first:
-                self.log.append(Effect(ContextVar.set, (variable, last), {}))
-        if (now := modes.current())._replace(grad=recorder.ambient.grad) != recorder.ambient:
-            recorder.stop("it leaves autocast, inference mode or the attention backends changed")
-        elif now.grad != recorder.ambient.grad:
+    def log_thread_state(self) -> None:
+        """Log the context variables and the grad mode that the finished call has left changed."""
+        for variable, initial in self.context.items():
+            if (final := variable.get(MISSING)) is not initial:
+                self.log.append(Effect(ContextVar.set, (variable, final), {}))
+        ambient, now = self._host.ambient, modes.current()
+        if now._replace(grad=ambient.grad) != ambient:
+            self._host.stop("it leaves autocast, inference mode or the attention backends changed")
+        elif now.grad != ambient.grad:
             self.log.append(Effect(_torch.set_grad_enabled, (now.grad,), {}))
 
     def roll_back(self) -> None:
+        """Undo the call's writes to Python objects, and restore the grad mode."""
         while self.undo:
             self.undo.pop()()
-        torch.set_grad_enabled(self.recorder.ambient.grad)
+        torch.set_grad_enabled(self._host.ambient.grad)

@@ -1,4 +1,7 @@
-"""Code that rebuilds the objects a call made, and replays what it did to older ones."""
+"""Writes the code that rebuilds the Python objects that a call made, and that repeats the call's side effects.
+
+On a cache hit the program does not run, so the epilogue has to make each new object that the call returns or stores.
+"""
 
 from __future__ import annotations
 
@@ -7,55 +10,67 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Protocol
 
 import torch
 
-from jitcore.frontend import kinds, process_state
+from jitcore.frontend import kinds
+from jitcore.frontend.effects import Effect, Effects
+from jitcore.frontend.guards.sources import GuardSources
 from jitcore.frontend.script import Script
+from jitcore.frontend.value_table import ValueTable
 from jitcore.interpreter import MISSING
 from jitcore.ir.printer import keyword_source, tuple_source
-
-if TYPE_CHECKING:
-    from jitcore.frontend.recorder import Recorder
 
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 
 
-class Effect(NamedTuple):
-    fn: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+class RebuilderHost(Protocol):
+    """The part of the recorder that a `Rebuilder` uses. `Recorder` describes each member."""
+
+    @property
+    def dry(self) -> bool: ...
+
+    def stop(self, reason: str) -> None: ...
+
+    def read_cell(self, cell: types.CellType) -> Any: ...
+
+    def depend_on_handled(self, error: BaseException | None) -> None: ...
 
 
 class Rebuilder:
-    """Writes a function from tensors, run-time values and older objects to copies of the call's new objects."""
+    """The writer of a function that makes copies of a call's new objects.
 
-    def __init__(self, recorder: Recorder, name: str) -> None:
-        self.recorder = recorder
+    The function's parameters are the tensors, run-time values and older objects that the new objects refer to.
+    """
+
+    def __init__(
+        self, name: str, host: RebuilderHost, values: ValueTable, sources: GuardSources, effects: Effects
+    ) -> None:
+        self._host, self._values, self._sources, self._effects = host, values, sources, effects
         self.script = Script(name)
-        self.parameters: dict[str, Any] = {}  # with the objects that they stand for in this call
-        self.made: dict[int, tuple[str, Any]] = {}
+        self.parameters: dict[str, Any] = {}  # by the name of each parameter, its object in the recorded call
+        self.named: dict[int, tuple[str, Any]] = {}  # by id, each object that the script can name, after that name
 
     def replay(self, effect: Effect) -> None:
-        words = [*map(self.expression, effect.args)]
-        words += [keyword_source(name, self.expression(value)) for name, value in effect.kwargs.items()]
-        self.script.lines.append(f"{self.script.constant(effect.fn)}({', '.join(words)})")
+        """Append a line that repeats `effect`, after the lines that build its arguments."""
+        arguments = [*map(self.expression, effect.args)]
+        arguments += [keyword_source(name, self.expression(value)) for name, value in effect.kwargs.items()]
+        self.script.lines.append(f"{self.script.constant(effect.fn)}({', '.join(arguments)})")
 
     def expression(self, obj: Any) -> str:
-        if id(obj) in self.made:
-            return self.made[id(obj)][0]
-        builder, sources = self.recorder.builder, self.recorder.sources
-        value = builder.known(obj)
+        """Return an expression for `obj`, which is a constant, a parameter, or a copy that new lines build."""
+        if id(obj) in self.named:
+            return self.named[id(obj)][0]
+        value = self._values.known(obj)
+        # A tuple, frozenset or slice of atoms is not a constant, since it may hold run-time numbers.
         if value is None and kinds.is_atom(obj) and not kinds.is_a(obj, (tuple, frozenset, slice)):
             return self.script.constant(obj)
-        shadow = sources.get(obj)
-        if shadow and shadow.pinned:
-            return self.script.constant(obj)
-        if shadow or value:
-            name = self._remember(obj, self.script.names.fresh(shadow.variable if shadow else value.name))
-            self.parameters[name] = obj
-            if not shadow and kinds.is_tensor(obj) and not value.wrapping:
+        if source := self._sources.get(obj):
+            return self.script.constant(obj) if source.identity_guarded else self._add_parameter(obj, source.variable)
+        if value:
+            name = self._add_parameter(obj, value.name)
+            if kinds.is_tensor(obj) and not value.wrapping:
                 self._fill_attributes(obj, name)
             return name
         if type(obj) is tuple:
@@ -65,117 +80,150 @@ class Rebuilder:
         return self._rebuild(obj)
 
     def _remember(self, obj: Any, name: str) -> str:
-        self.made[id(obj)] = name, obj
+        self.named[id(obj)] = name, obj
         return name
 
-    def _bind(self, obj: Any, fn: Any, *args: Any) -> str:
+    def _add_parameter(self, obj: Any, hint: str) -> str:
+        name = self._remember(obj, self.script.names.fresh(hint))
+        self.parameters[name] = obj
+        return name
+
+    def _construct(self, obj: Any, fn: Any, *args: Any) -> str:
+        """Append a line that makes the copy of `obj` as `fn(*args)`, and return the copy's name."""
         call = f"{self.expression(fn)}({', '.join(map(self.expression, args))})"
-        if id(obj) in self.made:  # its parts referred back to it
-            return self.made[id(obj)][0]
+        if id(obj) in self.named:  # an argument refers back to `obj`, so building the argument has built `obj` too
+            return self.named[id(obj)][0]
         return self._remember(obj, self.script.bind(f"new_{type(obj).__name__}", call))
 
-    def _run(self, fn: Any, *args: Any) -> None:
+    def _emit_call(self, fn: Any, *args: Any) -> None:
         self.replay(Effect(fn, args, {}))
 
     def _rebuild(self, obj: Any) -> str:
-        self.recorder.effects.refuse_if_copied(obj)
+        """Append the lines that copy a new object and return the copy's name, or stop recording if there is no way."""
+        self._effects.stop_if_copied(obj)
+        if kinds.is_bound_builtin(obj):
+            return self._construct(obj, getattr, obj.__self__, obj.__name__)
         cls = type(obj)
         base = kinds.builtin_base(cls)
-        recipe = _RECIPES.get(
-            BaseException if issubclass(base, BaseException) else tuple if issubclass(base, tuple) else base
-        )
-        if kinds.is_bound_builtin(obj):
-            return self._bind(obj, getattr, obj.__self__, obj.__name__)
-        if recipe is None or id(cls) in self.recorder.sources.fresh_classes or kinds.is_tensor(obj):
-            self.recorder.stop(f"{kinds.describe(obj)} that it made outlives the call")
+        constructor = _constructor_for(base)
+        if constructor is None or id(cls) in self._sources.fresh_classes or kinds.is_tensor(obj):
+            self._host.stop(f"{kinds.describe(obj)} that it made outlives the call")
             return "None"
-        name = recipe(self, obj, cls, base)
-        for descriptor in (d for c in cls.__mro__ if "__slots__" in vars(c) for d in vars(c).values()):
-            if (
-                type(descriptor) is types.MemberDescriptorType
-                and (held := kinds.slot_value(descriptor, obj)) is not MISSING
-            ):
-                self._run(types.MemberDescriptorType.__set__, descriptor, obj, held)
+        name = constructor(self, obj, cls, base)
+        self._fill_slots(obj)
         if base is not types.MethodType:
             self._fill_attributes(obj, name)
         return name
 
+    def _fill_slots(self, obj: Any) -> None:
+        """Append the lines that copy what `obj` holds in the `__slots__` of its classes."""
+        members = (member for cls in type(obj).__mro__ if "__slots__" in vars(cls) for member in vars(cls).values())
+        for member in members:
+            if type(member) is types.MemberDescriptorType and (held := kinds.slot_value(member, obj)) is not MISSING:
+                self._emit_call(types.MemberDescriptorType.__set__, member, obj, held)
+
     def _fill_attributes(self, obj: Any, name: str) -> None:
+        """Append the lines that give the variable `name` the `__dict__` of `obj`, if `obj` has one."""
         if not type(obj).__dictoffset__:
             return
         attributes = object.__getattribute__(obj, "__dict__")
-        if kinds.is_tensor(obj) and (not attributes or self.recorder.dry):
+        if kinds.is_tensor(obj) and (not attributes or self._host.dry):
             return
-        if id(attributes) in self.made or self.recorder.sources.get(attributes):
-            self._run(object.__setattr__, obj, "__dict__", attributes)
+        if id(attributes) in self.named or self._sources.get(attributes):  # something else refers to this very dict
+            self._emit_call(object.__setattr__, obj, "__dict__", attributes)
             return
-        own = self._remember(attributes, f"object.__getattribute__({name}, '__dict__')")
+        own_dict = self._remember(attributes, f"object.__getattribute__({name}, '__dict__')")
         if attributes:
-            self.script.lines.append(f"{own}.update({self._display(attributes)})")
+            self.script.lines.append(f"{own_dict}.update({self._dict_display(attributes)})")
 
-    def _display(self, items: dict[Any, Any]) -> str:
+    def _dict_display(self, items: dict[Any, Any]) -> str:
         return f"{{{', '.join(f'{self.expression(k)}: {self.expression(v)}' for k, v in items.items())}}}"
 
-    def _empty(self, obj: Any, cls: type, base: Any) -> str:
-        return self._bind(obj, cls) if cls is base else self._bind(obj, base.__new__, cls)
+    # Constructors. Each copies the part of `obj` that belongs to `base`, the builtin base of its class `cls`, and
+    # returns the copy's name. None of them runs the program's own `__new__` or `__init__`.
 
-    def _mapping(self, obj: Any, cls: type, base: Any) -> str:
-        name = self._empty(obj, cls, base)
+    def _new_empty(self, obj: Any, cls: type, base: Any) -> str:
+        return self._construct(obj, cls) if cls is base else self._construct(obj, base.__new__, cls)
+
+    def _new_mapping(self, obj: Any, cls: type, base: Any) -> str:
+        name = self._new_empty(obj, cls, base)
         if base is defaultdict:
-            self._run(object.__setattr__, obj, "default_factory", obj.default_factory)
+            self._emit_call(object.__setattr__, obj, "default_factory", obj.default_factory)
         for key, value in kinds.contents(obj).items():
-            self._run(base.__setitem__, obj, key, value)
+            self._emit_call(base.__setitem__, obj, key, value)
         return name
 
-    def _collection(self, obj: Any, cls: type, base: Any) -> str:
-        name = self._empty(obj, cls, base)
-        self._run(base.__init__, obj, kinds.contents(obj), *([obj.maxlen] if base is deque else []))
+    def _new_mutable_collection(self, obj: Any, cls: type, base: Any) -> str:
+        name = self._new_empty(obj, cls, base)
+        if base is deque:
+            self._emit_call(base.__init__, obj, kinds.contents(obj), obj.maxlen)
+        else:
+            self._emit_call(base.__init__, obj, kinds.contents(obj))
         return name
 
-    def _frozen(self, obj: Any, cls: type, base: Any) -> str:
+    def _new_immutable_collection(self, obj: Any, cls: type, base: Any) -> str:
         # A struct sequence, such as the result of `torch.max`, has a constructor of its own.
-        maker = cls.__new__ if hasattr(cls, "n_fields") else base.__new__
-        return self._bind(obj, maker, cls, kinds.contents(obj))
+        new = cls.__new__ if hasattr(cls, "n_fields") else base.__new__
+        return self._construct(obj, new, cls, kinds.contents(obj))
 
-    def _function(self, obj: Any, cls: type, base: Any) -> str:
-        name = self._bind(obj, cls, obj.__code__, obj.__globals__, None, None, obj.__closure__)
+    def _new_scalar(self, obj: Any, cls: type, base: Any) -> str:
+        return self._construct(obj, base.__new__, cls, *base.__getnewargs__(obj))
+
+    def _new_slice(self, obj: Any, cls: type, base: Any) -> str:
+        return self._construct(obj, slice, obj.start, obj.stop, obj.step)
+
+    def _new_method(self, obj: Any, cls: type, base: Any) -> str:
+        return self._construct(obj, cls, obj.__func__, obj.__self__)
+
+    def _new_weak_reference(self, obj: Any, cls: type, base: Any) -> str:
+        return self._construct(obj, cls, obj(), obj.__callback__)
+
+    def _new_function(self, obj: Any, cls: type, base: Any) -> str:
+        name = self._construct(obj, cls, obj.__code__, obj.__globals__, None, None, obj.__closure__)
         for field in _FUNCTION_FIELDS:
-            self._run(setattr, obj, field, getattr(obj, field))
+            self._emit_call(setattr, obj, field, getattr(obj, field))
         return name
 
-    def _cell(self, obj: Any, cls: type, base: Any) -> str:
-        name = self._bind(obj, cls)
-        if (held := self.recorder.read_cell(obj)) is not MISSING:
-            self._run(setattr, obj, "cell_contents", held)
+    def _new_cell(self, obj: Any, cls: type, base: Any) -> str:
+        name = self._construct(obj, cls)
+        if (held := self._host.read_cell(obj)) is not MISSING:
+            self._emit_call(setattr, obj, "cell_contents", held)
         return name
 
-    def _exception(self, obj: Any, cls: type, base: Any) -> str:
-        process_state.depend_on_handled(self.recorder, obj.__context__)
-        name = self._bind(obj, base.__new__, cls, *obj.args)
-        self._run(base.__init__, obj, *obj.args)
+    def _new_exception(self, obj: Any, cls: type, base: Any) -> str:
+        self._host.depend_on_handled(obj.__context__)
+        name = self._construct(obj, base.__new__, cls, *obj.args)
+        self._emit_call(base.__init__, obj, *obj.args)
         for field in ("__cause__", "__context__", "__suppress_context__"):
-            self._run(object.__setattr__, obj, field, getattr(obj, field))
+            self._emit_call(object.__setattr__, obj, field, getattr(obj, field))
         return name
 
-    def _partial(self, obj: Any, cls: type, base: Any) -> str:
-        name = self._bind(obj, base.__new__, cls, obj.func, *obj.args)
-        self.script.lines.append(f"{name}.keywords.update({self._display(obj.keywords)})")
+    def _new_partial(self, obj: Any, cls: type, base: Any) -> str:
+        name = self._construct(obj, base.__new__, cls, obj.func, *obj.args)
+        self.script.lines.append(f"{name}.keywords.update({self._dict_display(obj.keywords)})")
         return name
 
 
-_RECIPES: dict[type, Callable[[Rebuilder, Any, Any, Any], str]] = {
-    **dict.fromkeys((object, types.SimpleNamespace), Rebuilder._empty),
-    **dict.fromkeys((dict, OrderedDict, defaultdict), Rebuilder._mapping),
-    **dict.fromkeys((list, set, deque), Rebuilder._collection),
-    **dict.fromkeys((tuple, frozenset), Rebuilder._frozen),
-    **dict.fromkeys(
-        kinds.SCALARS, lambda r, obj, cls, base: r._bind(obj, base.__new__, cls, *base.__getnewargs__(obj))
-    ),
-    slice: lambda r, obj, cls, base: r._bind(obj, slice, obj.start, obj.stop, obj.step),
-    types.MethodType: lambda r, obj, cls, base: r._bind(obj, cls, obj.__func__, obj.__self__),
-    weakref.ref: lambda r, obj, cls, base: r._bind(obj, cls, obj(), obj.__callback__),
-    types.FunctionType: Rebuilder._function,
-    types.CellType: Rebuilder._cell,
-    functools.partial: Rebuilder._partial,
-    BaseException: Rebuilder._exception,
+_Constructor = Callable[[Rebuilder, Any, Any, Any], str]
+_CONSTRUCTORS: dict[type, _Constructor] = {
+    **dict.fromkeys((object, types.SimpleNamespace), Rebuilder._new_empty),
+    **dict.fromkeys((dict, OrderedDict, defaultdict), Rebuilder._new_mapping),
+    **dict.fromkeys((list, set, deque), Rebuilder._new_mutable_collection),
+    **dict.fromkeys((tuple, frozenset), Rebuilder._new_immutable_collection),
+    **dict.fromkeys(kinds.SCALARS, Rebuilder._new_scalar),
+    slice: Rebuilder._new_slice,
+    types.MethodType: Rebuilder._new_method,
+    weakref.ref: Rebuilder._new_weak_reference,
+    types.FunctionType: Rebuilder._new_function,
+    types.CellType: Rebuilder._new_cell,
+    functools.partial: Rebuilder._new_partial,
+    BaseException: Rebuilder._new_exception,
 }
+
+
+def _constructor_for(base: type) -> _Constructor | None:
+    """Return the method of `Rebuilder` that copies instances of the builtin class `base`, if there is one."""
+    for family in (BaseException, tuple):  # their builtin subclasses are all copied alike
+        if issubclass(base, family):
+            return _CONSTRUCTORS[family]
+    return _CONSTRUCTORS.get(base)

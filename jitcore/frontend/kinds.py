@@ -1,4 +1,8 @@
-"""The sorts of object that the recorder tells apart."""
+"""Classifies the objects that the recorder meets, without running any of the program's code.
+
+An *atom* is a deeply immutable value, which guards compare by value. A *singleton* is a long-lived object such as a
+class or a module, which guards compare by identity.
+"""
 
 from __future__ import annotations
 
@@ -12,32 +16,29 @@ from typing import Any
 import torch
 
 from jitcore._torch import FakeTensor, OpOverload, OpOverloadPacket
+from jitcore._torch.guards import DEVICE_PROPERTIES_CLASS
 from jitcore.interpreter import MISSING
 from jitcore.ir.wrapping import is_placement
 
+# The types that a run-time number can have.
 SCALARS = (int, float, complex, str)
-ATOMS = frozenset(
-    (*SCALARS, bool, bytes, range, re.Pattern, *map(type, (None, Ellipsis, NotImplemented, MISSING)))
-    + (
-        torch.dtype,
-        torch.device,
-        torch.layout,
-        torch.memory_format,
-        torch.qscheme,
-        torch.finfo,
-        torch.iinfo,
-    )
-)
-# What stands for a number while a backward is interpreted on fake tensors, and for which type.
+# The types that stand for numbers while a backward is interpreted on fake tensors, each with the type it stands for.
 SYMBOLIC: dict[Any, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-ATOMS |= frozenset(SYMBOLIC)
+_PYTHON_ATOMS = (*SCALARS, bool, bytes, range, re.Pattern, *map(type, (None, Ellipsis, NotImplemented, MISSING)))
+_TORCH_ATOMS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo)
+# The types all of whose instances are atoms.
+ATOMS = frozenset((*_PYTHON_ATOMS, *_TORCH_ATOMS, *SYMBOLIC))
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+# Subclasses come before `dict`, since `container_base` takes the first match.
 MAPPINGS = (OrderedDict, defaultdict, dict, types.MappingProxyType)
 CONTAINERS = (*MAPPINGS, list, tuple, deque, set, frozenset)
-C_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+# The unbound methods of classes that are written in C, and the descriptors of their fields.
+C_INSTANCE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+C_DESCRIPTORS = (*C_INSTANCE_METHODS, types.ClassMethodDescriptorType)
 C_SLOTS = (types.GetSetDescriptorType, types.MemberDescriptorType)
-# The last is for C methods that are told their defining class.
+# C functions and bound C methods. The last type is that of methods which are passed their defining class.
 C_BOUND = (types.BuiltinFunctionType, types.MethodWrapperType, type(re.compile("").match))
+# The objects in annotations that are not classes, such as `int | None` and `list[int]`.
 TYPE_FORMS = (types.UnionType, types.GenericAlias, typing.TypeVar)
 _SINGLETONS = (
     type,
@@ -49,11 +50,11 @@ _SINGLETONS = (
     *C_DESCRIPTORS,
     *C_SLOTS,
 )
-_IMMUTABLE_TYPE = 1 << 8
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
 def is_a(value: Any, classes: Any) -> bool:
-    """`isinstance` by the real type, which runs none of the object's code."""
+    """Return whether the real type of `value` derives from `classes`. Unlike `isinstance`, never ask `__class__`."""
     return issubclass(type(value), classes)
 
 
@@ -68,17 +69,17 @@ def is_numpy_scalar(value: Any) -> bool:
 
 
 def is_foreign_value(value: Any) -> bool:
-    """Immutable, and compared by value, but of a class from a module that may never be imported."""
+    """Return whether `value` is an atom from a module that jitcore does not import: a NumPy scalar or a placement."""
     return is_numpy_scalar(value) or is_placement(value)
 
 
 def is_device_properties(value: Any) -> bool:
-    """Return whether this is what `torch.cuda.get_device_properties` gives, which never changes."""
-    return type(value).__name__ == "_CudaDeviceProperties"
+    """Return whether `value` is a result of `torch.cuda.get_device_properties`, whose fields never change."""
+    return type(value).__name__ == DEVICE_PROPERTIES_CLASS
 
 
 def is_atom(value: Any) -> bool:
-    """Immutable all the way down, so that a guard can compare it and a trace can hold it."""
+    """Return whether `value` is deeply immutable, so that a guard can compare it and a trace can hold it."""
     kind = type(value)
     if kind is tuple or kind is frozenset or kind is torch.Size:
         return all(map(is_atom, value))
@@ -88,7 +89,7 @@ def is_atom(value: Any) -> bool:
 
 
 def is_bound_builtin(value: Any) -> bool:
-    """A C method together with an instance, as opposed to a C function."""
+    """Return whether `value` is a C method that is bound to an instance, as opposed to a C function."""
     if type(value) not in C_BOUND:
         return False
     owner = value.__self__
@@ -98,49 +99,52 @@ def is_bound_builtin(value: Any) -> bool:
 
 
 def _is_capsule(owner: Any) -> bool:
+    """Return whether `owner` is the internal object that pybind11 makes the `__self__` of a plain function."""
     return type(owner).__name__ == "PyCapsule" or type(owner).__name__.startswith("pybind11_detail")
 
 
 def is_foreign_enum(value: Any) -> bool:
-    """A member of an enum that pybind11 made."""
+    """Return whether `value` is a member of an enum that pybind11 made."""
     return "__entries" in vars(type(value))
 
 
 def is_tensor_type(value: Any) -> bool:
-    """A class such as `torch.FloatTensor`."""
+    """Return whether `value` is one of the legacy tensor classes, such as `torch.FloatTensor`."""
     return type(value) is type(torch.FloatTensor)
 
 
 def is_singleton(value: Any) -> bool:
-    """Lives as long as the program's code does, so that a guard can hold it and test its identity."""
+    """Return whether `value` lives as long as the program's code, so that a guard may hold it and test its identity."""
     if type(value) in C_BOUND:
         return not is_bound_builtin(value)
     return is_a(value, _SINGLETONS) or type(value).__name__ == "ufunc" or is_foreign_enum(value)
 
 
 def is_builtin_type(cls: type) -> bool:
+    """Return whether `cls` is an immutable class written in C, whose attributes therefore need no guards."""
     return bool(cls.__flags__ & _IMMUTABLE_TYPE)
 
 
 def builtin_base(cls: type) -> Any:
-    """The C class that lays out the instances of `cls`."""
+    """Return the nearest builtin base of `cls`, which decides the memory layout of its instances."""
     while not is_builtin_type(cls) and cls.__base__ is not None:
         cls = cls.__base__
     return cls
 
 
 def container_base(value: Any) -> Any:
-    """The builtin container whose methods reach the contents of `value`, or None."""
+    """Return the builtin container class that `value` is an instance of, or None."""
     return next((base for base in CONTAINERS if issubclass(type(value), base)), None)
 
 
 def contents(container: Any) -> Any:
-    """A dict or tuple of what a container holds, read without running overridden methods."""
+    """Return the items of a mapping as a dict, or of another container as a tuple, bypassing overridden methods."""
     base = container_base(container)
     return dict(base.items(container)) if base in MAPPINGS else tuple(base.__iter__(container))
 
 
 def slot_value(descriptor: Any, obj: Any) -> Any:
+    """Return the field of `obj` that a C descriptor stands for, or `MISSING` if the slot or cell is empty."""
     try:
         return descriptor.__get__(obj, type(obj))
     except (AttributeError, ValueError):
@@ -148,7 +152,7 @@ def slot_value(descriptor: Any, obj: Any) -> Any:
 
 
 def describe(value: Any) -> str:
-    """A callable or an object, as the user would name it."""
+    """Return a phrase for messages: the qualified name of a function or class, or the type of any other object."""
     if type(value) in (*C_BOUND, *C_DESCRIPTORS, types.FunctionType) or is_a(value, type):
         module = getattr(value, "__module__", None)
         name = value.__name__ if _is_capsule(getattr(value, "__self__", None)) else value.__qualname__

@@ -1,4 +1,14 @@
-"""The interpreter that records."""
+"""Runs one call in the interpreter, and records its source trace, its guards and its side effects.
+
+`Recorder.run` makes the call, in which every operation passes through `Recorder.call`. `Recorder.finish` then returns
+the `Recording`. The recorder hands out the work to these collaborators, none of which imports it:
+
+- `GuardSources` knows the objects that are older than the call, and writes a guard for each read of one.
+- `ValueTable` knows which objects are values of the trace.
+- `DynamicValues` knows which of those values may have other sizes, or be other numbers, in a later call.
+- `Builder` appends the nodes of the trace.
+- `Effects` logs the writes to older objects, and `Rebuilder` writes the epilogue that repeats them.
+"""
 
 from __future__ import annotations
 
@@ -18,24 +28,26 @@ from jitcore.frontend.dynamic.profile import ShapeProfile
 from jitcore.frontend.dynamic.values import DynamicValues
 from jitcore.frontend.effects import Effects
 from jitcore.frontend.epilogue import Rebuilder
-from jitcore.frontend.guards import aliasing
-from jitcore.frontend.guards import prologue as quick_prologue
-from jitcore.frontend.guards.facts import CellRead, FunctionTest
-from jitcore.frontend.guards.sources import Guard, GuardSources
+from jitcore.frontend.guards import aliasing, overrides
+from jitcore.frontend.guards.prologue import compile_prologue
+from jitcore.frontend.guards.sources import GuardSources
 from jitcore.frontend.guards.state_guard import state_guard
+from jitcore.frontend.guards.tracker import Guard
 from jitcore.frontend.lookasides import registry
+from jitcore.frontend.value_table import ValueTable
 from jitcore.interpreter import MISSING, Frame, Interpreter, introspection, patterns, unsupported
 from jitcore.interpreter.stack import MAX_DEPTH, deep_stack
 from jitcore.ir import modes
 from jitcore.ir.printer import tuple_source
-from jitcore.ir.trace import Kind, Location, Node, Op, Trace
+from jitcore.ir.trace import Kind, Location, Mode, Node, Op, Trace
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, errors.__file__))
-_CELL = vars(types.CellType)["cell_contents"]
+# The folders of torch and jitcore. All other code counts as the user's.
+_LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, errors.__file__))
+_CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 
 
 class FallbackReason(NamedTuple):
-    """Why a call cannot be compiled."""
+    """The reason why a call cannot be compiled, and the line of the program at which that became clear."""
 
     reason: str
     location: Location | None
@@ -45,12 +57,20 @@ class FallbackReason(NamedTuple):
 
 
 class Stopped(BaseException):
-    """Unwinds a recording that may not go on in eager. Not an Exception, so that the program does not catch it."""
+    """The exception that unwinds a strict recording, which may not fall back to eager.
+
+    It does not derive from `Exception`, so that the program's `except Exception` does not catch it.
+    """
 
 
 @dataclass
 class Recording:
-    """`prologue(fn, args, kwargs)` gives the number of a failed guard, or the inputs of the trace and the epilogue."""
+    """The result of recording one call: a trace and an epilogue, or else a fallback reason, and the guards for either.
+
+    `prologue(fn, args, kwargs)` returns the index in `guards` of a guard that fails. If all pass, it returns two
+    tuples: the inputs of the trace, and the older objects that the epilogue needs. `epilogue` takes those objects
+    followed by the outputs of the trace, repeats the side effects, and returns the result of the call.
+    """
 
     prologue: Callable[..., Any]
     guards: list[Guard]
@@ -61,149 +81,215 @@ class Recording:
 
 
 def _is_library(frame: Frame) -> bool:
-    return frame.function.__code__.co_filename.startswith(_LIBRARIES)
+    return frame.function.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
 
 
 class Recorder(Interpreter):
-    """Runs one call for real. Once it has to stop, the call goes on in eager, or unwinds if `strict`."""
+    """An interpreter that runs one call on the caller's real objects, and records it.
+
+    When the recorder meets something that it cannot record, it stops, and the rest of the call runs in eager.
+    """
+
+    ambient: Mode  # the grad mode, autocast state and attention backends at the start of the call; `run` sets it
 
     def __init__(
         self, *, strict: bool = False, dry: bool = False, pure: bool = False, profile: ShapeProfile | None = None
     ) -> None:
+        """Make a recorder for one call.
+
+        A `strict` recorder raises `Stopped` instead of falling back to eager. A `dry` one serves `plan`: the call's
+        effects will be undone, so it writes no output. A `pure` one allows no side effects, and takes any unknown
+        tensor as an input, without a guard. Both are also strict. Without a `profile`, no sizes are dynamic.
+        """
         super().__init__()
         self.strict = strict or dry or pure
-        self.dry = dry  # its effects will be undone, so output is held back
-        self.pure = pure  # it may have no effects, and its tensors come from the caller
-        self.dynamic = DynamicValues(self, profile)
-        self.sources = GuardSources(self.location, self.dynamic.input_number)
-        self.builder = Builder(self)
-        self.effects = Effects(self)
+        self.dry = dry
+        self.pure = pure
+        # Reading a number from an older object may make it a dynamic value, whose type is then guarded in turn.
+        self.sources: GuardSources = GuardSources(self.location, lambda *read: self.dynamic.input_number(*read))
+        self._values = ValueTable(on_wrapper_class=partial(overrides.guard_settings, self.sources))
+        self.dynamic: DynamicValues = DynamicValues(self._values, self.sources, profile)
+        self.builder = Builder(self, self._values, self.sources, self.dynamic)
+        self.effects = Effects(self, self.sources, self.builder)
         self.surroundings = process_state.sample()
-        self.fallback: FallbackReason | None = None
-        self.finished = False
-        self.start: Location | None = None
-        self.name = "computation"
+        self.fallback: FallbackReason | None = None  # set when the recording stops
+        self.finished = False  # set by `release`
+        self._entry_point: Location | None = None  # the definition of the first of the user's functions that was called
         self._parameters = [self.sources.script.names.fresh(name) for name in ("fn", "args", "kwargs")]
-        self._stopped_at = 0
+        self._prologue_length_at_stop = 0
 
-    # One call
+    # Recording one call
 
     def run(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        sources, state = self.sources, modes.global_state()
-        self.ambient, self._state = state[1], state
-        self._same_state = sources.script.constant(state_guard(state, attention=True), "same_state")
-        sources.guard(
-            f"not {self._same_state}()", modes.describe(state), f"{sources.script.constant(modes.describe)}()"
-        )
-        sources.track(fn, "fn", None, "self" if kinds.is_a(fn, torch.nn.Module) else "")
-        sources.guard(f"len(args) != {len(args)}", f"there are {len(args)} positional arguments", "len(args)")
-        sources.guard(
-            f"tuple(kwargs) != {tuple(kwargs)}" if kwargs else "kwargs",
-            f"the keywords are {list(kwargs)}",
-            "list(kwargs)",
-        )
-        if isinstance(state[0], str) and not self.dry:
-            self.stop(f"it runs under {state[0]}")
+        """Call `fn(*args, **kwargs)` while recording, and return its result."""
+        self._guard_global_state()
+        self._guard_call_signature(fn, args, kwargs)
+        interposed = self._state[0]
+        if isinstance(interposed, str) and not self.dry:
+            self.stop(f"it runs under {interposed}")
             return fn(*args, **kwargs)
-        given, kwargs = list(args), dict(kwargs)
-        for position, arg in enumerate(args):
-            sources.track(arg, f"args[{position}]", None, f"arg{position}", partial(given.__setitem__, position))
-            if (shadow := sources.by_id.get(id(arg))) and shadow.step == f"arg{position}":
-                shadow.provisional = True
-        for key, arg in kwargs.items():
-            sources.track(arg, f"kwargs[{key!r}]", None, key, partial(kwargs.__setitem__, key))
+        positional, keywords = self._track_arguments(args, kwargs)
         try:
             with deep_stack():
-                return self.call(fn, *given, **kwargs)
+                return self.call(fn, *positional, **keywords)
         except Stopped:
             torch.set_grad_enabled(self.ambient.grad)
             raise
 
+    def _guard_global_state(self) -> None:
+        script, self._state = self.sources.script, modes.global_state()
+        self.ambient = self._state[1]
+        # `finish` replaces this test, once it is known whether the attention backends matter.
+        self._state_test_name = script.constant(state_guard(self._state, attention=True), "same_state")
+        probe = f"{script.constant(modes.describe)}()"
+        self.sources.guard(f"not {self._state_test_name}()", modes.describe(self._state), probe)
+
+    def _guard_call_signature(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Track the callee, and guard the number of positional arguments and the names of the keywords."""
+        sources = self.sources
+        sources.track(fn, "fn", None, "self" if kinds.is_a(fn, torch.nn.Module) else "")
+        sources.guard(f"len(args) != {len(args)}", f"there are {len(args)} positional arguments", "len(args)")
+        other_keywords = f"tuple(kwargs) != {tuple(kwargs)}" if kwargs else "kwargs"
+        sources.guard(other_keywords, f"the keywords are {list(kwargs)}", "list(kwargs)")
+
+    def _track_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Track each argument. Return the arguments again, with a run-time number in place of each dynamic number."""
+        sources, positional, keywords = self.sources, list(args), dict(kwargs)
+        for position, arg in enumerate(args):
+            step = f"arg{position}"
+            sources.track(arg, f"args[{position}]", None, step, partial(positional.__setitem__, position))
+            if (source := sources.by_id.get(id(arg))) and source.step == step:
+                source.awaits_name = True
+        for key, arg in kwargs.items():
+            sources.track(arg, f"kwargs[{key!r}]", None, key, partial(keywords.__setitem__, key))
+        return positional, keywords
+
+    def set_ambient(self, mode: Mode) -> None:
+        """Record and guard the call as if it had started in `mode`."""
+        self.ambient = mode
+        self._state = (self._state[0], mode, *self._state[2:])
+
     def finish(self, result: Any) -> Recording:
-        """Write the trace, prologue and epilogue of a call that has returned."""
-        builder, sources = self.builder, self.sources
-        if not self.fallback:
-            self.effects.close()
-            rebuilder = Rebuilder(self, "epilogue")
-            for effect in self.effects.log:
-                rebuilder.replay(effect)
-            returned = rebuilder.expression(result)
-            aliasing.guard(self)
+        """Return the recording of the call, after `run` has returned `result`."""
         if self.fallback:
-            return self.guards_for_fallback()
-        sources.guard_distinct()
-        sources.script.namespace[self._same_state] = state_guard(self._state, attention=builder.touched_attention)
-        old = {name: shadow.variable for name, obj in rebuilder.parameters.items() if (shadow := sources.get(obj))}
-        new = {name: builder.known(obj) for name, obj in rebuilder.parameters.items() if name not in old}
-        inputs = [self.dynamic.variables.get(value) or sources.expression(obj) for value, obj in builder.inputs.items()]
-        handover = f"{tuple_source(inputs)}, {tuple_source([*old.values()])}"
-        prologue, prologue_source = quick_prologue.finish(sources.script, self._parameters, handover)
-        epilogue, epilogue_source = rebuilder.script.finish([*old, *new], returned)
-        names = builder.names
-        trace = Trace(names.fresh(self.name), tuple(builder.inputs), builder.nodes, tuple(new.values()), names)
-        trace.ambient, trace.prologue, trace.epilogue = self.ambient, prologue_source, epilogue_source
-        trace.varying, trace.frozen = self.dynamic.values, self.dynamic.frozen
+            return self._fallback_recording()
+        self.effects.log_thread_state()
+        rebuilder = self._rebuilder("epilogue")
+        for effect in self.effects.log:
+            rebuilder.replay(effect)
+        returned = rebuilder.expression(result)
+        aliasing.guard_overlaps(self.sources, self.builder.inputs, self.builder.extents, self.builder.nodes, self.stop)
+        if self.fallback:  # each of the steps above may have stopped the recording
+            return self._fallback_recording()
+        aliasing.guard_distinct(self.sources)
+        state_test = state_guard(self._state, attention=self.builder.touched_attention)
+        self.sources.script.namespace[self._state_test_name] = state_test
+        recording = self._assemble(rebuilder, returned)
         if self.dynamic.observer:
             self.dynamic.observer.commit()
+        return recording
+
+    def _assemble(self, rebuilder: Rebuilder, returned: str) -> Recording:
+        """Compile the prologue and the epilogue, which returns the expression `returned`, and make the trace."""
+        builder, sources = self.builder, self.sources
+        # The epilogue gets the older objects from the prologue, and its other parameters from the trace.
+        needed = rebuilder.parameters
+        from_prologue = {name: source.variable for name, obj in needed.items() if (source := sources.get(obj))}
+        from_trace = {name: builder.known(obj) for name, obj in needed.items() if name not in from_prologue}
+        inputs = [self.dynamic.variables.get(value) or sources.expression(obj) for value, obj in builder.inputs.items()]
+        prologue_result = f"{tuple_source(inputs)}, {tuple_source([*from_prologue.values()])}"
+        prologue, prologue_source = compile_prologue(sources.script, self._parameters, prologue_result)
+        epilogue, epilogue_source = rebuilder.script.finish([*from_prologue, *from_trace], returned)
+
+        name = builder.names.fresh(self._entry_point.function if self._entry_point else "computation")
+        trace = Trace(name, tuple(builder.inputs), builder.nodes, tuple(from_trace.values()), builder.names)
+        trace.ambient, trace.prologue, trace.epilogue = self.ambient, prologue_source, epilogue_source
+        trace.varying, trace.frozen = self.dynamic.values, self.dynamic.frozen
         return Recording(prologue, sources.guards, None, trace, epilogue, bool(self.effects.log))
 
-    def guards_for_fallback(self) -> Recording:
-        """Guards under which a call would be refused again."""
-        del self.sources.script.lines[self._stopped_at :]
-        for line, failure in self.dynamic.exact:  # other values may take another path
-            if line <= self._stopped_at:
-                self.sources.guard(failure, "the sizes and numbers are the same")
-        return Recording(self.sources.script.finish(self._parameters, "(), ()")[0], self.sources.guards, self.fallback)
+    def _fallback_recording(self) -> Recording:
+        """Return a recording without a trace, whose guards pass for calls that would fall back at the same point."""
+        sources, length = self.sources, self._prologue_length_at_stop
+        del sources.script.lines[length:]
+        # With other sizes or numbers the program may take another path, on which it need not fall back.
+        for line, failure in self.dynamic.static_guards:
+            if line <= length:
+                sources.guard(failure, "the sizes and numbers are the same")
+        prologue, _ = sources.script.finish(self._parameters, "(), ()")
+        return Recording(prologue, sources.guards, self.fallback)
 
     def release(self) -> None:
-        """Let go of the program's objects. Generators and callbacks that outlive the call go on in eager."""
+        """Drop all references to the program's objects. Generators and callbacks that outlive the call run in eager."""
         self.finished, self.strict = True, False
-        for table in (self.sources.by_id, self.builder.table, self.builder.inputs, self.surroundings):
+        for table in (self.sources.by_id, self._values.by_id, self._values.inputs, self.surroundings):
             table.clear()
-        self.effects = Effects(self)
+        self.effects = Effects(self, self.sources, self.builder)
+
+    # Services for lookasides and collaborators
 
     def stop(self, reason: str) -> Any:
+        """Stop recording, so that the rest of the call runs in eager. A strict recorder raises `Stopped` instead.
+
+        `reason` is a clause about the call, which the user sees. Only the first stop of a recording counts.
+        """
         if not self.fallback:
             self.fallback = FallbackReason(reason, self.location())
-            self._stopped_at = len(self.sources.script.lines)
+            self._prologue_length_at_stop = len(self.sources.script.lines)
             if self.strict:
                 raise Stopped(self.fallback)
 
     def fall_back(self, reason: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Stop, and make the call in eager."""
+        """Stop recording, then call `fn` in eager and return its result."""
         self.stop(reason)
         return self.native(fn, *args, **kwargs)
 
     def location(self) -> Location | None:
-        frame = next((f for f in reversed(self.frames) if not _is_library(f)), self.frames[-1] if self.frames else None)
-        if frame is None:
-            return self.start
+        """Return the current line of the innermost frame of the user's code, or of the innermost frame if none is."""
+        if not self.frames:
+            return self._entry_point
+        frame = next((frame for frame in reversed(self.frames) if not _is_library(frame)), self.frames[-1])
         return Location(frame.function.__code__.co_filename, frame.line, frame.function.__code__.co_name)
 
     def may_catch(self) -> bool:
+        """Return whether the user's code might catch an exception that was raised now."""
         return any(frame.may_catch() for frame in self.frames if not _is_library(frame))
 
+    def depend_on_handled(self, error: BaseException | None) -> None:
+        """Guard the exception that the caller was handling at the start of the call, if `error` is that exception."""
+        process_state.depend_on_handled(self, error)
+
     def publish(self, obj: Any) -> None:
-        """Make a new object exist while the trace runs, so that an op can be given it."""
+        """Make `obj` available while the trace runs, so that an opaque node can take it as an argument.
+
+        An object that is older than the call becomes an input of the trace. A new one gets a node that builds it.
+        """
         builder = self.builder
         if kinds.is_atom(obj) or builder.known(obj):
             return
         if self.sources.get(obj):
             builder.value_of(obj)
             return
-        rebuilder = Rebuilder(self, "build")
+        rebuilder = self._rebuilder("build")
         rebuilder.expression(obj)
-        made = {name: item for name, item in rebuilder.made.values() if name not in rebuilder.parameters}
-        made = made if type(obj) is not tuple else {**made, rebuilder.expression(obj): obj}
+        built = {name: item for name, item in rebuilder.named.values() if name not in rebuilder.parameters}
+        if type(obj) is tuple:  # the script writes a tuple as a display, and gives it no variable
+            built[rebuilder.expression(obj)] = obj
         args = tuple(builder.value_of(item) for item in rebuilder.parameters.values())
-        fn, _ = rebuilder.script.finish([*rebuilder.parameters], tuple_source([*made]))
+        fn, _ = rebuilder.script.finish([*rebuilder.parameters], tuple_source([*built]))
         op = Op(builder.names.fresh(f"build_{type(obj).__name__}"), fn, Kind.OPAQUE)
-        builder.append(Node(op, args, result=tuple(builder.define(item) for item in made.values())))
+        builder.append(Node(op, args, result=tuple(self._values.define(item) for item in built.values())))
+
+    def _rebuilder(self, name: str) -> Rebuilder:
+        return Rebuilder(name, self, self._values, self.sources, self.effects)
 
     # The interpreter's hooks
 
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # A dry run keeps watching while it unwinds, since what `finally` clauses write must be undone too.
+        """Make and record one call of the program: by its lookaside if it has one, and else by interpreting it.
+
+        A function in C that has no lookaside stops the recording, since nothing says what it reads and writes.
+        """
+        # A dry run keeps recording while it unwinds, since the writes of `finally` clauses must be undone too.
         if self.finished or (self.fallback and not self.dry):
             return self.native(fn, *args, **kwargs)
         sources = self.sources
@@ -217,11 +303,12 @@ class Recorder(Interpreter):
             return handler(self, fn, *args, **kwargs)
         if type(fn) is types.FunctionType:
             return self.enter(fn, *args, **kwargs)
-        if kinds.is_bound_builtin(fn) and (method := _unbound(fn)):
+        # Lookasides of C methods are registered for the descriptors, such as `list.append`.
+        if kinds.is_bound_builtin(fn) and (method := _descriptor_of(fn)):
             sources.attribute(fn, "__qualname__")
             return self.call(method, sources.attribute(fn, "__self__"), *args, **kwargs)
         method = self.class_attribute(type(fn), "__call__")
-        if method is MISSING:
+        if method is MISSING:  # `fn` is not callable, so this raises eager's TypeError
             return self.native(fn, *args, **kwargs)
         if type(method) is types.WrapperDescriptorType and not registry.find(method):
             reason = f"it calls {kinds.describe(fn)}, which may have effects that a trace cannot replay"
@@ -229,22 +316,12 @@ class Recorder(Interpreter):
         return self.call(self.bind_descriptor(method, fn, type(fn)), *args, **kwargs)
 
     def enter(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Interpret a Python function."""
+        """Guard and interpret the Python function `fn`, even if it has a lookaside."""
         sources, code = self.sources, fn.__code__
-        if self.start is None and not code.co_filename.startswith(_LIBRARIES):
-            self.start, self.name = Location(code.co_filename, code.co_firstlineno, code.co_name), code.co_name
-        if (shadow := sources.get(fn)) and "opened" not in shadow.settled:
-            # By its code and not its identity, so that a closure made anew for each call still hits.
-            shadow.settled.add("opened")
-            scope = sources.guard_identity(fn.__globals__, "module_globals").variable
-            expected = sources.script.constant(code, f"{code.co_name}_code")
-            failure = f"{shadow.variable}.__code__ is not {expected} or {shadow.variable}.__globals__ is not {scope}"
-            claim = f"{shadow.path or 'the callee'} is the function {code.co_qualname}"
-            sources.guard(failure, claim, fact=FunctionTest(shadow.variable, expected, scope))
-            sources.guard_identity(fn.__builtins__, "builtin_names")
-            for position, (name, cell) in enumerate(zip(code.co_freevars, fn.__closure__ or ())):
-                read = CellRead(shadow.variable, position)
-                sources.track(cell, f"{shadow.variable}.__closure__[{position}]", None, name, read=read)
+        is_users = not code.co_filename.startswith(_LIBRARY_FOLDERS)
+        if is_users and self._entry_point is None:
+            self._entry_point = Location(code.co_filename, code.co_firstlineno, code.co_name)
+        sources.guard_function(fn)
         if len(self.frames) >= MAX_DEPTH:
             return self.fall_back(f"its calls nest more than {MAX_DEPTH} deep", fn, *args, **kwargs)
         if problem := unsupported(fn):
@@ -253,13 +330,17 @@ class Recorder(Interpreter):
             sources.expand(sources.attribute(fn, "__defaults__"))
         if code.co_kwonlyargcount:
             sources.expand(sources.attribute(fn, "__kwdefaults__"))
-        if not code.co_filename.startswith(_LIBRARIES):
-            for name, arg in zip(code.co_varnames[: code.co_argcount], args):
-                if (shadow := sources.by_id.get(id(arg))) and shadow.provisional:
-                    shadow.step, shadow.provisional = name, False
-                elif self.builder.known(arg) in self.dynamic.variables:
-                    self.builder.suggest_name(arg, name)
+        if is_users:
+            self._name_arguments(code, args)
         return self.interpret(fn, args, kwargs)
+
+    def _name_arguments(self, code: types.CodeType, args: tuple[Any, ...]) -> None:
+        """Name the call's positional arguments and dynamic numbers after the first parameters that receive them."""
+        for name, arg in zip(code.co_varnames[: code.co_argcount], args):
+            if (source := self.sources.by_id.get(id(arg))) and source.awaits_name:
+                source.step, source.awaits_name = name, False
+            elif self._values.known(arg) in self.dynamic.variables:
+                self._values.suggest_name(arg, name)
 
     def class_attribute(self, cls: type, name: str) -> Any:
         return self.sources.class_attribute(cls, name)
@@ -278,20 +359,22 @@ class Recorder(Interpreter):
         return self.sources.entry(namespace, name)
 
     def read_cell(self, cell: types.CellType) -> Any:
-        return self.sources.slot(cell, _CELL)
+        """Return the contents of a closure cell, or `MISSING`, and guard them if the cell is older than the call."""
+        return self.sources.slot(cell, _CELL_CONTENTS)
 
     def write_cell(self, cell: types.CellType, value: Any) -> None:
-        self.effects.write_slot(cell, _CELL, value)
+        self.effects.write_slot(cell, _CELL_CONTENTS, value)
 
     def assigned(self, frame: Frame, name: str, value: Any) -> None:
-        if id(value) in self.builder.table and not _is_library(frame):
-            self.builder.suggest_name(value, name)
+        if id(value) in self._values.by_id and not _is_library(frame):
+            self._values.suggest_name(value, name)
 
 
-def _unbound(method: Any) -> Any:
-    """The descriptor that a bound C method came from."""
+def _descriptor_of(method: Any) -> Any:
+    """Return the descriptor that a bound C method came from, or None if its object's classes have none."""
     owner = method.__self__
-    found: Any = (vars(cls).get(method.__name__) for cls in type(owner).__mro__)
-    return next(
-        (d for d in found if type(d) in kinds.C_DESCRIPTORS[:2] and d.__get__(owner, type(owner)) == method), None
-    )
+    for cls in type(owner).__mro__:
+        descriptor: Any = vars(cls).get(method.__name__)
+        if type(descriptor) in kinds.C_INSTANCE_METHODS and descriptor.__get__(owner, type(owner)) == method:
+            return descriptor
+    return None

@@ -1,4 +1,4 @@
-"""The pruned prologue gives what the plain one gives, keeps nothing alive, and is safe among threads."""
+"""Tests that the pruned prologue gives what the plain one gives, keeps nothing alive, and is safe among threads."""
 
 import functools
 import gc
@@ -19,14 +19,14 @@ from torch import nn
 import jitcore
 from jitcore._torch.guards import dict_version
 from jitcore.frontend.guards import aliasing, prologue, versions
-from jitcore.frontend.guards.variables import Line, tidy
+from jitcore.frontend.guards.variables import Line, compact_locals
 
 # Where versions cannot be trusted, the plain prologue serves every call. These tests then hold it to the same results.
 PRUNES = versions.are_reliable()
 
 
 class Spy:
-    """Counts how an entry's guards come to their answers."""
+    """A wrapper around an entry's prologues that counts the runs of the plain one and the dicts found changed."""
 
     def __init__(self, jitted):
         cache = jitted._jitcore_cache if isinstance(jitted, nn.Module) else jitted._cache
@@ -50,6 +50,7 @@ class Spy:
 
 
 def warmed_up(fn, *args):
+    """Return `fn` jitted, after enough calls that its prologue has been pruned."""
     f = jitcore.jit(fn, executors=["torch"], strict=True)
     for _ in range(prologue.PLAIN_HITS + 2):
         f(*args)
@@ -57,6 +58,7 @@ def warmed_up(fn, *args):
 
 
 def outcome(run, *call):
+    """Return what a prologue does in a comparable form: the ids of its results, a guard's number, or an error type."""
     try:
         found = run(*call)
     except Exception as error:
@@ -78,6 +80,7 @@ def failing_guards(plain, call):
 
 @functools.cache
 def compiled_lines(plain):
+    """Return the code of each line of a plain prologue, with its guard's number, or with None if it is a read."""
     lines = [line.strip() for line in inspect.getsourcelines(plain)[0][1:-1]]
     guards = [re.match(r"if (.*): return miss\((\d+)\)", line) for line in lines]
     return [
@@ -106,7 +109,7 @@ def test_the_pruned_prologue_agrees_with_the_plain_one_under_random_changes(seed
     rng, world, undo, seen = random.Random(seed), World(), [], Counter()
     spy = Spy(warmed_up(world.step, *world.args))
     for step in range(1500):
-        # A change that makes it miss is soon taken back, and others pile up.
+        # A change that causes a miss is soon taken back, while harmless changes pile up.
         if undo and rng.random() < (0.85 if seen["misses in a row"] else 0.3):
             undo.pop()()
         elif rng.random() < 0.8:
@@ -116,7 +119,7 @@ def test_the_pruned_prologue_agrees_with_the_plain_one_under_random_changes(seed
         expected, allowed, runs = outcome(spy.plain, *call), set(world.trapped), spy.plain_runs
         found, hit = outcome(spy.quick, *call), type(expected) is list
         assert world.trapped == allowed, f"step {step}"
-        if found != expected:  # only several failing guards excuse that
+        if found != expected:  # the two may differ only in which of several failing guards they name
             assert type(found) is int and not hit and found in failing_guards(spy.plain, call), f"step {step}"
         seen["misses in a row"] = 0 if hit else seen["misses in a row"] + 1
         seen["hits" if hit else "misses"] += 1
@@ -286,7 +289,7 @@ def test_renaming_leaves_literals_attributes_and_keywords_alone():
         Line("c = d.b", "c"),
         Line("f(key=key)", verbatim=True),
     ]
-    assert tidy([*lines, Line("return c")]) == [
+    assert compact_locals([*lines, Line("return c")]) == [
         "_0 = d.b",
         "key = d.key",
         """if _0 != (b'b', "b'", 'b\\'b'): return""",

@@ -1,4 +1,4 @@
-"""Which sizes and numbers to treat as varying: those that earlier recordings saw with other values."""
+"""Remembers the sizes and numbers that a function's recordings saw, so that those which change can become dynamic."""
 
 from __future__ import annotations
 
@@ -11,59 +11,72 @@ import torch
 from jitcore.ir.layout import Layout
 from jitcore.ir.trace import Location, Variation
 
-_LARGEST = 1 << 62
-_REMEMBERED = 4
+# An int is never dynamic if its magnitude needs more bits than this, since kernels compute in 64 bits.
+MAX_INT_BITS = 62
+_MAX_REMEMBERED_VALUES = 4
 
 
-def _changed(now: tuple[int, ...], before: list[tuple[int, ...]]) -> tuple[int, ...]:
-    """For each position, how many other values it has had."""
-    return tuple(len({other[n] for other in before} - {value}) for n, value in enumerate(now))
+def _count_other_values(now: tuple[int, ...], earlier: list[tuple[int, ...]]) -> tuple[int, ...]:
+    """Return, for each position of `now`, how many other values the tuples in `earlier` have at that position."""
+    return tuple(len({other[position] for other in earlier} - {value}) for position, value in enumerate(now))
 
 
 class ShapeProfile:
-    """What the recordings of one function saw, by the path that a value was read from or the line that made it."""
+    """The layouts and numbers that the recordings of one function have seen.
+
+    An input is identified by the path that it was read from, and a result by the line and the op that made it.
+    """
 
     def __init__(self, dynamic: bool | None) -> None:
-        self.dynamic = dynamic
-        self.seen: dict[Hashable, dict[int, list[Any]]] = defaultdict(dict)  # by key, then by occurrence in the call
-        self.unsteady: set[Location | None] = set()  # lines whose results have failed a check
-        self.declared: dict[int, tuple[bool, ...]] = {}  # for positional arguments: which of their sizes will vary
+        self.dynamic = dynamic  # the `dynamic` option of `jit`
+        # The values that were seen, by key and then by how often that key had already occurred in the call.
+        self.seen: dict[Hashable, dict[int, list[Any]]] = defaultdict(dict)
+        self.unsteady: set[Location | None] = set()  # the lines whose results have failed a check
+        # By the position of an argument, which of its sizes the caller has declared dynamic.
+        self.declared: dict[int, tuple[bool, ...]] = {}
 
 
-class Observer:
-    """One recording's view of a history."""
+class ShapeObserver:
+    """Compares the layouts and numbers of one recording with a shape profile, and adds them to it on `commit`."""
 
     def __init__(self, profile: ShapeProfile) -> None:
-        self.profile, self.grad = profile, torch.is_grad_enabled()
-        self._counts: Counter[Hashable] = Counter()
-        self._now: list[tuple[Hashable, int, Any]] = []
+        self._profile, self._grad = profile, torch.is_grad_enabled()
+        self._occurrences: Counter[Hashable] = Counter()
+        self._observations: list[tuple[Hashable, int, Any]] = []
 
-    def _before(self, key: Hashable, value: Any, location: Location | None) -> list[Any]:
-        key = key, self.grad  # evaluation often has sizes of its own, which never change
-        occurrence = self._counts[key]
-        self._counts[key] += 1
-        self._now.append((key, occurrence, value))
-        known = self.profile.seen.get(key, {})
-        # A loop over experts, say: if one turn's size has changed, any other's will.
-        if location and location in self.profile.unsteady:
-            return [other for others in known.values() for other in others]
-        return known.get(occurrence, [])
+    def _observe(self, key: Hashable, value: Any, location: Location | None) -> list[Any]:
+        """Note that the next occurrence of `key` has `value`, and return what earlier recordings saw there."""
+        key = key, self._grad  # evaluation often has other sizes than training, and neither of them changes
+        occurrence = self._occurrences[key]
+        self._occurrences[key] += 1
+        self._observations.append((key, occurrence, value))
+        by_occurrence = self._profile.seen.get(key, {})
+        # If a size has changed in one iteration of a loop, such as one over experts, it will change in the others too.
+        if location and location in self._profile.unsteady:
+            return [other for others in by_occurrence.values() for other in others]
+        return by_occurrence.get(occurrence, [])
 
     def tensor(self, key: Hashable, layout: Layout, location: Location | None = None) -> Variation:
-        before = self._before((key, len(layout[0])), layout, location)
-        if not before:
+        """Observe a tensor's layout, and return how many other values each of its sizes and strides has had."""
+        shape, strides = layout
+        earlier = self._observe((key, len(shape)), layout, location)
+        if not earlier:
             return Variation()
-        return Variation(None, *(_changed(layout[part], [other[part] for other in before]) for part in (0, 1)))
+        size_counts = _count_other_values(shape, [other_shape for other_shape, _ in earlier])
+        stride_counts = _count_other_values(strides, [other_strides for _, other_strides in earlier])
+        return Variation(None, size_counts, stride_counts)
 
     def number(self, key: Hashable, value: Any, location: Location | None = None) -> Variation | None:
-        """None unless it has changed."""
-        if type(value) not in (int, float) or (type(value) is int and abs(value) >= _LARGEST):
+        """Observe a number, and return its variation if it can be dynamic and has had other values, or else None."""
+        if type(value) not in (int, float) or (type(value) is int and abs(value) >> MAX_INT_BITS):
             return None
-        others = {*self._before((key, type(value).__name__), repr(value), location)} - {repr(value)}
+        # Numbers are compared by `repr`, which tells 0.0 from -0.0 and makes NaNs equal.
+        others = {*self._observe((key, type(value).__name__), repr(value), location)} - {repr(value)}
         return Variation(value, (len(others),)) if others else None
 
     def commit(self) -> None:
-        for key, occurrence, value in self._now:
-            values = self.profile.seen[key].setdefault(occurrence, [])
-            if value not in values and len(values) < _REMEMBERED:
+        """Add this recording's observations to the shape profile."""
+        for key, occurrence, value in self._observations:
+            values = self._profile.seen[key].setdefault(occurrence, [])
+            if value not in values and len(values) < _MAX_REMEMBERED_VALUES:
                 values.append(value)

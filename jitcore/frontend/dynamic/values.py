@@ -1,109 +1,145 @@
-"""Sizes and Python numbers that vary between calls. The program gets run-time numbers for them."""
+"""Tracks which values of a source trace are dynamic: tensors whose layout, and numbers whose value, may differ."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from jitcore import _torch
 from jitcore.frontend.dynamic.numbers import distinct_copy
-from jitcore.frontend.dynamic.profile import Observer, ShapeProfile
+from jitcore.frontend.dynamic.profile import MAX_INT_BITS, ShapeObserver, ShapeProfile
+from jitcore.frontend.guards.tracker import GuardSource, SourceTracker, Store
+from jitcore.frontend.value_table import ValueTable
 from jitcore.ir.trace import Kind, Node, Variation
 from jitcore.ir.values import Proxy, Value
 
-if TYPE_CHECKING:
-    from jitcore.frontend.guards.sources import GuardSource
-    from jitcore.frontend.recorder import Recorder
+
+def _any_layout_varies(variations: dict[Proxy, Variation]) -> bool:
+    """Return whether any of these proxies has a size or stride that varies and is now greater than 1.
+
+    Sizes of 0 and 1 decide what broadcasts, so they never become symbols.
+    """
+    for proxy, variation in variations.items():
+        counts = (*(variation.sizes or ()), *(variation.strides or ()))
+        if any(count and size > 1 for count, size in zip(counts, (*proxy.shape, *proxy.strides))):
+            return True
+    return False
 
 
-def _has_changed(variation: Variation, proxy: Proxy) -> bool:
-    """Sizes of 0 and 1 decide what broadcasts, so they are never symbols."""
-    counts = zip((*(variation.sizes or ()), *(variation.strides or ())), (*proxy.shape, *proxy.strides))
-    return any(count and size > 1 for count, size in counts)
+def _input_variation(observed: Variation, requested: tuple[bool, ...], ndim: int) -> Variation:
+    """Return the variation of an input, from what was observed and which of its sizes the user has made dynamic."""
+    if any(requested):
+        counts = zip(observed.sizes or (0,) * ndim, requested)
+        return Variation(None, tuple(count or (-1 if is_requested else 0) for count, is_requested in counts))
+    return observed if observed.sizes else Variation(None, (0,) * ndim, (0,) * ndim)
 
 
 class DynamicValues:
-    """Keeps `values`. Whatever is not among them is the same in every call that passes the guards and checks."""
+    """The dynamic values of one recording.
 
-    def __init__(self, recorder: Recorder, profile: ShapeProfile | None) -> None:
-        self.recorder = recorder
-        self.observer = Observer(profile) if profile and profile.dynamic is not False else None
-        self.everything = bool(profile and profile.dynamic)
-        self.declared = {f"args[{n}]": sizes for n, sizes in profile.declared.items()} if profile else {}
+    Any other tensor has the same layout in every call that passes the guards and checks.
+    """
+
+    def __init__(self, table: ValueTable, sources: SourceTracker, profile: ShapeProfile | None) -> None:
+        self._table, self._sources = table, sources
+        # Without an observer, nothing is dynamic.
+        self.observer = ShapeObserver(profile) if profile and profile.dynamic is not False else None
+        self._all_dynamic = bool(profile and profile.dynamic)
+        self._declared = {f"args[{n}]": sizes for n, sizes in profile.declared.items()} if profile else {}
         self.values: dict[Value, Variation] = {}
-        self.variables: dict[Value, str] = {}  # the prologue's name for each number that it reads
-        self.exact: list[tuple[int, str]] = []  # after which line of the prologue a test of the exact value could stand
-        self.frozen = False
+        self.variables: dict[Value, str] = {}  # the prologue's variable for each dynamic number that is an input
+        # For each dynamic input, the prologue's length once it was read, and a test that is true if it has changed.
+        # A recording that falls back uses these tests as guards.
+        self.static_guards: list[tuple[int, str]] = []
+        self.frozen = False  # whether the trace depends on a dynamic value in a way that only exact guards cover
 
     def __contains__(self, obj: Any) -> bool:
-        return bool(self.values) and self.recorder.builder.known(obj) in self.values
+        """Return whether the program's object `obj` is a dynamic tensor or number."""
+        return bool(self.values) and self._table.known(obj) in self.values
 
-    def _note_exact(self, failure: str) -> None:
-        self.exact.append((len(self.recorder.sources.script.lines), failure))
+    def _note_static_guard(self, failure: str) -> None:
+        self.static_guards.append((len(self._sources.script.lines), failure))
 
-    def input_tensor(self, proxy: Proxy, tensor: torch.Tensor, shadow: GuardSource) -> bool:
-        """Whether its layout is left to the trace's own guards."""
+    def input_tensor(self, proxy: Proxy, tensor: torch.Tensor, source: GuardSource) -> bool:
+        """Observe an input tensor, and return whether it is dynamic.
+
+        The prologue must not guard the sizes and strides of a dynamic tensor, since the trace gets guards of its own.
+        """
         if self.observer is None:
             return False
-        is_state = isinstance(tensor, torch.nn.Parameter) or shadow.is_module_state
-        declared = self.declared.get(shadow.source) or _torch.marked_dynamic(tensor)
-        found = {}
+        is_state = isinstance(tensor, torch.nn.Parameter) or source.is_module_state
+        declared = self._declared.get(source.expression) or _torch.marked_dynamic(tensor)
+        variations = {}
         for position, member in enumerate(proxy.family):
-            variation = self.observer.tensor((shadow.path, position, member.dtype), member.layout)
-            alike = declared if member.ndim == proxy.ndim else ()
-            if any(wanted := (True,) * member.ndim if self.everything and not is_state else alike):
-                counts = zip(variation.sizes or [0] * member.ndim, wanted)
-                variation = Variation(None, tuple(count or -expected for count, expected in counts))
-            found[member] = variation if variation.sizes else Variation(None, (0,) * member.ndim, (0,) * member.ndim)
-        if not any(_has_changed(variation, member) for member, variation in found.items()):
+            observed = self.observer.tensor((source.path, position, member.dtype), member.layout)
+            if self._all_dynamic and not is_state:
+                requested = (True,) * member.ndim
+            else:
+                requested = declared if member.ndim == proxy.ndim else ()
+            variations[member] = _input_variation(observed, requested, member.ndim)
+        if not _any_layout_varies(variations):
             return False
-        self.values.update(found.items())
-        self._note_exact(f"({shadow.variable}.shape, {shadow.variable}.stride()) != {proxy.layout}")
+        self.values.update(variations.items())
+        self._note_static_guard(f"({source.variable}.shape, {source.variable}.stride()) != {proxy.layout}")
         return True
 
-    def input_number(self, number: Any, expression: str, subject: str, store: Callable[[Any], Any]) -> Any:
-        """A number that was read from an older object. If it varies, `store` puts a copy with its own identity there.
+    def input_number(self, number: Any, expression: str, subject: str, store: Store) -> Any:
+        """Observe a number that the prologue reads by `expression`, and that messages call `subject`.
 
-        That way the program gets the copy by whichever way it goes on to read it.
+        If the number is dynamic, make a copy of it an input of the trace, guard only its type, and return the copy.
+        `store` puts the copy in the number's place, so that the program gets the copy however it goes on to read it.
+        Return None if the number is not dynamic.
         """
-        variation = self.observer and self.observer.number(subject, number)
-        if not variation and self.observer and expression in self.declared:
-            variation = Variation(number, (-1,))
-        if not variation:
+        if self.observer is None:
             return None
-        builder, sources = self.recorder.builder, self.recorder.sources
-        store(copy := distinct_copy(number))
-        value = builder.define(copy, "" if expression.startswith("args[") else subject.removeprefix("self."))
-        builder.inputs[value], self.values[value] = copy, variation
-        variable = self.variables[value] = sources.script.bind(value.name, expression)
-        kind, huge = type(number).__name__, f" or abs({variable}) >> 62" if type(number) is int else ""
-        sources.guard(f"type({variable}) is not {kind}{huge}", f"{subject} is of type {kind}", variable)
-        self._note_exact(f"{variable} != {sources.script.constant(number)}")
+        variation = self.observer.number(subject, number)
+        if variation is None and expression in self._declared:
+            variation = Variation(number, (-1,))
+        if variation is None or (copy := distinct_copy(number)) is None:
+            return None
+        store(copy)
+        value = self._table.define(copy, "" if expression.startswith("args[") else subject.removeprefix("self."))
+        self._table.inputs[value], self.values[value] = copy, variation
+
+        script, type_name = self._sources.script, type(number).__name__
+        variable = self.variables[value] = script.bind(value.name, expression)
+        failure = f"type({variable}) is not {type_name}"
+        if type(number) is int:
+            failure += f" or abs({variable}) >> {MAX_INT_BITS}"
+        self._sources.guard(failure, f"{subject} is of type {type_name}", variable)
+        self._note_static_guard(f"{variable} != {script.constant(number)}")
         return copy
 
-    def follow(self, node: Node, numbers: dict[Value, Any]) -> None:
-        """Note which results of a node vary. `numbers` are those that are Python objects, with their values."""
+    def propagate(self, node: Node, numbers: dict[Value, Any]) -> None:
+        """Observe the results of a node, and mark those that are dynamic.
+
+        `numbers` holds the recorded value of each result that is a number or another atom.
+        """
         if self.observer is None:
             return
         if node.op.kind is Kind.NUMBER:
             self.values.update((value, Variation(number)) for value, number in numbers.items())
             return
-        inherited = self.everything or (bool(self.values) and any(value in self.values for value in node.inputs))
+        has_dynamic_inputs = self._all_dynamic or (bool(self.values) and not self.values.keys().isdisjoint(node.inputs))
         for position, out in enumerate(node.outputs):
             key = node.location, node.op.name, position
             if isinstance(out, Proxy):
-                found = {m: self.observer.tensor((key, n), m.layout, node.location) for n, m in enumerate(out.family)}
-                if inherited or any(_has_changed(variation, member) for member, variation in found.items()):
-                    self.values.update(found.items())
-            elif node.op.bodies and out in numbers and node.op.kind is Kind.SOURCE:
+                variations = {
+                    member: self.observer.tensor((key, n), member.layout, node.location)
+                    for n, member in enumerate(out.family)
+                }
+                if has_dynamic_inputs or _any_layout_varies(variations):
+                    self.values.update(variations.items())
+            elif node.op.bodies and out in numbers and node.op.kind is Kind.SOURCE:  # a Function computed it from sizes
                 self.values[out] = Variation(numbers[out])
-            elif len(node.outputs) == 1 and (number := self.observer.number(key, numbers.get(out), node.location)):
-                self.values[out] = number
+            elif len(node.outputs) == 1 and (variation := self.observer.number(key, numbers.get(out), node.location)):
+                self.values[out] = variation
 
-    def takes(self, values: Any) -> bool:
-        """Whether lowering can give an op these arguments."""
+    def can_lower(self, arguments: Iterable[Value]) -> bool:
+        """Return whether lowering can give these values to an op: each is a tensor, or a dynamic int or float."""
         return all(
-            isinstance(v, Proxy) or (v in self.values and type(self.values[v].seen) in (int, float)) for v in values
+            isinstance(value, Proxy) or (value in self.values and type(self.values[value].seen) in (int, float))
+            for value in arguments
         )

@@ -1,34 +1,39 @@
-"""What the lines of a prologue do, as data.
+"""Describes the lines of a prologue as data, so that pruning can rewrite them without parsing Python.
 
-A line with a fact runs none of the program's code. A line without one may, and is never moved or dropped.
+A *fact* says that a line is a certain kind of read or test. A line that has a fact runs none of the program's code. A
+line without one may do so, and is therefore never moved or dropped.
+
+All strings here are Python source. `variable` is the prologue's variable that a read assigns or that a test is about,
+`source` is the expression that is read, and `failure` is an expression that is true if the guard fails.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-# The name of the dict in the source of a `DictRead` or a `DictTest`. No name of a script starts with an underscore.
+# What the source of a `DictRead` or a `DictTest` calls its dict. It cannot clash with a variable of the prologue,
+# since none of those starts with an underscore.
 DICT = "_dict"
 
 
 class PlainRead(NamedTuple):
-    """A read that has to be made in each call. Its `source` may raise where the prologue's would lead to a miss."""
+    """A read that has to be made in each call. Its `source` may raise in a call for which the prologue would miss."""
 
     source: str
     variable: str = ""
 
 
 class DictRead(NamedTuple):
-    """A read whose result depends only on the keys of one dict and the identities of its values."""
+    """A read whose result depends only on the keys of the dict `mapping` and on the identities of its values."""
 
     mapping: str
     source: str
-    key: str = ""  # set if a subscript, which is cheaper, reads the value once the key is known to be present
+    key: str = ""  # if set, the cheaper `mapping[key]` reads the same value once the key is known to be present
     variable: str = ""
 
 
 class CellRead(NamedTuple):
-    """A read of one cell of a function's closure, which never changes for that function."""
+    """A read of one cell of a function's closure. A given function always has the same cells."""
 
     function: str
     position: int
@@ -42,11 +47,11 @@ class PlainTest(NamedTuple):
 
 
 class DictTest(NamedTuple):
-    """A guard whose outcome depends only on the keys of one dict and the identities of its values."""
+    """A guard whose outcome depends only on the keys of the dict `mapping` and on the identities of its values."""
 
     mapping: str
     failure: str
-    holds_if_empty: bool = False  # set only where the dict's truth runs none of the program's code
+    holds_if_empty: bool = False  # an empty dict passes; set only if `bool(mapping)` runs none of the program's code
 
 
 class TypeTest(NamedTuple):
@@ -66,14 +71,14 @@ class FunctionTest(NamedTuple):
 
 
 class EmptyTest(NamedTuple):
-    """A guard that a container, of a builtin class that is already guarded, has no items."""
+    """A guard that a builtin container has no items. An earlier guard has tested the container's class."""
 
     variable: str
-    has_weak_references: bool
+    has_weak_references: bool  # the container supports them, so a baseline can watch it
 
 
 class TensorTest(NamedTuple):
-    """A guard on a plain tensor, by the `TensorGuard` that the script calls `guard`."""
+    """A guard on a plain tensor. `guard` is the prologue's name for the `TensorGuard` that tests it."""
 
     variable: str
     guard: str

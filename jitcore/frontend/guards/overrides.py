@@ -1,22 +1,25 @@
-"""Guards the settings that a subclass's overrides name, since compiled code does not run those again."""
+"""Guards the settings that a tensor subclass's `__torch_function__` and `__torch_dispatch__` may read.
+
+These overrides are not interpreted, and compiled code does not run them again, so a change to a flag that they read
+would go unnoticed. A *setting* is a simple value, such as a number or a string, which a search of their code finds.
+"""
 
 from __future__ import annotations
 
 import dis
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from jitcore._torch import OpOverload
+from jitcore.frontend.guards.tracker import SourceTracker
 
-if TYPE_CHECKING:
-    from jitcore.frontend.guards.sources import GuardSources
-
-_SETTINGS = (bool, int, float, str, type(None), torch.dtype)
-# A collection that the code itself changes, such as a log, is no setting.
-_CHANGED_BY: dict[type, tuple[str, ...]] = {
+_SETTING_TYPES = (bool, int, float, str, type(None), torch.dtype)
+# The collections that can be settings, each with the methods that change it. If the code mentions one of those methods,
+# collections of that type are taken to be logs or the like, and are not guarded.
+_MUTATING_METHODS: dict[type, tuple[str, ...]] = {
     list: ("append", "extend", "insert", "pop"),
     set: ("add", "update"),
     tuple: (),
@@ -26,9 +29,11 @@ _OVERRIDES = ("__torch_function__", "__torch_dispatch__")
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yield the instructions of `code` and of all the code that is nested in it."""
     yield from dis.get_instructions(code)
     for inner in code.co_consts:
-        yield from _instructions(inner) if type(inner) is CodeType else ()
+        if type(inner) is CodeType:
+            yield from _instructions(inner)
 
 
 def _package(obj: Any) -> str:
@@ -36,7 +41,7 @@ def _package(obj: Any) -> str:
 
 
 def _namespace(obj: Any) -> Any:
-    """Its entries, read without running any of its code."""
+    """Return `obj` if it is a dict, and otherwise its attributes, without running any of the program's code."""
     try:
         return obj if type(obj) is dict else object.__getattribute__(obj, "__dict__")
     except AttributeError:
@@ -44,74 +49,88 @@ def _namespace(obj: Any) -> Any:
 
 
 def _is_setting(value: Any, depth: int = 3) -> bool:
-    if type(value) in _CHANGED_BY:
+    """Return whether `value` is a simple value, or a collection of those and of ops that nests at most `depth` deep."""
+    if type(value) in _MUTATING_METHODS:
         return depth > 0 and all(_is_setting(item, depth - 1) or type(item) is OpOverload for item in value)
-    return type(value) in _SETTINGS
+    return type(value) in _SETTING_TYPES
 
 
-class _Search:
-    """Follows every name and string in the code into every object that it has reached. It may guard too much."""
+class _SettingSearch:
+    """A search for the settings that the overrides of one subclass may read.
+
+    It looks up every name and string of the code that it has reached in every object that it has reached, until it
+    finds nothing new. So it may find settings that the code never reads.
+    """
 
     def __init__(self, cls: type) -> None:
         self.bases = [base for base in cls.__mro__ if _package(base) not in ("torch", "builtins")]
-        self.reached: dict[int, Any] = {id(base): base for base in self.bases}
-        self.named: dict[Any, None] = dict.fromkeys(_OVERRIDES)
-        self.assigned: set[Any] = set()
+        self.reached: dict[int, Any] = {id(base): base for base in self.bases}  # the objects to search, by id
+        self.mentioned: dict[Any, None] = dict.fromkeys(_OVERRIDES)  # the names and strings in the code
+        self.assigned: set[Any] = set()  # the names that the code assigns to, which are state and not settings
         self.settings: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
 
-    def _function(self, fn: FunctionType) -> None:
-        for step in _instructions(fn.__code__):
-            if step.opname in ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF"):
-                self.assigned.add(step.argval)
-            elif type(step.argval) is str and "FAST" not in step.opname:
-                self.named[step.argval] = None
+    def _visit_function(self, fn: FunctionType) -> None:
+        """Collect the names that `fn` mentions or assigns, and reach its globals and the contents of its closure."""
+        for instruction in _instructions(fn.__code__):
+            if instruction.opname in ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF"):
+                self.assigned.add(instruction.argval)
+            elif type(instruction.argval) is str and "FAST" not in instruction.opname:
+                self.mentioned[instruction.argval] = None
         self.reached[id(fn.__globals__)] = fn.__globals__
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or ()):
-            if cell != CellType():  # it is filled
-                self._found(cell, name, cell.cell_contents)
+            if cell != CellType():  # the cell is not empty
+                self._visit(cell, name, cell.cell_contents)
 
-    def _found(self, owner: Any, name: Any, value: Any) -> None:
+    def _visit(self, owner: Any, name: Any, value: Any) -> None:
+        """Note `value`, which `owner` holds under `name`, as a setting, as code to read, or as an object to search."""
         if _is_setting(value):
             self.settings[id(owner), name] = owner, name, value
         elif type(value) in (classmethod, staticmethod, property):
-            self._found(owner, name, value.fget if type(value) is property else value.__func__)
+            self._visit(owner, name, value.fget if type(value) is property else value.__func__)
         elif type(value) is FunctionType:
             if id(value) not in self.reached and _package(value) in map(_package, self.bases):
                 self.reached[id(value)] = value
-                self._function(value)
-        elif not issubclass(type(value), torch.Tensor) and not self._is_torchs(value):
+                self._visit_function(value)
+        elif not issubclass(type(value), torch.Tensor) and not self._belongs_to_torch(value):
             self.reached[id(value)] = value
 
     @staticmethod
-    def _is_torchs(value: Any) -> bool:
+    def _belongs_to_torch(value: Any) -> bool:
+        """Return whether `value` is one of torch's modules or classes, or an instance of such a class."""
         entries = _namespace(value)
         names = (type(value).__module__, entries.get("__module__"), entries.get("__name__"))
         return any(type(name) is str and name.partition(".")[0] == "torch" for name in names)
 
     def run(self) -> list[tuple[Any, Any, Any]]:
+        """Return the owner, the name and the value of each setting."""
         size = None
-        while size != (size := (len(self.reached), len(self.named))):
+        while size != (size := (len(self.reached), len(self.mentioned))):
             for owner in list(self.reached.values()):
                 for name, value in list(_namespace(owner).items()):
-                    if name in self.named if type(name) is str else callable(value):  # handlers are keyed by ops
-                        self._found(owner, name, value)
+                    # A callable under a key that is not a string is taken to be a handler in a table of ops.
+                    may_be_read = name in self.mentioned if type(name) is str else callable(value)
+                    if may_be_read:
+                        self._visit(owner, name, value)
         return [
             (owner, name, value)
             for owner, name, value in self.settings.values()
-            if name not in self.assigned and self.named.keys().isdisjoint(_CHANGED_BY.get(type(value), ()))
+            if name not in self.assigned and self.mentioned.keys().isdisjoint(_MUTATING_METHODS.get(type(value), ()))
         ]
 
 
 def _read(owner: Any, name: Any) -> Any:
+    """Return the present value of a setting. The prologue calls this."""
     return owner.cell_contents if type(owner) is CellType else _namespace(owner).get(name)
 
 
 def _snapshot(value: Any) -> Any:
-    return type(value)(map(_snapshot, value)) if type(value) in _CHANGED_BY else value
+    """Return a copy of a setting that later changes to its collections do not affect."""
+    return type(value)(map(_snapshot, value)) if type(value) in _MUTATING_METHODS else value
 
 
-def guard_settings(sources: GuardSources, cls: type) -> None:
+def guard_settings(sources: SourceTracker, cls: type) -> None:
+    """Guard the value of each setting that the overrides of the tensor subclass `cls` may read."""
     script = sources.script
-    for owner, name, value in _Search(cls).run():
-        expression = f"{script.constant(_read)}({script.keep(owner, 'settings')}, {script.constant(name)})"
+    for owner, name, value in _SettingSearch(cls).run():
+        expression = f"{script.constant(_read)}({script.global_name(owner, 'settings')}, {script.constant(name)})"
         sources.guard_value(expression, _snapshot(value), f"{name}, which {cls.__name__} reads,")

@@ -1,4 +1,8 @@
-"""Makes the callable that runs an entry's guards: the prologue itself, or its pruned form with the prologue behind."""
+"""Compiles a prologue into the callable that runs an entry's guards.
+
+The *plain* prologue is the script as it was written, with a line for each read and guard. A long one is wrapped in a
+`QuickPrologue`, which runs a pruned form of it and keeps the plain one for calls that the pruned form cannot decide.
+"""
 
 from __future__ import annotations
 
@@ -8,19 +12,20 @@ from typing import Any
 
 from jitcore.frontend.guards import versions
 from jitcore.frontend.guards.baseline import Baseline, Changes
-from jitcore.frontend.guards.pruning import GuardFailed, Pruned, prune
-from jitcore.frontend.script import Script
+from jitcore.frontend.guards.pruning import GuardFailed, PrunedPrologue, prune
+from jitcore.frontend.guards.script import PrologueScript
 
-# A shorter prologue costs less than the bookkeeping here.
+# A prologue with fewer lines than this costs less to run than the bookkeeping of a `QuickPrologue`.
 MIN_LINES = 100
-# Pruning costs as much as a hundred runs of the prologue, so it waits until the entry has been of use.
+# Pruning costs as much as a hundred runs of the prologue, so it waits until the entry has had this many hits.
 PLAIN_HITS = 2
-# The fewest hits between two renewals of the baseline, so that a dict which changes in each call costs only its check.
+# The fewest hits between two renewals of the baseline. A dict that changes in each call then costs only its own guards,
+# and not a new baseline each time.
 RENEWAL_HITS = 32
 
 
-def finish(script: Script, parameters: list[str], result: str) -> tuple[Callable[..., Any], str]:
-    """Return the callable that runs a prologue's guards and gives `result`, and the prologue's readable source."""
+def compile_prologue(script: PrologueScript, parameters: list[str], result: str) -> tuple[Callable[..., Any], str]:
+    """Return the callable that runs the guards and then evaluates `result`, and the source of the plain prologue."""
     plain, source = script.finish(parameters, result)
     if len(script.lines) < MIN_LINES:
         return plain, source
@@ -28,23 +33,25 @@ def finish(script: Script, parameters: list[str], result: str) -> tuple[Callable
 
 
 def plain_form(prologue: Callable[..., Any]) -> Any:
-    """Return the function whose source `trace.prologue` shows."""
+    """Return the plain prologue behind a result of `compile_prologue`. `trace.prologue` shows its source."""
     return prologue.plain if isinstance(prologue, QuickPrologue) else prologue
 
 
 class QuickPrologue:
-    """A callable that hits where the prologue `plain` hits, and runs it wherever the pruned form has no answer.
+    """A faster stand-in for the prologue `plain`, which hits for exactly the same calls.
 
-    If several guards fail, it may give the number of another one than `plain` does.
+    It runs the pruned prologue, and runs `plain` only where that has no answer. If several guards fail, the two may
+    return the numbers of different ones.
+
     Threads need no lock. A call reads the baseline once, and a baseline from any earlier hit is as sound as the latest.
     """
 
     __slots__ = ("_hits", "_next_renewal", "_prune", "_state", "plain")
 
-    def __init__(self, plain: Callable[..., Any], prune: Callable[[], Pruned]) -> None:
+    def __init__(self, plain: Callable[..., Any], prune: Callable[[], PrunedPrologue]) -> None:
         self.plain = plain
-        self._prune: Callable[[], Pruned] | None = prune
-        self._state: tuple[Pruned, Baseline] | None = None
+        self._prune: Callable[[], PrunedPrologue] | None = prune
+        self._state: tuple[PrunedPrologue, Baseline] | None = None
         self._hits = self._next_renewal = 0
 
     def __call__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -56,10 +63,11 @@ class QuickPrologue:
             found = pruned.function(fn, args, kwargs, baseline, changed)
         except GuardFailed as failure:
             return failure.args[0]
-        except Exception:
+        except Exception:  # a read that pruning made cheaper has raised, so the plain prologue decides
             found = None
         if type(found) is int:
             return found
+        # Otherwise `found` holds the prologue's result and the unversioned objects.
         if found is None or not baseline.are_distinct(found[1], changed):
             return self.plain(fn, args, kwargs)
         self._hits += 1
@@ -69,6 +77,7 @@ class QuickPrologue:
         return found[0]
 
     def _warm_up(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the plain prologue, and prune it once it has hit often enough."""
         found = self.plain(fn, args, kwargs)
         if type(found) is tuple and (prune := self._prune):
             self._hits += 1

@@ -7,7 +7,8 @@ The pruned function keeps the prologue's order, and reads each object from the c
     dict_7 = linear.__dict__
     if _version(dict_7) != _versions[7]: _changed[7] = _check_2(dict_7, 7)
 
-A check function runs the guards that were left out. Dicts with the same guards, as in repeated layers, share one.
+If the version differs, a *check function* runs the guards that were left out. Dicts with the same guards, as in
+repeated layers, share one check function.
 """
 
 from __future__ import annotations
@@ -21,32 +22,35 @@ from typing import Any, NamedTuple
 from jitcore._torch.guards import dict_version
 from jitcore.frontend.guards import facts
 from jitcore.frontend.guards.facts import DICT
+from jitcore.frontend.guards.script import PrologueScript
 from jitcore.frontend.guards.tensor_guard import TensorBatch
-from jitcore.frontend.guards.variables import Line, tidy
+from jitcore.frontend.guards.variables import Line, compact_locals
 from jitcore.frontend.guards.versions import dict_behind
-from jitcore.frontend.script import Script
 from jitcore.ir import codegen
 from jitcore.ir.printer import tuple_source
 
-# A larger batch is no faster, and finds a miss later.
+# The most tensors that one call of C++ tests. A larger batch is no faster, and finds a miss later.
 _MAX_BATCH = 16
 _find_names = re.compile(r"\w+").findall
 
 
 class GuardFailed(Exception):
-    """Raised by a check function, with the number of a guard that its dict no longer passes."""
+    """The exception that a check function raises, with the number of a guard that its dict no longer passes."""
 
 
-class Pruned(NamedTuple):
+class PrunedPrologue(NamedTuple):
     """A pruned prologue, called as `function(fn, args, kwargs, baseline, changed)`.
 
-    Each dict has a position in `baseline.valid_versions()`. For a dict that has another version and still passes its
-    guards, the function sets `changed[position]` to three things: the new version, the objects that must be distinct
-    and that this version vouches for, and the containers in the dict that must stay empty.
+    Each dict has a position in `baseline.valid_versions()`. If a dict has another version and still passes its guards,
+    the function sets `changed[position]` to three things: the new version, the objects in the dict that must be
+    distinct from all others, and the containers in the dict that must stay empty.
 
-    The function returns the prologue's result and the objects that no version vouches for. The caller has yet to find
-    all those objects and `constants` distinct. On a miss it returns or raises the number of a guard that fails, which
-    need not be the prologue's first. Any other exception says nothing about the call.
+    On a hit, the function returns the prologue's result and the *unversioned* objects: those that must be distinct and
+    whose identity no dict's version covers. The caller still has to test that these, the objects in `changed` and the
+    `constants` are all distinct.
+
+    On a miss, the function returns the number of a guard that fails, or raises `GuardFailed` with it. That need not be
+    the first guard to fail in the plain prologue. Any other exception says nothing about the call.
     """
 
     function: Callable[..., Any]
@@ -55,14 +59,16 @@ class Pruned(NamedTuple):
 
 
 @dataclass
-class _Check:
-    """The guards that one dict's version stands for, as the body of a function."""
+class _DictCheck:
+    """The body of one dict's check function, which holds the reads and guards that the dict's version stands for."""
 
     lines: list[str] = field(default_factory=list)
-    held: dict[str, str] = field(default_factory=dict)  # each variable that the version fixes, and its name in here
-    empty: list[str] = field(default_factory=list)
-    numbers: list[int] = field(default_factory=list)  # of its guards, kept apart so that dicts can share a function
-    holds_if_empty: bool = True
+    # For each variable of the prologue that is read from the dict, its name in the check function.
+    locals: dict[str, str] = field(default_factory=dict)
+    empty: list[str] = field(default_factory=list)  # the locals that hold containers which must stay empty
+    # The numbers of the guards. They stay out of `lines`, so that several dicts can share one function.
+    numbers: list[int] = field(default_factory=list)
+    holds_if_empty: bool = True  # whether an empty dict passes all the guards
 
     def add_guard(self, failure: str, number: int, *, first: bool = False) -> None:
         line = f"if {failure}: raise _GuardFailed(_numbers[_position][{len(self.numbers)}])"
@@ -70,30 +76,36 @@ class _Check:
         self.numbers.append(number)
 
 
-def prune(script: Script, parameters: list[str], result: str) -> Pruned:
+def prune(script: PrologueScript, parameters: list[str], result: str) -> PrunedPrologue:
     """Return the pruned form of the prologue that `script.finish(parameters, result)` makes."""
     return _Pruner(script).finish(parameters, result)
 
 
 class _Pruner:
-    def __init__(self, script: Script) -> None:
+    """The state of pruning one prologue.
+
+    The first pass moves reads and guards into the checks of their dicts. The second writes the pruned function from
+    what is left, with a comparison of versions where each dict is first used.
+    """
+
+    def __init__(self, script: PrologueScript) -> None:
         self.script = script
         self.namespace: dict[str, Any] = script.namespace | {"_version": dict_version, "_GuardFailed": GuardFailed}
-        self.checks: dict[str, _Check] = {}  # by the name of the dict, until its version has been compared
-        self.holders: dict[str, _Check] = {}  # for each variable that a version fixes, the check that reads it
-        self.unvouched: dict[str, None] = {}  # the names that must be distinct and that no version vouches for yet
+        self.checks: dict[str, _DictCheck] = {}  # by the dict's variable, until its version has been compared
+        self.check_of: dict[str, _DictCheck] = {}  # by each variable that is read from a dict, that dict's check
+        self.unversioned: dict[str, None] = {}  # the names that must be distinct and that no version covers yet
         self.functions: dict[str, str] = {}  # the name of each check function, by its body
         self.numbers: list[list[int]] = []  # by the position of each dict, the numbers of its guards
         self.namespace["_numbers"] = self.numbers
         self.body: list[Line] = []
-        self.batch: list[tuple[facts.TensorTest, str]] = []  # tensor guards that are put off, with their lines
+        self.batch: list[tuple[facts.TensorTest, str]] = []  # the deferred tensor guards, with their lines
 
-    def finish(self, parameters: list[str], result: str) -> Pruned:
+    def finish(self, parameters: list[str], result: str) -> PrunedPrologue:
         numbers = self.script.guard_numbers
         remaining = {n: self._move_to_check(fact, numbers.get(n, -1)) for n, fact in self.script.facts.items()}
-        constants = [name for name in self.unvouched if name in self.namespace]
+        constants = [name for name in self.unversioned if name in self.namespace]
         for name in constants:
-            del self.unvouched[name]
+            del self.unversioned[name]
         for index, line in enumerate(self.script.lines):
             if index not in remaining:
                 self._flush_batch()  # the line may run the program's code, so all guards before it must have passed
@@ -101,61 +113,65 @@ class _Pruner:
             elif fact := remaining[index]:
                 self._rewrite(line, fact, numbers.get(index, -1))
         self._flush_batch()
-        self.body.append(Line(f"return ({result}), {tuple_source([*self.unvouched])}"))
+        self.body.append(Line(f"return ({result}), {tuple_source([*self.unversioned])}"))
         for body, name in self.functions.items():
             source = f"def check_dict({DICT}, _position):\n{body}"
             self.namespace[name] = codegen.define("check_dict", source, self._used_by(body))
-        source = f"def pruned_prologue({', '.join(parameters)}, _baseline, _changed):\n{_indented(tidy(self.body))}"
+        body = _indented(compact_locals(self.body))
+        source = f"def pruned_prologue({', '.join(parameters)}, _baseline, _changed):\n{body}"
         function = codegen.define("pruned_prologue", source, self.namespace)
-        return Pruned(function, len(self.numbers), tuple(self.namespace[name] for name in constants))
+        return PrunedPrologue(function, len(self.numbers), tuple(self.namespace[name] for name in constants))
 
     def _used_by(self, source: str) -> dict[str, Any]:
+        """Return the part of the namespace that `source` mentions."""
         return {name: self.namespace[name] for name in _find_names(source) if name in self.namespace}
 
-    # What a version stands for
+    # The first pass, which fills the checks
 
     def _move_to_check(self, fact: facts.Fact, number: int) -> facts.Fact | None:
-        """Add what a version can stand for to that dict's check, and return what is left for the pruned function."""
+        """Move the part of a line that a dict's version can stand for into its check, and return any other part."""
         match fact:
             case facts.DictTest(mapping, failure, holds_if_empty):
-                check = self.checks.setdefault(mapping, _Check())
+                check = self.checks.setdefault(mapping, _DictCheck())
                 check.add_guard(failure, number)
                 check.holds_if_empty &= holds_if_empty
             case facts.DictRead(mapping, source, _, variable):
-                self._hold(self.checks.setdefault(mapping, _Check()), variable, source)
-            case facts.CellRead(function, position, variable) if function in self.holders:
-                check = self.holders[function]
-                self._hold(check, variable, f"{check.held[function]}.__closure__[{position}]")
-            case facts.TypeTest(variable, cls, permanent=True) if variable in self.holders:
-                check = self.holders[variable]
-                check.add_guard(f"type({check.held[variable]}) is not {cls}", number)
+                self._add_read(self.checks.setdefault(mapping, _DictCheck()), variable, source)
+            case facts.CellRead(function, position, variable) if function in self.check_of:
+                check = self.check_of[function]
+                self._add_read(check, variable, f"{check.locals[function]}.__closure__[{position}]")
+            case facts.TypeTest(variable, cls, permanent=True) if variable in self.check_of:
+                check = self.check_of[variable]
+                check.add_guard(f"type({check.locals[variable]}) is not {cls}", number)
                 return None
             case facts.FunctionTest(variable, code, scope):
                 other_code = f"{variable}.__code__ is not {code}"
-                if variable not in self.holders or scope not in self.namespace:
+                if variable not in self.check_of or scope not in self.namespace:
                     return facts.PlainTest(f"{other_code} or {variable}.__globals__ is not {scope}")
-                check = self.holders[variable]
-                check.add_guard(f"{check.held[variable]}.__globals__ is not {scope}", number)
+                check = self.check_of[variable]
+                check.add_guard(f"{check.locals[variable]}.__globals__ is not {scope}", number)
                 return facts.PlainTest(other_code)
-            case facts.EmptyTest(variable, has_weak_references=True) if variable in self.holders:
-                check = self.holders[variable]
-                check.add_guard(check.held[variable], number)
-                check.empty.append(check.held[variable])
+            case facts.EmptyTest(variable, has_weak_references=True) if variable in self.check_of:
+                check = self.check_of[variable]
+                check.add_guard(check.locals[variable], number)
+                check.empty.append(check.locals[variable])
                 return None
             case facts.DistinctTest(names):
-                self.unvouched.update(dict.fromkeys(names))
+                self.unversioned.update(dict.fromkeys(names))
                 return None
         return fact
 
-    def _hold(self, check: _Check, variable: str, source: str) -> None:
-        name = check.held[variable] = f"_held_{len(check.held)}"
+    def _add_read(self, check: _DictCheck, variable: str, source: str) -> None:
+        """Make `check` read the prologue's `variable` by the expression `source`, so that it can guard the result."""
+        name = check.locals[variable] = f"_held_{len(check.locals)}"
         check.lines.append(f"{name} = {source}")
         check.holds_if_empty = False
-        self.holders[variable] = check
+        self.check_of[variable] = check
 
-    # The pruned function
+    # The second pass, which writes the pruned function
 
     def _rewrite(self, line: str, fact: facts.Fact, number: int) -> None:
+        """Append the pruned form of one line of the prologue. `number` is the number of its guard, if it is one."""
         if isinstance(fact, (facts.DictTest, facts.DictRead)) and fact.mapping in self.checks:
             self._compare_version(fact.mapping)
         match fact:
@@ -169,7 +185,8 @@ class _Pruner:
                 self._guard(failure, number)
             case facts.TypeTest(variable, cls, permanent):
                 check = self.checks.get(variable)
-                if permanent and check and not check.holds_if_empty:  # asking anything else for its version raises
+                # `dict_version` raises for anything but a dict, so the comparison of versions can stand for this guard.
+                if permanent and check and not check.holds_if_empty:
                     check.add_guard(f"type({DICT}) is not {cls}", number, first=True)
                     self._compare_version(variable)
                 else:
@@ -185,21 +202,22 @@ class _Pruner:
         self.body.append(Line(f"if {failure}: return {number}"))
 
     def _compare_version(self, mapping: str) -> None:
-        """Write the line that stands for all the guards on a dict, and the function that it calls on a change."""
+        """Append the line that compares a dict's version, and write the check function that it calls on a change."""
         check = self.checks.pop(mapping)
-        vouched = {name: local for name, local in check.held.items() if name in self.unvouched}
-        if mapping in self.unvouched and not check.holds_if_empty:
-            vouched[mapping] = DICT  # no other dict ever has this version
-        for name in vouched:
-            del self.unvouched[name]
+        versioned = {name: local for name, local in check.locals.items() if name in self.unversioned}
+        if mapping in self.unversioned and not check.holds_if_empty:
+            versioned[mapping] = DICT  # no other dict ever has this version, so the version covers the dict itself too
+        for name in versioned:
+            del self.unversioned[name]
         # The version is read first, so that a write by another thread during the guards makes it stale.
+        # The version of an empty dict proves nothing, and is not kept.
         lines = [f"_now = _version({DICT})", f"if not dict.__len__({DICT}): _now = None", *check.lines]
-        lines.append(f"return _now, {tuple_source([*vouched.values()])}, {tuple_source(check.empty)}")
+        lines.append(f"return _now, {tuple_source([*versioned.values()])}, {tuple_source(check.empty)}")
         function = self.functions.setdefault(_indented(lines), f"_check_{len(self.functions)}")
 
         mapping, position = self._dict_name(mapping), len(self.numbers)
         self.numbers.append(check.numbers)
-        if position == 0:  # not sooner, so that a miss on the modes or the keywords does not pay for it
+        if position == 0:  # this comes as late as it can, so that a miss on the modes or keywords does not pay for it
             self.body.append(Line("_versions = _baseline.valid_versions()"))
         differs = f"_version({mapping}) != _versions[{position}]"
         if check.holds_if_empty:
@@ -207,13 +225,14 @@ class _Pruner:
         self.body.append(Line(f"if {differs}: _changed[{position}] = {function}({mapping}, {position})"))
 
     def _dict_name(self, mapping: str) -> str:
-        """Return a name for the dict itself, where the prologue has a view of a class's attributes."""
+        """Return the name `mapping`, or if that names a view of a class's attributes, a name for the dict behind it."""
         if type(view := self.namespace.get(mapping)) is not types.MappingProxyType:
             return mapping
         self.namespace[name := f"_dict_of_{mapping}"] = dict_behind(view)
         return name
 
     def _flush_batch(self) -> None:
+        """Append the deferred tensor guards, behind one fast test of all their tensors if there are several."""
         tests, lines = [test for test, _ in self.batch], [line for _, line in self.batch]
         self.batch = []
         if len(tests) > 1:

@@ -1,4 +1,4 @@
-"""The guard on torch's global state, which every call runs."""
+"""Guards torch's global state, such as the grad mode and the default dtype. Every call runs this guard first."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from jitcore.ir import modes
 
 
 def state_guard(state: tuple[Any, ...], *, attention: bool) -> Callable[[], bool]:
-    """Whether `modes.global_state` is the same. Without `attention`, its backends may differ."""
+    """Return a function that tests whether `modes.global_state()` still equals `state`.
+
+    If `attention` is false, the test ignores the settings of the attention backends.
+    """
     interposed, mode, dtype, device, (cudnn, mkldnn, deterministic, _) = state
 
     def exact() -> bool:
@@ -23,14 +26,15 @@ def state_guard(state: tuple[Any, ...], *, attention: bool) -> Callable[[], bool
 
     if interposed is not None or mode.autocast or deterministic or torch.backends.mps.is_built():
         return exact
+    # The usual state has a faster test, which builds no tuples and looks up as few attributes as it can.
     grad, inference, autocast = torch.is_grad_enabled, torch.is_inference_mode_enabled, _torch.any_autocast
     default_dtype, undisturbed, has_gpus = torch.get_default_dtype, _torch.is_undisturbed, torch.cuda.is_available()
-    tracks, infers = mode.grad, mode.inference
+    had_grad, had_inference = mode.grad, mode.inference
 
     def quick() -> bool:
         return (
-            grad() is tracks
-            and inference() is infers
+            grad() is had_grad
+            and inference() is had_inference
             and default_dtype() is dtype
             and not autocast()
             and undisturbed(cudnn, mkldnn, deterministic)

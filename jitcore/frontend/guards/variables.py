@@ -1,6 +1,7 @@
-"""Drops the unused reads of a generated function without loops, and lets its variables share names.
+"""Reduces the number of local variables in a generated function that has no loops.
 
-CPython needs an extra instruction for each use of a local after the 256th, and a model has thousands.
+CPython needs an extra instruction for each use of a local after the 256th, and a model's prologue has thousands. So
+reads whose results are unused are dropped, and variables whose lifetimes do not overlap share a name.
 """
 
 from __future__ import annotations
@@ -8,35 +9,42 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-# Splits a line at its string literals, attributes and names, of which only the last can equal a variable's name.
+# Splits a line so that the odd-numbered parts are its string literals, attributes and names. A literal keeps its quotes
+# and an attribute keeps its dot, so only a name can equal the name of a variable.
 _split = re.compile(r"""(b?'(?:[^'\\]|\\.)*'|b?"(?:[^"\\]|\\.)*"|\.?\w+)""").split
 
 
 class Line(NamedTuple):
+    """One line of the function."""
+
     text: str
-    binds: str = ""  # the variable of a read that has no other purpose
-    verbatim: bool = False  # it may use a variable's name for something else, such as a keyword
+    binds: str = ""  # the variable that the line assigns, if the line has no other purpose
+    verbatim: bool = False  # its words must not be renamed, since one may be a keyword that looks like a variable
 
 
-def tidy(lines: list[Line]) -> list[str]:
+def compact_locals(lines: list[Line]) -> list[str]:
     """Return the lines that are needed, with each variable renamed to a name that is free while it lives."""
+    live_lines, last_use = _drop_unused_reads(lines)
+    fixed = {word for index, parts in live_lines if lines[index].verbatim for word in parts[1::2]}
+    new_names: dict[str, str] = {}  # of the variables that are live
+    free_names: list[str] = []
+    renamed = []
+    for index, parts in live_lines:
+        if (variable := lines[index].binds) and variable not in fixed:
+            new_names[variable] = free_names.pop() if free_names else f"_{len(new_names)}"
+        renamed.append("".join([new_names.get(part, part) for part in parts]))
+        free_names += [new_names.pop(word) for word in parts[1::2] if word in new_names and last_use[word] == index]
+    return renamed
+
+
+def _drop_unused_reads(lines: list[Line]) -> tuple[list[tuple[int, list[str]]], dict[str, int]]:
+    """Return the index and the parts of each line that is needed, and the index of each word's last line."""
+    live_lines = []
     last_use: dict[str, int] = {}
-    kept: set[str] = set()
-    needed = []
     for index, line in reversed(list(enumerate(lines))):
         if not line.binds or line.binds in last_use:
             parts = _split(line.text)
-            needed.append((index, line.binds, parts))
+            live_lines.append((index, parts))
             for word in parts[1::2]:
                 last_use.setdefault(word, index)
-            if line.verbatim:
-                kept.update(parts[1::2])
-    names: dict[str, str] = {}
-    free: list[str] = []
-    tidied = []
-    for index, binds, parts in reversed(needed):
-        if binds and binds not in kept:
-            names[binds] = free.pop() if free else f"_{len(names)}"
-        tidied.append("".join([names.get(part, part) for part in parts]))
-        free += [names.pop(word) for word in parts[1::2] if word in names and last_use[word] == index]
-    return tidied
+    return live_lines[::-1], last_use

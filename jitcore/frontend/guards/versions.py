@@ -36,13 +36,14 @@ def are_reliable() -> bool:
         def __init__(self) -> None:
             self.a = self.b = 0
 
-    # A class with more attributes than its instances can share keys for.
+    # CPython lets the instances of a class share their keys only up to a limit, which this class exceeds.
     class Large:
         def __init__(self) -> None:
             for name in (*(f"x{n}" for n in range(32)), "a", "b"):
                 setattr(self, name, 0)
 
     def reset_class() -> type:
+        """Return `Instance` with a new attribute `a` and without `c`, which is cheaper than making a new class."""
         cls: Any = Instance
         cls.a = cls.c = object()
         del cls.c
@@ -51,6 +52,7 @@ def are_reliable() -> bool:
     def itself(mapping: Any) -> Any:
         return mapping
 
+    # Each case has a function that makes an object, a function that finds the object's dict, and the writes to try.
     cases: list[tuple[Callable[[], Any], Callable[[Any], Any], tuple[str, ...]]] = [
         (lambda: {"a": 0, "b": 0}, itself, _DICT_WRITES),
         (lambda: OrderedDict(a=0, b=0), itself, _DICT_WRITES),
@@ -62,11 +64,11 @@ def are_reliable() -> bool:
 
 
 def _is_noticed(write: str, make: Callable[[], Any], find_dict: Callable[[Any], Any]) -> bool:
-    """Return whether the statement `write`, on a new object `o` or its dict `d`, always gives an unused version."""
+    """Return whether the statement `write`, on a new object `o` or its dict `d`, always gives `d` a new version."""
     scope: dict[str, Any] = {}
     exec(f"def write(o, d): {write}", scope)
     for _ in range(_REPEATS if write in _ATTRIBUTE_WRITES else 0):
-        scope["write"](make(), None)  # specializes it for objects whose `__dict__` nobody has asked for
+        scope["write"](make(), None)  # CPython specializes the write for objects without a materialised `__dict__`
     versions = set()
     for _ in range(_REPEATS):
         obj = make()

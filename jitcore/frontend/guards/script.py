@@ -1,0 +1,27 @@
+"""The source of a prologue while it is being written."""
+
+from __future__ import annotations
+
+from jitcore.frontend.guards.facts import Fact
+from jitcore.frontend.script import Script
+from jitcore.ir.printer import one_line
+
+
+class PrologueScript(Script):
+    """A script of reads and guards, which also keeps what pruning needs to know about each line."""
+
+    def __init__(self) -> None:
+        # A guard that fails returns `miss(number)`. To explain a miss, the runtime runs the code with another `miss`.
+        super().__init__("prologue", miss=int)
+        self.facts: dict[int, Fact] = {}  # by line index, for the lines that run none of the program's code
+        self.guard_numbers: dict[int, int] = {}  # by line index, for the lines that are guards
+
+    def add_guard(self, failure: str, number: int, claim: str, fact: Fact | None) -> None:
+        """Append the line of guard `number`, which misses if the expression `failure` is true."""
+        self.guard_numbers[len(self.lines)] = number
+        self.lines.append(f"if {failure}: return miss({number})  # {one_line(claim)}")
+        self.describe_last_line(fact)
+
+    def describe_last_line(self, fact: Fact | None) -> None:
+        if fact is not None:
+            self.facts[len(self.lines) - 1] = fact

@@ -1,0 +1,252 @@
+"""Keeps a guard source for each object that is older than the call, and writes the guards on such objects.
+
+The invariant is that every object which the program can reach has a guard source, or is immutable, or was made during
+the call. The prologue runs before any of the call's writes, so a guard always describes an object as it was at the
+start of the call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from jitcore._torch.guards import MODULE_CHILDREN, MODULE_STATE
+from jitcore.frontend import kinds
+from jitcore.frontend.guards.facts import DictRead, DictTest, Fact, PlainRead, PlainTest, Read, TypeTest
+from jitcore.frontend.guards.script import PrologueScript
+from jitcore.interpreter import MISSING
+from jitcore.ir.checks import same
+from jitcore.ir.printer import keyword_source
+from jitcore.ir.trace import Location
+
+# The steps that a path leaves out, so that it reads as the user would write it.
+_HIDDEN_STEPS = ("", MODULE_CHILDREN, *MODULE_STATE)
+_MAX_DYNAMIC_TUPLE = 8
+
+# A function that puts its argument in the place from which a value was read.
+Store = Callable[[Any], Any]
+# The signature of `DynamicValues.input_number`.
+InputNumber = Callable[[Any, str, str, Store], Any]
+
+
+class Guard(NamedTuple):
+    """The description of one guard, from which a miss is explained to the user."""
+
+    claim: str  # what the guard assumes, in words
+    location: Location | None  # the line of the program that first relied on it
+    probe: str = ""  # an expression, in the prologue's variables, for the thing that the claim is about
+
+
+@dataclass(eq=False)
+class GuardSource:
+    """An object that is older than the call, with the way in which the prologue finds it and what is guarded of it."""
+
+    value: Any
+    variable: str  # the prologue's name for the object
+    parent: GuardSource | None  # the object that it was read from
+    step: str  # the attribute, key or index that leads to it from `parent`, for messages
+    expression: str = ""  # what the prologue reads it by; empty if it is a constant of the prologue
+    awaits_name: bool = False  # it is a positional argument that has not yet been named after a parameter
+    identity_guarded: bool = False  # every call that passes the guards has this very object
+    function_guarded: bool = False  # it is a function whose code, globals and cells are guarded
+    contents_guarded: bool = False  # it is a container all of whose items are guarded
+    original: Any = None  # a container's contents before the call first wrote to it; None until then
+    # The keys, indices, attributes and slots that need no further guard, because they have one or were overwritten.
+    settled: set[Any] = field(default_factory=set)
+    cached_reads: dict[Any, Any] = field(default_factory=dict)  # the results of reads that may make a new object
+
+    @property
+    def path(self) -> str:
+        """The dotted path by which messages name the object, such as `self.layers.0.weight`."""
+        return path_to(self.parent, self.step)
+
+    @property
+    def is_module_state(self) -> bool:
+        """Whether the object was read from among the parameters or buffers of a module."""
+        return self.parent is not None and self.parent.step in MODULE_STATE
+
+
+def path_to(parent: GuardSource | None, step: str) -> str:
+    """Return the dotted path, for messages, of the object that `step` leads to from `parent`."""
+    steps = (parent.path if parent else "", "" if step in _HIDDEN_STEPS else step)
+    return ".".join(filter(None, steps))
+
+
+def _is_short_number_tuple(value: Any) -> bool:
+    """Return whether `value` is a tuple whose items may become dynamic, such as an image's size or Adam's betas."""
+    if type(value) not in (tuple, torch.Size) or len(value) > _MAX_DYNAMIC_TUPLE:
+        return False
+    return all(type(item) in (int, float) for item in value)
+
+
+class SourceTracker:
+    """The guard sources of one recording, and the prologue that finds and guards them."""
+
+    def __init__(self, locate: Callable[[], Location | None], input_number: InputNumber) -> None:
+        """Start an empty prologue.
+
+        `locate` returns the program's current line. `input_number` is offered each number that is read. If it makes the
+        number an input of the trace, it returns the copy that the program gets, and otherwise None.
+        """
+        self._locate, self._input_number = locate, input_number
+        self.script = PrologueScript()
+        self.guards: list[Guard] = []
+        self.by_id: dict[int, GuardSource] = {}
+        self.fresh_classes: dict[int, type] = {}  # by id, the classes that the call itself defined
+        # By the id of each dynamic number or tuple that the program got: that copy, and the object that it replaced.
+        self.originals: dict[int, tuple[Any, Any]] = {}
+        self._failures: set[str] = set()
+
+    def get(self, value: Any) -> GuardSource | None:
+        """Return the guard source of `value`, or None if the call made it.
+
+        A singleton that has no guard source yet becomes a constant of the prologue.
+        """
+        source = self.by_id.get(id(value))
+        if source is None and kinds.is_singleton(value) and id(value) not in self.fresh_classes:
+            return self.guard_identity(value)
+        return source
+
+    def reachable(self, value: Any) -> bool:
+        """Return whether the prologue has an expression for `value`."""
+        if type(value) is tuple:
+            return all(map(self.reachable, value))
+        return kinds.is_atom(value) or self.get(value) is not None
+
+    def expression(self, value: Any) -> str:
+        """Return the prologue's expression for `value`, which must be `reachable`."""
+        if type(value) is tuple and not kinds.is_atom(value):
+            return f"({''.join(f'{self.expression(item)}, ' for item in value)})"
+        source = None if kinds.is_atom(value) else self.get(value)
+        return source.variable if source else self.script.constant(value)
+
+    # Writing guards
+
+    def guard(self, failure: str, claim: str, probe: str = "", fact: Fact | None = None) -> None:
+        """Add a guard that misses if the expression `failure` is true, unless the prologue already has that guard.
+
+        `Guard` describes `claim` and `probe`. Give a `fact` only if the test runs none of the program's code.
+        """
+        if failure not in self._failures:
+            self._failures.add(failure)
+            self.script.add_guard(failure, len(self.guards), claim, fact)
+            self.guards.append(Guard(claim, self._locate(), probe))
+
+    def guard_value(self, expression: str, value: Any, subject: str, read: Read | None = None) -> None:
+        """Guard that `expression` gives the type and value of `value`. Messages call the expression `subject`."""
+        text = self.script.constant(value)
+        if value is None or value is MISSING or type(value) is bool:
+            prefix, suffix = "", f" is not {text}"
+        elif type(value) in (int, str):
+            prefix, suffix = "type(_ := ", f") is not {type(value).__name__} or _ != {text}"
+        else:
+            prefix, suffix = f"not {self.script.constant(same)}(", f", {text})"
+        fact: Fact | None = None
+        if isinstance(read, DictRead):
+            fact = DictTest(read.mapping, prefix + read.source + suffix)
+        elif isinstance(read, PlainRead) and type(value) is tuple:
+            # A tuple such as a function's defaults is nearly always the same object, so its identity is tested first.
+            recorded = self.script.global_name(value)
+            fact = PlainTest(f"(_ := {read.source}) is not {recorded} and {prefix}_, {recorded})")
+        elif isinstance(read, PlainRead):
+            fact = PlainTest(prefix + read.source + suffix)
+        claim = f"{subject} is {'absent' if value is MISSING else text[:80]}"
+        self.guard(prefix + expression + suffix, claim, expression, fact)
+
+    def guard_identity(self, value: Any, hint: str = "") -> GuardSource:
+        """Make the cache entry depend on the identity of `value`, and so keep it alive. Return its guard source."""
+        source = self.by_id.get(id(value))
+        if source is None:
+            variable = self.script.constant(value, hint)
+            source = self.by_id[id(value)] = GuardSource(value, variable, None, "" if hint else variable)
+        elif not source.identity_guarded:
+            failure = f"{source.variable} is not {self.script.constant(value)}"
+            self.guard(failure, f"{source.path} is the same object", fact=PlainTest(failure))
+        source.identity_guarded = True
+        return source
+
+    # Tracking reads
+
+    def track(
+        self,
+        value: Any,
+        expression: str,
+        parent: GuardSource | None,
+        step: str,
+        store: Store | None = None,
+        read: Read | None = None,
+    ) -> Any:
+        """Guard that the prologue's `expression` gives an object like `value`, and return what the program gets.
+
+        An atom is guarded by value, and a known object by identity. Any other object gets a guard source with this
+        `parent` and `step`, and a guard on its type. If there is a `store`, a number or a short tuple of numbers may
+        become dynamic instead, and then an equal copy is stored and returned. Give a `read` only if the expression
+        runs none of the program's code.
+        """
+        subject = path_to(parent, step) or step
+        if store and (copy := self._make_dynamic(value, expression, subject, store)) is not None:
+            self.originals[id(copy)] = copy, value
+            return copy
+        if kinds.is_atom(value):
+            self.guard_value(expression, value, subject, read)
+        elif source := self.get(value):
+            self._guard_alias(expression, source, subject, read)
+        else:
+            variable = self.script.bind(step or type(value).__name__, expression)
+            self.script.describe_last_line(read and read._replace(variable=variable))
+            self.by_id[id(value)] = GuardSource(value, variable, parent, step, expression)
+            self._guard_type(variable, type(value), subject)
+        return value
+
+    def read_call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        """Call `fn` now and in the prologue, and track its result.
+
+        The function must have no side effects, and the arguments must be `reachable`.
+        """
+        arguments = [*map(self.expression, args), *(keyword_source(k, self.expression(v)) for k, v in kwargs.items())]
+        callee = source.variable if (source := self.get(fn)) else self.script.constant(fn)
+        name = getattr(fn, "__name__", "result")
+        return self.track(fn(*args, **kwargs), f"{callee}({', '.join(arguments)})", None, f"{name}()")
+
+    def _guard_type(self, variable: str, cls: type, subject: str) -> None:
+        # Modules are the only instances of a builtin class that can change class, and they are guarded by identity.
+        fact = TypeTest(variable, self.script.constant(cls), permanent=kinds.is_builtin_type(cls))
+        claim = f"{subject or 'the callee'} is a {cls.__name__}"
+        self.guard(f"type({variable}) is not {fact.cls}", claim, variable, fact)
+
+    def _guard_alias(self, expression: str, source: GuardSource, subject: str, read: Read | None) -> None:
+        """Guard that `expression` gives the object that the prologue already knows as `source`."""
+        failure = f"{expression} is not {source.variable}"
+        fact: Fact | None = None
+        # A dict's version can stand for this guard only if `source` is a constant. A variable may change on its own.
+        if isinstance(read, DictRead) and not source.expression:
+            fact = DictTest(read.mapping, f"{read.source} is not {source.variable}")
+        elif isinstance(read, PlainRead):
+            fact = PlainTest(f"{read.source} is not {source.variable}")
+        elif read:
+            fact = PlainTest(failure)
+        self.guard(failure, f"{subject} is {source.path or 'the same object'}", expression, fact)
+
+    def _make_dynamic(self, value: Any, expression: str, subject: str, store: Store) -> Any:
+        """If `value` is a dynamic number or a tuple with some, store and return a copy. Otherwise return None."""
+        if type(value) in (int, float):
+            return self._input_number(value, expression, subject, store)
+        if _is_short_number_tuple(value) and (copy := self._make_items_dynamic(value, expression, subject)):
+            store(copy)
+            return copy
+        return None
+
+    def _make_items_dynamic(self, numbers: Any, expression: str, subject: str) -> Any:
+        """Return a copy of a tuple with a run-time number for each dynamic item, or None if no item is dynamic."""
+        is_alike = f"type(_ := {expression}) is {self.script.constant(type(numbers))} and len(_) == {len(numbers)}"
+        items = [(item, f"(_[{n}] if {is_alike} else None)", f"{subject}[{n}]") for n, item in enumerate(numbers)]
+        copies = [self._input_number(*item, lambda copy: None) for item in items]
+        if all(copy is None for copy in copies):
+            return None
+        for (item, item_expression, item_subject), copy in zip(items, copies):
+            if copy is None:
+                self.guard_value(item_expression, item, item_subject)
+        return type(numbers)(item if copy is None else copy for item, copy in zip(numbers, copies))
