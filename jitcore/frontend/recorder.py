@@ -164,11 +164,6 @@ class Recorder(Interpreter):
             sources.track(arg, f"kwargs[{key!r}]", None, key, partial(keywords.__setitem__, key))
         return positional, keywords
 
-    def set_ambient(self, mode: Mode) -> None:
-        """Record and guard the call as if it had started in `mode`."""
-        self.ambient = mode
-        self._state = (self._state[0], mode, *self._state[2:])
-
     def finish(self, result: Any) -> Recording:
         """Return the recording of the call, after `run` has returned `result`."""
         if self.fallback:

@@ -63,8 +63,9 @@ class Watch:
         # Whether the call may run a collective, as any op on a DTensor may.
         self.communicates = any(proxy.wrapping and proxy.wrapping.distributed for proxy in self._before if proxy)
         if self.mode.casts is not None:  # autocast caches only the casts of leaves, so the trace depends on `is_leaf`
-            for proxy in self.tracked.keys() & builder.values.inputs.keys():
-                builder.sources.attribute(self._before[proxy].tensor, "is_leaf")
+            for proxy in self.tracked:
+                if proxy in builder.values.inputs:
+                    builder.sources.attribute(self._before[proxy].tensor, "is_leaf")
 
     def writes(self) -> tuple[Proxy, ...]:
         """Return the proxies of the arguments whose version counter has changed since the snapshot."""

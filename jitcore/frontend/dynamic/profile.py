@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from jitcore.ir.layout import Layout
+from jitcore.ir.layout import Layout, Shape
 from jitcore.ir.trace import Location, Variation
 
 # An int is never dynamic if its magnitude needs more bits than this, since kernels compute in 64 bits.
@@ -16,7 +16,7 @@ MAX_INT_BITS = 62
 _MAX_REMEMBERED_VALUES = 4
 
 
-def _count_other_values(now: tuple[int, ...], earlier: list[tuple[int, ...]]) -> tuple[int, ...]:
+def _count_other_values(now: Shape, earlier: list[Shape]) -> tuple[int, ...]:
     """Return, for each position of `now`, how many other values the tuples in `earlier` have at that position."""
     return tuple(len({other[position] for other in earlier} - {value}) for position, value in enumerate(now))
 
