@@ -18,6 +18,7 @@ from torch import Tensor
 
 from jitcore.executors.torch_eager import Adjust
 from jitcore.ir import layout, prims
+from jitcore.ir.sizes import Size, hint
 from jitcore.ir.trace import Kind, Node, Trace
 from jitcore.ir.values import Proxy, Storage
 
@@ -61,7 +62,7 @@ def _boxes(shape: Sequence[int], limit: int) -> Iterator[Box]:
     return itertools.product(*cuts)
 
 
-def _dot(at: Coordinates, strides: Sequence[int], start: int = 0) -> Any:
+def _dot(at: Coordinates, strides: Sequence[Size], start: Size = 0) -> Any:
     """Return the offsets in memory of the elements at some coordinates."""
     return sum((coordinate * stride for coordinate, stride in zip(at, strides)), start)
 
@@ -72,7 +73,7 @@ def _broadcast_coordinates(tensor: Proxy, at: Coordinates) -> Coordinates:
 
 
 class Tiles:
-    """Computes any box of any value of one region, for one set of inputs. It never writes to the inputs."""
+    """Computes any box of any value of one region without symbols, for one set of inputs that it never writes."""
 
     def __init__(self, region: Trace, inputs: Sequence[Tensor], device: torch.device, adjust: Adjust | None) -> None:
         self.device, self.adjust, self.max_reads = device, adjust, _MAX_REPEATS * (len(region.nodes) + 1)
@@ -102,7 +103,7 @@ class Tiles:
         reads: dict[Any, Any] = {}
         self._tile(tensor, (slice(0, 1),) * tensor.ndim, writes, reads)
         budget = ELEMENTS_IN_FLIGHT * (1 if self.device.type == "cpu" else _GPU_FACTOR)
-        return _boxes(tensor.shape, max(1, budget // len(reads)))
+        return _boxes([hint(size) for size in tensor.shape], max(1, budget // len(reads)))
 
     def _tile(self, tensor: Proxy, box: Box, writes: int, done: dict[Any, Any]) -> Tensor:
         """Return a box of a tensor as it is after `writes` writes to its storage.
@@ -153,9 +154,10 @@ class Tiles:
             raise Untileable(f"{tensor} cannot be located in {other}")
         rest = torch.as_tensor(_dot(at, tensor.strides, tensor.offset - other.offset), device=self.device)
         found: list[Any] = [0] * other.ndim
-        for dim in sorted((d for d, n in enumerate(other.shape) if n > 1), key=lambda d: -other.strides[d]):
-            found[dim] = (rest // other.strides[dim]).clamp(0, other.shape[dim] - 1)
-            rest = rest - found[dim] * other.strides[dim]
+        shape, strides = [hint(size) for size in other.shape], [hint(stride) for stride in other.strides]
+        for dim in sorted((d for d, n in enumerate(shape) if n > 1), key=lambda d: -strides[d]):
+            found[dim] = (rest // strides[dim]).clamp(0, shape[dim] - 1)
+            rest = rest - found[dim] * strides[dim]
         return tuple(found), rest == 0
 
     def _overwritten(self, read: _Read) -> _Steps:

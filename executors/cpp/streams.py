@@ -157,6 +157,7 @@ class _StripPlan(NamedTuple):
 def _plan_strips(
     writer: Writer, name: str, max_steps: Size, scalars: Sequence[Scalar], stores: Sequence[Store]
 ) -> _StripPlan:
+    """Return the reasons to cut into strips the loop `name`, which computes `scalars` and makes `stores`."""
     wrapping: dict[ModularIndex, None] = {}
     for index in (*(scalar.index for scalar in scalars), *(store.index for store in stores)):
         _find_wrapping(writer.as_looped(index), name, wrapping)
@@ -167,13 +168,13 @@ def _plan_strips(
     def is_streamed(access: Scalar | Store) -> bool:
         return _is_past_cache(access.tensor) and is_dense(access.index)
 
-    plan = _StripPlan(wrapping, [], [], [])
-    if hint(max_steps) >= 2 * _SHORTEST_STRIP:
-        plan.masks.extend(scalar for scalar in scalars if scalar.op == "inside" and is_dense(scalar.index))
-    plan.loads.extend(s for s in scalars if s.op == "load" and s not in writer.prefetched and is_streamed(s))
-    if hint(max_steps) >= _FEWEST_STAGED:
-        plan.stores.extend(store for store in stores if store.tensor in writer.fresh_outputs and is_streamed(store))
-    return plan
+    masks = [scalar for scalar in scalars if scalar.op == "inside" and is_dense(scalar.index)]
+    loads = [s for s in scalars if s.op == "load" and s not in writer.prefetched and is_streamed(s)]
+    staged = [store for store in stores if store.tensor in writer.fresh_outputs and is_streamed(store)]
+    steps = hint(max_steps)
+    return _StripPlan(
+        wrapping, masks if steps >= 2 * _SHORTEST_STRIP else [], loads, staged if steps >= _FEWEST_STAGED else []
+    )
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import torch
 
 from jitcore.ir import prims
 from jitcore.ir.layout import Shape
-from jitcore.ir.sizes import Expression, Symbol
+from jitcore.ir.sizes import Expression, Size, Symbol
 from jitcore.ir.trace import Trace
 
 _TYPES = {
@@ -70,7 +70,7 @@ class Definition:
             raise Unsupported(f"it has more than {_MAX_RANK} dimensions")
         return self._made.setdefault((text, argument), Val(f"v{len(self._made)}", dtype, shape, filled))
 
-    def call(self, op: str, *args: Any, dtype: torch.dtype, shape: Sequence[int] | None, filled: bool = False) -> Val:
+    def call(self, op: str, *args: Any, dtype: torch.dtype, shape: Sequence[Size] | None, filled: bool = False) -> Val:
         """Return the result of one of nvFuser's ops, which has the given dtype and shape."""
         text = f"fd.ops.{op}({', '.join(map(repr, args))})"
         result = self.assign(text, dtype, None if shape is None else tuple(shape), filled)

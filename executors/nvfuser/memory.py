@@ -9,6 +9,7 @@ from typing import Any
 from jitcore.executors.nvfuser import movement
 from jitcore.executors.nvfuser.definition import Definition, Unsupported, Val
 from jitcore.ir import layout
+from jitcore.ir.sizes import Size
 from jitcore.ir.trace import Trace
 from jitcore.ir.values import Proxy, Storage
 
@@ -18,7 +19,7 @@ def _window(proxy: Proxy) -> Any:
     return proxy.offset, proxy.shape, tuple(stride * (size > 1) for size, stride in zip(*proxy.layout))
 
 
-def _end(proxy: Proxy) -> int:
+def _end(proxy: Proxy) -> Size:
     """Return the offset just past a proxy's last element."""
     return proxy.offset + layout.span(*proxy.layout)
 

@@ -10,6 +10,7 @@ import torch
 from jitcore.executors.nvfuser.definition import Definition, Val, type_of
 from jitcore.ir import layout
 from jitcore.ir.layout import Layout, Shape
+from jitcore.ir.sizes import Size
 
 
 def shape_of(x: Val) -> Shape:
@@ -45,7 +46,7 @@ def _permute(fd: Definition, x: Val, order: list[int]) -> Val:
     return x if order == sorted(order) else fd.call("permute", x, order, dtype=x.dtype, shape=shape, filled=x.filled)
 
 
-def outer_first(strides: Sequence[int]) -> list[int]:
+def outer_first(strides: Sequence[Size]) -> list[int]:
     """Return the dimensions in order of decreasing stride."""
     return sorted(range(len(strides)), key=lambda dim: -strides[dim])
 
@@ -61,7 +62,7 @@ def filled(fd: Definition, x: Val) -> Val:
     return fd.call("where", full(fd, shape_of(x), True, torch.bool), x, x, dtype=x.dtype, shape=x.shape, filled=True)
 
 
-def iota(fd: Definition, shape: Shape, steps: Shape, start: int = 0) -> Val:
+def iota(fd: Definition, shape: Shape, steps: Shape, start: Size = 0) -> Val:
     """Return the integers `start + sum(coordinate * step)` for each position in a shape."""
     total = None
     for dim, (size, step) in enumerate(zip(shape, steps)):
@@ -74,7 +75,7 @@ def iota(fd: Definition, shape: Shape, steps: Shape, start: int = 0) -> Val:
     return total or full(fd, shape, start, torch.int64)
 
 
-def _box(fd: Definition, x: Val, sizes: list[int], strides: list[int], shift: int) -> Val | None:
+def _box(fd: Definition, x: Val, sizes: list[Size], strides: list[Size], shift: Size) -> Val | None:
     """Return a view as a slice of a reshape of `x`, or None if it is not one.
 
     The dimensions of `x` must be in the order of its memory, and `strides` must descend.
@@ -101,7 +102,7 @@ def _select(fd: Definition, x: Val, index: Val, dim: int) -> Val:
     return fd.call("index_select", x, _reshape(fd, index, (count,)), dim, dtype=x.dtype, shape=shape)
 
 
-def view(fd: Definition, x: Val, base_strides: Shape, wanted: Layout, shift: int) -> Val:
+def view(fd: Definition, x: Val, base_strides: Shape, wanted: Layout, shift: Size) -> Val:
     """Return what `as_strided` would give if `x` lay in memory with the dense `base_strides`."""
     shape, strides = wanted
     x = _permute(fd, _squeeze(fd, x), outer_first([s for n, s in zip(shape_of(x), base_strides) if n > 1]))

@@ -79,7 +79,7 @@ LARGE = {
     "half vectors": (lambda x: x.softmax(-1), [(1501, 28)]),
     "pairs": (lambda x: torch.stack([x[:, 1::2].sin(), -x[:, ::2]], -1), [(67, 1002)]),
     "wrapping": (lambda x, y: F.pad(torch.cat([x.roll(3, 1), y * 2], 1), (2, 5, 1, 1)), [(67, 701), (67, 90)]),
-    "sections": (lambda x, y: (x.sin(), y.sum(1)), [(40001,), (300, 301)]),
+    "subkernels": (lambda x, y: (x.sin(), y.sum(1)), [(40001,), (300, 301)]),
 }
 
 
