@@ -12,32 +12,50 @@ import torch
 
 C: Any = torch._C
 
-FunctionBase: type = C._FunctionBase
-InferenceGuard: type = C._InferenceMode
+FunctionBase: type = C._FunctionBase  # the C base class of an autograd.Function's `ctx`
+InferenceGuard: type = C._InferenceMode  # the context manager behind `torch.inference_mode`
 set_grad_enabled = C._set_grad_enabled
-keeps_graph = C._autograd._get_current_graph_task_keep_graph
-current_autograd_node = C._current_autograd_node
-next_sequence_number = C._autograd._get_sequence_nr
+keeps_graph = C._autograd._get_current_graph_task_keep_graph  # the `retain_graph` of the running backward pass
+current_autograd_node = C._current_autograd_node  # the graph node that the engine is running, or None
+next_sequence_number = C._autograd._get_sequence_nr  # the number that this thread's next graph node will get
 bump_versions = C._increment_version
 set_versions = C._autograd._unsafe_set_version_counter
 
+# The attributes in which `save_for_backward`, `mark_dirty` and `mark_non_differentiable` leave their arguments on an
+# autograd.Function's `ctx`, until `apply` takes them. They are not in `vars(ctx)`.
+CONTEXT_SLOTS = ("to_save", "dirty_tensors", "non_differentiable")
+# The attribute in which the metaclass of autograd.Function keeps the class of a Function's graph nodes.
+NODE_CLASS_ATTRIBUTE = "_backward_cls"
+
 
 def version(tensor: torch.Tensor) -> int:
-    """The count of writes to a tensor; inference tensors keep none."""
+    """Return a tensor's count of writes, or 0 for an inference tensor, which keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
 
 
+def sequence_number(node: Any) -> int:
+    """Return the number of a node of the autograd graph. Each thread numbers its nodes in order of creation."""
+    return node._sequence_nr()
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is one of the zero tensors of autograd's formulas, which have no memory."""
+    return tensor._is_zerotensor()
+
+
 def untied_alias(tensor: torch.Tensor) -> torch.Tensor:
-    """An alias that passes gradients on to `tensor`'s history without keeping `tensor` itself alive."""
+    """Return an alias that passes gradients on to `tensor`'s history without keeping `tensor` itself alive."""
     return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
 
 
 def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """Return the innermost pair of pack and unpack hooks for saved tensors, or None if there is none."""
     return C._autograd._top_saved_tensors_default_hooks(False)
 
 
 @contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
+    """Remove all of this thread's saved-tensor hooks for the duration of the block."""
     removed = []
     while hooks := saved_tensor_hooks():
         removed.append(hooks)
@@ -50,13 +68,17 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 
 def register_hook(tensor: torch.Tensor, hook: Any) -> Any:
-    """Torch's own crashes on a view that is unused since its base was written, as it is once dead code is gone."""
+    """Call `tensor.register_hook`, after bringing the tensor's `grad_fn` up to date.
+
+    Without that, torch crashes on a view that has not been used since its base was written. Removing dead code can
+    leave such a view.
+    """
     _ = tensor.grad_fn
     return torch.Tensor.register_hook(tensor, hook)
 
 
 def hook_table(tensor: Any) -> dict[int, Any]:
-    """The dict that `tensor.register_hook` will fill. It outlives the tensor, as the hooks do."""
+    """Install and return the dict that `tensor.register_hook` will fill. Like the hooks, it outlives the tensor."""
     hooks: dict[int, Any] = OrderedDict()
     tensor._backward_hooks = hooks
     tensor.grad_fn._register_hook_dict(tensor)
@@ -64,9 +86,10 @@ def hook_table(tensor: Any) -> dict[int, Any]:
 
 
 def requested_gradients() -> list[Any] | None:
-    """The `inputs` of the backward passes under way, or None if none can be found.
+    """Return the `inputs` of all the backward passes under way, or None if no such pass can be found.
 
-    The engine does not say which gradients it captures. On CUDA the caller waits in another thread.
+    The engine does not say which gradients it captures, so they are read from the frames that called it. The stacks of
+    all threads are searched, since on CUDA the caller waits in another thread.
     """
     entry = torch.autograd.graph._engine_run_backward.__code__
     found: list[Any] | None = None
@@ -81,9 +104,10 @@ def requested_gradients() -> list[Any] | None:
 
 
 def graph_task() -> int:
-    """Which backward pass is running."""
+    """Return the id of the backward pass that is running."""
     return C._current_graph_task_id()
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor of which `tensor` is a view, or `tensor` itself if it is not a view."""
     return tensor if tensor._base is None else tensor._base

@@ -1,4 +1,4 @@
-"""A source trace compiled: its fragments through the pipeline, then spliced with the opaque nodes into one trace."""
+"""Compiles a source trace: lowers it, runs the pipeline on each fragment, and splices the results into one trace."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
-from jitcore.compiler import Linker
+from jitcore.compiler.claims import unmarked
 from jitcore.compiler.fragment import CompiledFragment
+from jitcore.compiler.link import Linker
 from jitcore.compiler.pipeline import Pipeline
 from jitcore.executors.selection import Selection
 from jitcore.ir import checks
@@ -23,20 +24,16 @@ _FEW_OPS = 6
 Attacher = Callable[[CompiledFragment, list[Node]], list[Node]]
 
 
-def _names_used(nodes: list[Node]) -> set[str]:
-    arguments = [leaf for node in nodes for leaf in leaves((node.args, node.kwargs))]
-    return {item.name for item in (*symbols_of(arguments), *values_in(arguments))}
-
-
-def _is_slight(fragment: Fragment, source: Trace) -> bool:
-    """Whether autograd has nothing to do in a fragment, which is too short to gain by going below it."""
-    plain = not fragment.mode.autocast and fragment.mode == source.ambient and not fragment.forward.written()
-    untracked = not any(node.observed and node.observed.tracked for node in fragment.source.nodes)
-    unwrapped = not any(proxy.wrapping for proxy in fragment.source.inputs)
-    return plain and untracked and unwrapped and len(fragment.forward.nodes) <= _FEW_OPS
-
-
 class Compilation:
+    """Everything that is compiled from one source trace. The trace that it is given is left unchanged.
+
+    `executed` is the trace that runs, and `guards` tests the sizes before it does. `source` is a copy of the source
+    trace with symbolic sizes. `parts` holds the compiled fragments and the opaque nodes, in order.
+
+    With `hold_inputs`, a backward may recompute values from any input. Without it, a backward relies only on the inputs
+    that eager's would rely on.
+    """
+
     def __init__(
         self,
         source: Trace,
@@ -47,53 +44,71 @@ class Compilation:
         attach: Attacher,
         hold_inputs: bool,
     ) -> None:
-        """Without `hold_inputs`, a backward relies on no input that eager's would not rely on."""
-        self.source, self.linker = source, linker
+        self.linker = linker
         self.fusing = any([executors.fuses(device) for device in source.devices()])
+        self.captured_unfused = False  # a caller's CUDA graph captured the source trace in place of the kernels
         pipeline = Pipeline(executors, passes, self.fusing)
-        self.captured_unfused = False  # a caller's CUDA graph got its source trace in place of its kernels
-        volatile: set[Storage] = set() if hold_inputs else storages_of(source.inputs)
-        self.parts: list[CompiledFragment | Node] = []
         lowered = pipeline.lower(source)
-        self._guards = [part for part in lowered if isinstance(part, Node) and part.op.kind is Kind.NUMBER]
-        for part in reversed(lowered[len(self._guards) :]):
-            self.parts.append(part if isinstance(part, Node) else CompiledFragment(part, pipeline, linker, volatile))
-            volatile |= storages_of(part.writes) if isinstance(part, Node) else part.forward.written()
-        self.parts.reverse()
+        self.source = replace(lowered.source, nodes=[*map(unmarked, lowered.source.nodes)])
+        self._guards = [part for part in lowered.parts if isinstance(part, Node) and part.op.kind is Kind.NUMBER]
+        self.parts = self._compile_parts(lowered.parts[len(self._guards) :], pipeline, hold_inputs)
         if self.guards:
-            self.source = replace(source, prologue=f"{source.prologue}\n\n{self.guards}")
+            self.source = replace(self.source, prologue=f"{source.prologue}\n\n{self.guards}")
         self.fragments = [part for part in self.parts if isinstance(part, CompiledFragment)]
         self.executed = free_dead_values(self._splice(-1, "attach", attach))
 
-    def _splice(self, stage: int, name: str, surround: Attacher | None = None) -> Trace:
-        """The whole call, with each fragment as it is at one stage."""
-        renaming, nodes = Renaming(), []
+    def _compile_parts(
+        self, parts: list[Fragment | Node], pipeline: Pipeline, hold_inputs: bool
+    ) -> list[CompiledFragment | Node]:
+        """Run the pipeline on each fragment, last first, since each must know which storages later parts write."""
+        volatile: set[Storage] = set() if hold_inputs else storages_of(self.source.inputs)
+        compiled: list[CompiledFragment | Node] = []
+        for part in reversed(parts):
+            if isinstance(part, Node):
+                compiled.append(part)
+                volatile |= storages_of(part.writes)
+            else:
+                compiled.append(CompiledFragment(part, pipeline, self.linker, volatile))
+                volatile |= part.forward.written()
+        return compiled[::-1]
+
+    def _splice(self, index: int, stage: str, attach: Attacher | None = None) -> Trace:
+        """Return a trace of the whole call, with each fragment as it is in `stages[index]`.
+
+        With `attach`, the fragments' saved values go to their autograd nodes. Without it, they are the trace's `saved`.
+        """
+        renaming, nodes = Renaming(), list[Node]()
         saved: list[Proxy] = []
         for part in self.parts:
             if isinstance(part, Node):
                 nodes.append(renaming.node(part))
                 continue
-            fragment, trace = part.fragment, part.stages[stage]
-            mode = (
-                fragment.mode
-                if _is_slight(fragment, self.source)
-                else Mode(False, fragment.mode.inference, below_autograd=True)
-            )
-            inner = [replace(node, mode=mode) for node in trace.nodes]
-            local = Renaming(zip(fragment.forward.outputs, trace.outputs))
-            inner += [node for output in fragment.outputs for node in rewrapping(output, local, self.source.names)]
-            nodes += map(renaming.node, surround(part, inner) if surround else inner)
-            saved += [] if surround else renaming(trace.saved)
+            fragment, trace = part.fragment, part.stages[index]
+            inner = self._inlined(fragment, trace)
+            if attach:
+                nodes += map(renaming.node, attach(part, inner))
+            else:
+                nodes += map(renaming.node, inner)
+                saved += renaming(trace.saved)
             for old, new in zip(fragment.forward.outputs, trace.outputs):
                 renaming.add(old, renaming(new))
             for view in fragment.views:
-                nodes += map(
-                    renaming.node, (view, *(n for out in view.outputs for n in unwrapping(out, view.location)))
-                )
-        return replace(self.source.derive(name, self._with_symbols(nodes), renaming), saved=tuple(saved))
+                unwrapped = [node for out in view.outputs for node in unwrapping(out, view.location)]
+                nodes += map(renaming.node, (view, *unwrapped))
+        return replace(self.source.derive(stage, self._with_symbols(nodes), renaming), saved=tuple(saved))
+
+    def _inlined(self, fragment: Fragment, trace: Trace) -> list[Node]:
+        """Return the nodes of one stage of a fragment, with their mode set, and then nodes that wrap its outputs."""
+        if _can_stay_above_autograd(fragment, self.source):
+            mode = fragment.mode
+        else:
+            mode = Mode(False, fragment.mode.inference, below_autograd=True)
+        nodes = [replace(node, mode=mode) for node in trace.nodes]
+        renaming = Renaming(zip(fragment.forward.outputs, trace.outputs))
+        return nodes + [node for output in fragment.outputs for node in rewrapping(output, renaming, self.source.names)]
 
     def _with_symbols(self, nodes: list[Node]) -> list[Node]:
-        """Preceded by those of the guards' nodes that define a number which they use."""
+        """Return `nodes`, preceded by the nodes from the guards that compute the symbols and values which they use."""
         if not self._guards:
             return nodes
         needed, first = _names_used(nodes), []
@@ -105,16 +120,14 @@ class Compilation:
 
     @cached_property
     def guards(self) -> Trace | None:
-        """Raises unless the sizes and numbers among the inputs suit this compilation."""
-        return (
-            replace(self.source.derive("guards", self._guards), name="guard_sizes", outputs=())
-            if any(node.op.fn in checks.TESTS for node in self._guards)
-            else None
-        )
+        """A trace that raises unless the sizes and numbers among the inputs suit this compilation, if any might not."""
+        if not any(node.op.fn in checks.TESTS for node in self._guards):
+            return None
+        return replace(self.source.derive("guards", self._guards), name="guard_sizes", outputs=())
 
     @cached_property
     def unlowered(self) -> Trace:
-        """The source trace with its checks, to run under eager autograd."""
+        """The source trace with the checks that lowering added, to run under eager autograd."""
         nodes = [
             node for part in self.parts for node in ([part] if isinstance(part, Node) else part.fragment.source.nodes)
         ]
@@ -122,22 +135,39 @@ class Compilation:
 
     @cached_property
     def forward_traces(self) -> list[Trace]:
-        backwards = {function: trace for r in self.fragments for function, trace in r.fragment.backward_sources.items()}
+        """The whole call at each stage, from the source trace to the one that runs, for `last_traces`."""
+        backwards = {call: trace for part in self.fragments for call, trace in part.fragment.backward_sources.items()}
 
         def with_backward(node: Node) -> Node:
-            bodies = (*node.op.bodies, backwards[node.op.fn]) if node.op.bodies and node.op.fn in backwards else None
-            return replace(node, op=replace(node.op, bodies=bodies)) if bodies else node
+            """Show the backward of a lowered autograd.Function as a second body of its node."""
+            if not node.op.bodies or node.op.fn not in backwards:
+                return node
+            return replace(node, op=replace(node.op, bodies=(*node.op.bodies, backwards[node.op.fn])))
 
         stages = [trace.stage for trace in self.fragments[0].stages] if self.fragments else []
         source = self.source.derive("record", [*map(with_backward, self.source.nodes)])
-        traces = [source, *(self._splice(index, name) for index, name in enumerate(stages)), self.executed]
+        traces = [source, *(self._splice(index, stage) for index, stage in enumerate(stages)), self.executed]
         return [replace(trace, source_of=self.linker.source) for trace in traces]
 
     def backward_traces(self) -> list[Trace]:
-        """For each stage, the last fragment's backward, with those of the others as its siblings."""
+        """Return, for each stage, the last fragment's latest backward, with the other fragments' as its siblings."""
         backwards = [fragment.last_backward.stages for fragment in reversed(self.fragments) if fragment.last_backward]
         merged = []
         for first, *rest in zip(*backwards):
             siblings = tuple(replace(trace, name=f"backward_{number}") for number, trace in enumerate(rest, 1))
             merged.append(replace(first, siblings=siblings, source_of=self.linker.source))
         return merged
+
+
+def _names_used(nodes: list[Node]) -> set[str]:
+    """Return the names of the symbols and values in the arguments of some nodes."""
+    arguments = [leaf for node in nodes for leaf in leaves((node.args, node.kwargs))]
+    return {item.name for item in (*symbols_of(arguments), *values_in(arguments))}
+
+
+def _can_stay_above_autograd(fragment: Fragment, source: Trace) -> bool:
+    """Return whether a fragment gives autograd nothing to do, and is too short to gain from going below autograd."""
+    plain = not fragment.mode.autocast and fragment.mode == source.ambient and not fragment.forward.written()
+    untracked = not any(node.observed and node.observed.tracked for node in fragment.source.nodes)
+    unwrapped = not any(proxy.wrapping for proxy in fragment.source.inputs)
+    return plain and untracked and unwrapped and len(fragment.forward.nodes) <= _FEW_OPS

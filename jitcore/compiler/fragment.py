@@ -1,4 +1,4 @@
-"""A fragment taken through the pipeline: its forward, and a backward for each pattern of cotangents that turns up."""
+"""Runs the pipeline on one fragment: on its forward, and on a backward for each pattern of cotangents that occurs."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from jitcore._process import without_collecting
-from jitcore.compiler import Linker
-from jitcore.compiler.cotangents import Matcher, Undescribable
+from jitcore.compiler.cotangents import CotangentDescriber, Undescribable
+from jitcore.compiler.link import Linker
 from jitcore.compiler.pipeline import Pipeline
 from jitcore.ir import prims, traits
 from jitcore.ir.sizes import Formula, Undecided, evaluate
@@ -22,27 +22,34 @@ from jitcore.lowering import Fragment, Unlowerable
 from jitcore.lowering.tape import Cotangents, Derivative
 from jitcore.passes.conform_layouts import unverified
 
-_MAX_BACKWARDS = 64
+_MAX_BACKWARDS = 64  # for one fragment
 
 
 @dataclass(eq=False)
 class Backward:
+    """A fragment's backward for one pattern of cotangents. It is fused and linked only when it is first needed."""
+
     pipeline: Pipeline
     linker: Linker
-    joined: list[Trace]
+    joined: list[Trace]  # its stages up to the one that starts from the values which the forward saved
     held: tuple[Proxy, ...]  # the saved values and fragment inputs that it takes, before the cotangents
-    guards: list[Callable[[], Any]]
+    guards: list[Callable[[], Any]]  # this field and the next two are those of its Derivative
     conditions: list[Formula]
     gradients: tuple[Any, ...]
-    doubtful: Collection[Proxy]  # those whose layout nothing has checked
+    unverified: Collection[Proxy]  # the values of the forward whose layouts nothing has checked
 
     @cached_property
     def stages(self) -> list[Trace]:
+        """All the stages of this backward, ending with the one that runs."""
         with without_collecting():
-            return self.pipeline.execute(self.joined, self.doubtful)
+            return self.pipeline.execute(self.joined, self.unverified)
 
     @cached_property
     def run(self) -> Callable[..., tuple[Any, ...]]:
+        """The function that computes the gradients.
+
+        It takes a list of the `held` tensors and the cotangents, which it empties, and then the values of the symbols.
+        """
         function = self.linker.link(self.stages[-1]).function
         if not any(gradient and gradient.wrapping for gradient in self.gradients):
             return function
@@ -62,16 +69,18 @@ class Backward:
 
     @cached_property
     def returns_cotangent(self) -> bool:
+        """Whether a gradient shares its memory with a cotangent, and so takes its strides from that cotangent."""
         trace = self.joined[-1]
         return not {c.storage for c in trace.inputs[len(self.held) :]}.isdisjoint(r.storage for r in trace.results)
 
     @cached_property
     def float32_products(self) -> set[str]:
-        """The types of device on which autocast would lower the precision of one of its ops."""
+        """The types of device on which autocast would lower the precision of one of this backward's ops."""
         results = (node.result for node in self.joined[-1].nodes if traits.has(node, Trait.MATMUL) and not node.writes)
         return {result.device.type for result in results if result.dtype is torch.float32}
 
-    def holds(self, numbers: Sequence[Any]) -> bool:
+    def is_valid_for(self, numbers: Sequence[Any]) -> bool:
+        """Return whether this backward's guards pass, and its conditions hold for these values of the symbols."""
         try:
             values = dict(zip(self.joined[-1].symbols, numbers))
             return all(guard() is None for guard in self.guards) and all(c.at(values) for c in self.conditions)
@@ -80,38 +89,54 @@ class Backward:
 
 
 class CompiledFragment:
+    """The stages of a fragment's forward, and a cache of its backward passes.
+
+    The backward for the tape's `natural` cotangents decides what the forward saves. Every other backward has to work
+    from the same saved values. `volatile` holds the storages that may be overwritten before the backward runs.
+    """
+
     def __init__(self, fragment: Fragment, pipeline: Pipeline, linker: Linker, volatile: Collection[Storage]) -> None:
         self.fragment, self.pipeline, self.linker, self.tape = fragment, pipeline, linker, fragment.tape
         stages = pipeline.simplify([fragment.forward])
-        self._whole = stages[-1]  # still able to compute every residual
-        self._residuals = Renaming(zip(fragment.forward.saved, self._whole.saved))
+        self._unpartitioned = stages[-1]  # this stage still computes every residual
+        self._residuals = Renaming(zip(fragment.forward.saved, self._unpartitioned.saved))
         backward = pipeline.differentiate(self.tape.derivative, self._residuals) if self.tape else None
         stages = pipeline.split(stages, backward[-1] if backward else None, volatile)
         self.stages = pipeline.execute(stages)
         self.saved = stages[-1].saved
         self.draws_in_kernels = any(node.op in (prims.SEED, prims.DEVICE_SEED) for node in stages[-1].nodes)
         self.communicates = any(map(communicates, fragment.forward.nodes))
-        # From the lowered forward's outputs to those of the one that runs.
+        # Maps the outputs of the lowered forward to those of the forward that runs.
         self.renaming = Renaming(zip(fragment.forward.outputs, self.stages[-1].outputs))
-        self._backwards: dict[Cotangents, list[Backward | None]] = {}
+        self._backwards: dict[Cotangents, list[Backward | None]] = {}  # None records a failure to compile
         self.natural = self.last_backward = None
         if self.tape and backward:
             self.natural = self.last_backward = self._join(self.tape.derivative, backward)
             self._backwards[self.tape.natural] = [self.natural]
 
     def _join(self, derivative: Derivative, stages: list[Trace]) -> Backward | None:
+        """Make a backward start from the forward's saved values and symbols. Return None if it needs any others."""
         cotangents = derivative.trace.inputs[len(derivative.residuals) :]
-        joined = self.pipeline.join(stages, self._whole, self.saved, cotangents)
+        joined = self.pipeline.join(stages, self._unpartitioned, self.saved, cotangents)
         symbols = self.fragment.symbols
         if joined is None or (symbols and not set(symbols_in(joined[-1].nodes)) <= set(symbols)):
             return None
         joined = [replace(trace, symbols=symbols) for trace in joined]
         held = joined[-1].inputs[: -len(cotangents)]
-        facts = derivative.guards, derivative.conditions, derivative.gradients
-        return Backward(self.pipeline, self.linker, joined, held, *facts, unverified(self._whole))
+        return Backward(
+            self.pipeline,
+            self.linker,
+            joined,
+            held,
+            derivative.guards,
+            derivative.conditions,
+            derivative.gradients,
+            unverified(self._unpartitioned),
+        )
 
     @without_collecting()
     def _derive(self, cotangents: Cotangents) -> Backward | None:
+        """Trace and simplify the backward for a new pattern of cotangents. Return None if that is impossible."""
         assert self.tape
         try:
             derivative = self.tape.differentiate(cotangents)
@@ -121,29 +146,34 @@ class CompiledFragment:
             return None
         try:
             return self._join(derivative, self.pipeline.differentiate(derivative, self._residuals))
-        except Undecided:  # a user's pass needs ints, and it is too late to fix the sizes
+        except Undecided:  # a user's pass needs ints, and it is too late to specialize the sizes
             return None
 
     def backward_for(self, cotangents: Cotangents, numbers: Sequence[Any]) -> Backward | None:
-        """None if it cannot be compiled from what the forward saved."""
+        """Return the backward for a pattern of cotangents and these values of the symbols, compiling it if need be.
+
+        Return None if it cannot be compiled from what the forward saved, or if the fragment has too many already.
+        """
         known = self._backwards.setdefault(cotangents, [])
         for backward in known:
-            if backward is None or backward.holds(numbers):
+            if backward is None or backward.is_valid_for(numbers):
                 return backward
         if sum(map(len, self._backwards.values())) >= _MAX_BACKWARDS:
             return None
         known.append(self._derive(cotangents))
-        return known[-1] if known[-1] and known[-1].holds(numbers) else None
+        return known[-1] if known[-1] and known[-1].is_valid_for(numbers) else None
 
     def backward_for_tensors(self, grads: Sequence[Any], numbers: Sequence[Any]) -> tuple[Backward | None, list[Any]]:
-        """And the plain tensors that it takes for these cotangents."""
+        """Return the backward compiled for these real cotangents, or None, and the plain tensors to call it with."""
         assert self.tape
         if not numbers and all(grad is None or type(grad) is torch.Tensor for grad in grads):
             layouts = tuple(None if grad is None else grad.stride() for grad in grads)
             return self.backward_for(layouts, numbers), [grad for grad in grads if grad is not None]
-        cotangents = Matcher(dict(zip(self.fragment.symbols, numbers)))
+        describer = CotangentDescriber(dict(zip(self.fragment.symbols, numbers)))
         try:
-            backward = self.backward_for(tuple(map(cotangents.describe, self.tape.outputs, grads)), numbers)
+            backward = self.backward_for(tuple(map(describer.describe, self.tape.outputs, grads)), numbers)
         except Undescribable:
             return None, []
-        return None if cotangents.copied and backward and backward.returns_cotangent else backward, cotangents.tensors
+        if describer.copied and backward and backward.returns_cotangent:  # the copy's strides are not eager's
+            backward = None
+        return backward, describer.tensors

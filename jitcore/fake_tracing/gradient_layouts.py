@@ -1,4 +1,8 @@
-"""The strides of gradients. The recording never sees a backward, so where layouts are unusual, eager is asked."""
+"""Finds the strides that eager gives to gradients.
+
+A recording never sees a backward pass, so it cannot correct the fake kernels of backward ops. Those kernels are trusted
+on contiguous arguments. On any others, the real kernel is run once on zeros to see which strides it gives.
+"""
 
 from __future__ import annotations
 
@@ -10,55 +14,62 @@ import torch
 
 from jitcore import _torch
 from jitcore.ir import layout, modes, traits
-from jitcore.ir.layout import Shape
 from jitcore.ir.sizes import hint, hints
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, leaves, map_leaves, values_in
 
 aten = torch.ops.aten
 
-# On fake tensors autograd uses a second formula for each of these, which lays its result out otherwise.
+# On fake tensors, autograd differentiates each of these ops by a second formula, which gives other strides.
 _TWO_FORMULAS = {
     aten.max.default, aten.min.default, aten.median.default, aten.nanmedian.default, aten.prod.default,
     aten.prod.dim_int, aten.ormqr.default, aten.linalg_householder_product.default,
     aten.binary_cross_entropy_with_logits.default,
 }  # fmt: skip
-# These are too costly to run on zeros, or cannot be.
+# Ops with these traits are too costly to run on zeros, or cannot be run on them.
 _NOT_RUN = Trait.CONVOLUTION | Trait.ATTENTION | Trait.EMBEDDING | Trait.TAKES_WORKSPACE | Trait.DRAWS
-_LARGEST = 1 << 28  # elements
+_MAX_ELEMENTS = 1 << 28  # in an argument of an op that is run on zeros
 
 
-def _unusual(proxy: Proxy) -> bool:
+def _is_noncontiguous(proxy: Proxy) -> bool:
     shape = hints(proxy.shape)
     return not layout.equivalent(shape, hints(proxy.strides), layout.contiguous_strides(shape))
 
 
 def needs_eager_autograd(op: Any, fakes: Any, arguments: Any) -> bool:
+    """Return whether differentiating a forward op on fake tensors could give its gradient other strides than eager's.
+
+    `fakes` holds the op's arguments as fake tensors, and `arguments` holds them as proxies.
+    """
     tracked = (leaf.requires_grad for leaf in leaves(fakes) if isinstance(leaf, torch.Tensor))
-    return op in _TWO_FORMULAS and any(tracked) and any(map(_unusual, values_in(arguments)))
+    return op in _TWO_FORMULAS and any(tracked) and any(map(_is_noncontiguous, values_in(arguments)))
 
 
-def real_strides(op: Any, arguments: Any) -> tuple[Shape | None, ...]:
-    """The strides of a backward op's results on real tensors, or nothing if its fake kernel has to be believed."""
+def real_strides(op: Any, arguments: Any) -> tuple[tuple[int, ...] | None, ...]:
+    """Return the strides of each result of a backward op on real tensors, or `()` if its fake kernel must be trusted.
+
+    `arguments` is the op's `(args, kwargs)`, with proxies for tensors.
+    """
     if not traits.has(op, Trait.BACKWARD) or traits.has(op, _NOT_RUN):
         return ()
     tensors = values_in(arguments)
     usable = all(t.device.type == "cpu" or (t.device.type == "cuda" and torch.cuda.is_initialized()) for t in tensors)
-    if not usable or not any(map(_unusual, tensors)):
+    if not usable or not any(map(_is_noncontiguous, tensors)):
         return ()
-    if any(hint(t.numel) > _LARGEST or t.lazy for t in tensors):
+    if any(hint(t.numel) > _MAX_ELEMENTS or t.lazy for t in tensors):
         return ()
     return _run_on_zeros(op, _Arguments(map_leaves(_as_recorded, arguments)))
 
 
 def _as_recorded(leaf: Any) -> Any:
-    return (
-        replace(leaf, shape=hints(leaf.shape), strides=hints(leaf.strides)) if isinstance(leaf, Proxy) else hint(leaf)
-    )
+    """Return a proxy or a number with each symbol replaced by its recorded value."""
+    if isinstance(leaf, Proxy):
+        return replace(leaf, shape=hints(leaf.shape), strides=hints(leaf.strides))
+    return hint(leaf)
 
 
 class _Arguments:
-    """Equal to any others with the same layouts and constants."""
+    """An op's arguments as a cache key, which compares the constants and each proxy's dtype, device and layout."""
 
     def __init__(self, tree: Any) -> None:
         self.tree = tree
@@ -72,11 +83,15 @@ class _Arguments:
 
 
 @lru_cache(maxsize=1024)
-def _run_on_zeros(op: Any, arguments: _Arguments) -> tuple[Shape | None, ...]:
+def _run_on_zeros(op: Any, arguments: _Arguments) -> tuple[tuple[int, ...] | None, ...]:
+    """Run an op on real tensors of zeros. Return the strides of each result, or `()` if the op raises."""
+
     def zeros(leaf: Any) -> Any:
         if not isinstance(leaf, Proxy):
             return leaf
-        return torch.zeros(layout.span(*leaf.layout), dtype=leaf.dtype, device=leaf.device).as_strided(*leaf.layout)
+        shape, strides = hints(leaf.shape), hints(leaf.strides)
+        memory = torch.zeros(hint(layout.span(shape, strides)), dtype=leaf.dtype, device=leaf.device)
+        return memory.as_strided(shape, strides)
 
     try:
         with _torch.without_modes(), modes.mode(grad=False), _torch.below_autograd():

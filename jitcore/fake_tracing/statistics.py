@@ -1,4 +1,7 @@
-"""The statistics that a norm saves for its backward. No recording sees them, and fake kernels get some wrong."""
+"""Corrects the dtypes of the statistics that a norm saves for its backward.
+
+The program never sees these tensors, so the recording cannot correct the fake kernels that get them wrong.
+"""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
-"""The dispatch mode that turns ops on fake tensors into nodes."""
+"""The dispatch mode that records each ATen op on fake tensors as a node."""
 
 from __future__ import annotations
 
-import logging
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore._process import alone_and_quiet
+from jitcore._process import alone_and_quiet, logger_disabled
+from jitcore._torch import autograd, symbolic
 from jitcore.fake_tracing import gradient_layouts, statistics
 from jitcore.fake_tracing.symbols import Symbols
 from jitcore.ir import codegen, layout, prims, traits, wrapping
@@ -24,27 +25,35 @@ from jitcore.ir.wrapping import is_portable
 
 aten = torch.ops.aten
 
+# The strides to force on results. A key is the index of a node in `Tracer.nodes`, and the position of its result.
+StrideCorrections = dict[tuple[int, int], tuple[int, ...]]
+
 
 class Unlowerable(Exception):
-    """A source node has to stay opaque. Without `node`, it is whichever one is being lowered."""
+    """Raised when a source node cannot be lowered faithfully, and so has to stay opaque.
+
+    `explain` shows the `reason`. Without a `node`, the error is about whichever node is being lowered, or else about
+    the whole fragment. `layout_known` says that the layouts of the node's results still follow from its arguments, so
+    that they need no check at run time.
+    """
 
     def __init__(self, reason: str, node: Node | None = None, *, layout_known: bool = False) -> None:
         super().__init__(reason)
         self.node, self.layout_known = node, layout_known
 
 
-class Specialized(BaseException):
-    """The source node in `args` needs the value of a symbol that keeps changing. No handler of torch's catches this."""
-
-
 @cache
 def library_op(overload: Any, effectful: bool = False) -> Op:
+    """Return the Op that calls a dispatcher op. An `effectful` or random op keeps its order among other such ops."""
     random = traits.has(overload, Trait.DRAWS)
     return Op(codegen.path_to(overload) or "", overload, Kind.LIBRARY, ordered=effectful or random, random=random)
 
 
-def symbolic_strides(shape: Shape, observed: Shape, guessed: Shape) -> Shape:
-    """Strides that eager gave, as expressions. `guessed` are those of the fake kernel."""
+def symbolic_strides(shape: Shape, observed: tuple[int, ...], guessed: Shape) -> Shape:
+    """Return the concrete strides that eager was `observed` to give, as expressions in a symbolic `shape`.
+
+    A stride that does not follow from the sizes is taken from `guessed`, the fake kernel's strides, if one is equal.
+    """
 
     def gap(dim: int) -> Size:
         equal = [stride for stride in guessed if hint(stride) == observed[dim]]
@@ -56,80 +65,100 @@ def symbolic_strides(shape: Shape, observed: Shape, guessed: Shape) -> Shape:
 
 
 class Tracer(_torch.TorchDispatchMode):
+    """A dispatch mode that runs each op on fake tensors, and appends a node for it to `nodes`.
+
+    Make the fake arguments with `placeholder`, run the code inside `active`, and look up its results with `proxy_of`.
+    """
+
     def __init__(self, names: Names, symbols: Symbols) -> None:
         super().__init__()
         self.names, self.symbols = names, symbols
         self.fake_mode = _torch.FakeTensorMode(allow_fallback_kernels=False, shape_env=symbols.env if symbols else None)
         self.nodes: list[Node] = []
         self.fakes: list[torch.Tensor] = []  # kept alive, since their ids are keys
-        self.proxies: dict[int, Proxy] = {}
-        self.storages: dict[int, Storage] = {}
-        self.forward = True
+        self.proxies: dict[int, Proxy] = {}  # by the id of a fake tensor
+        self.storages: dict[int, Storage] = {}  # by the id of a fake tensor's storage
+        self.in_backward = False
         self.has_dtensors = False
-        self.locate: Callable[[], Location | None] = lambda: None
-        self.corrections: dict[tuple[int, int], Shape] = {}  # observed strides, by node and result number
+        self.locate: Callable[[], Location | None] = lambda: None  # gives the location of each new node
+        self.corrections: StrideCorrections = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Trace, quietly: the recording has already shown the program's warnings, and a failure here is handled."""
-        log = logging.getLogger(_torch.FakeTensor.__module__)
-        with alone_and_quiet(), _torch.without_saved_tensor_hooks(), _torch.without_modes(), self.fake_mode, self:
-            log.disabled, was_disabled = True, log.disabled
-            try:
-                yield
-            finally:
-                log.disabled = was_disabled
+        """Record the ops that run in the block, with torch's warnings and logs silenced.
+
+        The recording has already shown the program's warnings, and the caller handles a fake kernel that raises.
+        """
+        with (
+            alone_and_quiet(),
+            _torch.without_saved_tensor_hooks(),
+            _torch.without_modes(),
+            self.fake_mode,
+            self,
+            logger_disabled(symbolic.FAKE_TENSOR_LOGGER),
+        ):
+            yield
+
+    # Fake tensors and their proxies
 
     def bind(self, fake: torch.Tensor, proxy: Proxy) -> None:
+        """Make `proxy` stand for a fake tensor in the nodes recorded from now on."""
         self.fakes.append(fake)
         self.proxies[id(fake)] = proxy
         self.storages[_torch.storage_id(fake)] = proxy.storage
 
     def placeholder(self, proxy: Proxy) -> torch.Tensor:
-        geometry = map_leaves(self.symbols.to_torch, (*proxy.layout, proxy.offset))
+        """Return a new fake tensor that is bound to `proxy`, or a wrapper subclass around such tensors."""
+        shape, strides, offset = map_leaves(self.symbols.to_torch, (*proxy.layout, proxy.offset))
         if proxy.wrapping:
             inner = [self.placeholder(part) for part in proxy.inner]
             self.has_dtensors |= proxy.wrapping.distributed
-            return inner[0] if proxy.wrapping.pending else proxy.wrapping(*geometry[:2], *inner)
-        with self._symbolically():
-            self.bind(fake := _torch.fake_like(self.fake_mode, proxy, *geometry), proxy)
+            return inner[0] if proxy.wrapping.pending else proxy.wrapping(shape, strides, *inner)
+        with self._keeping_symbols():
+            self.bind(fake := symbolic.fake_like(self.fake_mode, proxy, shape, strides, offset), proxy)
         return fake
 
-    def _symbolically(self) -> AbstractContextManager[None]:
-        """Only below autograd, where it cannot swap a composite op for one that draws or rounds otherwise."""
-        return _torch.python_dispatcher() if self.symbols else nullcontext()
+    def _keeping_symbols(self) -> AbstractContextManager[None]:
+        """Return a context in which meta kernels keep sizes symbolic.
+
+        Enter it only below autograd. Above, it could replace a composite op by one that draws or rounds differently.
+        """
+        return symbolic.python_dispatcher() if self.symbols else nullcontext()
 
     def geometry(self, fake: torch.Tensor) -> tuple[Shape, Shape, Size]:
+        """Return the shape, strides and storage offset of a fake tensor, in jitcore's symbols."""
         shape = tuple(map(self.symbols.dimension, fake.shape))
         return shape, tuple(map(self.symbols.from_torch, fake.stride())), self.symbols.from_torch(fake.storage_offset())
 
     def proxy_of(self, leaf: Any) -> Any:
+        """Return what stands in a trace for a fake tensor, a symbolic number or a constant."""
         if not isinstance(leaf, torch.Tensor):
             return self.symbols.from_torch(leaf)
         if wrapping.is_wrapper(leaf):
-            return self._describe(leaf)
+            return self._wrapper_proxy(leaf)
         if id(leaf) not in self.proxies:
             raise Unlowerable("it uses a tensor that is not among its arguments")
         return self.proxies[id(leaf)]
 
-    def _describe(self, fake: Any) -> Proxy:
-        """A wrapper, which no node defines."""
+    def _wrapper_proxy(self, fake: Any) -> Proxy:
+        """Return a new proxy for a wrapper subclass. Nodes define only the plain tensors inside it."""
         if not is_portable(recipe := wrapping.Wrapping(fake)):
             raise Unlowerable(f"it makes a {type(fake).__name__} whose context holds tensors or sizes")
         inner = tuple(map(self.proxy_of, wrapping.inner_tensors(fake)))
         return Proxy(self.names.fresh(), fake.dtype, fake.device, *self.geometry(fake), wrapping=recipe, inner=inner)
 
-    def rename(self, start: int, fakes_start: int, renaming: Renaming) -> None:
-        """Apply a renaming to the nodes and fake tensors made since the given counts."""
-        self.nodes[start:] = [renaming.node(node) for node in self.nodes[start:]]
-        for fake in self.fakes[fakes_start:]:
+    def rename(self, first_node: int, first_fake: int, renaming: Renaming) -> None:
+        """Apply a renaming to `nodes[first_node:]`, and to the proxies of `fakes[first_fake:]`."""
+        self.nodes[first_node:] = [renaming.node(node) for node in self.nodes[first_node:]]
+        for fake in self.fakes[first_fake:]:
             proxy = self.proxies[id(fake)] = renaming(self.proxies[id(fake)])
             self.storages[_torch.storage_id(fake)] = proxy.storage
 
     def _define(self, fake: Any) -> Proxy | None:
+        """Return a new proxy for an op's result, or None if the result is no tensor or already has a proxy."""
         if not isinstance(fake, torch.Tensor) or id(fake) in self.proxies:
             return None
-        if fake.layout is not torch.strided or fake._is_zerotensor():
+        if fake.layout is not torch.strided or autograd.is_zero_tensor(fake):
             raise Unlowerable("it makes a tensor without strides")
         storage = self.storages.get(_torch.storage_id(fake)) or Storage()
         proxy = Proxy(
@@ -138,13 +167,78 @@ class Tracer(_torch.TorchDispatchMode):
         self.bind(fake, proxy)
         return proxy
 
-    def _emit(self, op: Op, args: Any, kwargs: Any, result: Any, writes: Any = ()) -> Node:
+    # Recording ops
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(cls, "__tensor_flatten__") for cls in types):
+            self.has_dtensors |= any(cls.__name__ == "DTensor" for cls in types)
+            return NotImplemented  # the subclass goes first, and its ops on the tensors that it wraps come here
+        if func.namespace == "prim" or (self.has_dtensors and _torch.is_dtensors_own_work()):
+            return func(*args, **kwargs or {})
+        # Autograd normally decomposes a composite op, but a subclass calls it below autograd, so it arrives whole.
+        if composite := _torch.composite_kernel(func):
+            with self:
+                return composite(*args, **kwargs or {})
+        with self._keeping_symbols():
+            return self._trace(func, args, kwargs or {})
+
+    def _trace(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run one dispatcher op on fake tensors, record it, and return its result."""
+        if func is aten.lift_fresh.default:
+            return args[0] if id(args[0]) in self.proxies else self._emit_constant(args[0])
+        if traits.has(func, Trait.STATEFUL):
+            raise Unlowerable(f"{func} depends on more than its arguments")
+        proxied = map_leaves(self.proxy_of, (args, kwargs))
+        self._check_traceable(func, args, proxied)
+        written = list(traits.written_arguments(func, args, kwargs))
+        result = statistics.with_real_dtypes(func, args, func(*args, **kwargs))
+        proxy_args = proxied[0]
+        if func is aten.detach.default:
+            self.bind(result, proxy_args[0])
+        elif torch.Tag.inplace_view in func.tags:
+            self._emit_view(self.proxies.pop(id(args[0])), args[0])
+        elif func is aten.as_strided.default and not proxy_args[0].lazy:
+            self._emit_view(proxy_args[0], result)
+        elif result is None or any(isinstance(leaf, torch.Tensor) for leaf in leaves(result)):
+            return self._emit_call(func, proxied, result, written)
+        return result
+
+    def _check_traceable(self, func: Any, args: Any, proxied: Any) -> None:
+        """Raise if a node for this call would not behave as eager does."""
+        if not self.in_backward and gradient_layouts.needs_eager_autograd(func, args, proxied):
+            raise Unlowerable(f"{func} would give its gradient other strides", layout_known=True)
+        if self.has_dtensors and library_op(func).random:
+            raise Unlowerable("DTensor keeps the state of its generator in Python")
+        # Torch 2.10 assumes that a symbolic index is in range. Comparing it here adds the guard.
+        if func is aten.select.int and self.symbols:
+            size, index = args[0].shape[args[1]], args[2]
+            if not -size <= index < size:
+                raise IndexError("an index is out of range")
+
+    def _emit(self, op: Op, args: Any, kwargs: Any, result: Any, writes: tuple[Proxy, ...] = ()) -> Node:
+        """Append and return a node that defines a proxy for each new fake tensor in `result`."""
         node = Node(op, args, kwargs, map_leaves(self._define, result), writes, self.locate())
         self.nodes.append(node)
         return node
 
-    def _constant(self, real: torch.Tensor) -> torch.Tensor:
-        """A tensor that a call such as `torch.tensor` made from Python numbers."""
+    def _emit_call(self, func: Any, proxied: Any, result: Any, written: list[torch.Tensor]) -> Any:
+        """Append the node for a dispatcher op that has run, and return its result with any strides corrected."""
+        writes = tuple(self.proxies[id(fake)] for fake in written)
+        now, before = [*map(self.geometry, written)], [(*proxy.layout, proxy.offset) for proxy in writes]
+        if map_leaves(hint, now) != map_leaves(hint, before):
+            raise Unlowerable(f"{func} resizes an argument")
+        validates = not self.in_backward and traits.has(func, Trait.CHECKS_VALUES)
+        op = library_op(func, traits.has(func, Trait.CUSTOM) or validates or (result is None and not writes))
+        if self.in_backward and not writes:
+            self.corrections = self._gradient_corrections(func, proxied, result)
+        if self.corrections:
+            result = self._corrected(result)
+        node = self._emit(op, proxied[0], proxied[1], result, writes)
+        node.unverified = not _has_certain_layout(node)
+        return result
+
+    def _emit_constant(self, real: torch.Tensor) -> torch.Tensor:
+        """Record a real tensor that a call such as `torch.tensor` made from Python numbers, and return a fake one."""
         fake = aten.empty_strided.default(real.shape, real.stride(), dtype=real.dtype, device=real.device)
         if real.ndim or real.is_meta:
             self._emit(library_op(aten.clone.default), (real,), {}, fake)
@@ -154,86 +248,42 @@ class Tracer(_torch.TorchDispatchMode):
             self._emit(library_op(aten.full.default), ([], value), {"dtype": real.dtype, "device": real.device}, fake)
         return fake
 
-    def _view(self, base: Proxy, fake: torch.Tensor) -> None:
-        """Views by absolute offset become relative ones, since the offsets of inputs may change."""
+    def _emit_view(self, base: Proxy, fake: torch.Tensor) -> None:
+        """Record `fake` as a view of `base`. The offset is relative, since an input's own may change between calls."""
         shape, strides, offset = self.geometry(fake)
         self._emit(prims.OPS["strided"], (base, shape, strides, offset - base.offset), {}, fake)
 
+    # Correcting the strides that fake kernels give
+
     def _corrected(self, result: Any) -> Any:
-        position = iter(range(1 << 30))
+        """Return the fake results of the next node, with the strides that `corrections` holds for them."""
+        positions = itertools.count()
 
         def correct(fake: Any) -> Any:
-            strides = (
-                self.corrections.get((len(self.nodes), next(position))) if isinstance(fake, torch.Tensor) else None
-            )
-            if strides is None:
+            if not isinstance(fake, torch.Tensor):
                 return fake
-            shape, own, _ = self.geometry(fake)
-            same = layout.equivalent(hints(shape), hints(own), strides)
-            strides = map_leaves(self.symbols.to_torch, symbolic_strides(shape, strides, own))
-            return fake.as_strided(fake.shape, strides) if same else fake.new_empty_strided(fake.shape, strides)
+            if (wanted := self.corrections.get((len(self.nodes), next(positions)))) is None:
+                return fake
+            shape, guessed, _ = self.geometry(fake)
+            same_order = layout.equivalent(hints(shape), hints(guessed), wanted)
+            strides = map_leaves(self.symbols.to_torch, symbolic_strides(shape, wanted, guessed))
+            return fake.as_strided(fake.shape, strides) if same_order else fake.new_empty_strided(fake.shape, strides)
 
         return map_leaves(correct, result)
 
-    def _real_layouts(self, func: Any, symbols: Any, result: Any) -> dict[tuple[int, int], Shape]:
-        pairs = [
-            pair for pair in zip(leaves(result), gradient_layouts.real_strides(func, symbols)) if pair[0] is not None
-        ]
-        wrong = (
-            (n, real)
-            for n, (fake, real) in enumerate(pairs)
+    def _gradient_corrections(self, func: Any, proxied: Any, result: Any) -> StrideCorrections:
+        """Return the corrections for those results of a backward op to which its real kernel gives other strides."""
+        pairs = zip(leaves(result), gradient_layouts.real_strides(func, proxied))
+        present = [(fake, real) for fake, real in pairs if fake is not None]
+        return {
+            (len(self.nodes), position): real
+            for position, (fake, real) in enumerate(present)
             if real and len(real) == fake.ndim and real != hints(self.geometry(fake)[1])
-        )
-        return {(len(self.nodes), n): real for n, real in wrong}
+        }
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(hasattr(cls, "__tensor_flatten__") for cls in types):
-            self.has_dtensors |= any(cls.__name__ == "DTensor" for cls in types)
-            return NotImplemented  # the subclass goes first, and its ops on what it wraps come here
-        if func.namespace == "prim" or (self.has_dtensors and _torch.is_dtensors_own_work()):
-            return func(*args, **kwargs or {})
-        if composite := _torch.composite_kernel(func):  # a subclass calls these below autograd, where they stay whole
-            with self:
-                return composite(*args, **kwargs or {})
-        with self._symbolically():
-            return self._trace(func, args, kwargs or {})
 
-    def _trace(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func is aten.lift_fresh.default:
-            return args[0] if id(args[0]) in self.proxies else self._constant(args[0])
-        if traits.has(func, Trait.STATEFUL):
-            raise Unlowerable(f"{func} depends on more than its arguments")
-        symbols = map_leaves(self.proxy_of, (args, kwargs))
-        if self.forward and gradient_layouts.needs_eager_autograd(func, args, symbols):
-            raise Unlowerable(f"{func} would give its gradient other strides", layout_known=True)
-        if self.has_dtensors and library_op(func).random:
-            raise Unlowerable("DTensor keeps the state of its generator in Python")
-        if func is aten.select.int and self.symbols:  # torch 2.10 takes a symbolic index to be in range
-            size, index = args[0].shape[args[1]], args[2]
-            if not -size <= index < size:
-                raise IndexError("an index is out of range")
-        written = list(traits.written_arguments(func, args, kwargs))
-        result = statistics.with_real_dtypes(func, args, func(*args, **kwargs))
-        if func is aten.detach.default:
-            self.bind(result, symbols[0][0])
-        elif torch.Tag.inplace_view in func.tags:
-            self._view(self.proxies.pop(id(args[0])), args[0])
-        elif func is aten.as_strided.default and not symbols[0][0].lazy:
-            self._view(symbols[0][0], result)
-        elif result is None or any(isinstance(leaf, torch.Tensor) for leaf in leaves(result)):
-            writes = tuple(self.proxies[id(fake)] for fake in written)
-            now, before = [*map(self.geometry, written)], [(*proxy.layout, proxy.offset) for proxy in writes]
-            if map_leaves(hint, now) != map_leaves(hint, before):
-                raise Unlowerable(f"{func} resizes an argument")
-            validating = self.forward and traits.has(func, Trait.CHECKS_VALUES)
-            op = library_op(func, traits.has(func, Trait.CUSTOM) or validating or (result is None and not writes))
-            if not self.forward and not writes:
-                self.corrections = self._real_layouts(func, symbols, result)
-            result = self._corrected(result) if self.corrections else result
-            node = self._emit(op, symbols[0], symbols[1], result, writes)
-            is_contiguous = traits.has(func, Trait.MATMUL) and not writes
-            is_known = (
-                is_contiguous or func is aten.empty_strided.default or (traits.has(func, Trait.ATEN) and is_view(node))
-            )
-            node.unverified = not is_known
-        return result
+def _has_certain_layout(node: Node) -> bool:
+    """Return whether the real kernel of a node is sure to lay out its results as the fake kernel did."""
+    if traits.has(node, Trait.MATMUL) and not node.writes:  # always contiguous
+        return True
+    return node.op.fn is aten.empty_strided.default or (traits.has(node, Trait.ATEN) and is_view(node))

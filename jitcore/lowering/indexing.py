@@ -1,4 +1,4 @@
-"""Stand-ins for the calls in which torch would ask for the value of a symbol: subscripts, and matmuls."""
+"""Replacements for the calls in which torch would specialize a symbol needlessly: subscripts and matrix products."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitcore import _torch
+from jitcore._torch import symbolic
 
 
 def _dimensions(item: Any) -> int:
-    """How many of the tensor's dimensions an item of a subscript stands for."""
+    """Return how many of a tensor's dimensions one item of a subscript indexes."""
     if isinstance(item, list):
         item = torch.tensor(item)
     if isinstance(item, Tensor):
@@ -22,7 +22,7 @@ def _dimensions(item: Any) -> int:
 
 
 def _select(tensor: Tensor, subscript: Any) -> tuple[Tensor, Any]:
-    """Apply the symbolic integers, and return what is left of the subscript."""
+    """Apply the symbolic integers of a subscript with `select`. Return the result and the rest of the subscript."""
     items = list(subscript) if isinstance(subscript, tuple) else [subscript]
     if not any(isinstance(item, torch.SymInt) for item in items):
         return tensor, subscript
@@ -44,5 +44,6 @@ def _set(tensor: Tensor, subscript: Any, value: Any) -> None:
 
 
 _MATMULS = (operator.matmul, torch.matmul, Tensor.matmul, torch.nn.functional.linear)
+# For each such function, what to call in its place when a trace has symbols.
 KEEPING_SYMBOLS: dict[Any, Any] = {operator.getitem: _get, operator.setitem: _set}
-KEEPING_SYMBOLS |= {fn: partial(_torch.with_symbolic_matmul, fn) for fn in _MATMULS}
+KEEPING_SYMBOLS |= {fn: partial(symbolic.with_symbolic_matmul, fn) for fn in _MATMULS}

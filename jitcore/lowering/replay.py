@@ -1,4 +1,8 @@
-"""Runs source nodes on fake tensors, and holds the results to what the recording observed."""
+"""Replays source nodes on fake tensors, and checks each result against what the recording observed.
+
+Where a fake kernel gives other strides than eager gave, the node is replayed again with eager's strides forced on its
+results. Any other difference makes the node unlowerable.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,9 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore.fake_tracing.tracer import Specialized, Tracer, Unlowerable, aten, library_op, symbolic_strides
+from jitcore._torch import autograd, symbolic
+from jitcore.fake_tracing.tracer import StrideCorrections, Tracer, Unlowerable, aten, library_op, symbolic_strides
+from jitcore.frontend.lookasides.torch.autograd_function import FunctionCall
 from jitcore.ir import layout, modes, traits, wrapping
 from jitcore.ir.layout import Layout
 from jitcore.ir.sizes import hint, hints
@@ -21,55 +27,45 @@ from jitcore.ir.values import Proxy, Storage, Value, map_leaves, storages_of
 from jitcore.logs import Progress
 from jitcore.lowering.indexing import KEEPING_SYMBOLS
 from jitcore.lowering.numbers import Numbers
-from jitcore.lowering.wrappers import members
+from jitcore.lowering.wrappers import pair_members
 
-_REASONS = {
-    "DynamicOutputShapeException": "the sizes of its results depend on values",
-    "DataDependentOutputException": "it reads a tensor's value",
-}
-
-
-def _pairs(pattern: Any, result: Any) -> list[tuple[Proxy, Any]]:
-    if isinstance(pattern, tuple):
-        if not isinstance(result, (tuple, list)) or len(pattern) != len(result):
-            raise Unlowerable("its fake kernel returns something else")
-        return [pair for part, item in zip(pattern, result) for pair in _pairs(part, item)]
-    return [] if pattern is None else [(pattern, result)]
+# The proxies that the recording made for a source node's results, each with the fake tensor that the replay gave.
+Results = list[tuple[Proxy, Any]]
+_WRONG_STRIDES = "its fake kernel gives wrong strides"
 
 
-def _with_members(pairs: list[tuple[Proxy, Any]]) -> list[tuple[Proxy, Any]]:
-    found = [members(seen, fake) for seen, fake in pairs]
-    if None in found:
-        raise Unlowerable("it wraps its results differently on fake tensors")
-    return [pair for family in found for pair in family or ()]
+class Specialized(BaseException):
+    """Raised when a source node needs the value of a volatile symbol, so that lowering has to start again.
 
+    It is not an Exception, so that no handler in torch catches it.
+    """
 
-def _facts(proxy: Proxy) -> tuple[Any, ...]:
-    return proxy.dtype, proxy.device, hints(proxy.shape), proxy.lazy
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.node = node
 
 
 class Replay:
-    def __init__(self, tracer: Tracer, numbers: Numbers, repeated: Collection[Node]) -> None:
+    """Replays the source nodes of one fragment under a Tracer, so that ATen nodes come to define their proxies."""
+
+    def __init__(self, tracer: Tracer, numbers: Numbers, escaping_views: Collection[Node]) -> None:
         self.tracer, self.numbers = tracer, numbers
-        self.repeated = repeated  # nodes that also run outside the fragment, and define their proxies there
-        self.fakes: dict[Value, torch.Tensor] = {}
+        self.fakes: dict[Value, torch.Tensor] = {}  # for each proxy of the source trace
+        # Tracing a backward pass fills these two, for the autograd.Functions whose backward it runs.
         self.backward_guards: list[Callable[[], Any]] = []
         self.backward_traces: dict[Any, Trace] = {}
-        self._sequence: list[int] = []
+        self._escaping_views = escaping_views  # these run again after the fragment, and define their proxies there
         self._nodes: list[Node] = []
-        self._casts: int | None = None
-
-    def running_backward(self) -> Node | None:
-        """The source node whose derivative the autograd engine is at."""
-        current = _torch.current_autograd_node()
-        return self._nodes[bisect.bisect_right(self._sequence, current._sequence_nr()) - 1] if current else None
+        self._sequence_numbers: list[int] = []  # for each of `_nodes`, the number of its first autograd node
+        self._cast_lifetime: int | None = None
 
     def run(self, nodes: list[Node]) -> None:
+        """Replay source nodes in order. Raise Unlowerable or Specialized with the first node that fails."""
         progress = Progress("lowering", len(nodes))
         for done, node in enumerate(nodes):
             progress(done)
             start = len(self.tracer.nodes)
-            self._sequence.append(_torch.next_sequence_number())
+            self._sequence_numbers.append(_torch.next_sequence_number())
             self._nodes.append(node)
             try:
                 self._lower(node)
@@ -77,179 +73,257 @@ class Replay:
                 error.node = node
                 raise
             except Exception as error:
-                reason = _REASONS.get(type(error).__name__, f"{type(error).__name__}: {error}")
-                raise Unlowerable(reason, node) from error
+                raise Unlowerable(_reason(error), node) from error
             for lowered in self.tracer.nodes[start:]:
                 lowered.checkpointed = node.checkpointed
-            self.blame(node)
+            # An op that returns a list would gain nothing from being opaque: the trace fixes the length of the list.
+            if self.tracer.symbols.collect_guards(node.location) and not traits.has(node, Trait.RETURNS_LIST):
+                raise Specialized(node)
 
-    def blame(self, node: Node) -> None:
-        """Put the latest guards down to a node. One with a list of results has to fix their number."""
-        if self.tracer.symbols.collect(node.location) and not traits.has(node, Trait.RETURNS_LIST):
-            raise Specialized(node)
+    def node_being_differentiated(self) -> Node | None:
+        """Return the source node whose derivative the autograd engine is running, if it is running one."""
+        if not (current := _torch.current_autograd_node()):
+            return None
+        return self._nodes[bisect.bisect_right(self._sequence_numbers, autograd.sequence_number(current)) - 1]
 
-    def stand_in(self, proxy: Proxy) -> torch.Tensor:
-        return self.tracer.placeholder(proxy)
-
-    def infer(self, node: Node) -> dict[Proxy, Layout]:
-        """The layouts of an opaque node's results, or nothing if fake tensors do not tell."""
+    def infer_layouts(self, node: Node) -> dict[Proxy, Layout]:
+        """Return symbolic layouts for the results of an opaque node, as far as running it on fake tensors tells."""
         assert node.mode
-        self.fakes = {value: self.stand_in(value) for value in node.inputs if isinstance(value, Proxy)}
+        self.fakes = {value: self.tracer.placeholder(value) for value in node.inputs if isinstance(value, Proxy)}
         found = {}
         with contextlib.suppress(Exception), self.tracer.active():
-            pairs = _pairs(node.result, self._call(replace(node, mode=node.mode._replace(grad=False))))
-            for seen, fake in _with_members([pair for pair in pairs if isinstance(pair[0], Proxy)]):
-                if hints((got := self.tracer.geometry(fake))[0]) == hints(seen.shape):
-                    found[seen] = got[0], symbolic_strides(got[0], hints(seen.strides), got[1])
-        self.tracer.symbols.collect(node.location)
+            pairs = _pair_results(node.result, self._call(replace(node, mode=node.mode._replace(grad=False))))
+            for recorded, fake in _with_members([pair for pair in pairs if isinstance(pair[0], Proxy)]):
+                shape, strides, _ = self.tracer.geometry(fake)
+                if hints(shape) == hints(recorded.shape):
+                    found[recorded] = shape, symbolic_strides(shape, hints(recorded.strides), strides)
+        self.tracer.symbols.collect_guards(node.location)
         return found
 
-    def _fake(self, leaf: Any) -> Any:
-        if isinstance(leaf, Proxy):
-            return self.fakes[leaf]
-        if type(leaf) is Value and type(leaf := self.numbers.resolve(leaf)) is Value:
-            raise Unlowerable("it takes an object that is only known at run time")
-        return self.tracer.symbols.to_torch(leaf)
-
-    def _call(self, node: Node) -> Any:
-        assert node.mode
-        args, kwargs = map_leaves(self._fake, (node.args, node.kwargs))
-        self.tracer.locate = lambda: node.location
-        if node.mode.casts is not None and node.mode.casts != self._casts:
-            self._casts = node.mode.casts
-            torch.clear_autocast_cache()
-        grad = node.mode.grad and not node.mode.inference
-        caching = node.mode.casts is not None
-        with modes.mode(grad=grad, autocast=node.mode.autocast, cache=caching, attention=node.mode.attention):
-            if not node.op.bodies:
-                return (KEEPING_SYMBOLS.get(node.op.fn, node.op.fn) if self.tracer.symbols else node.op.fn)(
-                    *args, **kwargs
-                )
-            function: Any = node.op.fn
-            return function.lowered(lambda *_: self._body(function.forward), args, self._note_backward)
-
-    def _body(self, trace: Trace) -> list[torch.Tensor]:
-        for node in trace.nodes:
-            self._lower(node)
-        return [self._fake(value) for value in trace.outputs]
-
-    def _note_backward(self, function: Any, trace: Trace, guard: Callable[[], Any]) -> None:
-        self.backward_traces.setdefault(function, trace)
-        self.backward_guards.append(guard)
-
     def _lower(self, node: Node) -> None:
+        """Replay one source node, and replay it again with corrected strides if its fake kernels give wrong ones."""
         tracer = self.tracer
         if node.op.kind is Kind.NUMBER:
-            self.numbers.evaluate(node, self.stand_in)
+            self.numbers.evaluate(node, tracer.placeholder)
             return
-        start, fakes_start = len(tracer.nodes), len(tracer.fakes)
+        start, first_fake = len(tracer.nodes), len(tracer.fakes)
         tracer.has_dtensors |= bool(node.observed and node.observed.communicates)
-        pairs = self._results(node)
-        corrections = self._corrections(node, pairs, start)
+        results = self._results(node)
+        corrections = self._compare(node, results, start)
         if corrections:
-            if (
-                node.op.bodies
-                or node.mode
-                and node.mode.casts is not None
-                or any(n.writes for n in tracer.nodes[start:])
-            ):
-                raise Unlowerable("its fake kernel gives wrong strides")
+            if not _can_run_twice(node, tracer.nodes[start:]):
+                raise Unlowerable(_WRONG_STRIDES)
             del tracer.nodes[start:]
             tracer.corrections = corrections
-            pairs = self._results(node)
+            results = self._results(node)
             tracer.corrections = {}
-            if self._corrections(node, pairs, start):
-                raise Unlowerable("its fake kernel gives wrong strides")
-        self._adopt(node, pairs, start, fakes_start, verified=not corrections)
+            if self._compare(node, results, start):
+                raise Unlowerable(_WRONG_STRIDES)
+        self.fakes.update(results)
+        if self.numbers.varying:
+            self._take_symbolic_layouts(results)
+        if node in self._escaping_views:
+            return
+        plain = [(recorded, fake) for recorded, fake in results if not recorded.wrapping]
+        self._define_source_proxies(node, plain, start, first_fake)
+        if not corrections:
+            _confirm_layouts(tracer.nodes[start:], {recorded.storage for recorded, _ in plain})
+
+    # Calling a source node
+
+    def _results(self, node: Node) -> Results:
+        """Call a source node and return its tensor results, with all that they wrap. Its numbers go to `numbers`."""
+        wrappers = [self.fakes[value] for value in node.inputs if isinstance(value, Proxy) and value.wrapping]
+        before = [*map(wrapping.state, wrappers)]
+        with self._counting_writes(node):
+            pairs = _pair_results(node.result, self._call(node))
+        if before != [*map(wrapping.state, wrappers)]:
+            raise Unlowerable("it changes a wrapper in place")
+        numbers = {value: self.tracer.symbols.from_torch(got) for value, got in pairs if not isinstance(value, Proxy)}
+        self.numbers.values.update(numbers)
+        return _with_members([(value, fake) for value, fake in pairs if isinstance(value, Proxy)])
 
     @contextlib.contextmanager
     def _counting_writes(self, node: Node) -> Iterator[None]:
-        """Views learn of a write from the version, which fake kernels such as the `_foreach_` ones leave alone."""
+        """Bump the version of each argument whose version rose in eager, unless the block bumps it.
+
+        Views learn of a write from the version, and some fake kernels, such as the `_foreach_` ones, leave it alone.
+        """
         counted = node.observed.counted if node.observed else ()
         fakes = [self.fakes[proxy] for proxy in counted if proxy in self.fakes]
         before = [*map(_torch.version, fakes)]
         yield
         _torch.bump_versions([fake for fake, version in zip(fakes, before) if _torch.version(fake) == version])
 
-    def _results(self, node: Node) -> list[tuple[Proxy, Any]]:
-        wrappers = [self.fakes[value] for value in node.inputs if isinstance(value, Proxy) and value.wrapping]
-        before = [*map(wrapping.state, wrappers)]
-        with self._counting_writes(node):
-            pairs = _pairs(node.result, self._call(node))
-        if before != [*map(wrapping.state, wrappers)]:
-            raise Unlowerable("it changes a wrapper in place")
-        numbers: dict[Value, Any] = {
-            seen: self.tracer.symbols.from_torch(got) for seen, got in pairs if not isinstance(seen, Proxy)
-        }
-        self.numbers.values.update(numbers)
-        return _with_members([(seen, fake) for seen, fake in pairs if seen not in numbers])
+    def _call(self, node: Node) -> Any:
+        """Call a source node's function on fake tensors, in the mode that the node was recorded in."""
+        assert node.mode
+        mode, fn = node.mode, node.op.fn
+        args, kwargs = map_leaves(self._to_fake, (node.args, node.kwargs))
+        self.tracer.locate = lambda: node.location
+        caches_casts = mode.casts is not None
+        if caches_casts and mode.casts != self._cast_lifetime:
+            self._cast_lifetime = mode.casts
+            torch.clear_autocast_cache()
+        grad = mode.grad and not mode.inference
+        with modes.mode(grad=grad, autocast=mode.autocast, cache=caches_casts, attention=mode.attention):
+            if isinstance(fn, FunctionCall):
+                body = fn.forward
+                return fn.apply_to_fakes(lambda *_: self._lower_body(body), args, self._note_backward)
+            if self.tracer.symbols:
+                fn = KEEPING_SYMBOLS.get(fn, fn)
+            return fn(*args, **kwargs)
 
-    def _corrections(self, node: Node, pairs: list[tuple[Proxy, Any]], start: int) -> dict[tuple[int, int], Any]:
-        """The strides to force on ATen results so that they match the observed ones."""
-        tracer, found = self.tracer, {}
-        given = storages_of(node.inputs)
-        for seen, fake in pairs:
-            if seen in node.outputs:
-                self._check_history(node, seen, fake, given)
-            if seen.wrapping:
-                if map_leaves(hint, tracer.geometry(fake)[:2]) != map_leaves(hint, seen.layout):
+    def _to_fake(self, leaf: Any) -> Any:
+        """Return the fake tensor, symbolic number or constant for one argument of a source node."""
+        if isinstance(leaf, Proxy):
+            return self.fakes[leaf]
+        if type(leaf) is Value and type(leaf := self.numbers.resolve(leaf)) is Value:
+            raise Unlowerable("it takes an object that is only known at run time")
+        return self.tracer.symbols.to_torch(leaf)
+
+    def _lower_body(self, body: Trace) -> list[torch.Tensor]:
+        """Replay the forward of an autograd.Function, and return its outputs."""
+        for node in body.nodes:
+            self._lower(node)
+        return [self._to_fake(value) for value in body.outputs]
+
+    def _note_backward(self, call: FunctionCall, trace: Trace, guard: Callable[[], Any]) -> None:
+        self.backward_traces.setdefault(call, trace)
+        self.backward_guards.append(guard)
+
+    # Comparing its results with the recording
+
+    def _compare(self, node: Node, results: Results, start: int) -> StrideCorrections:
+        """Return the strides to force on the ATen nodes from `start` on, so that the results match the recording.
+
+        Raise Unlowerable if a result differs from the recording in anything but its strides.
+        """
+        corrections = {}
+        argument_storages = storages_of(node.inputs)
+        for recorded, fake in results:
+            if recorded in node.outputs:
+                self._check_history(node, recorded, fake, argument_storages)
+            if recorded.wrapping:
+                if map_leaves(hint, self.tracer.geometry(fake)[:2]) != map_leaves(hint, recorded.layout):
                     raise Unlowerable("its fake kernel lays out a wrapper differently")
                 continue
-            got = tracer.proxy_of(fake)
-            if not isinstance(got, Proxy) or _facts(got) != _facts(seen):
-                raise Unlowerable("its fake kernel gives another dtype or shape")
-            aliases = seen.storage in given or got.storage in given
-            if (aliases and got.storage is not seen.storage) or (
-                hint(got.offset) != hint(seen.offset) and seen.numel != 0
-            ):
-                raise Unlowerable("its fake kernel aliases differently")
-            if (guessed := hints(got.strides)) != (strides := hints(seen.strides)):
-                index = next((i for i in range(start, len(tracer.nodes)) if got in tracer.nodes[i].outputs), None)
-                shared = index is None or any(value.storage is got.storage for value in tracer.nodes[index].inputs)
-                if index is None or (shared and not layout.equivalent(hints(seen.shape), strides, guessed)):
-                    raise Unlowerable("its fake kernel gives wrong strides")
-                found[index, tracer.nodes[index].outputs.index(got)] = strides
-        return found
+            traced = self.tracer.proxy_of(fake)
+            _check_all_but_strides(recorded, traced, argument_storages)
+            if hints(traced.strides) != hints(recorded.strides):
+                corrections[self._result_to_correct(recorded, traced, start)] = hints(recorded.strides)
+        return corrections
 
-    def _check_history(self, node: Node, seen: Proxy, fake: torch.Tensor, given: set[Storage]) -> None:
+    def _result_to_correct(self, recorded: Proxy, traced: Proxy, start: int) -> tuple[int, int]:
+        """Return the index of the ATen node that defines `traced`, and the position of `traced` among its results."""
+        nodes = self.tracer.nodes
+        index = next((i for i in range(start, len(nodes)) if traced in nodes[i].outputs), None)
+        if index is None:
+            raise Unlowerable(_WRONG_STRIDES)
+        # A view can be given other strides only if they address the same elements.
+        is_alias = any(value.storage is traced.storage for value in nodes[index].inputs)
+        if is_alias and not layout.equivalent(hints(recorded.shape), hints(recorded.strides), hints(traced.strides)):
+            raise Unlowerable(_WRONG_STRIDES)
+        return index, nodes[index].outputs.index(traced)
+
+    def _check_history(self, node: Node, recorded: Proxy, fake: torch.Tensor, argument_storages: set[Storage]) -> None:
+        """Raise unless autograd treats a fake result as it treated the recorded one, and a fragment can return it."""
         assert node.observed
         if any(fake is self.fakes.get(value) for value in node.inputs):
             raise Unlowerable("its fake kernel returns its argument")
-        if not node.op.bodies and fake.requires_grad != (seen in node.observed.tracked_results):
+        if not node.op.bodies and fake.requires_grad != (recorded in node.observed.tracked_results):
             raise Unlowerable("it tracks gradients differently on fake tensors")
-        if fake.requires_grad and fake.is_leaf and seen.storage not in given:
+        if fake.requires_grad and fake.is_leaf and recorded.storage not in argument_storages:
             raise Unlowerable("it makes a leaf", layout_known=True)
 
-    def _adopt(self, node: Node, pairs: list[tuple[Proxy, Any]], start: int, fakes_start: int, verified: bool) -> None:
-        """Let the ATen nodes define the source node's own proxies."""
-        tracer = self.tracer
-        self.fakes.update(pairs)
-        for seen, fake in pairs if self.numbers.varying else ():
-            shape, strides, offset = tracer.geometry(fake)
-            if seen not in self.numbers.varying and (shape, strides) != seen.layout:
+    # Joining the ATen nodes to the source trace
+
+    def _take_symbolic_layouts(self, results: Results) -> None:
+        """Give each recorded proxy the symbolic layout of its fake tensor."""
+        for recorded, fake in results:
+            shape, strides, offset = self.tracer.geometry(fake)
+            if recorded not in self.numbers.varying and (shape, strides) != recorded.layout:
                 raise Unlowerable("its sizes vary, though the recording took them for constants")
-            seen.shape, seen.strides, seen.offset = shape, strides, offset if seen.numel != 0 else seen.offset
-        if node in self.repeated:
-            return
-        pairs = [pair for pair in pairs if not pair[0].wrapping]
-        makers = {out: lowered for lowered in tracer.nodes[start:] for out in lowered.outputs}
+            recorded.shape, recorded.strides = shape, strides
+            if recorded.numel != 0:
+                recorded.offset = offset
+
+    def _define_source_proxies(self, node: Node, results: Results, start: int, first_fake: int) -> None:
+        """Make the ATen nodes from `start` on define the source node's own proxies, in place of the tracer's.
+
+        If no such node defines a result, or two results are the same tensor, a `detach` node is added to define it.
+        """
+        tracer = self.tracer
+        defined = {out for lowered in tracer.nodes[start:] for out in lowered.outputs}
         renaming = Renaming()
         aliases = []
-        for seen, fake in pairs:
-            got = tracer.proxy_of(fake)
-            if got in makers and got not in renaming.values:
-                renaming.add(got, seen)
+        for recorded, fake in results:
+            traced = tracer.proxy_of(fake)
+            if traced in defined and traced not in renaming.values:
+                renaming.add(traced, recorded)
             else:
-                aliases.append((seen, fake))
-        observed = {seen.storage for seen, _ in pairs}
-        tracer.rename(start, fakes_start, renaming)
-        for seen, fake in aliases:
-            tracer.nodes.append(
-                Node(library_op(aten.detach.default), (tracer.proxy_of(fake),), {}, seen, (), node.location)
-            )
-            tracer.bind(fake, seen)
-        for lowered in tracer.nodes[start:]:
-            # The fake kernel and eager agree, which is as good as a check, unless a library may differ for other sizes.
-            is_steady = traits.has(lowered, Trait.POINTWISE) or not symbols_in([lowered])
-            if verified and is_steady and traits.has(lowered, Trait.ATEN):
-                lowered.confirmed = frozenset(out.name for out in lowered.outputs if out.storage in observed)
+                aliases.append((recorded, fake))
+        tracer.rename(start, first_fake, renaming)
+        detach = library_op(aten.detach.default)
+        for recorded, fake in aliases:
+            tracer.nodes.append(Node(detach, (tracer.proxy_of(fake),), {}, recorded, (), node.location))
+            tracer.bind(fake, recorded)
+
+
+def _reason(error: Exception) -> str:
+    """Return what `explain` says of a node that raised `error` on fake tensors."""
+    if symbolic.has_value_dependent_sizes(error):
+        return "the sizes of its results depend on values"
+    if symbolic.reads_a_value(error):
+        return "it reads a tensor's value"
+    return f"{type(error).__name__}: {error}"
+
+
+def _pair_results(pattern: Any, result: Any) -> list[tuple[Any, Any]]:
+    """Pair each value in `pattern`, which is a node's `result`, with the object in that place of what a call gave."""
+    if isinstance(pattern, tuple):
+        if not isinstance(result, (tuple, list)) or len(pattern) != len(result):
+            raise Unlowerable("its fake kernel returns something else")
+        return [pair for part, item in zip(pattern, result) for pair in _pair_results(part, item)]
+    return [] if pattern is None else [(pattern, result)]
+
+
+def _with_members(results: Results) -> Results:
+    """Return the results, with each wrapper subclass followed by the tensors that it wraps."""
+    families = [pair_members(recorded, fake) for recorded, fake in results]
+    if None in families:
+        raise Unlowerable("it wraps its results differently on fake tensors")
+    return [pair for family in families for pair in family or ()]
+
+
+def _check_all_but_strides(recorded: Proxy, traced: Any, argument_storages: set[Storage]) -> None:
+    """Raise unless a traced result has the dtype, device, shape, aliasing and offset of the recorded one."""
+
+    def metadata(proxy: Proxy) -> tuple[Any, ...]:
+        return proxy.dtype, proxy.device, hints(proxy.shape), proxy.lazy
+
+    if not isinstance(traced, Proxy) or metadata(traced) != metadata(recorded):
+        raise Unlowerable("its fake kernel gives another dtype or shape")
+    aliases_argument = recorded.storage in argument_storages or traced.storage in argument_storages
+    other_offset = hint(traced.offset) != hint(recorded.offset) and recorded.numel != 0
+    if (aliases_argument and traced.storage is not recorded.storage) or other_offset:
+        raise Unlowerable("its fake kernel aliases differently")
+
+
+def _can_run_twice(node: Node, lowered: list[Node]) -> bool:
+    """Return whether a source node can be replayed again, given the ATen nodes of its first replay.
+
+    A Function's body, a cast that autocast has cached, and a write would each leave state that a second replay sees.
+    """
+    caches_casts = node.mode is not None and node.mode.casts is not None
+    return not (node.op.bodies or caches_casts or any(step.writes for step in lowered))
+
+
+def _confirm_layouts(lowered: list[Node], observed: set[Storage]) -> None:
+    """Mark the results of ATen nodes whose layouts need no check at run time, since eager and the fake kernel agreed.
+
+    With symbolic sizes that holds only for pointwise ops, because a library may choose another layout for other sizes.
+    """
+    for node in lowered:
+        if traits.has(node, Trait.ATEN) and (traits.has(node, Trait.POINTWISE) or not symbols_in([node])):
+            node.confirmed = frozenset(out.name for out in node.outputs if out.storage in observed)

@@ -1,4 +1,8 @@
-"""The autograd graph of a fragment on fake tensors, which yields a backward trace for any cotangents."""
+"""Derives a fragment's backward traces, by running PyTorch's autograd on the fake tensors of its forward.
+
+A *cotangent* is the gradient that arrives for an output. A *residual* is a value of the forward that the backward
+reads. A *step* is a node of torch's autograd graph, and is identified by its sequence number.
+"""
 
 from __future__ import annotations
 
@@ -9,146 +13,189 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore.fake_tracing.tracer import Specialized, Unlowerable
+from jitcore._torch import autograd
+from jitcore.fake_tracing.tracer import Unlowerable
 from jitcore.frontend import Stopped
 from jitcore.ir import layout, modes
 from jitcore.ir.layout import Shape
 from jitcore.ir.sizes import Formula
 from jitcore.ir.trace import Location, Node, Trace, free_values
 from jitcore.ir.values import Proxy, plain_of
-from jitcore.lowering.replay import Replay
-from jitcore.lowering.wrappers import Outline
+from jitcore.lowering.replay import Replay, Specialized
+from jitcore.lowering.wrappers import TensorSpec
 
-# For each differentiable output, the strides of its cotangent or the outline of a wrapper, or None if it has none.
-Cotangents = tuple[Shape | Outline | None, ...]
+# What a backward is compiled for. Each differentiable output has an entry: the strides of its cotangent, a TensorSpec
+# if the cotangent is a wrapper subclass, or None if the output has no cotangent.
+Cotangents = tuple[Shape | TensorSpec | None, ...]
 
 
 @dataclass
 class Derivative:
-    trace: Trace  # from residuals, then cotangents, to a gradient or None for each differentiable input
-    residuals: tuple[Proxy, ...]  # the forward values that eager's backward reads
-    guards: list[Callable[[], Any]]  # each returns None while a custom backward would still do the same
-    gradients: tuple[Any, ...]  # each a proxy or None, of whose plain tensors the trace's outputs consist
-    conditions: list[Formula] = field(default_factory=list)  # on the symbols
+    """The backward of a fragment for one pattern of cotangents, as ATen ops."""
+
+    trace: Trace  # takes the residuals and then the cotangents, and returns the plain tensors of `gradients`
+    residuals: tuple[Proxy, ...]
+    guards: list[Callable[[], Any]]  # each returns None while an autograd.Function's backward would still do the same
+    gradients: tuple[Any, ...]  # for each differentiable input, a proxy, which may be a wrapper, or None
+    conditions: list[Formula] = field(default_factory=list)  # what it assumes of symbols, beyond the call's guards
 
 
-def _outline(proxy: Proxy) -> Outline:
-    if proxy.wrapping and proxy.wrapping.pending:
-        return _outline(proxy.inner[0])
-    strides = layout.preserved_strides(*proxy.layout)
-    return Outline(proxy.dtype, proxy.device, proxy.shape, strides, proxy.wrapping, tuple(map(_outline, proxy.inner)))
+class GradientTape:
+    """The autograd graph of a fragment on fake tensors, from which a backward can be traced for any cotangents.
 
+    `inputs` and `outputs` are the fragment's differentiable ones. `derivative` is the backward for the `natural`
+    cotangents. For each output, `upstream` holds the indices of the outputs that it was computed from, and `reach` is a
+    mask with a bit for each step behind it that reads residuals.
+    """
 
-def _natural(output: Proxy) -> Shape | Outline:
-    outline = _outline(output)
-    return outline if outline.wrapping else outline.strides
-
-
-class Tape:
     def __init__(self, replay: Replay, inputs: Sequence[Proxy], outputs: Sequence[Proxy]) -> None:
         self.replay = replay
         self.outputs = tuple(outputs)
         # An edge to an input that no output depends on would run that input's own backward, which eager does not.
         graph = _graph([replay.fakes[output] for output in outputs])
-        reached = {*graph, *(id(node.variable) for node in graph if hasattr(node, "variable"))}
+        reached = {*graph, *(id(step.variable) for step in graph if hasattr(step, "variable"))}
         self.inputs = tuple(p for p in inputs if (replay.fakes[p].grad_fn or id(replay.fakes[p])) in reached)
-        self._saving: set[int] = set()
-        self.derivative = self._differentiate(self.natural, blame=True)
-        self.upstream, self.reach = self._structure()
+        self._saving_steps: set[int] = set()
+        self.derivative = self._differentiate(self.natural, can_restart=True)
+        self.upstream, self.reach = self._dependencies()
 
     @property
     def natural(self) -> Cotangents:
-        return tuple(map(_natural, self.outputs))
+        """The most likely cotangents: one for each output, laid out as `torch.empty_like` of the output would be."""
+        specs = map(_dense_spec, self.outputs)
+        return tuple(spec if spec.wrapping else spec.strides for spec in specs)
 
     @property
     def cotangents(self) -> tuple[Proxy, ...]:
+        """The inputs of `derivative.trace` that are cotangents."""
         return self.derivative.trace.inputs[len(self.derivative.residuals) :]
 
     def differentiate(self, layouts: Cotangents) -> Derivative:
-        """After the call's guards are fixed, so whatever it assumes of sizes has to be checked for itself."""
+        """Return the backward for other cotangents than the natural ones.
+
+        The call's guards are final by now, so whatever this backward assumes of sizes goes into its `conditions`.
+        """
         symbols = self.replay.tracer.symbols
-        derivative = self._differentiate(layouts, blame=False)
-        symbols.collect(None)
+        derivative = self._differentiate(layouts, can_restart=False)
+        symbols.collect_guards(None)
         derivative.conditions = [condition for condition, _ in symbols.guards.values()]
         return derivative
 
-    def _differentiate(self, layouts: Cotangents, blame: bool) -> Derivative:
+    def _differentiate(self, layouts: Cotangents, *, can_restart: bool) -> Derivative:
+        """Trace one backward pass. With `can_restart`, raise Specialized if it specializes a volatile symbol."""
+        names = self.replay.tracer.names
+        seeds = {
+            output: _spec_for(output, entry).proxy(names, f"grad_{output.name}")
+            for output, entry in zip(self.outputs, layouts)
+            if entry is not None
+        }
+        backward = _BackwardPass(self.replay)
+        gradients = backward.run(seeds, self.inputs)
+        if can_restart and backward.specializing:
+            raise Specialized(backward.specializing[0])
+        nodes, cotangents, outputs = backward.nodes, plain_of(seeds.values()), plain_of(gradients)
+        residuals = tuple(value for value in free_values(nodes, outputs) if value not in cotangents)
+        saved = set(residuals)
+        self._saving_steps.update(
+            step for step, node in zip(backward.steps, nodes) if not saved.isdisjoint(node.inputs)
+        )
+        trace = Trace("backward", (*residuals, *cotangents), nodes, outputs, names, "lower", boxed=True)
+        if trace.written() & {value.storage for value in trace.inputs}:
+            raise Unlowerable("a backward writes to a saved tensor or a cotangent", layout_known=True)
+        return Derivative(trace, residuals, backward.guards, gradients)
+
+    def _dependencies(self) -> tuple[list[tuple[int, ...]], list[int]]:
+        """Return `upstream` and `reach`, by propagating a bit mask for each along the autograd graph."""
+        fakes = [self.replay.fakes[output] for output in self.outputs]
+        output_bits = {(fake.grad_fn, fake.output_nr): 1 << index for index, fake in enumerate(fakes)}
+        step_bits = {number: 1 << bit for bit, number in enumerate(self._saving_steps)}
+        outputs_behind: dict[Any, int] = {}
+        saving_behind: dict[Any, int] = {}
+        for step in _graph(fakes):
+            outputs_behind[step], saving_behind[step] = 0, step_bits.get(autograd.sequence_number(step), 0)
+            for parent, slot in step.next_functions:
+                if parent is not None:
+                    outputs_behind[step] |= outputs_behind[parent] | output_bits.get((parent, slot), 0)
+                    saving_behind[step] |= saving_behind[parent]
+        masks = [outputs_behind.get(fake.grad_fn, 0) for fake in fakes]
+        upstream = [tuple(index for index in range(len(fakes)) if mask >> index & 1) for mask in masks]
+        return upstream, [saving_behind.get(fake.grad_fn, 0) for fake in fakes]
+
+
+class _BackwardPass:
+    """One run of the autograd engine under the tracer. It attributes each ATen node and guard to a source node."""
+
+    def __init__(self, replay: Replay) -> None:
+        self.replay = replay
+        self.nodes: list[Node] = []
+        self.steps: list[int] = []  # for each of `nodes`, the step that ran it, or -1
+        self.guards: list[Callable[[], Any]] = []  # on the backward of each autograd.Function
+        self.specializing: list[Node] = []  # the source nodes whose derivatives specialized a volatile symbol
+        self._current: Node | None = None  # the source node whose derivative is running
+
+    def run(self, seeds: dict[Proxy, Proxy], inputs: Sequence[Proxy]) -> tuple[Any, ...]:
+        """Return a proxy or None for the gradient of each input. `seeds` maps outputs to their cotangents."""
         replay, tracer = self.replay, self.replay.tracer
-        given = [(output, strides) for output, strides in zip(self.outputs, layouts) if strides is not None]
-        outlines = [(o, s if type(s) is Outline else Outline(o.dtype, o.device, o.shape, s)) for o, s in given]
-        wrapped = [outline.proxy(tracer.names, f"grad_{output.name}") for output, outline in outlines]
-        cotangents = plain_of(wrapped)
-        at: list[Any] = [None]
-        steps: list[int] = []
-        fixing: list[Node] = []
-
-        def locate() -> Location | None:
-            steps.append(current._sequence_nr() if (current := _torch.current_autograd_node()) else -1)
-            at[0] = replay.running_backward()
-            return at[0].location if at[0] else None
-
-        def track(_: Any) -> None:
-            if tracer.symbols.collect(at[0] and at[0].location) and at[0]:
-                fixing.append(at[0])
-            at[0] = replay.running_backward()
-
-        roots, seeds = [replay.fakes[output] for output, _ in given], [*map(tracer.placeholder, wrapped)]
+        roots, cotangents = [replay.fakes[output] for output in seeds], [*map(tracer.placeholder, seeds.values())]
         with (
             tracer.active(),
             modes.mode(inference=False, autocast=()),
             torch.autograd.set_multithreading_enabled(False),
         ):
-            tracer.nodes, tracer.locate, tracer.forward, replay.backward_guards = [], locate, False, []
-            hooks = [node.register_prehook(track) for node in _graph(roots)]
+            tracer.nodes, tracer.locate, tracer.in_backward = self.nodes, self._locate, True
+            replay.backward_guards = self.guards
+            hooks = [step.register_prehook(self._between_steps) for step in _graph(roots)]
             try:
-                leaves = [replay.fakes[value] for value in self.inputs]
-                grads = torch.autograd.grad(roots, leaves, seeds, retain_graph=True, allow_unused=True)
-                outputs = plain_of(gradients := tuple(map(tracer.proxy_of, grads)))
+                leaves = [replay.fakes[value] for value in inputs]
+                grads = torch.autograd.grad(roots, leaves, cotangents, retain_graph=True, allow_unused=True)
+                gradients = tuple(map(tracer.proxy_of, grads))
             except (Exception, Stopped) as error:
-                raise Unlowerable(f"its backward cannot be traced: {error}", at[0], layout_known=True) from error
+                reason = f"its backward cannot be traced: {error}"
+                raise Unlowerable(reason, self._current, layout_known=True) from error
             finally:
                 for hook in hooks:
                     hook.remove()
-            nodes, guards = tracer.nodes, replay.backward_guards
-        track(None)
-        if blame and fixing:
-            raise Specialized(fixing[0])
-        residuals = tuple(value for value in free_values(nodes, outputs) if value not in cotangents)
-        held = set(residuals)
-        self._saving.update(step for step, node in zip(steps, nodes) if not held.isdisjoint(node.inputs))
-        trace = Trace("backward", (*residuals, *cotangents), nodes, outputs, tracer.names, "lower", boxed=True)
-        if trace.written() & {value.storage for value in trace.inputs}:
-            raise Unlowerable("a backward writes to a saved tensor or a cotangent", layout_known=True)
-        return Derivative(trace, residuals, guards, gradients)
+        self._between_steps(None)
+        return gradients
 
-    def _structure(self) -> tuple[list[tuple[int, ...]], list[int]]:
-        """For each output: the outputs that it was computed from, and a bit for each step that saves tensors."""
-        fakes = [self.replay.fakes[output] for output in self.outputs]
-        edges = {(fake.grad_fn, fake.output_nr): 1 << index for index, fake in enumerate(fakes)}
-        bits = {step: 1 << bit for bit, step in enumerate(self._saving)}
-        above: dict[Any, int] = {}
-        saving: dict[Any, int] = {}
-        for node in _graph(fakes):
-            above[node], saving[node] = 0, bits.get(node._sequence_nr(), 0)
-            for edge in (edge for edge in node.next_functions if edge[0] is not None):
-                above[node] |= above[edge[0]] | edges.get(edge, 0)
-                saving[node] |= saving[edge[0]]
-        masks = [above.get(fake.grad_fn, 0) for fake in fakes]
-        return [tuple(i for i in range(len(fakes)) if mask >> i & 1) for mask in masks], [
-            saving.get(f.grad_fn, 0) for f in fakes
-        ]
+    def _locate(self) -> Location | None:
+        """Return the location for a new ATen node, and note the step that is running it."""
+        step = _torch.current_autograd_node()
+        self.steps.append(autograd.sequence_number(step) if step else -1)
+        self._current = self.replay.node_being_differentiated()
+        return self._current.location if self._current else None
+
+    def _between_steps(self, grads: Any) -> None:
+        """Attribute the newest guards on symbols to the step that has just run, and move on to the next step."""
+        node = self._current
+        if self.replay.tracer.symbols.collect_guards(node.location if node else None) and node:
+            self.specializing.append(node)
+        self._current = self.replay.node_being_differentiated()
+
+
+def _dense_spec(proxy: Proxy) -> TensorSpec:
+    """Describe a dense tensor with a proxy's sizes and order of strides. A pending collective's result is plain."""
+    if proxy.wrapping and proxy.wrapping.pending:
+        return _dense_spec(proxy.inner[0])
+    strides, inner = layout.preserved_strides(*proxy.layout), tuple(map(_dense_spec, proxy.inner))
+    return TensorSpec(proxy.dtype, proxy.device, proxy.shape, strides, proxy.wrapping, inner)
+
+
+def _spec_for(output: Proxy, entry: Shape | TensorSpec) -> TensorSpec:
+    """Describe the cotangent of an output in full, from its entry in `Cotangents`."""
+    return entry if isinstance(entry, TensorSpec) else TensorSpec(output.dtype, output.device, output.shape, entry)
 
 
 def _graph(tensors: Sequence[torch.Tensor]) -> list[Any]:
-    """The autograd nodes behind some tensors, each after those that it passes gradients to."""
+    """Return the steps of the autograd graph behind some tensors, each after those to which it passes gradients."""
     order: list[Any] = []
     seen: set[Any] = {None}
     stack: list[tuple[Any, bool]] = [(tensor.grad_fn, False) for tensor in tensors]
     while stack:
-        node, expanded = stack.pop()
+        step, expanded = stack.pop()
         if expanded:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack += [(node, True), *((parent, False) for parent, _ in node.next_functions)]
+            order.append(step)
+        elif step not in seen:
+            seen.add(step)
+            stack += [(step, True), *((parent, False) for parent, _ in step.next_functions)]
     return order

@@ -1,4 +1,7 @@
-"""Wrapper subclasses at the edges of a fragment. Inside it there are only the plain tensors that they wrap."""
+"""Unwraps and rewraps tensor subclasses at the edges of a fragment.
+
+Inside a fragment there are only the plain tensors that the subclasses wrap.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,10 @@ from jitcore.ir.wrapping import Wrapping
 
 
 def unwrapping(proxy: Proxy, location: Location | None, *, checked: bool = False) -> Iterator[Node]:
-    """The nodes that define all that a proxy wraps. With `checked`, it need not be the wrapper that was recorded."""
+    """Yield the nodes that define all the tensors that a proxy wraps.
+
+    With `checked`, they first check that the tensor is the same kind of wrapper as the recorded one.
+    """
     if proxy.wrapping is None:
         return
     if checked and not proxy.wrapping.pending:
@@ -28,7 +34,7 @@ def unwrapping(proxy: Proxy, location: Location | None, *, checked: bool = False
 
 
 def rewrapping(proxy: Proxy, renaming: Renaming, names: Names) -> Iterator[Node]:
-    """The nodes that define a proxy from the plain tensors in it, which `renaming` leads to."""
+    """Yield the nodes that build a wrapper from its plain tensors, which `renaming` maps to their current proxies."""
     if proxy.wrapping is None:
         return
     for inner in proxy.inner:
@@ -37,30 +43,32 @@ def rewrapping(proxy: Proxy, renaming: Renaming, names: Names) -> Iterator[Node]
     yield Node(op, (*proxy.layout, *renaming(proxy.inner)), {}, proxy)
 
 
-def members(seen: Proxy, fake: Any) -> list[tuple[Proxy, Tensor]] | None:
-    """Pairs a proxy and all that it wraps with a fake tensor's parts. None if they are wrapped differently."""
-    if seen.wrapping is None:
-        return None if wrapping.is_wrapper(fake) else [(seen, fake)]
-    if seen.wrapping.pending:
+def pair_members(recorded: Proxy, fake: Any) -> list[tuple[Proxy, Tensor]] | None:
+    """Pair a proxy and all that it wraps with a fake tensor and its parts. Return None if they wrap differently."""
+    if recorded.wrapping is None:
+        return None if wrapping.is_wrapper(fake) else [(recorded, fake)]
+    if recorded.wrapping.pending:
         parts = [fake]
-    elif wrapping.is_wrapper(fake) and Wrapping(fake) == seen.wrapping:
+    elif wrapping.is_wrapper(fake) and Wrapping(fake) == recorded.wrapping:
         parts = wrapping.inner_tensors(fake)
     else:
         return None
-    found = [members(*pair) for pair in zip(seen.inner, parts)]
-    return None if None in found else [(seen, fake), *(pair for pairs in found for pair in pairs or ())]
+    found = [pair_members(*pair) for pair in zip(recorded.inner, parts)]
+    return None if None in found else [(recorded, fake), *(pair for pairs in found for pair in pairs or ())]
 
 
-class Outline(NamedTuple):
-    """What a backward is compiled for of a cotangent that is a wrapper, or of a tensor inside one."""
+class TensorSpec(NamedTuple):
+    """A hashable description of a cotangent, and of the tensors inside it if it is a wrapper subclass."""
 
     dtype: torch.dtype
     device: torch.device
     shape: Shape
     strides: Shape
     wrapping: Wrapping | None = None
-    inner: tuple[Outline, ...] = ()
+    inner: tuple[TensorSpec, ...] = ()
 
     def proxy(self, names: Names, hint: str) -> Proxy:
+        """Return a new proxy that fits this description, with a name made from `hint`."""
         inner = tuple(part.proxy(names, hint) for part in self.inner)
-        return Proxy(names.fresh(hint), *self[:4], wrapping=self.wrapping, inner=inner)
+        name = names.fresh(hint)
+        return Proxy(name, self.dtype, self.device, self.shape, self.strides, wrapping=self.wrapping, inner=inner)

@@ -1,4 +1,4 @@
-"""What each stage leaves in a trace, and how it prints."""
+"""Tests of what each stage of the pipeline leaves in a trace, and of how a trace prints."""
 
 import ast
 from dataclasses import replace

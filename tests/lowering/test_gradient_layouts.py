@@ -1,4 +1,4 @@
-"""Gradients have eager's strides, also where the backward's fake kernel says otherwise."""
+"""Gradients have eager's strides, even where the fake kernel of a backward op gives others."""
 
 import oracle
 import pytest

@@ -1,4 +1,4 @@
-"""Sizes and numbers that change: what is recorded again, and what kernels make of them."""
+"""Dynamic sizes and numbers become symbols, so that one recording and one kernel serve many calls."""
 
 import itertools
 import math

@@ -1,6 +1,10 @@
-"""`autograd.Function`: one node, with its forward and its backward as traces of their own.
+"""Records an `autograd.Function` as one node, whose forward and backward are traces of their own.
 
-`ctx` is never emulated. Recording, lowering and replay all call the real `apply` on a shim.
+The Function's `ctx` is never emulated. Recording, lowering and running a trace all call torch's real `apply` on a
+*shim*: a Function with the name of the user's, and with a forward and a backward supplied here.
+
+The forward is recorded with the call. The backward is interpreted later, on fake tensors, when lowering differentiates
+the node. If the node stays opaque, the user's own backward runs.
 """
 
 from __future__ import annotations
@@ -10,57 +14,76 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from types import BuiltinFunctionType
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 
+from jitcore._torch import autograd
 from jitcore.frontend import kinds
-from jitcore.frontend.builder import Watch, opaque
+from jitcore.frontend.builder import Builder, Watch, opaque
 from jitcore.frontend.lookasides import data
+from jitcore.frontend.lookasides.context import TensorContext
 from jitcore.frontend.lookasides.registry import family, lookaside
-from jitcore.frontend.recorder import Recorder
-from jitcore.ir import codegen, modes
-from jitcore.ir.trace import Kind, Node, Op, Trace, free_values
+from jitcore.ir import checks, codegen, modes
+from jitcore.ir.trace import Kind, Mode, Node, Op, Trace, free_values
 from jitcore.ir.values import Proxy, Value, leaves, map_leaves, values_in
 
-# What a forward leaves on `ctx` for `apply` to take.
-_MARKS = ("to_save", "dirty_tensors", "non_differentiable")
 _MATERIALIZE = "materialize_grads"
 _APPLY = getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"])
 
 
+class FunctionContext(TensorContext, Protocol):
+    """The recorder as this module sees it. Besides using one, this module makes another to record each backward."""
+
+    def __init__(self, *, pure: bool) -> None:
+        """With `pure`, the recorded code may have no side effects, and any tensor that it uses becomes an input."""
+
+    def release(self) -> None:
+        """Drop the recorder's references to the program's objects."""
+
+
 def _shim(cls: Any, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
+    """Return a new Function with the name of `cls`, so that its graph nodes are named as in eager."""
     return type(cls.__name__, (Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)})
 
 
 def _backward_of(cls: Any) -> Any:
+    """Return a Function's backward method, which may be defined under the name `vjp`."""
     return cls.backward if cls.vjp is Function.vjp else cls.vjp
 
 
-@dataclass(eq=False)
+# Applying a recorded Function
+
+
+@dataclass(frozen=True, eq=False)
 class FunctionCall:
-    """Applies a recorded Function. Its arguments are the inputs of `forward`."""
+    """The callable of a Function's node. It takes the inputs of `forward`, and returns the result and the `extras`.
+
+    To give a node another body, make a new call with `dataclasses.replace`.
+    """
 
     cls: Any
-    forward: Trace  # gives every value that `arguments`, `returned`, `state` and `extras` mention
+    forward: Trace  # its inputs and outputs include every value that the next four fields mention
     arguments: tuple[Any, ...]  # what `apply` was given, with None for all but tensors
-    returned: Any
+    returned: Any  # what the forward returned
     state: dict[str, Any]  # what the forward left on `ctx`
-    extras: tuple[Value, ...]  # what else it made that is still alive afterwards
+    extras: tuple[Value, ...]  # whatever else the forward made that was still alive afterwards
+    recorder_class: type[FunctionContext]  # for the backward; importing the recorder here would make a cycle
 
     @cached_property
-    def _compiled(self) -> Any:
+    def _compiled_forward(self) -> Any:
         return codegen.to_function(self.forward)
 
     @cached_property
-    def _replayed(self) -> Any:
-        return _shim(self.cls, _forward, lambda ctx, *grads: _padded(_backward_of(self.cls)(ctx, *grads)))
+    def _eager_shim(self) -> Any:
+        return _shim(self.cls, _run_body, lambda ctx, *grads: _with_body_gradient(_backward_of(self.cls)(ctx, *grads)))
 
     def __call__(self, *values: Any) -> Any:
-        return self.apply(self._replayed, self._compiled, values)
+        return self._apply(self._eager_shim, self._compiled_forward, values)
 
-    def apply(self, shim: Any, run: Callable[..., Any], values: tuple[Any, ...]) -> Any:
+    def _apply(self, shim: Any, run: Callable[..., Any], values: tuple[Any, ...]) -> Any:
+        """Apply a shim whose forward is `_run_body`. `run` computes the outputs of `forward` from `values`."""
         known = dict(zip(self.forward.inputs, values))
 
         def resolve(tree: Any) -> Any:
@@ -74,103 +97,99 @@ class FunctionCall:
 
         return shim.apply(*resolve(self.arguments), body), resolve(self.extras)
 
-    def lowered(self, run: Callable[..., Any], values: tuple[Any, ...], note: Callable[..., None]) -> Any:
-        """Apply to fake tensors. The backward is interpreted, and `note` gets its trace and its guard."""
+    def apply_to_fakes(self, run: Callable[..., Any], values: tuple[Any, ...], on_backward: Callable[..., None]) -> Any:
+        """Apply the Function to fake tensors, with `run` in place of the compiled forward.
+
+        Whenever autograd reaches the result, the user's backward is recorded, and `on_backward` gets this call, the
+        backward's source trace and a guard. The guard returns None while the backward would still do the same.
+        """
 
         def backward(ctx: Any, *grads: Any) -> Any:
-            recorder = Recorder(pure=True)
-            recorder.builder.names = self.forward.names
-            recorder.sources.fresh_classes[id(type(ctx))] = type(ctx)
+            rec = self.recorder_class(pure=True)
+            rec.builder.names = self.forward.names
+            rec.sources.fresh_classes[id(type(ctx))] = type(ctx)
             before = dict(vars(ctx))
             try:
-                method = "backward" if recorder.call(getattr, self.cls, "vjp") is Function.vjp else "vjp"
-                result = recorder.call(recorder.call(getattr, self.cls, method), ctx, *grads)
+                method = "backward" if rec.call(getattr, self.cls, "vjp") is Function.vjp else "vjp"
+                result = rec.call(rec.call(getattr, self.cls, method), ctx, *grads)
                 if any(before.get(name) is not value for name, value in vars(ctx).items()):
-                    recorder.stop("it keeps state on ctx")
-                note(self, *_finish_backward(recorder, self.cls, result))
+                    rec.stop("it keeps state on ctx")
+                on_backward(self, *_finish_backward(rec, self.cls, result))
             finally:
-                recorder.release()
+                rec.release()
                 vars(ctx).update(before)
-            return _padded(result)
+            return _with_body_gradient(result)
 
-        return self.apply(_shim(self.cls, _forward, backward), run, values)
+        return self._apply(_shim(self.cls, _run_body, backward), run, values)
 
 
-def _forward(ctx: Any, *args: Any) -> Any:
-    # The body travels as a last argument, which the user's backward must not notice.
+def _run_body(ctx: Any, *args: Any) -> Any:
+    """Run the body that a shim gets as an extra last argument, and hide that argument from the user's backward."""
     ctx.needs_input_grad = ctx.needs_input_grad[:-1]
     return args[-1](ctx)
 
 
-def _padded(grads: Any) -> tuple[Any, ...]:
+def _with_body_gradient(grads: Any) -> tuple[Any, ...]:
+    """Return the gradients from the user's backward, followed by None for the shim's extra argument."""
     return (*grads, None) if isinstance(grads, tuple) else (grads, None)
 
 
-def _finish_backward(recorder: Recorder, cls: Any, result: Any) -> tuple[Trace, Callable[[], Any]]:
-    builder, sources = recorder.builder, recorder.sources
+def _finish_backward(rec: TensorContext, cls: Any, result: Any) -> tuple[Trace, Callable[[], Any]]:
+    """Return the source trace and the guard of a backward that has been recorded. Stop if it cannot be lowered."""
+    builder = rec.builder
     outputs = builder.symbolic(result if isinstance(result, tuple) else (result,))
-    if any(
-        node.op.kind is Kind.OPAQUE and not all(isinstance(v, Proxy) for v in node.outputs) for node in builder.nodes
-    ):
-        recorder.stop("it depends on values")
-    if any(node.op.kind is Kind.OPAQUE and node.observed and node.observed.communicates for node in builder.nodes):
-        recorder.stop("it communicates in place")
+    opaque_nodes = [node for node in builder.nodes if node.op.kind is Kind.OPAQUE]
+    if any(not isinstance(out, Proxy) for node in opaque_nodes for out in node.outputs):
+        rec.stop("it depends on values")
+    if any(node.observed and node.observed.communicates for node in opaque_nodes):
+        rec.stop("it communicates in place")
     name = builder.names.fresh(f"{cls.__name__}_backward")
     trace = Trace(name, tuple(builder.inputs), builder.nodes, outputs, builder.names)
-    return trace, sources.script.finish([], "None")[0]
+    return trace, rec.sources.script.finish([], "None")[0]
+
+
+# Recording a Function
+
+
+class _Forward(NamedTuple):
+    """What the recording saw of a Function's forward, besides its nodes. Values stand for tensors and other objects."""
+
+    mode: Mode
+    state: dict[str, Any]  # what it left on `ctx`
+    returned: Any
 
 
 @lookaside(FunctionCtx.set_materialize_grads)
-def _set_materialize(rec: Recorder, fn: Any, ctx: Any, value: bool) -> None:
+def _set_materialize_grads(rec: TensorContext, fn: Any, ctx: Any, value: bool) -> None:
     fn(ctx, value)
     vars(ctx)[_MATERIALIZE] = value  # the real field cannot be read back
 
 
-def _symbolic(rec: Recorder, value: Any, given: tuple[Any, ...]) -> Any:
-    """New tuples, lists and dicts are copied, unless the caller has them too. All else is handed to the trace whole."""
-    cls, builder = type(value), rec.builder
-    if cls is tuple:
-        return tuple(_symbolic(rec, item, given) for item in rec.call(list, value))
-    if cls in (list, dict) and not rec.effects.outlives(value) and not any(value is arg for arg in given):
-        rec.effects.copied[id(value)] = value
-        if cls is list:
-            return [_symbolic(rec, item, given) for item in value]
-        return {key: _symbolic(rec, item, given) for key, item in value.items()}
-    if not kinds.is_tensor(value) and not (kinds.is_singleton(value) and rec.sources.get(value)):
-        rec.publish(value)
-    return builder.known(value) or builder.symbolic(value)
-
-
 @lookaside(type(Function).__init__)
-def _define_function(rec: Recorder, fn: Any, cls: Any, /, *args: Any) -> None:
-    fn(cls, *args)  # makes the class of its graph nodes
-
-
-def _is_self_contained(cls: Any) -> bool:
-    """Whether the backward of a class that the call defined is the same as that of the next call's class."""
-    members = [getattr(value, "__func__", value) for name, value in vars(cls).items() if name != "_backward_cls"]
-    parts = [(m.__closure__, m.__defaults__, m.__kwdefaults__) if inspect.isfunction(m) else m for m in members]
-    return cls.__bases__ == (Function,) and all(kinds.is_atom(part) or type(part) in kinds.C_SLOTS for part in parts)
+def _define_function(rec: TensorContext, fn: Any, cls: Any, /, *args: Any) -> None:
+    """Let the program define a Function. The metaclass only makes the class of the Function's graph nodes."""
+    fn(cls, *args)
 
 
 @family(
     lambda fn: type(fn) is BuiltinFunctionType and fn.__name__ == "apply" and kinds.is_a(fn.__self__, type(Function))
 )
-def _apply_builtin(rec: Recorder, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Where `apply` is written in C, it arrives already bound to its class."""
+def _apply_builtin(rec: FunctionContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Record `Function.apply` where torch implements it in C, so that it arrives already bound to its class."""
     return _apply(rec, _APPLY, fn.__self__, *args, **kwargs)
 
 
 @lookaside(_APPLY)
-def _apply(rec: Recorder, fn: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _apply(rec: FunctionContext, fn: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Record `Function.apply`: interpret the forward inside a shim, and append one node that holds the forward's."""
     builder = rec.builder
     forward, setup = (rec.call(getattr, cls, name) for name in ("forward", "setup_context"))
-    separate = setup is not Function.setup_context
-    if not (rec.sources.get(cls) or _is_self_contained(cls)) or (kwargs and not separate):
+    has_setup = setup is not Function.setup_context
+    if not (rec.sources.get(cls) or _is_self_contained(cls)) or (kwargs and not has_setup):
         return rec.fall_back(
             f"it applies {cls.__name__}, with keywords or defined around its variables", fn, cls, *args, **kwargs
         )
-    if separate:
+    if has_setup:  # torch's `apply` fills in the defaults, so that `setup_context` sees every input
         bound = rec.call(inspect.signature, forward).bind(*args, **kwargs)
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
@@ -179,66 +198,114 @@ def _apply(rec: Recorder, fn: Any, cls: Any, /, *args: Any, **kwargs: Any) -> An
         return fn(cls, *args, **kwargs)
     builder.backwards.add(_backward_of(cls))
     watch = Watch(builder, [arg for arg in args if kinds.is_tensor(arg)])
-    seen: dict[str, Any] = {}
-    pending = [rec]
+    recorded: list[_Forward] = []
+    handed_over = [rec]
 
-    def recorded(ctx: Any, *inputs: Any) -> Any:
-        rec = pending.pop()  # the shim lives on in the graph, and must not keep the recorder
+    def record_forward(ctx: Any, *inputs: Any) -> Any:
+        rec = handed_over.pop()  # the shim lives on in the autograd graph, and must not keep the recorder alive
         rec.sources.fresh_classes[id(type(ctx))] = type(ctx)
-        seen["mode"] = modes.current(rec.builder.cast_lifetime)
-        result = rec.call(forward, *(() if separate else (ctx,)), *inputs, **kwargs)
-        if separate:
+        mode = modes.current(rec.builder.cast_lifetime)
+        if has_setup:
+            result = rec.call(forward, *inputs, **kwargs)
             rec.call(setup, ctx, inputs, result)
+        else:
+            result = rec.call(forward, ctx, *inputs)
         if not rec.fallback:
-            state = {**vars(ctx), **{name: value for name in _MARKS if (value := getattr(ctx, name)) is not None}}
-            seen["state"] = {name: _symbolic(rec, value, inputs) for name, value in state.items()}
-            parts = data.unpacked(rec, result)
-            if not all(
-                kinds.is_tensor(part) or kinds.is_atom(part) for part in (parts if type(result) is tuple else [result])
-            ):
-                rec.stop(f"{cls.__name__}.forward returns objects other than tensors")
-            seen["returned"] = rec.builder.symbolic(parts)
+            recorded.append(_Forward(mode, _context_state(rec, ctx, inputs), _returned_values(rec, cls, result)))
         vars(ctx).pop(_MATERIALIZE, None)
         return result
 
     outer, builder.nodes = builder.nodes, []
     try:
-        result = _shim(cls, recorded, lambda ctx, *grads: _backward_of(cls)(ctx, *grads)).apply(*args)
+        result = _shim(cls, record_forward, lambda ctx, *grads: _backward_of(cls)(ctx, *grads)).apply(*args)
     except Exception:
-        rec.stop(f"{cls.__name__}.apply raised") if rec.may_catch() else None
+        if rec.may_catch():
+            rec.stop(f"{cls.__name__}.apply raised")
         raise
     finally:
-        inner, builder.nodes = builder.nodes, outer
+        body, builder.nodes = builder.nodes, outer
     if rec.fallback:
         return result
-    return _close(rec, cls, inner, arguments, seen, watch, result)
+    return _append_node(rec, cls, body, arguments, recorded[0], watch, result)
 
 
-def _close(
-    rec: Recorder, cls: Any, inner: list[Node], arguments: Any, seen: dict[str, Any], watch: Watch, result: Any
+def _is_self_contained(cls: Any) -> bool:
+    """Return whether a Function that the call itself defined has the same backward as the next call's will have.
+
+    That holds if its methods have no closures or defaults, and its other attributes are constants.
+    """
+    attributes = (value for name, value in vars(cls).items() if name != autograd.NODE_CLASS_ATTRIBUTE)
+    members = [getattr(value, "__func__", value) for value in attributes]
+    parts = [(m.__closure__, m.__defaults__, m.__kwdefaults__) if inspect.isfunction(m) else m for m in members]
+    return cls.__bases__ == (Function,) and all(kinds.is_atom(part) or type(part) in kinds.C_SLOTS for part in parts)
+
+
+def _context_state(rec: TensorContext, ctx: Any, inputs: tuple[Any, ...]) -> dict[str, Any]:
+    """Return the attributes that a forward has left on `ctx`, in the form in which a trace can set them again."""
+    slots = {name: value for name in autograd.CONTEXT_SLOTS if (value := getattr(ctx, name)) is not None}
+    return {name: _symbolic_state(rec, value, inputs) for name, value in {**vars(ctx), **slots}.items()}
+
+
+def _symbolic_state(rec: TensorContext, value: Any, inputs: tuple[Any, ...]) -> Any:
+    """Return an attribute of `ctx` with values of the trace in place of its tensors and other objects.
+
+    A tuple is rebuilt item by item. So is a list or dict, unless it is older than the call or is one of the Function's
+    `inputs`, since its identity then matters. Any other object is handed to the trace whole.
+    """
+    cls, builder = type(value), rec.builder
+    if cls is tuple:
+        return tuple(_symbolic_state(rec, item, inputs) for item in rec.call(list, value))
+    if cls in (list, dict) and not rec.effects.outlives(value) and not any(value is arg for arg in inputs):
+        rec.effects.copied[id(value)] = value
+        if cls is list:
+            return [_symbolic_state(rec, item, inputs) for item in value]
+        return {key: _symbolic_state(rec, item, inputs) for key, item in value.items()}
+    if not kinds.is_tensor(value) and not (kinds.is_singleton(value) and rec.sources.get(value)):
+        rec.publish(value)
+    return builder.known(value) or builder.symbolic(value)
+
+
+def _returned_values(rec: TensorContext, cls: Any, result: Any) -> Any:
+    """Return the result of a forward with values in place of its tensors. Stop if it holds other objects."""
+    unpacked = data.unpacked(rec, result)
+    parts = unpacked if type(result) is tuple else [result]
+    if not all(kinds.is_tensor(part) or kinds.is_atom(part) for part in parts):
+        rec.stop(f"{cls.__name__}.forward returns objects other than tensors")
+    return rec.builder.symbolic(unpacked)
+
+
+def _append_node(
+    rec: FunctionContext, cls: Any, body: list[Node], arguments: Any, seen: _Forward, watch: Watch, result: Any
 ) -> Any:
-    """Append the node for a Function that has run. What its body defined gets new names outside."""
-    builder = rec.builder
-    defined = {value for node in inner for value in node.outputs}
+    """Append the node for a Function that has run, and return the result that the program gets."""
+    builder, names = rec.builder, rec.builder.names
+    extras = _leave_scope(builder, body, result)
+    outputs = values_in((seen.returned, seen.state, tuple(extras)))
+    inputs = values_in((arguments, free_values(body, outputs)))
+    forward = Trace(names.fresh(f"{cls.__name__}_forward"), inputs, body, outputs, names, ambient=seen.mode)
+    call = FunctionCall(cls, forward, arguments, seen.returned, seen.state, tuple(extras), type(rec))
+    op = Op(names.fresh(f"{cls.__name__}_apply"), call, Kind.SOURCE, bodies=(forward,))
+    if any(node.op.kind is Kind.OPAQUE for node in body):
+        op = opaque(op)
+    watch.communicates |= any(node.observed and node.observed.communicates for node in body)
+    written = forward.written()
+    writes = tuple(value for value in inputs if isinstance(value, Proxy) and value.storage in written)
+    result, _ = builder.finish(Node(op, inputs, writes=writes), watch, (result, tuple(extras.values())))
+    if any(node.op is checks.REBIND and node.args[0] in inputs for node in body):
+        rec.stop(f"{cls.__name__}.forward changes the sizes or strides of an argument")
+    return result
+
+
+def _leave_scope(builder: Builder, body: list[Node], result: Any) -> dict[Value, Any]:
+    """Make the builder forget the values that a Function's body defined, so that its node can define them anew.
+
+    Return the objects from the body that are still alive and are not part of `result`, by their values in the body.
+    Saved tensors are among them, which costs nothing if no node outside uses them.
+    """
+    defined = {value for node in body for value in node.outputs}
     returned = {id(part) for part in leaves(result)}
     alive = {value: obj for ref, value in builder.table.values() if value in defined and (obj := ref()) is not None}
     builder.escaped = {id(obj): obj for obj in alive.values() if type(obj) in kinds.SCALARS}
     for obj in alive.values():
         del builder.table[id(obj)]
-    # A saved tensor is alive too, and costs nothing if nobody outside uses it.
-    extras = {value: obj for value, obj in alive.items() if id(obj) not in returned}
-    outputs = values_in((seen["returned"], seen["state"], tuple(extras)))
-    inputs = values_in((arguments, free_values(inner, outputs)))
-    name = builder.names.fresh(f"{cls.__name__}_forward")
-    forward = Trace(name, inputs, inner, outputs, builder.names, ambient=seen["mode"])
-    call = FunctionCall(cls, forward, arguments, seen["returned"], seen["state"], tuple(extras))
-    op = Op(builder.names.fresh(f"{cls.__name__}_apply"), call, Kind.SOURCE, bodies=(forward,))
-    if any(node.op.kind is Kind.OPAQUE for node in inner):
-        op = opaque(op)
-    watch.communicates |= any(node.observed and node.observed.communicates for node in inner)
-    written = {proxy.storage for node in inner for proxy in node.writes}
-    writes = tuple(value for value in inputs if isinstance(value, Proxy) and value.storage in written)
-    result, _ = builder.finish(Node(op, inputs, writes=writes), watch, (result, tuple(extras.values())))
-    if any(node.op.name == "prims.rebind" and node.args[0] in inputs for node in inner):
-        rec.stop(f"{cls.__name__}.forward changes the sizes or strides of an argument")
-    return result
+    return {value: obj for value, obj in alive.items() if id(obj) not in returned}

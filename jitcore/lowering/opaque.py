@@ -1,0 +1,62 @@
+"""Decides which source nodes stay opaque before any is replayed, and adds the checks that an opaque Function needs."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from jitcore.ir import checks, traits
+from jitcore.ir.trace import Kind, Node
+from jitcore.ir.traits import Trait
+from jitcore.ir.values import Proxy, Value, values_in
+from jitcore.lowering.copying import with_body
+
+
+def must_stay_opaque(node: Node) -> bool:
+    """Return whether a source node is known to be unlowerable without trying it on fake tensors."""
+    if node.op.kind is Kind.NUMBER:
+        return False
+    if node.op.kind is not Kind.SOURCE or any(isinstance(value, Proxy) and value.lazy for value in node.inputs):
+        return True
+    if _has_unsupported_wrapper(node):
+        return True
+    # The backward that a custom op registers is Python that nothing guards.
+    differentiated = bool(node.observed and node.observed.tracked and node.mode and node.mode.grad)
+    return differentiated and traits.has(node, Trait.CUSTOM)
+
+
+def _has_unsupported_wrapper(node: Node) -> bool:
+    """Return whether a node takes or gives a wrapper subclass that its plain tensors cannot stand in for."""
+    proxies = (value for value in (*node.inputs, *node.outputs) if isinstance(value, Proxy))
+    recipes = (member.wrapping for proxy in proxies for member in proxy.family if member.wrapping)
+    return any(recipe.differentiates_inside or not recipe.complete for recipe in recipes)
+
+
+def layout_follows_from_arguments(node: Node) -> bool:
+    """Return whether the results of a node that `must_stay_opaque` need no check of their layouts at run time."""
+    if node.op is checks.REBIND or (node.observed and node.observed.predictable):
+        return True
+    return node.op.fn is getattr and all(isinstance(value, Proxy) for value in values_in(node.args))
+
+
+def with_checked_body(function: Node, varying: Container[Value]) -> Node:
+    """Return the node of an opaque autograd.Function, with a check of each layout that its body takes to be constant.
+
+    The new checks replace those that the recording put in the body, which also cover layouts that are `varying`.
+    """
+    unchecked = [node for node in function.op.bodies[0].nodes if node.op is not checks.CHECK_LAYOUT]
+    return with_body(function, _with_layout_checks(unchecked, varying))
+
+
+def _with_layout_checks(nodes: list[Node], varying: Container[Value]) -> list[Node]:
+    """Return the nodes, each followed by a layout check for each of its results that is not `varying`."""
+    checked = []
+    for node in nodes:
+        if node.op.bodies:
+            node = with_body(node, _with_layout_checks(node.op.bodies[0].nodes, varying))
+        checked.append(node)
+        for out in node.outputs:
+            if isinstance(out, Proxy) and out not in varying:
+                checked.append(
+                    Node(checks.CHECK_LAYOUT, (out, out.dtype, *out.layout, out.name), location=node.location)
+                )
+    return checked
