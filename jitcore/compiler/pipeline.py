@@ -1,9 +1,16 @@
-"""The stages between a lowered fragment and the code that runs, in order."""
+"""The order of the passes between a lowered fragment and the code that runs.
+
+    forward:   lower ─► simplify ─► split ─► execute ─► link
+    backward:  differentiate (which simplifies) ─► join ─► execute ─► link
+
+To add a pass, add one line to `_op_passes` if it works on ATen ops or primitives, or to `_kernel_passes` if it works
+on fused kernels. Both lists run on the forward and on each backward.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -32,11 +39,15 @@ from jitcore.passes.user import supervised
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Each method but `lower` takes the stages of a trace so far, and returns them with its own appended."""
+    """The passes of one compilation.
+
+    A *stage* is a trace after one pass. A method that takes `stages` runs its passes on the last of them, and returns a
+    new list with the further stages appended.
+    """
 
     executors: Selection
     user_passes: tuple[Pass, ...]
-    fusing: bool
+    fusing: bool  # whether an executor makes kernels for any of the trace's devices
     marks: Marks = field(default_factory=Marks)
 
     def lower(self, source: Trace) -> list[lowering.Fragment | Node]:
@@ -47,61 +58,88 @@ class Pipeline:
         self.marks.report(parts, self.executors)
         return parts
 
+    def _op_passes(self) -> list[Pass]:
+        """Return the passes that run before it is decided what the forward saves."""
+        executors = self.executors
+        passes: list[Pass] = []
+        if executors.has_claims:
+            passes.append(partial(claim_calls, call_for=self.marks.call_for))
+        passes.extend(map(supervised, self.user_passes))
+        if executors.has_claims:
+            passes.append(partial(claim_ops, offer=partial(offer, executors=executors)))
+        if self.fusing:
+            passes.append(dead_code)
+            passes.append(partial(decompose, machines=executors.fused_for, fast_random=executors.fast_random))
+            passes.append(overwrites)
+            if executors.fast_random and executors.cuda_graphs:
+                passes.append(device_seeds)
+        passes.append(common_subexpressions)
+        passes.append(dead_code)
+        return passes
+
+    def _kernel_passes(self, is_backward: bool, doubtful_inputs: Collection[Proxy]) -> list[Pass]:
+        """Return the passes that run after it is decided what the forward saves."""
+        executors = self.executors
+        passes: list[Pass] = []
+        if self.fusing:
+            passes.append(partial(fuse, machines=executors.machine))
+            passes.append(reuse_buffers)
+            passes.append(partial(place_products, allocators=executors.allocator))
+        passes.append(partial(conform_layouts, outputs=not is_backward, doubtful_inputs=doubtful_inputs))
+        if executors.cuda_graphs:
+            passes.append(capture)
+        if is_backward:  # the forward's values are freed once its fragments have been spliced together
+            passes.append(free_dead_values)
+        return passes
+
     def simplify(self, stages: list[Trace]) -> list[Trace]:
-        by_users: list[Pass] = [*map(supervised, self.user_passes)]
-        if self.executors.has_claims:
-            calls, ops = (
-                partial(claim_calls, call_for=self.marks.call_for),
-                partial(claim_ops, offer=partial(offer, executors=self.executors)),
-            )
-            by_users = [calls, *by_users, ops]
-        to_primitives: list[Pass] = [
-            dead_code,
-            partial(decompose, machines=self.executors.fused_for, fast_random=self.executors.fast_random),
-            overwrites,
-        ]
-        if self.executors.fast_random and self.executors.cuda_graphs:
-            to_primitives.append(device_seeds)
-        return _run(stages, *by_users, *to_primitives * self.fusing, common_subexpressions, dead_code)
+        """Hand ops to the executors that claim them, run the user's passes, and rewrite ATen ops as primitives."""
+        return _run(stages, self._op_passes())
 
     def differentiate(self, derivative: Derivative, residuals: Renaming) -> list[Trace]:
-        """The backward's first stages, reading the residuals under the names that the forward's passes gave them."""
+        """Return the stages of a backward up to the end of `simplify`.
+
+        `residuals` maps the forward values that the backward reads to what they became in the forward's passes.
+        """
         lowered = derivative.trace
         renaming = Renaming((value, residuals(value)) for value in derivative.residuals)
         renamed = lowered.derive("lower", [renaming.node(node) for node in lowered.nodes], renaming)
         return self.simplify([replace(renamed, inputs=tuple(dict.fromkeys(renaming(lowered.inputs))))])
 
     def split(self, stages: list[Trace], backward: Trace | None, volatile: Collection[Storage]) -> list[Trace]:
-        def choose(forward: Trace) -> Trace:
+        """Partition a forward: decide what it saves, and so what `backward` has to recompute.
+
+        `volatile` are the storages that may be overwritten before the backward runs.
+        """
+
+        def choose_saved(forward: Trace) -> Trace:
             if backward is None:
                 return replace(forward, stage="cut")
             filled = materialised(replace(forward, saved=()), self.executors.machine)
             return replace(dead_code(partition(forward, backward, filled, volatile)), stage="cut")
 
-        return _run(stages, choose)
+        return _run(stages, [choose_saved])
 
     def join(
         self, stages: list[Trace], forward: Trace, saved: Collection[Proxy], cotangents: tuple[Proxy, ...]
     ) -> list[Trace] | None:
-        """Start the backward from what was saved. None if it needs more."""
+        """Make a backward recompute, from the `saved` values of `forward`, the others that it reads.
+
+        Return None if the saved values do not suffice.
+        """
         backward = recompute(stages[-1], forward, saved, cotangents)
-        return None if backward is None else _run(stages, lambda _: backward)
+        return None if backward is None else _run(stages, [lambda _: backward])
 
     def execute(self, stages: list[Trace], doubtful_inputs: Collection[Proxy] = ()) -> list[Trace]:
-        is_backward = stages[-1].boxed
-        fusion = partial(fuse, machines=self.executors.machine)
-        products = partial(place_products, allocators=self.executors.allocator)
-        to_kernels: list[Pass] = [fusion, reuse_buffers, products] if self.fusing else []
-        to_graph = [capture] if self.executors.cuda_graphs else []
-        conform = partial(conform_layouts, outputs=not is_backward, doubtful_inputs=doubtful_inputs)
-        # The forward's values are freed once its fragments are spliced together.
-        return _run(stages, *to_kernels, conform, *to_graph, *[free_dead_values] * is_backward)
+        """Fuse a trace and make it ready to link. `doubtful_inputs` are the inputs whose layouts are unchecked."""
+        return _run(stages, self._kernel_passes(is_backward=stages[-1].boxed, doubtful_inputs=doubtful_inputs))
 
 
-def _run(stages: list[Trace], *passes: Callable[[Trace], Trace]) -> list[Trace]:
+def _run(stages: list[Trace], passes: list[Pass]) -> list[Trace]:
+    """Return `stages` followed by the result of each pass in turn, which is verified if JITCORE_VERIFY is set."""
     stages = list(stages)
-    for step in passes:
-        stages.append(step(stages[-1]))
+    for run_pass in passes:
+        stages.append(run_pass(stages[-1]))
         if os.environ.get("JITCORE_VERIFY"):
             verify(stages[-1], stages[-2])
     return stages
