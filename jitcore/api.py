@@ -1,4 +1,4 @@
-"""The public functions."""
+"""The public functions, which check their arguments and leave the work to `runtime` and `inspection`."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from jitcore.executors.registry import validate
 from jitcore.frontend.lookasides import registry
 from jitcore.inspection import owners, planning
 from jitcore.inspection.explanation import explanation
-from jitcore.inspection.report import Report
-from jitcore.inspection.report import build as build_report
+from jitcore.inspection.plans import Plan
+from jitcore.inspection.report import Report, build_report
 from jitcore.ir.trace import Pass, Trace
 from jitcore.options import Options
 from jitcore.runtime.cache import CacheInfo
@@ -41,13 +41,20 @@ def jit(
     passes: Sequence[Pass] = (),
     **unknown: Any,
 ) -> Any:
-    """Compile a function, method or module. Also a decorator, as `@jit` or `@jit(...)`.
+    """Compile a function, a method or a module. This also works as a decorator, written `@jit` or `@jit(...)`.
 
     The first call runs as in eager and is recorded; later calls that pass its guards run compiled code.
     For a module, the result is a new module that shares the original's state. See docs/api.md for the options.
     """
-    given = {"executors": executors, "strict": strict, "dynamic": dynamic, "fast_random": fast_random}
-    options = option_parser.parse({**given, "cuda_graphs": cuda_graphs, "passes": passes, **unknown}, validate)
+    known = {
+        "executors": executors,
+        "strict": strict,
+        "dynamic": dynamic,
+        "fast_random": fast_random,
+        "cuda_graphs": cuda_graphs,
+        "passes": passes,
+    }
+    options = option_parser.parse(known | unknown, validate)
     return partial(_jit, options=options) if fn_or_module is _NOTHING else _jit(fn_or_module, options)
 
 
@@ -60,9 +67,9 @@ def _jit(target: Any, options: Options) -> Any:
 
 
 def lookaside(function: Callable[..., Any]) -> Callable[[F], F]:
-    """A decorator. From now on, jitted code that calls `function` records the decorated function in its place.
+    """Return a decorator that makes jitted code record the decorated function wherever it calls `function`.
 
-    Inside the replacement, `function` is itself again. Eager code is not affected. See docs/extending.md.
+    The replacement itself can still call the real `function`. Eager code is not affected. See docs/extending.md.
     """
     if not callable(function):
         raise TypeError(f"lookaside takes the function to replace, as in @lookaside(function), not {function!r:.80}")
@@ -78,33 +85,37 @@ def lookaside(function: Callable[..., Any]) -> Callable[[F], F]:
     return register
 
 
-def _last(f: Any) -> Compilation | None:
+def _last_compilation(f: Any) -> Compilation | None:
+    """Return the compilation of the last call of `f`, or None if there was no call or it ran in eager."""
     return next((cache.last for cache in reversed(owners.caches(f))), None)
 
 
 def last_traces(f: Any) -> list[Trace]:
-    """Every stage of the last call, from the source trace to the one that runs. Empty if it ran in eager."""
-    return list(last.forward_traces) if (last := _last(f)) else []
+    """Return each stage of the last call of `f`, from the source trace to the one that runs, or [] if it was eager."""
+    return list(last.forward_traces) if (last := _last_compilation(f)) else []
 
 
 def last_backward_traces(f: Any) -> list[Trace]:
-    """Every stage of the last call's backward. Empty if it has none."""
-    return last.backward_traces() if (last := _last(f)) else []
+    """Return each stage of the backward of the last call of `f`, or [] if that call has no compiled backward."""
+    return last.backward_traces() if (last := _last_compilation(f)) else []
 
 
 def cache_info(f: Any) -> CacheInfo:
-    """How many calls ran compiled code, were recorded, and ran in eager. A call that raised counts as none."""
+    """Count the calls of `f` that ran compiled code, were recorded, and ran in eager. One that raised is left out."""
     caches = owners.caches(f)
     return CacheInfo(*(sum(getattr(cache, count) for cache in caches) for count in CacheInfo._fields))
 
 
 def explain(f: Any) -> str:
-    """Why each call was recorded or ran in eager, what the last call fused, and what stopped a fusion."""
+    """Return a text on why calls of `f` were recorded or ran in eager, what the last fused, and what did not fuse."""
     return explanation(owners.caches(f))
 
 
 def report(f: Any, path: str | os.PathLike[str] | None = None) -> Report:
-    """An HTML page on the last call, with the source beside each stage. A notebook shows it, and `path` gets a copy."""
+    """Return an HTML page on the last call of `f`, with the program's source beside each stage of the trace.
+
+    A notebook displays the result. If `path` is given, the page is also written to that file.
+    """
     name = next((cache.name for cache in reversed(owners.caches(f))), "")
     page = build_report(name, explain(f), last_traces(f), last_backward_traces(f))
     if path is not None:
@@ -112,14 +123,14 @@ def report(f: Any, path: str | os.PathLike[str] | None = None) -> Report:
     return page
 
 
-def plan(f: Any, /, *args: Any, **kwargs: Any) -> planning.Plan:
+def plan(f: Any, /, *args: Any, **kwargs: Any) -> Plan:
     """Compile a call without launching its kernels, and list the launches of its forward and backward.
 
     Tensors, Python state and the random number generators are left as they were. Arguments may be meta or fake tensors.
     `device` names the GPU to plan for: "A100", "H100" (the default), "B200", "L4" or "RTX 4090". If `f` has a parameter
-    of that name, `f` gets it.
+    called `device`, the keyword is passed to `f` instead.
     """
-    jitted = owners.jitted(f) or owners.jitted(jit(f))
+    jitted = owners.jitted_function(f) or owners.jitted_function(jit(f))
     assert jitted
     receiver = (f.__self__,) if isinstance(f, types.MethodType) and f.__func__ is jitted else ()
     machine = planning.take_device(jitted._fn, kwargs)

@@ -1,4 +1,4 @@
-"""Binds the kernels and CUDA graphs of traces to what runs them."""
+"""The link step: binds a trace's kernels and CUDA graphs to the objects that run them, and makes its function."""
 
 from __future__ import annotations
 
@@ -14,44 +14,50 @@ from jitcore.ir.trace import Kind, Node, Op, Trace
 from jitcore.kernel.description import Kernel
 from jitcore.kernel.graph import Graph
 
-# Makes what runs a CUDA graph, from its description and the function for its body.
+# Takes the description of a CUDA graph and the linked function for its body, and returns the callable that runs it.
 GraphFactory = Callable[[Graph, Callable[..., Any]], Callable[..., Any]]
 
 
 class Linked(NamedTuple):
+    """The function that runs a trace."""
+
     function: Callable[..., Any]
-    nodes_by_line: dict[int, Node]  # to say which op raised
+    nodes_by_line: dict[int, Node]  # for each line of the function's source, to tell which op raised
 
 
 class Linker:
-    """Links the forward and the backwards of one compilation, which share its launchers."""
+    """Links the forward and backward traces of one compilation, so that they share their launchers."""
 
     def __init__(self, executors: Selection, run_graph: GraphFactory) -> None:
         self._executors, self._run_graph = executors, run_graph
         self._launchers: dict[Any, Launcher] = {}
 
-    def _is_ours(self, kernel: Kernel) -> bool:
+    def _only_built_in(self, kernel: Kernel) -> bool:
+        """Return whether no executor of the user's would be offered this kernel."""
         return all(executor in EXECUTORS.values() for executor in self._executors.chain(kernel.device))
 
     def launcher(self, kernel: Kernel) -> Launcher:
         """Return a kernel's launcher. Equal kernels share one, unless a user's executor has to be offered each."""
-        key = (kernel.signature, *map(id, kernel.region.symbols)) if self._is_ours(kernel) else kernel.region.name
+        region = kernel.region
+        key = (kernel.signature, *map(id, region.symbols)) if self._only_built_in(kernel) else region.name
         if key not in self._launchers:
             self._launchers.setdefault(key, Launcher(kernel, self._executors.chain(kernel.device)))
         return self._launchers[key]
 
     def source(self, kernel: Kernel) -> str:
+        """Return the source code that a kernel's current executor has generated for it."""
         return self.launcher(kernel).program.source
 
     def _target(self, op: Op) -> Target:
+        """Return what linked code calls for a kernel or a CUDA graph."""
         if op.kind is Kind.GRAPH:
             return Target(self._run_graph(op.description, self.link(op.description.body).function))
         launcher = self.launcher(op.description)
-        # A user's `translate` is not called before the first launch.
+        # Linking a launcher translates its kernel, and a user's `translate` must not run before the first launch.
         return Target(launcher, launcher.link() if launcher.executors[0] in EXECUTORS.values() else None)
 
-    def link(self, trace: Trace, *, revocable: int = 0) -> Linked:
-        """Return the function for a trace. An error in one of its first `revocable` nodes arrives as a Revocable."""
+    def link(self, trace: Trace, *, recoverable: int = 0) -> Linked:
+        """Return the function for a trace. It wraps errors of the first `recoverable` nodes in a RecoverableError."""
         targets = {node.op: self._target(node.op) for node in trace.nodes if node.op.description}
-        printer = LinkedPrinter(targets, revocable)
+        printer = LinkedPrinter(targets, recoverable)
         return Linked(codegen.to_function(trace, printer), printer.nodes_by_line)

@@ -1,9 +1,9 @@
-"""Lets a kernel store a result in a small temporary that has died, which saves the host an allocation and a free."""
+"""Lets a kernel store a result in a small, dead temporary, which saves the host an allocation and a free."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 
 from jitcore.ir import layout, traits
@@ -11,8 +11,8 @@ from jitcore.ir.trace import Kind, Node, Trace, symbols_in
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Storage, storages_of
 
-# A dead tensor is kept until it is needed again. For a larger one, the memory matters more than the host's time.
-_MOST_BYTES = 1 << 18
+# A dead tensor is held until it is reused. Above this size, its memory matters more than the host's time.
+_MAX_BYTES = 1 << 18
 
 
 def _is_plain(node: Node) -> bool:
@@ -21,56 +21,73 @@ def _is_plain(node: Node) -> bool:
 
 
 def _temporaries(trace: Trace) -> dict[Storage, int]:
-    """Return the size in bytes of each small storage that a kernel or a matmul makes, and only plain nodes see."""
-    found, hidden = {}, storages_of(trace.results)
+    """Return the size in bytes of each small storage that a kernel or a matmul makes, and that does not escape.
+
+    A storage escapes if the trace returns it, or if a node that is not plain reads it.
+    """
+    found: dict[Storage, int] = {}
+    escaping = storages_of(trace.results)
     for node in trace.nodes:
         if not _is_plain(node):
-            hidden |= storages_of(node.inputs)
+            escaping |= storages_of(node.inputs)
         elif node.op.kind is Kind.KERNEL or traits.has(node, Trait.MATMUL):
             fixed = (out for out in node.outputs if not symbols_in((), [out]))
-            found |= {out.storage: out.nbytes for out in fixed if 0 < out.nbytes <= _MOST_BYTES}
-        if node.op.kind is Kind.KERNEL:  # such an input lives on as one of the kernel's results
-            hidden |= storages_of(node.op.description.reuse.values())
-    return {storage: size for storage, size in found.items() if storage not in hidden}
+            found |= {out.storage: out.nbytes for out in fixed if 0 < out.nbytes <= _MAX_BYTES}
+        if node.op.kind is Kind.KERNEL:  # an input that the kernel overwrites lives on as one of its results
+            escaping |= storages_of(node.op.description.reuse.values())
+    return {storage: size for storage, size in found.items() if storage not in escaping}
 
 
-def _kind(proxy: Proxy, node: Node) -> Hashable:
+def _reuse_key(proxy: Proxy, node: Node) -> Hashable:
+    """Return a key that is equal for two values if one can take the place of the other."""
     return proxy.dtype, proxy.device, proxy.layout, node.mode
 
 
-def recycle(
-    trace: Trace, allocates: Callable[[Node], bool], reshapes: Mapping[Proxy, Node]
-) -> tuple[Trace, dict[Proxy, Proxy]]:
-    """Return the trace with some values freed later, and for some results the dead value whose memory they take.
+def _fills_storage(value: Proxy, nbytes: int) -> bool:
+    """Return whether a value has fixed sizes and covers all `nbytes` of its storage exactly once."""
+    is_fixed = not symbols_in((), [value]) and value.offset == 0
+    return is_fixed and value.nbytes == nbytes and layout.is_dense(*value.layout)
 
-    `allocates` says whether linked code allocates a node's results itself. It gives those among `reshapes` the layout
-    of their only view.
-    """
+
+def _find_donors(trace: Trace, allocates: Callable[[Node], bool], reshapes: Mapping[Proxy, Node]) -> dict[Proxy, Proxy]:
+    """Return, for each result that can take the memory of a dead value, that value."""
     temporaries = _temporaries(trace)
     last_use = {storage: node for node in trace.nodes for storage in storages_of(node.inputs)}
+
+    def dying_in(node: Node) -> Iterable[Proxy]:
+        """Return one value that could be a donor for each temporary whose last use is `node`."""
+        freed = (v for v in node.inputs if v.storage in temporaries and last_use[v.storage] is node and v in node.frees)
+        return {v.storage: v for v in freed if v not in reshapes and _fills_storage(v, temporaries[v.storage])}.values()
+
     dead: dict[Hashable, list[Proxy]] = defaultdict(list)
     donors: dict[Proxy, Proxy] = {}
-
-    def is_whole(value: Proxy) -> bool:
-        is_fixed = not symbols_in((), [value]) and value.offset == 0
-        return is_fixed and temporaries[value.storage] == value.nbytes and layout.is_dense(*value.layout)
-
     for node in trace.nodes:
         if not _is_plain(node):  # it may switch the stream
             dead.clear()
             continue
         for out in node.outputs if allocates(node) else ():
-            spare = dead[_kind(reshapes[out].result if out in reshapes else out, node)]
+            spare = dead[_reuse_key(reshapes[out].result if out in reshapes else out, node)]
             if spare and out.storage in temporaries and out not in node.op.description.reuse:
                 donors[out] = spare.pop()
-        dying = (v for v in node.inputs if v.storage in temporaries and last_use[v.storage] is node and v in node.frees)
-        for value in {value.storage: value for value in dying if value not in reshapes and is_whole(value)}.values():
-            dead[_kind(value, node)].append(value)
+        for value in dying_in(node):
+            dead[_reuse_key(value, node)].append(value)
+    return donors
 
-    kept = set(donors.values())
+
+def recycle(
+    trace: Trace, allocates: Callable[[Node], bool], reshapes: Mapping[Proxy, Node]
+) -> tuple[Trace, dict[Proxy, Proxy]]:
+    """Choose *donors*: dead values whose memory a later result takes.
+
+    Return the trace with each donor freed only after it has been reused, and the donor of each result that has one.
+    `allocates` says whether linked code allocates a node's results itself. Linked code gives a result that is among
+    `reshapes` the layout of its only view.
+    """
+    donors = _find_donors(trace, allocates, reshapes)
+    held = set(donors.values())
 
     def with_later_frees(node: Node) -> Node:
-        frees = (*(v for v in node.frees if v not in kept), *(donors[out] for out in node.outputs if out in donors))
+        frees = (*(v for v in node.frees if v not in held), *(donors[out] for out in node.outputs if out in donors))
         return node if frees == node.frees else replace(node, frees=frees)
 
     return replace(trace, nodes=[*map(with_later_frees, trace.nodes)]), donors

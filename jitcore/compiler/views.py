@@ -12,17 +12,18 @@ from jitcore.ir.trace import Kind, Node, Trace, symbols_in
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Value
 
-_MOST_ADDRESSES = 4
+_MAX_ADDRESSES = 4
 
 
 class KeptViews(dict[int, Tensor]):
     """One view of an input, such as a transposed weight, for each of the first few addresses that the input has had.
 
-    These own no memory, so they keep nothing alive. Each is used only while the input is at that address again.
+    The views own no memory, so they keep nothing alive. Each is used only while the input is at that address again.
     """
 
     def keep(self, base: Tensor, view: Tensor) -> Tensor:
-        if len(self) < _MOST_ADDRESSES and view.untyped_storage().data_ptr():
+        """Remember `view` under the address of `base` if there is room, and return it."""
+        if len(self) < _MAX_ADDRESSES and view.untyped_storage().data_ptr():
             self[base.data_ptr()] = unowned_alias(view, layout.span(tuple(view.shape), view.stride()))
         return view
 
@@ -46,9 +47,12 @@ def sole_reshapes(trace: Trace) -> dict[Proxy, Node]:
     return {node.args[0]: node for node in views if users[node.args[0]] == [node] and covers(node.result, node.args[0])}
 
 
-def factor_views(trace: Trace) -> set[Node]:
-    """Return the nodes that make a view of an input, with fixed sizes, for matrix products alone."""
-    # A backward takes its inputs in a list, and may free one as soon as it has a view of it.
+def matmul_operand_views(trace: Trace) -> set[Node]:
+    """Return the nodes that make a view of an input, with fixed sizes, that only matrix products use.
+
+    Such a view can be kept between calls, since a matrix product keeps no reference to its operands.
+    """
+    # A backward may free an input as soon as it has a view of it, so there the view has to own its memory.
     inputs, users = set(() if trace.boxed else trace.inputs), _users(trace)
     views = (node for node in trace.nodes if node.op.kind is Kind.VIEW and node.args[0] in inputs)
     return {

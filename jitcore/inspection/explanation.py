@@ -1,4 +1,4 @@
-"""`explain`: why calls were recorded or ran in eager, what fused, and what stopped a fusion."""
+"""Writes the text of `explain`: why calls were recorded or ran in eager, what fused, and what stopped a fusion."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.traits import Trait
 from jitcore.runtime.cache import Cache, is_disabled
 
-_MOST_ROWS = 30
+_MAX_ROWS = 30
+# Why each kind of check ends a fusion.
 _CHECKS = {
     checks.check: "Python takes a value, so the trace checks it",
     checks.assume: "a size that depends on values is checked",
@@ -22,7 +23,7 @@ _CHECKS = {
 
 
 class Text(str):
-    """Shows as itself at a prompt."""
+    """A string that an interactive prompt shows without quotes or escapes."""
 
     __slots__ = ()
 
@@ -30,13 +31,14 @@ class Text(str):
         return self
 
 
-def steps(trace: Trace) -> Iterator[Node]:
-    """The nodes that run, with those of CUDA graphs and of sibling traces."""
+def executed_nodes(trace: Trace) -> Iterator[Node]:
+    """Yield the nodes of a trace and of its siblings, with each CUDA graph replaced by the nodes of its body."""
     for node in (node for each in (trace, *trace.siblings) for node in each.nodes):
         yield from node.op.bodies[0].nodes if node.op.kind is Kind.GRAPH else [node]
 
 
-def _fused(node: Node, linker: Linker) -> str | None:
+def _describe_fusion(node: Node, linker: Linker) -> str | None:
+    """Return which executor runs a kernel or a claimed op, and what it covers. Return None for any other node."""
     if isinstance(node.op.fn, Claimed):
         return f"{node.op.fn.site.label} runs in {node.op.fn.executor}"
     if node.op.kind is not Kind.KERNEL:
@@ -47,7 +49,8 @@ def _fused(node: Node, linker: Linker) -> str | None:
     return f"{launcher.kernel.name} ({launcher.executors[0].name}): {ops}"
 
 
-def _obstacle(node: Node) -> str | None:
+def _describe_barrier(node: Node) -> str | None:
+    """Return why a node was not fused with its neighbours, or None if that is of no interest."""
     name = node.op.name
     if node.op.kind is Kind.KERNEL:
         return node.note and f"{re.sub(r'_[0-9]+$', '', name)} {node.note}"
@@ -59,30 +62,36 @@ def _obstacle(node: Node) -> str | None:
         return None
     if traits.has(node, Trait.CUSTOM):
         return f"{name} is a custom op or a collective"
-    if node.op.random and not traits.has(node, Trait.LIBRARY_CALL):
-        return f"{name} draws eager's random numbers (see fast_random)"
     if traits.has(node, Trait.LIBRARY_CALL):
         return f"{name} is a library call"
+    if node.op.random:
+        return f"{name} draws eager's random numbers (see fast_random)"
     return f"{name} has no fused form for these arguments"
 
 
 def _section(title: str, rows: Iterable[tuple[str | None, Node]]) -> Iterator[str]:
-    """Repeated layers give the same rows, which are counted."""
+    """Yield a title and the rows that have a text. Equal rows, as repeated layers give, are shown once with a count."""
     counts = Counter(f"{text} (at {node.location})" if node.location else text for text, node in rows if text)
-    if counts:
-        yield f"{title}:"
-        yield from (f"  {text}" + f" x{count}" * (count > 1) for text, count in list(counts.items())[:_MOST_ROWS])
-        yield from [f"  and {len(counts) - _MOST_ROWS} more"] * (len(counts) > _MOST_ROWS)
+    if not counts:
+        return
+    yield f"{title}:"
+    for text, count in list(counts.items())[:_MAX_ROWS]:
+        yield f"  {text} x{count}" if count > 1 else f"  {text}"
+    if len(counts) > _MAX_ROWS:
+        yield f"  and {len(counts) - _MAX_ROWS} more"
 
 
-def _fusion(cache: Cache) -> Iterator[str]:
+def _fusion_lines(cache: Cache) -> Iterator[str]:
+    """Yield the lines on what was and was not fused in a cache's last call."""
     if (last := cache.last) is None:
         return
     for side, traces in (("forward", [last.executed]), ("backward", last.backward_traces()[-1:])):
-        nodes = [node for trace in traces for node in steps(trace)]
-        yield from _section(f"fused in the last call's {side}", ((_fused(node, last.linker), node) for node in nodes))
+        nodes = [node for trace in traces for node in executed_nodes(trace)]
+        fusions = ((_describe_fusion(node, last.linker), node) for node in nodes)
+        yield from _section(f"fused in the last call's {side}", fusions)
         if last.fusing:
-            yield from _section(f"what stopped a fusion in the {side}", ((_obstacle(node), node) for node in nodes))
+            barriers = ((_describe_barrier(node), node) for node in nodes)
+            yield from _section(f"what stopped a fusion in the {side}", barriers)
     if last.captured_unfused:
         yield "it was captured in a CUDA graph with eager's ops: its kernels were not yet checked, or had fast_random"
     if not last.fusing:
@@ -90,8 +99,9 @@ def _fusion(cache: Cache) -> Iterator[str]:
 
 
 def explanation(caches: list[Cache]) -> Text:
-    lines = ["JITCORE_DISABLE is set, so calls run in eager"] * is_disabled()
+    """Return the text of `explain` for the caches of one jitted or compiled object."""
+    lines = ["JITCORE_DISABLE is set, so calls run in eager"] if is_disabled() else []
     for cache in caches:
         lines.append(f"{cache.name}: {cache.hits} hits, {cache.misses} misses, {cache.fallbacks} fallbacks")
-        lines += (*(f"  {event}" for event in cache.history), *_fusion(cache))
+        lines += (*(f"  {event}" for event in cache.events), *_fusion_lines(cache))
     return Text("\n".join(lines) or "no graph has reached the jitcore backend")

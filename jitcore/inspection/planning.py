@@ -1,22 +1,22 @@
-"""`plan`: what a call would launch, and how many bytes it would move."""
+"""Makes the result of `plan`: records and compiles a call, and lists what it would launch."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from jitcore import _torch
 from jitcore.compiler import Linker
+from jitcore.compiler.compilation import Compilation
 from jitcore.errors import TraceError
 from jitcore.executors.custom.claimed import Claimed
-from jitcore.executors.protocol import Program
 from jitcore.executors.selection import Selection
 from jitcore.frontend import Recorder, ShapeProfile, Stopped
+from jitcore.inspection.plans import Plan, Step
 from jitcore.interpreter import exceptions
 from jitcore.ir import prims, traits
 from jitcore.ir.trace import Kind, Node, Trace, is_view
@@ -29,84 +29,31 @@ from jitcore.runtime.cache import Cache
 from jitcore.runtime.compiling import compile_trace
 from jitcore.runtime.rollback.dry_run import DryRun
 
-_UNITS = ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB"))
+
+def _tensors(values: Iterable[Any]) -> list[Proxy]:
+    return [value for value in values if isinstance(value, Proxy)]
 
 
-@dataclass(frozen=True)
-class Step:
-    """One launch or library call. Its byte counts are of distinct bytes."""
-
-    executor: str
-    name: str
-    bytes_read: int
-    bytes_written: int
-    bytes_reread: int = 0
-    programs: int = 0
-    source: str = field(default="", repr=False)
-    _program: Program | None = field(default=None, repr=False, compare=False)
-    _capability: int = field(default=90, repr=False, compare=False)
-
-    def build(self, capability: int | None = None) -> Any:
-        """Return Triton's CompiledKernel, or nvFuser's FusionDefinition. It needs no GPU.
-
-        `capability` is a GPU architecture, such as 90, and by default that of the plan's device.
-        """
-        if self._program is None:
-            raise TypeError(f"{self.name} is a library call, which has no kernel to build")
-        return self._program.build(capability or self._capability)
+def _launches(node: Node) -> bool:
+    """Return whether a node other than a fused kernel does any work on the elements of a tensor."""
+    if node.op.kind is Kind.OPAQUE and not (node.observed and _tensors((*node.inputs, *node.outputs))):
+        return False  # it is a check, or other bookkeeping
+    if node.op is prims.SEED or node.op.name == MARKER or traits.has(node, Trait.ALLOCATES_ONLY):
+        return False
+    return bool(node.writes) or not is_view(node)
 
 
-def _size(count: int) -> str:
-    unit, name = next((pair for pair in _UNITS if count >= pair[0]), (1, "B"))
-    return f"{count / unit:.{int(unit > 1)}f} {name}"
-
-
-def _table(rows: list[tuple[str, ...]], left: int) -> list[str]:
-    """The first `left` columns are text, and the others numbers."""
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    cells = ((c.ljust(w) if n < left else c.rjust(w) for n, (c, w) in enumerate(zip(row, widths))) for row in rows)
-    return ["  ".join(row).rstrip() for row in cells]
-
-
-@dataclass(frozen=True, repr=False)
-class Plan:
-    forward: list[Step]
-    backward: list[Step]
-    saved_bytes: int  # of the tensors that the backward reads
-    eager: Plan | None = None  # the same call without jit
-
-    def _totals(self) -> list[str]:
-        steps = (*self.forward, *self.backward)
-        return [str(len(steps)), _size(sum(s.bytes_read + s.bytes_written for s in steps)), _size(self.saved_bytes)]
-
-    def __repr__(self) -> str:
-        rows: list[tuple[str, ...]] = [("", "executor", "name", "read", "written")]
-        for side, steps in (("forward", self.forward), ("backward", self.backward)):
-            rows += [(side, s.executor, s.name, _size(s.bytes_read), _size(s.bytes_written)) for s in steps]
-        totals = [("", "launches", "bytes moved", "saved for backward"), ("jitcore", *self._totals())]
-        totals += [("eager", *self.eager._totals())] if self.eager else []
-        return "\n".join([*_table(rows, 3), "", *_table(totals, 1)])
-
-
-def _library_step(node: Node) -> Step | None:
-    name = node.op.name
-    made = [out for out in node.outputs if isinstance(out, Proxy)]
-    reads = [value for value in node.inputs if isinstance(value, Proxy)]
-    bookkeeping = node.op.kind is Kind.OPAQUE and not (node.observed and (made or reads))
-    if (
-        bookkeeping
-        or node.op is prims.SEED
-        or name == MARKER
-        or traits.has(node, Trait.ALLOCATES_ONLY)
-        or (is_view(node) and not node.writes)
-    ):
-        return None
-    reads = reads[1:] if traits.has(node, Trait.IGNORES_VALUES) else reads
+def _library_step(node: Node) -> Step:
+    """Return the step for a torch op or a claimed op, which is taken to touch each of its tensors once."""
+    read, written = _tensors(node.inputs), _tensors((*node.outputs, *node.writes))
+    if traits.has(node, Trait.IGNORES_VALUES):
+        read = read[1:]
     executor = node.op.fn.executor if isinstance(node.op.fn, Claimed) else "torch"
-    return Step(executor, name, sum(t.nbytes for t in reads), sum(t.nbytes for t in (*made, *node.writes)))
+    return Step(executor, node.op.name, sum(t.nbytes for t in read), sum(t.nbytes for t in written))
 
 
 def _steps(trace: Trace, linker: Linker) -> Iterator[Step]:
+    """Yield a step for each node of a trace that launches something."""
     for node in trace.nodes:
         if node.op.kind is Kind.KERNEL:
             launcher = linker.launcher(kernel := node.op.description)
@@ -122,11 +69,12 @@ def _steps(trace: Trace, linker: Linker) -> Iterator[Step]:
                 program,
                 kernel.machine.capability,
             )
-        elif step := _library_step(node):
-            yield step
+        elif _launches(node):
+            yield _library_step(node)
 
 
 def _record(fn: Any, cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+    """Return the source trace of a call, and undo all that the call changed."""
     tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     tensors += fn.parameters() if isinstance(fn, torch.nn.Module) else []
     name, recorder = cache.name, Recorder(dry=True, profile=ShapeProfile(cache.options.dynamic))
@@ -148,6 +96,7 @@ def _record(fn: Any, cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def plan(fn: Any, cache: Cache, machine: Machine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
+    """Return the plan of a call on `machine`. `cache` supplies the name and the options, and is not changed."""
     source = _record(fn, cache, args, kwargs)
     tracked = {p.device.type for node in source.nodes if node.observed for p in node.observed.tracked_results}
     if "cuda" in tracked and not torch.cuda.is_available():
@@ -158,26 +107,30 @@ def plan(fn: Any, cache: Cache, machine: Machine, args: tuple[Any, ...], kwargs:
         compilation = compile_trace(source, Selection(cache.options, planned_for=machine), cache.options.passes)
         backwards = [fragment.natural.stages[-1] for fragment in reversed(compilation.fragments) if fragment.natural]
         lowered = compilation.forward_traces[1]
+    saved = [proxy for fragment in compilation.fragments for proxy in fragment.saved]
+    return _plan_of(compilation.linker, compilation.executed, backwards, saved, _eager_plan(compilation, lowered))
+
+
+def _eager_plan(compilation: Compilation, lowered: Trace) -> Plan:
+    """Return the plan of the ATen ops that eager would run, which are those of the traces before any pass."""
     fragments = compilation.fragments
-    derivatives = [fragment.tape.derivative.trace for fragment in reversed(fragments) if fragment.tape]
-    linker, saved_by_eager = (
-        compilation.linker,
-        [proxy for fragment in fragments for proxy in fragment.fragment.forward.saved],
-    )
-    eager = _plan_of(linker, lowered, derivatives, saved_by_eager, None)
-    return _plan_of(
-        linker, compilation.executed, backwards, [p for fragment in fragments for p in fragment.saved], eager
-    )
+    backwards = [compiled.tape.derivative.trace for compiled in reversed(fragments) if compiled.tape]
+    saved = [proxy for compiled in fragments for proxy in compiled.fragment.forward.saved]
+    return _plan_of(compilation.linker, lowered, backwards, saved, None)
 
 
 def _plan_of(linker: Linker, forward: Trace, backwards: list[Trace], saved: list[Proxy], eager: Plan | None) -> Plan:
+    # Of the saved views of one storage, only the largest counts.
     sizes = {proxy.storage: proxy.nbytes for proxy in sorted(saved, key=lambda proxy: proxy.nbytes)}
     backward = [step for trace in backwards for step in _steps(trace, linker)]
     return Plan([*_steps(forward, linker)], backward, sum(sizes.values()), eager)
 
 
 def take_device(fn: Any, kwargs: dict[str, Any]) -> Machine:
-    """Return the GPU that `device=` names, and remove that keyword. One that is meant for `fn` is left in place."""
+    """Return the GPU to plan for, and remove the keyword `device` from `kwargs` if it names that GPU.
+
+    A `device` that is meant for `fn` is left in place.
+    """
     if "device" not in kwargs:
         return machines.H100
     try:

@@ -1,1 +1,15 @@
-"""What happens on each call: the cache, its entries, the autograd node and the module wrapper."""
+"""Runs each call of a jitted function or module.
+
+A call enters with its arguments, and its result leaves. On a hit, a cache entry's guards pass and its compiled trace
+runs. On a miss, the call is recorded and compiled into a new entry, or it falls back to eager.
+
+Start reading at `cache.py`, which makes that choice, and go on to `entry.py`, which runs one entry. The other parts:
+
+- `function.py` and `module.py` define the objects that `jit` returns.
+- `compiling.py` calls the compiler, with the runtime's autograd node and CUDA graphs plugged in.
+- `reasons.py` tells the user why a call missed.
+- `rng.py` saves and restores random number generators.
+- `rollback/` undoes a run that failed half way.
+- `backward/` connects compiled code to autograd.
+- `graphs/` captures and replays CUDA graphs.
+"""

@@ -1,4 +1,4 @@
-"""Finds or records the entry for a call."""
+"""Finds the cache entry that serves a call, records a new one, or falls back to eager."""
 
 from __future__ import annotations
 
@@ -23,20 +23,21 @@ from jitcore.ir.verifier import InvalidTrace
 from jitcore.options import Options
 from jitcore.runtime import reasons
 from jitcore.runtime.compiling import compile_trace
-from jitcore.runtime.entry import Entry, Failure
+from jitcore.runtime.entry import Entry, Failure, Rejection
 from jitcore.runtime.rollback.collectives import CollectiveLog
 
 MAX_ENTRIES = 64
-Rejections = tuple[tuple[Entry, Any], ...]  # each entry that was tried, and why it did not serve
+Rejections = tuple[tuple[Entry, Rejection], ...]  # each entry that was tried, and why it did not serve the call
 log = logging.getLogger(__name__)
 
 
 def is_disabled() -> bool:
+    """Return whether the environment variable JITCORE_DISABLE forbids recording."""
     return os.environ.get("JITCORE_DISABLE", "0") not in ("", "0")
 
 
 class CacheInfo(NamedTuple):
-    """Calls that ran compiled code, that were recorded, and that ran in eager."""
+    """The numbers of calls that ran compiled code, that were recorded, and that ran in eager."""
 
     hits: int
     misses: int
@@ -44,38 +45,45 @@ class CacheInfo(NamedTuple):
 
 
 class Cache:
+    """The entries of one jitted function or module, and the statistics that `cache_info` and `explain` show."""
+
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options = name, options
-        self.entries: tuple[Entry, ...] = ()  # replaced whole, so that other threads can iterate over it
-        self.fallback_entries: tuple[Entry, ...] = ()
+        # The most recently used entry is first. The tuple is replaced whole, so that other threads can iterate over it.
+        self.entries: tuple[Entry, ...] = ()
+        self.fallback_entries: tuple[Entry, ...] = ()  # calls that pass their guards run in eager
         self.hits = self.misses = self.fallbacks = 0
-        self.last: Compilation | None = None
-        self.history: deque[str] = deque(maxlen=4 * MAX_ENTRIES)
+        self.last: Compilation | None = None  # that of the last call, or None if the call ran in eager
+        self.events: deque[str] = deque(maxlen=4 * MAX_ENTRIES)  # why calls were recorded or ran in eager
         self.sizes_seen = ShapeProfile(options.dynamic)
         self._executors = Selection(options)
-        self._hold_inputs = True
+        self._hold_inputs = True  # see `compile_trace`
         self._warned: set[FallbackReason] = set()
 
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return the result of `fn(*args, **kwargs)`, from the first entry whose guards and checks all pass.
+
+        The loop is the path of every hit. It is written out in one function because each Python call would add to it.
+        """
         rejections: Rejections = ()
-        collectives = None
+        collectives = None  # the log of the collectives that failed attempts have run
         for entry in self.entries:
             try:
                 found = entry.prologue(fn, args, kwargs)
-            except Exception:  # something that it reads is no longer there to read
+            except Exception:  # something that the guards read no longer exists
                 found = None
             if type(found) is not tuple:
                 rejections += ((entry, found),)
                 continue
             inputs, objects = found
-            if entry.direct and not collectives:
+            if entry.has_fast_path and not collectives:
                 try:
                     outputs = entry.run.function(*inputs)
                 except Exception as error:
-                    outputs = entry.run.failed(error)
+                    outputs = entry.run.recover(error)
             elif (outputs := entry.attempt(inputs, collectives)) is None:
                 fallback = FallbackReason("it checks values under saved-tensor hooks", None)
-                return self._in_eager(fallback, fn, args, kwargs, collectives)
+                return self._run_in_eager(fallback, fn, args, kwargs, collectives)
             if type(outputs) is Failure:
                 rejections += ((entry, outputs),)
                 collectives = outputs.collectives or collectives
@@ -86,17 +94,18 @@ class Cache:
             if rejections:
                 self.entries = (entry, *(other for other in self.entries if other is not entry))
             return result
+
         if is_disabled():
             return fn(*args, **kwargs)
         for entry in self.fallback_entries:
-            if entry.fallback and type(_admit(entry, fn, args, kwargs)) is tuple:
-                return self._in_eager(entry.fallback, fn, args, kwargs, collectives)
+            if entry.fallback and _guards_pass(entry, fn, args, kwargs):
+                return self._run_in_eager(entry.fallback, fn, args, kwargs, collectives)
         if len(self.entries) + len(self.fallback_entries) >= MAX_ENTRIES:
             limit = FallbackReason(f"it has been recorded {MAX_ENTRIES} times; explain() says why", None)
-            return self._in_eager(limit, fn, args, kwargs, collectives)
+            return self._run_in_eager(limit, fn, args, kwargs, collectives)
         return self._record(fn, args, kwargs, rejections, collectives)
 
-    def _in_eager(
+    def _run_in_eager(
         self,
         fallback: FallbackReason,
         fn: Any,
@@ -104,27 +113,29 @@ class Cache:
         kwargs: dict[str, Any],
         collectives: CollectiveLog | None,
     ) -> Any:
+        """Make the call without compiled code, or raise if the options are strict."""
         if self.options.strict:
-            raise self._error(fallback)
-        with collectives.rewound().while_behind() if collectives else nullcontext():
+            raise self._strict_error(fallback)
+        with collectives.rewind().replaying() if collectives else nullcontext():
             result = fn(*args, **kwargs)
-        self._fell_back(fallback)
+        self._report_fallback(fallback)
         return result
 
-    def _error(self, fallback: FallbackReason) -> TraceError:
+    def _strict_error(self, fallback: FallbackReason) -> TraceError:
         return TraceError(f"{self.name} cannot be compiled: {fallback}")
 
-    def _fell_back(self, fallback: FallbackReason) -> None:
+    def _report_fallback(self, fallback: FallbackReason) -> None:
+        """Count a call that ran in eager, and warn the first time that its reason comes up."""
         self.fallbacks += 1
         self.last = None
         if fallback not in self._warned:
             self._warned.add(fallback)
-            self.history.append(f"ran in eager: {fallback}")
+            self.events.append(f"ran in eager: {fallback}")
             log.info("%s", message := f"{self.name} runs in eager: {fallback}")
             if fallback.location:
                 warnings.warn_explicit(message, FallbackWarning, fallback.location.file, fallback.location.line)
             else:
-                warnings.warn(message, FallbackWarning, stacklevel=5)
+                warnings.warn(message, FallbackWarning, stacklevel=5)  # the caller of the jitted function
 
     def _record(
         self,
@@ -134,101 +145,104 @@ class Cache:
         rejections: Rejections,
         collectives: CollectiveLog | None,
     ) -> Any:
-        self.sizes_seen.unsteady.update(why.location for _, why in rejections if type(why) is Failure and why.location)
-        # The entry that got furthest differs least. What it saw has to be looked at before the call changes it.
+        """Make the call in the recorder, add an entry for the recording, and return the call's result."""
+        failures = [(entry, why) for entry, why in rejections if isinstance(why, Failure)]
+        self.sizes_seen.unsteady.update(failure.location for _, failure in failures if failure.location)
+        # The entry that got furthest differs least from this call. Ask now, before the call changes what guards read.
         nearest = max(rejections, key=_progress, default=None)
-        reason, started = reasons.why(*nearest, fn, args, kwargs) if nearest else "first call", time.perf_counter()
+        reason = reasons.describe_rejection(*nearest, fn, args, kwargs) if nearest else "first call"
+        started = time.perf_counter()
         log.info("recording %s: %s", self.name, reason)
         recorder = Recorder(strict=self.options.strict, profile=self.sizes_seen)
         if collectives:
-            recorder.builder.around = collectives.rewound().while_behind
+            recorder.builder.around = collectives.rewind().replaying
         try:
             result = recorder.run(fn, args, kwargs)
             recording = recorder.finish(result)
         except BaseException as error:
-            # Cleanup code that was not meant to run yet may have raised over the Stopped.
+            # As Stopped unwinds the program, cleanup code that was not meant to run yet may raise another exception.
             if recorder.strict and recorder.fallback and isinstance(error, (Stopped, Exception)):
-                raise self._error(recorder.fallback) from None
+                raise self._strict_error(recorder.fallback) from None
             exceptions.blame(error, None)
             raise
         finally:
             recorder.release()
+
         recorded = time.perf_counter()
         with without_collecting():
-            entry = self._compile(recording, rejections)
+            entry = self._make_entry(recording, failures)
         if entry.fallback:
             if self.options.strict:
-                raise self._error(entry.fallback)
+                raise self._strict_error(entry.fallback)
             self.fallback_entries += (entry,)
-            self._fell_back(entry.fallback)
+            self._report_fallback(entry.fallback)
             return result
         self.entries = (entry, *self.entries)
-        self.history.append(f"recorded: {reason}")
+        self.events.append(f"recorded: {reason}")
         times = recorded - started, time.perf_counter() - recorded
         log.info("%s: recorded %d ops in %.2f s, compiled in %.2f s", self.name, len(recorder.builder.nodes), *times)
         self.misses += 1
         self.last = entry.compilation
         return result
 
-    def _compile(self, recording: Recording, rejections: Rejections) -> Entry:
-        if recording.trace is None:
+    def _make_entry(self, recording: Recording, failures: list[tuple[Entry, Failure]]) -> Entry:
+        """Return the entry for a recording. `failures` are the entries that passed their guards and then failed."""
+        trace = recording.trace
+        if trace is None:
             return Entry(recording, None)
-        for failed, failure in rejections:
-            # The same trace again, and eager ran it: the fault was the compiled code's.
-            if (
-                type(failure) is Failure
-                and not failure.on_numbers
-                and failed.compilation
-                and _as_recorded(failed.compilation.source) == _as_recorded(recording.trace)
-            ):
+        for failed, failure in failures:
+            # Eager has just run the very trace that this entry failed on, so the fault is in the compiled code.
+            if not failure.on_numbers and failed.compilation and _same_trace(failed.compilation.source, trace):
                 self.entries = tuple(entry for entry in self.entries if entry is not failed)
-                return Entry(
-                    recording, None, FallbackReason(f"its compiled code failed with {failure.error}", failure.location)
-                )
-        entry = self._build(recording, recording.trace)
-        if entry.fallback and recording.trace.varying and not recording.trace.frozen:
-            self.history.append(f"kept its sizes fixed: {entry.fallback}")
-            entry = self._build(recording, replace(recording.trace, frozen=True))
+                fallback = FallbackReason(f"its compiled code failed with {failure.error}", failure.location)
+                return Entry(recording, None, fallback)
+        entry = self._compile(recording, trace)
+        if entry.fallback and trace.varying and not trace.frozen:  # it may still compile without symbolic sizes
+            self.events.append(f"kept its sizes fixed: {entry.fallback}")
+            entry = self._compile(recording, replace(trace, frozen=True))
         return entry
 
-    def _build(self, recording: Recording, trace: Trace) -> Entry:
-        forget = weakref.WeakMethod(self._stop_holding_inputs)
+    def _compile(self, recording: Recording, trace: Trace) -> Entry:
+        """Return an entry that runs `trace` compiled, or one that falls back to eager if compiling fails."""
+        # The reference is weak so that an autograd graph does not keep the cache alive.
+        stop_holding_inputs = weakref.WeakMethod(self._stop_holding_inputs)
         try:
             compilation = compile_trace(
                 trace,
                 self._executors,
                 self.options.passes,
                 hold_inputs=self._hold_inputs,
-                on_overwritten_input=lambda: (method := forget()) and method(),
+                on_overwritten_input=lambda: (method := stop_holding_inputs()) and method(),
             )
             return Entry(recording, compilation)
         except Exception as error:
-            if isinstance(error, KernelWarning) or (
-                self.options.passes and isinstance(error, (InvalidTrace, TypeError))
-            ):
+            # The user has to see a warning that their filter has made an error, and a fault in a pass of their own.
+            may_be_users_pass = self.options.passes and isinstance(error, (InvalidTrace, TypeError))
+            if isinstance(error, KernelWarning) or may_be_users_pass:
                 raise
             log.debug("compiling %s failed", self.name, exc_info=True)
-            where = next((node.location for node in trace.nodes), None)
-            return Entry(
-                recording, None, FallbackReason(f"compiling it failed with {type(error).__name__}: {error}", where)
-            )
+            location = next((node.location for node in trace.nodes), None)
+            fallback = FallbackReason(f"compiling it failed with {type(error).__name__}: {error}", location)
+            return Entry(recording, None, fallback)
 
     def _stop_holding_inputs(self) -> None:
+        """Drop all compiled entries, and compile later ones so that their backward reads only what eager's would."""
         self._hold_inputs, self.entries = False, ()
 
 
-def _admit(entry: Entry, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The entry's inputs, or the number of the guard that failed."""
+def _guards_pass(entry: Entry, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     try:
-        return entry.prologue(fn, args, kwargs)
-    except Exception:  # something that it reads is no longer there to read
-        return None
+        return type(entry.prologue(fn, args, kwargs)) is tuple
+    except Exception:  # something that the guards read no longer exists
+        return False
 
 
-def _progress(rejection: tuple[Entry, Any]) -> float:
+def _progress(rejection: tuple[Entry, Rejection]) -> float:
+    """Return how far a rejected entry got: the share of its guards that passed, or 2 if its trace began to run."""
     entry, why = rejection
-    return 2 if type(why) is Failure else (why or 0) / len(entry.guards)
+    return 2 if isinstance(why, Failure) else (why or 0) / len(entry.guards)
 
 
-def _as_recorded(source: Trace) -> str:
-    return str(specialize_trace(source, None))
+def _same_trace(first: Trace, second: Trace) -> bool:
+    """Return whether two source traces print alike once each symbol is replaced by its recorded value."""
+    return str(specialize_trace(first, None)) == str(specialize_trace(second, None))

@@ -1,4 +1,4 @@
-"""Compiles a source trace with the runtime's parts plugged in: its autograd node and its CUDA graphs."""
+"""Compiles a source trace with the runtime's autograd node and CUDA graphs, which the compiler cannot import."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from jitcore.compiler import Linker
 from jitcore.compiler.compilation import Compilation
 from jitcore.executors.selection import Selection
 from jitcore.ir.trace import Pass, Trace
-from jitcore.runtime.backward.attaching import Bookkeeper
+from jitcore.runtime.backward.attaching import AutogradAttacher
 from jitcore.runtime.graphs import GraphRunner, Pools
 
 
@@ -21,11 +21,11 @@ def compile_trace(
     hold_inputs: bool = True,
     on_overwritten_input: Callable[[], None] = lambda: None,
 ) -> Compilation:
-    """Compile a source trace.
+    """Compile a source trace with these executors and user's passes.
 
-    With `hold_inputs`, a backward may recompute from inputs that eager would not keep. If the caller overwrites one
-    before the backward, `on_overwritten_input` is called.
+    With `hold_inputs`, a backward may recompute values from inputs that eager would not have saved. If the caller
+    overwrites such an input first, the backward calls `on_overwritten_input` and then raises.
     """
     linker = Linker(executors, partial(GraphRunner, pools=Pools()))
-    attach = Bookkeeper(source, on_overwritten_input).attach
+    attach = AutogradAttacher(source, on_overwritten_input).attach
     return Compilation(source, executors, passes, linker=linker, attach=attach, hold_inputs=hold_inputs)

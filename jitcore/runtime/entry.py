@@ -1,4 +1,4 @@
-"""One cache entry: guards, the compiled trace and the epilogue."""
+"""One cache entry: its guards, its compiled trace, and its epilogue."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 from jitcore import _torch
-from jitcore.compiler import Linker, Revocable
+from jitcore.compiler import Linker, RecoverableError
 from jitcore.compiler.compilation import Compilation
 from jitcore.errors import KernelWarning
 from jitcore.frontend import FallbackReason, Recording
@@ -22,88 +22,114 @@ from jitcore.runtime.rollback.collectives import CollectiveLog
 
 
 class Failure(NamedTuple):
-    """A run that failed and left nothing behind."""
+    """The description of a run that failed and has been rolled back, so that the call can be tried another way."""
 
     error: str
     location: Location | None
-    on_numbers: bool = False  # a guard on sizes or numbers, which the recorded trace does not show
-    collectives: CollectiveLog | None = None  # the collectives that it ran, which the next attempt must not repeat
+    on_numbers: bool = False  # a guard on sizes or numbers failed; the recorded trace does not show such guards
+    collectives: CollectiveLog | None = None  # the collectives that the run made, which must not be made again
+
+
+# Why an entry did not serve a call: its run failed, the guard with this number failed, or (None) its prologue raised.
+Rejection = Failure | int | None
 
 
 class Executable:
-    def __init__(self, trace: Trace, linker: Linker, log: undo.Undo, *, retries: bool = True) -> None:
-        commits = (position for position, node in enumerate(trace.nodes) if log.commits(node))
-        self.function, self.nodes = linker.link(trace, revocable=next(commits, len(trace.nodes)) if retries else 0)
-        self.log, self.symbolic = log, bool(trace.varying)
-        self.saves, self.takes_collective_log = retries and log.needed, retries and log.has_collective_log
+    """A linked trace, with the means to roll a run of it back. Calling it returns the trace's outputs or a Failure."""
+
+    def __init__(self, trace: Trace, linker: Linker, rollback: undo.RollbackPlan, *, rolls_back: bool = True) -> None:
+        """Link `trace`. Without `rolls_back`, nothing is saved before a run, and every error reaches the caller."""
+        recoverable = rollback.commit_point(trace) if rolls_back else 0
+        self.function, self._nodes_by_line = linker.link(trace, recoverable=recoverable)
+        self._rollback, self._is_symbolic = rollback, bool(trace.varying)
+        self.takes_snapshot = rolls_back and rollback.needs_snapshot
+        self.takes_collective_log = rolls_back and rollback.has_collective_log
 
     def with_collectives(self, inputs: tuple[Any, ...], collectives: CollectiveLog | None) -> tuple[Any, ...] | Failure:
-        """For a trace that may fail after a collective, or that follows one which has."""
+        """Run under a collective log, because this run may fail after a collective or an earlier attempt has."""
         collectives = collectives or CollectiveLog()
         collectives.start()
         try:
-            outputs = self(inputs, *[collectives] * self.takes_collective_log)
+            outputs = self(inputs, collectives) if self.takes_collective_log else self(inputs)
         finally:
             collectives.stop()
         return outputs._replace(collectives=collectives) if isinstance(outputs, Failure) else outputs
 
-    def __call__(self, inputs: tuple[Any, ...], *more: Any) -> tuple[Any, ...] | Failure:
-        kept = self.log.save(inputs) if self.saves else None
-        position = streams.Position() if self.log.switches else None
+    def __call__(self, inputs: tuple[Any, ...], *extra_inputs: Any) -> tuple[Any, ...] | Failure:
+        snapshot = self._rollback.snapshot(inputs) if self.takes_snapshot else None
+        position = streams.Position() if self._rollback.switches_streams else None
         try:
-            if kept and self.log.has_journal:
-                return self.function(*inputs, kept[-1], *more)
-            return self.function(*inputs, *more)
+            if snapshot and self._rollback.has_journal:
+                return self.function(*inputs, snapshot[-1], *extra_inputs)  # the journal ends the snapshot
+            return self.function(*inputs, *extra_inputs)
         except BaseException as error:
             if position:
                 position.restore()
             if not isinstance(error, Exception):
                 raise
-            return self.failed(error, kept)
+            return self.recover(error, snapshot)
 
-    def failed(self, error: Exception, kept: Any = None) -> Failure:
-        """Take back a run whose function has just raised, or raise again if it is too late for that."""
-        if not isinstance(error, Revocable):
-            step = error.__traceback__ and error.__traceback__.tb_next
-            node = self.nodes.get(step.tb_lineno if step else 0)
-            if step and node and node.location:  # show the user's line, and below it only what the op itself ran
-                error.__traceback__ = None if traits.has(node, Trait.ATEN) else step.tb_next
-                exceptions.blame(error, exceptions.caller_at(*node.location, {}))
+    def recover(self, error: Exception, snapshot: undo.Snapshot | None = None) -> Failure:
+        """Roll back a run whose function has just raised `error`, or raise again if the run was past its commit point.
+
+        This has to be called from the `except` block around the call of `function`.
+        """
+        if not isinstance(error, RecoverableError):
+            self._point_at_users_line(error)
             raise
-        if kept:
-            undo.restore(*kept)
-        if isinstance(cause := error.args[0], KernelWarning):  # the user's filter has made it an error
+        if snapshot:
+            undo.restore(*snapshot)
+        if isinstance(cause := error.args[0], KernelWarning):  # the user's filter has made the warning an error
             raise cause from cause.__cause__
-        step = cause.__traceback__
-        node = self.nodes.get(step.tb_lineno if step else 0)
-        return _failure(cause, step, node, on_numbers=bool(node and self.symbolic and node.op.fn in checks.TESTS))
+        node = _node_at(cause.__traceback__, self._nodes_by_line)
+        on_numbers = bool(node and self._is_symbolic and node.op.fn in checks.TESTS)
+        return _failure(cause, cause.__traceback__, node, on_numbers=on_numbers)
+
+    def _point_at_users_line(self, error: Exception) -> None:
+        """Make an error's traceback show the user's line, and below it only the frames that the op itself ran."""
+        traceback = error.__traceback__ and error.__traceback__.tb_next
+        node = _node_at(traceback, self._nodes_by_line)
+        if traceback and node and node.location:
+            error.__traceback__ = None if traits.has(node, Trait.ATEN) else traceback.tb_next
+            exceptions.blame(error, exceptions.caller_at(*node.location, {}))
 
 
-def _failure(error: Exception, step: TracebackType | None, node: Node | None, *, on_numbers: bool) -> Failure:
-    """Describe an error. `step` is the part of its traceback that is in generated code."""
+def _node_at(traceback: TracebackType | None, nodes_by_line: dict[int, Node]) -> Node | None:
+    """Return the node that raised. `traceback` starts at the frame of the generated code."""
+    return nodes_by_line.get(traceback.tb_lineno) if traceback else None
+
+
+def _failure(error: Exception, traceback: TracebackType | None, node: Node | None, *, on_numbers: bool) -> Failure:
+    """Describe an error that `node` raised. `traceback` starts at the frame of the generated code."""
     text = str(error) if isinstance(error, checks.CheckFailed) else f"{type(error).__name__}: {error}"
-    if step and node and node.op.fn is checks.assume:
-        symbols, values = node.args[0].symbols, step.tb_frame.f_locals
+    if traceback and node and node.op.fn is checks.assume:
+        symbols, values = node.args[0].symbols, traceback.tb_frame.f_locals
         text += ": " + ", ".join(f"{s.meaning or s.name} was {s.hint} and is {values[s.name]}" for s in symbols)
     return Failure(text, node.location if node else None, on_numbers)
 
 
 class SizeGuards:
+    """The guards that lowering has put on symbolic sizes and numbers. Calling them returns a Failure if one fails."""
+
     def __init__(self, trace: Trace) -> None:
         printer = Printer()
-        self.function, self.nodes = codegen.to_function(trace, printer), printer.nodes_by_line
+        self._function, self._nodes_by_line = codegen.to_function(trace, printer), printer.nodes_by_line
 
     def __call__(self, inputs: tuple[Any, ...]) -> Failure | None:
         try:
-            self.function(*inputs)
+            self._function(*inputs)
         except Exception as error:
-            step = error.__traceback__ and error.__traceback__.tb_next
-            return _failure(error, step, self.nodes.get(step.tb_lineno if step else 0), on_numbers=True)
+            traceback = error.__traceback__ and error.__traceback__.tb_next
+            return _failure(error, traceback, _node_at(traceback, self._nodes_by_line), on_numbers=True)
         return None
 
 
 class Entry:
-    """Without a compilation, it sends the calls that pass its guards to eager."""
+    """One recording, and what to do with a call that passes its guards.
+
+    An entry with a `compilation` runs that. An entry with a `fallback` reason sends the call to eager, and has none of
+    the attributes that running needs.
+    """
 
     def __init__(
         self, recording: Recording, compilation: Compilation | None, fallback: FallbackReason | None = None
@@ -112,55 +138,65 @@ class Entry:
         self.compilation, self.fallback = compilation, fallback or recording.fallback
         if compilation is None:
             return
-        self.log = undo.Undo(
-            compilation.unlowered,
-            compilation.executed,
-            rng.generators(compilation.source.devices()),
-            recording.has_effects,
+        generators = rng.generators(compilation.source.devices())
+        self._rollback = undo.RollbackPlan(
+            compilation.unlowered, compilation.executed, generators, recording.has_effects
         )
-        self.guard_sizes = compilation.guards and SizeGuards(compilation.guards)
-        self.differentiates = any(node.observed and node.observed.tracked_results for node in compilation.source.nodes)
-        if node := self.log.obstacle:
-            change = "draws cuDNN's dropout" if rnn.draws_irreversibly(node) else "changes an argument"
-            reason = f"{node.op} {change} in a way that could not be undone if a later check failed"
-            self.compilation, self.fallback = None, FallbackReason(reason, node.location)
-        else:
-            compilation.executed = self.log.executed
-            self.run = Executable(compilation.executed, compilation.linker, self.log)
-            self._needs_no_care = not (
-                self.guard_sizes or self.differentiates or self.run.saves or self.run.takes_collective_log
-            )
-            self._has_launched = not compilation.fusing
-            self._seeds_on_host = any(node.op is prims.SEED for node in compilation.executed.nodes)
-            # Whether running it takes nothing but calling its function.
-            self.direct = self._needs_no_care and self._has_launched
+        if node := self._rollback.irreversible_node:
+            self.compilation, self.fallback = None, _cannot_roll_back(node)
+            return
+
+        compilation.executed = self._rollback.executed
+        self.run = Executable(compilation.executed, compilation.linker, self._rollback)
+        self._size_guards = compilation.guards and SizeGuards(compilation.guards)
+        self._uses_autograd = any(node.observed and node.observed.tracked_results for node in compilation.source.nodes)
+        self._seeds_on_host = any(node.op is prims.SEED for node in compilation.executed.nodes)
+        self._is_warm = not compilation.fusing  # it has no kernels that still await the check of their first launch
+        self._needs_setup = bool(
+            self._size_guards or self._uses_autograd or self.run.takes_snapshot or self.run.takes_collective_log
+        )
+        # Whether the cache may skip `attempt`, and call `run.function` itself.
+        self.has_fast_path = self._is_warm and not self._needs_setup
 
     def attempt(self, inputs: tuple[Any, ...], collectives: CollectiveLog | None) -> tuple[Any, ...] | Failure | None:
-        """None if the call has to run in eager, since saved-tensor hooks would also see what a failed attempt saved."""
-        if self.guard_sizes and (failure := self.guard_sizes(inputs)):
+        """Run the trace on the inputs that the prologue gave, and return its outputs or a Failure.
+
+        Return None if the call has to run in eager. That is so for a trace with checks under saved-tensor hooks, since
+        the hooks would also see what a failed attempt saved.
+        """
+        if self._size_guards and (failure := self._size_guards(inputs)):
             return failure
         run = self.run
-        if self.differentiates and _torch.saved_tensor_hooks():
-            if self.log.has_checks:
+        if self._uses_autograd and _torch.saved_tensor_hooks():
+            if self._rollback.has_checks:
                 return None
-            run = self.run_unlowered
-        elif not self._has_launched or self._seeds_on_host:
-            run = self._run_that_suits_a_capture()
+            run = self._unlowered
+        elif not self._is_warm or self._seeds_on_host:
+            run = self._capture_safe_executable()
         return run.with_collectives(inputs, collectives) if collectives or run.takes_collective_log else run(inputs)
 
-    def _run_that_suits_a_capture(self) -> Executable:
-        """Return what to run. A capture gets eager's ops, since in it no kernel is checked and no host draws a seed."""
+    def _capture_safe_executable(self) -> Executable:
+        """Return the compiled trace, or the source trace if the caller is capturing a CUDA graph.
+
+        During a capture no kernel's first launch can be checked, and a seed drawn on the host would be baked in.
+        """
         assert self.compilation
         if not _torch.is_capturing():
-            self._has_launched, self.direct = True, self._needs_no_care
-        elif not self.log.has_checks:
+            self._is_warm, self.has_fast_path = True, not self._needs_setup
+        elif not self._rollback.has_checks:
             self.compilation.captured_unfused = True
-            return self.run_unlowered
+            return self._unlowered
         return self.run
 
     @cached_property
-    def run_unlowered(self) -> Executable:
-        """The source trace. Saved-tensor hooks need it, since they have to see the very tensors that eager saves."""
+    def _unlowered(self) -> Executable:
+        """Return the source trace, which runs eager's own ops and so saves the very tensors that eager saves."""
         assert self.compilation
-        # No second attempt: checkpointing ends a recomputation by raising from its hook.
-        return Executable(self.compilation.unlowered, self.compilation.linker, self.log, retries=False)
+        # An error must not start another attempt, since checkpointing ends a recomputation by raising from its hook.
+        return Executable(self.compilation.unlowered, self.compilation.linker, self._rollback, rolls_back=False)
+
+
+def _cannot_roll_back(node: Node) -> FallbackReason:
+    change = "draws cuDNN's dropout" if rnn.draws_irreversibly(node) else "changes an argument"
+    reason = f"{node.op} {change} in a way that could not be undone if a later check failed"
+    return FallbackReason(reason, node.location)

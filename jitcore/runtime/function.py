@@ -1,4 +1,4 @@
-"""A jitted callable."""
+"""The callable that `jit` returns for a function, and the functions that make jitted objects and unpickle them."""
 
 from __future__ import annotations
 
@@ -10,13 +10,19 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from jitcore.frontend import Recorder
+from jitcore.frontend.lookasides.context import PythonContext
 from jitcore.frontend.lookasides.registry import lookaside
 from jitcore.options import Options
 from jitcore.runtime.cache import Cache
+from jitcore.runtime.module import original_of, wrap_module
+
+# The version of the arguments that a pickle passes to `restore`, for functions and modules alike.
+FORMAT = 1
 
 
 class JittedFunction:
+    """A callable that sends each call of `_fn` through `_cache`. It has the name and the docstring of `_fn`."""
+
     __slots__ = ("__dict__", "__weakref__", "_cache", "_fn")
 
     def __init__(self, fn: Any, cache: Cache) -> None:
@@ -35,36 +41,40 @@ class JittedFunction:
     def __repr__(self) -> str:
         return f"<jitted {self._fn!r}>"
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> str | tuple[Any, ...]:
         name = getattr(self, "__qualname__", "")
-        found = functools.reduce(
-            lambda obj, part: getattr(obj, part, None), name.split("."), sys.modules.get(self.__module__)
-        )
-        # A decorated function has taken its original's name, so it is stored as that name.
-        return name if found is self else (restore, (FORMAT, self._fn, vars(self._cache.options)))
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        # A decorated function has taken its original's name, so the original cannot be pickled, but the name can.
+        return name if found is self else self._reduce_by_value()
+
+    def _reduce_by_value(self) -> tuple[Any, ...]:
+        """Return the call of `restore` that a pickle stores. It holds the original and the options, but no entries."""
+        return restore, (FORMAT, self._fn, vars(self._cache.options))
+
+    def _wrap_another(self, target: Any) -> Any:
+        """Return `target` jitted with the same options and a cache of its own."""
+        return wrap(target, self._cache.options)
 
 
-# The version of what `__reduce__` stores, for functions and modules alike.
-FORMAT = 1
-
-
-def wrap(fn: Any, options: Options) -> Any:
-    if isinstance(fn, torch.nn.Module):
-        from jitcore.runtime.module import wrap_module
-
-        return wrap_module(fn, options)
-    fn = fn._fn if isinstance(fn, JittedFunction) else fn
+def wrap(target: Any, options: Options) -> Any:
+    """Return a jitted function or module with an empty cache. A target that is already jitted is unwrapped first."""
+    if isinstance(target, torch.nn.Module):
+        module = original_of(target)
+        return wrap_module(module, JittedFunction(module, Cache(type(module).__name__, options)))
+    fn = target._fn if isinstance(target, JittedFunction) else target
     return JittedFunction(fn, Cache(getattr(fn, "__qualname__", type(fn).__name__), options))
 
 
 def restore(version: int, target: Any, options: dict[str, Any]) -> Any:
-    """Pickles name this function, so it must stay importable from here."""
+    """Rebuild a jitted function or module from a pickle. Stored pickles name this function, so it must not move."""
     if version > FORMAT:
         raise ValueError(f"this was pickled by a newer jitcore (format {version}; this one reads up to {FORMAT})")
     return wrap(target, Options(**options))
 
 
 @lookaside(JittedFunction.__call__)
-def _inline(rec: Recorder, fn: Any, jitted: JittedFunction, /, *args: Any, **kwargs: Any) -> Any:
-    """A jitted function that another calls becomes part of the caller's trace."""
+def _inline(rec: PythonContext, fn: Any, jitted: JittedFunction, /, *args: Any, **kwargs: Any) -> Any:
+    """Record a call of one jitted function by another as part of the caller's trace."""
     return rec.call(rec.sources.attribute(jitted, "_fn"), *args, **kwargs)

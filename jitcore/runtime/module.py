@@ -1,34 +1,52 @@
-"""A jitted module: an instance of a subclass made for it, whose `__dict__` is the original's own."""
+"""The module that `jit` returns for a module.
+
+A jitted module is an instance of a new subclass of the original's class, and its `__dict__` is the very dict of the
+original. So the two share their parameters, buffers, submodules and hooks, and only calling them differs.
+"""
 
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, Protocol
 
 from torch import nn
 
-from jitcore.options import Options
+from jitcore._torch import modules
 from jitcore.runtime.cache import Cache
-from jitcore.runtime.function import FORMAT, JittedFunction, restore
+
+
+class JittedCallable(Protocol):
+    """The part of `JittedFunction` that a jitted module uses. `function.py` imports this file, and not the reverse."""
+
+    _cache: Cache
+
+    def __init__(self, fn: Any, cache: Cache) -> None: ...
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+    def _reduce_by_value(self) -> tuple[Any, ...]: ...
+    def _wrap_another(self, target: Any) -> Any: ...
 
 
 class JittedModule:
-    """What the subclass overrides. Methods such as `generate` get this object as `self`, and so call it."""
+    """The methods that a jitted module overrides.
+
+    Other methods, such as `generate`, get the jitted module as `self`, so their calls of `self(...)` are compiled too.
+    """
 
     __slots__ = ()
     _jitcore_original: nn.Module
     _jitcore_cache: Cache
-    _jitcore_call: JittedFunction
+    _jitcore_call: JittedCallable  # calls the original, with its hooks
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_sharded(self):
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # FSDP's hooks gather and free parameters on streams of their own, so they run in eager, around `forward`.
+        if modules.is_sharded(self._jitcore_original):
             return nn.Module.__call__(self, *args, **kwargs)
         result = self._jitcore_call(*args, **kwargs)
         if type(self).__bases__[0] is not type(self._jitcore_original):  # a lazy module changes class as it runs
-            _follow_original(self)
+            _update_class(self)
         return result
 
-    # Code that makes a sibling, or swaps the class as parametrizations do, means the original's class.
+    # Code that makes another instance of this class, or swaps the class as parametrizations do, means the original's.
     @property
     def __class__(self) -> Any:
         return type(self._jitcore_original)
@@ -36,11 +54,13 @@ class JittedModule:
     @__class__.setter
     def __class__(self, cls: Any) -> None:
         self._jitcore_original.__class__ = cls
-        _follow_original(self)
+        _update_class(self)
 
     @property
     def forward(self) -> Any:
-        return JittedFunction(self._jitcore_original.forward, self._jitcore_cache)
+        """Return the original's `forward` as a jitted function that shares this module's cache."""
+        jitted_function = type(self._jitcore_call)
+        return jitted_function(self._jitcore_original.forward, self._jitcore_cache)
 
     @forward.setter
     def forward(self, value: Any) -> None:
@@ -52,48 +72,59 @@ class JittedModule:
         del self._jitcore_original.forward
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return restore, (FORMAT, self._jitcore_original, vars(self._jitcore_cache.options))
+        return self._jitcore_call._reduce_by_value()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return wrap_module(copy.deepcopy(self._jitcore_original, memo), self._jitcore_cache.options)
+        return self._jitcore_call._wrap_another(copy.deepcopy(self._jitcore_original, memo))
 
     def __copy__(self) -> Any:
-        return wrap_module(copy.copy(self._jitcore_original), self._jitcore_cache.options)
-
-    def _replicate_for_data_parallel(self) -> Any:
-        return self._jitcore_original._replicate_for_data_parallel()
+        return self._jitcore_call._wrap_another(copy.copy(self._jitcore_original))
 
 
-def _is_sharded(module: Any) -> bool:
-    """FSDP's hooks gather and free parameters, on streams of their own. They run in eager, around the forward."""
-    return hasattr(type(module._jitcore_original), "_get_fsdp_state")
+class _JittedModuleWithSlots(JittedModule):
+    """A jitted module keeps its own attributes in slots, since its `__dict__` belongs to the original."""
 
-
-class _Slotted(JittedModule):
     __slots__ = ("_jitcore_cache", "_jitcore_call", "_jitcore_original")
 
 
-def _subclass(base: Any) -> Any:
+def _replicate_original(jitted: JittedModule) -> Any:
+    """Return a replica of the original module for DataParallel. The replica is not jitted."""
+    return getattr(jitted._jitcore_original, modules.REPLICATE_METHOD)()
+
+
+def _jitted_subclass(base: Any) -> Any:
+    """Return a new subclass of a module's class, in which the methods of `JittedModule` override the module's own."""
     # Libraries dispatch on a model's class name and module, so the subclass keeps both.
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     # Subclasses can replace one another only if they inherit their slots, which a base with slots of its own rules out.
-    plain = base.__basicsize__ == nn.Module.__basicsize__
-    mixin, slots = (_Slotted, ()) if plain else (JittedModule, _Slotted.__slots__)
-    own = {name: value for name, value in vars(JittedModule).items() if callable(value) or isinstance(value, property)}
-    own["__new__"] = lambda cls, /, *args, **kwargs: base(*args, **kwargs)
-    return type(base)(base.__name__, (base, mixin), own | names | {"__slots__": slots})
+    base_has_slots = base.__basicsize__ != nn.Module.__basicsize__
+    mixin, slots = (JittedModule, _JittedModuleWithSlots.__slots__) if base_has_slots else (_JittedModuleWithSlots, ())
+    members = vars(JittedModule).items()
+    overrides = {name: value for name, value in members if callable(value) or isinstance(value, property)}
+    overrides[modules.REPLICATE_METHOD] = _replicate_original
+    overrides["__new__"] = lambda cls, /, *args, **kwargs: base(*args, **kwargs)
+    return type(base)(base.__name__, (base, mixin), overrides | names | {"__slots__": slots})
 
 
-def _follow_original(jitted: JittedModule) -> None:
-    vars(object)["__class__"].__set__(jitted, _subclass(type(jitted._jitcore_original)))
+def _update_class(jitted: JittedModule) -> None:
+    """Give a jitted module a new class, after the class of its original has changed."""
+    vars(object)["__class__"].__set__(jitted, _jitted_subclass(type(jitted._jitcore_original)))
 
 
-def wrap_module(module: nn.Module, options: Options) -> Any:
-    if isinstance(module, JittedModule):
-        module = module._jitcore_original
-    jitted = object.__new__(_subclass(type(module)))
-    cache = Cache(type(module).__name__, options)
-    state = {"__dict__": vars(module), "_jitcore_original": module, "_jitcore_cache": cache}
-    for name, value in (state | {"_jitcore_call": JittedFunction(module, cache)}).items():
+def original_of(module: nn.Module) -> nn.Module:
+    """Return the module that a jitted module was made from. Any other module is returned as it is."""
+    return module._jitcore_original if isinstance(module, JittedModule) else module
+
+
+def wrap_module(module: nn.Module, call: JittedCallable) -> Any:
+    """Return a jitted module that shares the state of `module`. `call` is the jitted function that calls `module`."""
+    jitted = object.__new__(_jitted_subclass(type(module)))
+    state = {
+        "__dict__": vars(module),
+        "_jitcore_original": module,
+        "_jitcore_cache": call._cache,
+        "_jitcore_call": call,
+    }
+    for name, value in state.items():
         object.__setattr__(jitted, name, value)
     return jitted

@@ -1,4 +1,4 @@
-"""Why an entry did not serve a call, in the user's terms."""
+"""Says in the user's terms why a cache entry did not serve a call, for `explain` and the log."""
 
 from __future__ import annotations
 
@@ -17,17 +17,23 @@ from jitcore.frontend.guards.sources import Guard
 from jitcore.interpreter import MISSING
 from jitcore.ir.printer import one_line
 from jitcore.ir.trace import Location
-from jitcore.runtime.entry import Entry, Failure
+from jitcore.runtime.entry import Entry, Failure, Rejection
+
+
+def _describe_tensor(tensor: torch.Tensor) -> str:
+    with _torch.without_overrides():
+        text = f"{tensor.device} {str(tensor.dtype).removeprefix('torch.')}"
+        if tensor.layout is torch.strided and not tensor.is_nested:
+            text += f"{list(tensor.shape)} strides {tensor.stride()}"
+        if tensor.requires_grad:
+            text += ", requiring grad"
+    return text if type(tensor) is torch.Tensor else f"a {type(tensor).__name__}, {text}"
 
 
 def _describe(value: Any) -> str:
-    """Without running any of the program's code."""
+    """Return a short description of a value, without running any of the program's code."""
     if kinds.is_tensor(value):
-        with _torch.without_overrides():
-            dtype, tracked = str(value.dtype).removeprefix("torch."), ", requiring grad" * value.requires_grad
-            strides = f" strides {value.stride()}" if value.layout is torch.strided and not value.is_nested else ""
-            kind = "" if type(value) is torch.Tensor else f"a {type(value).__name__}, "
-            return f"{kind}{value.device} {dtype}{list(value.shape) if strides else ''}{strides}{tracked}"
+        return _describe_tensor(value)
     if value is MISSING:
         return "absent"
     if kinds.is_atom(value) or (type(value) is list and kinds.is_atom(tuple(value))):
@@ -36,7 +42,11 @@ def _describe(value: Any) -> str:
 
 
 def _first_failure(entry: Entry, number: int, call: tuple[Any, ...]) -> tuple[Guard, str]:
-    """Return the first guard that fails, which may come before guard `number`, and what its subject now is."""
+    """Return the first guard that fails on a call, and a clause that says what the guarded value is now.
+
+    Guard `number` is known to fail, but a pruned prologue may have skipped an earlier one. So the plain prologue runs
+    again, with a `miss` function that looks at its variables.
+    """
     guard, now = entry.guards[number], ""
 
     def miss(first: int) -> None:
@@ -56,9 +66,9 @@ def _at(location: Location | None) -> str:
     return f" (at {location})" if location else ""
 
 
-def why(entry: Entry, rejection: Any, *call: Any) -> str:
-    """`rejection` is a Failure, the number of a guard, or None if the prologue raised."""
-    if type(rejection) is Failure:
+def describe_rejection(entry: Entry, rejection: Rejection, *call: Any) -> str:
+    """Return a clause that says why an entry rejected a call. `call` is the function, its args and its kwargs."""
+    if isinstance(rejection, Failure):
         return rejection.error + _at(rejection.location)
     if rejection is None:
         return "something that it read is gone"

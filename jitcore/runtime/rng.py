@@ -1,4 +1,4 @@
-"""The state of random number generators."""
+"""Finds the random number generators that a trace draws from, and saves and restores their states."""
 
 from __future__ import annotations
 
@@ -15,14 +15,15 @@ from jitcore.ir.trace import Kind, Node
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import leaves
 
-SOURCES = (torch.Generator, random.Random)
-# The state is None for a CUDA generator during a graph capture, where it can be neither read nor set.
+GENERATOR_TYPES = (torch.Generator, random.Random)
+# Pairs of a generator and its state. A CUDA generator's is None during a graph capture, where it cannot be read or set.
 States = list[tuple[Any, Any]]
-# These set generators that no tensor of the trace need name.
-SEEDING = (torch.manual_seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all, torch.cuda.set_rng_state)
+# These functions can set the generator of a device on which the trace has no tensor.
+_SEEDING = (torch.manual_seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all, torch.cuda.set_rng_state)
 
 
 def generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
+    """Return the default generators of the CPU and of the GPUs among `devices`."""
     gpus = torch.cuda.default_generators
     return [torch.default_generator, *(gpus[d.index] for d in devices if d.type == "cuda" and d.index < len(gpus))]
 
@@ -37,6 +38,7 @@ def _may_draw_anywhere(node: Node) -> bool:
 
 
 def _devices_drawn_on(nodes: Iterable[Node]) -> Iterator[torch.device]:
+    """Yield the devices whose default generators these nodes may draw from."""
     for node in (node for node in walk(nodes) if node.op.random and not node.op.bodies):
         if not isinstance(node.op.fn, _torch.OpOverload) or traits.draws(node.op.fn, node.args, node.kwargs):
             yield from (value.device for value in (*node.writes, *node.outputs[:1]))
@@ -44,8 +46,8 @@ def _devices_drawn_on(nodes: Iterable[Node]) -> Iterator[torch.device]:
 
 
 def drawn_from(nodes: list[Node], candidates: Iterable[torch.Generator]) -> list[torch.Generator]:
-    """Return those of a trace's generators that some of its lowered or opaque nodes can change."""
-    if any(calls(node, *SEEDING) for node in nodes):
+    """Return the generators among `candidates` that these nodes can change, or all of torch's if a node sets a seed."""
+    if any(calls(node, *_SEEDING) for node in nodes):
         return [torch.default_generator, *torch.cuda.default_generators]
     if any(map(_may_draw_anywhere, walk(nodes))):
         return list(candidates)
@@ -53,32 +55,35 @@ def drawn_from(nodes: list[Node], candidates: Iterable[torch.Generator]) -> list
     return [generator for generator in candidates if generator.device in devices]
 
 
-def _is_cuda(source: Any) -> bool:
+def _is_cuda(generator: Any) -> bool:
     return (
-        source is not torch.default_generator and not isinstance(source, random.Random) and source.device.type == "cuda"
+        generator is not torch.default_generator
+        and not isinstance(generator, random.Random)
+        and generator.device.type == "cuda"
     )
 
 
-def _state(source: Any) -> Any:
-    if isinstance(source, random.Random):
-        return source.getstate()
-    return None if _is_cuda(source) and _torch.is_capturing() else source.get_state()
+def _state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return None if _is_cuda(generator) and _torch.is_capturing() else generator.get_state()
 
 
-def save(sources: Iterable[Any]) -> States:
-    return [(source, _state(source)) for source in sources]
+def save(generators: Iterable[Any]) -> States:
+    return [(generator, _state(generator)) for generator in generators]
 
 
 def can_restore(states: States) -> bool:
     """Return whether `restore` would put back every one of these states."""
-    return all(state is not None and not (_is_cuda(source) and _torch.is_capturing()) for source, state in states)
+    return all(state is not None and not (_is_cuda(generator) and _torch.is_capturing()) for generator, state in states)
 
 
 def restore(states: States) -> None:
-    for source, state in states:
-        if isinstance(source, random.Random):
-            source.setstate(state)
-        elif not _is_cuda(source):
-            source.set_state(state)
+    """Put back saved states in order. Those of CUDA generators are skipped if either side is in a graph capture."""
+    for generator, state in states:
+        if isinstance(generator, random.Random):
+            generator.setstate(state)
+        elif not _is_cuda(generator):
+            generator.set_state(state)
         elif state is not None and not _torch.is_capturing():
-            _torch.sharing_state(source).set_state(state)
+            _torch.sharing_state(generator).set_state(state)

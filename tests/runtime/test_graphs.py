@@ -205,7 +205,7 @@ def test_a_weight_that_was_replaced_is_used_in_place_again(graphs):
             layer[0].weight.data = randn(4, 4)
         torch.testing.assert_close(f(x), layer(x))
     (runner,) = (v for v in f._jitcore_cache.entries[0].run.function.__globals__.values() if hasattr(v, "pools"))
-    ((_, capture),) = next(iter(runner._cases.values())).graphs
+    ((_, capture),) = next(iter(runner._configs.values())).graphs
     assert len(graphs.pools) == 2 and graphs.replays == 5 and not capture.buffers
 
 

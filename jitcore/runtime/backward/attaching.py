@@ -1,4 +1,4 @@
-"""Adds to a compiled forward the nodes that do what autograd would have done around its ops."""
+"""Adds to a compiled forward, which runs below autograd, the nodes that do what autograd would have done."""
 
 from __future__ import annotations
 
@@ -12,42 +12,53 @@ from jitcore.ir.trace import Kind, Node, Op, Trace
 from jitcore.ir.values import Value, storages_of
 from jitcore.runtime import rng
 from jitcore.runtime.backward.node import AttachBackward
-from jitcore.runtime.backward.rerun import worth_copying
+from jitcore.runtime.backward.rerun import inputs_to_copy
+from jitcore.runtime.backward.state import BackwardSpec
 
 _COUNT_WRITES = Op("count_writes", _torch.bump_versions, Kind.OPAQUE)
 _COPY_STATE = Op("copy_state", lambda *tensors: [tensor.clone() for tensor in tensors], Kind.OPAQUE)
 
 
-class Bookkeeper:
-    """Counts the writes of each compiled fragment of one source trace, and attaches its backward."""
+class AutogradAttacher:
+    """Adds autograd's bookkeeping to each compiled fragment of one source trace."""
 
     def __init__(self, source: Trace, on_overwritten_input: Callable[[], None]) -> None:
-        self.source, self._on_overwritten_input = source, on_overwritten_input
-        self.generators = rng.generators(source.devices())
-        self._state = storages_of(source.inputs) & source.written()
+        self._source, self._on_overwritten_input = source, on_overwritten_input
+        self._generators = rng.generators(source.devices())
+        self._written_inputs = storages_of(source.inputs) & source.written()
 
     def attach(self, compiled: CompiledFragment, nodes: list[Node]) -> list[Node]:
-        """A fragment's nodes, with the bookkeeping that autograd would have done."""
-        fragment, trace, names = compiled.fragment, compiled.stages[-1], self.source.names
+        """Return a fragment's nodes, followed by nodes that bump the versions it wrote and attach its backward.
+
+        In front go the nodes that save what a rerun in eager would need: small inputs, and the states of generators.
+        """
+        fragment, names = compiled.fragment, self._source.names
         if fragment.counted:
-            nodes.append(Node(_COUNT_WRITES, (fragment.counted,), mode=nodes[0].mode if nodes else None))
+            nodes = [*nodes, Node(_COUNT_WRITES, (fragment.counted,), mode=nodes[0].mode if nodes else None)]
         if not compiled.tape:
             return nodes
-        seeds: tuple[Value, ...] = ()
-        if any(node.op.random for node in nodes) and (generators := rng.drawn_from(nodes, self.generators)):
-            seeds = (Value(names.fresh("seeds")),)
-            nodes.insert(
-                0, Node(Op(names.fresh("rng_state"), partial(rng.save, generators), Kind.OPAQUE), (), {}, seeds[0])
-            )
-        options: dict[str, Any] = {"numbers": fragment.symbols} if fragment.symbols else {}
-        if copied := worth_copying(fragment, self._state):
-            options["copies"] = Value(names.fresh("copies"))
+
+        args = [fragment.source.inputs, compiled.renaming(fragment.outputs), list(compiled.stages[-1].saved)]
+        kwargs: dict[str, Any] = {"numbers": fragment.symbols} if fragment.symbols else {}
+        if save_states := self._save_rng_states(nodes):
+            nodes = [save_states, *nodes]
+            args.append(save_states.result)
+        if copied := inputs_to_copy(fragment, self._written_inputs):
+            kwargs["copies"] = Value(names.fresh("copies"))
             originals = tuple(fragment.source.inputs[position] for position in copied)
-            nodes.insert(0, Node(_COPY_STATE, originals, {}, options["copies"]))
-        op = Op(
-            names.fresh("attach_backward"), AttachBackward(compiled, copied, self._on_overwritten_input), Kind.OPAQUE
+            nodes = [Node(_COPY_STATE, originals, {}, kwargs["copies"]), *nodes]
+
+        spec = BackwardSpec(compiled, copied, self._on_overwritten_input)
+        op = Op(names.fresh("attach_backward"), AttachBackward(spec), Kind.OPAQUE)
+        assert self._source.ambient
+        mode = self._source.ambient._replace(grad=True, inference=False)
+        return [*nodes, Node(op, tuple(args), kwargs, mode=mode)]
+
+    def _save_rng_states(self, nodes: list[Node]) -> Node | None:
+        """Return a node that saves the states of the generators that `nodes` draw from, or None if there are none."""
+        if not any(node.op.random for node in nodes) or not (generators := rng.drawn_from(nodes, self._generators)):
+            return None
+        states = Value(self._source.names.fresh("seeds"))
+        return Node(
+            Op(self._source.names.fresh("rng_state"), partial(rng.save, generators), Kind.OPAQUE), (), {}, states
         )
-        assert self.source.ambient
-        mode = self.source.ambient._replace(grad=True, inference=False)
-        args = (fragment.source.inputs, compiled.renaming(fragment.outputs), list(trace.saved), *seeds)
-        return [*nodes, Node(op, args, options, mode=mode)]

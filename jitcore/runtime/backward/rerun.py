@@ -1,4 +1,8 @@
-"""The backward passes that compiled code cannot serve, such as a double backward, run the fragment again in eager."""
+"""Runs a fragment again in eager, for the backward passes that compiled code cannot serve.
+
+Such passes are a double backward, one with batched cotangents, and one in which the program observes the gradient of an
+output that other outputs were computed from.
+"""
 
 from __future__ import annotations
 
@@ -16,21 +20,25 @@ from jitcore.ir import codegen, layout, modes, traits
 from jitcore.ir.sizes import hints
 from jitcore.ir.trace import is_view
 from jitcore.ir.traits import Trait
-from jitcore.ir.values import Storage, storages_of
+from jitcore.ir.values import Proxy, Storage, storages_of
 from jitcore.lowering import Fragment
 from jitcore.runtime import rng
 
 Grads = Sequence[Tensor | None]
-_MAX_COPY = 1 << 20  # bytes
+_MAX_COPY_BYTES = 1 << 20
 
 
-class Listeners(NamedTuple):
-    """Those who are told an output's gradient."""
+class GradientObservers(NamedTuple):
+    """The ways in which the program can observe the gradient of one output: `retain_grad` and hooks."""
 
-    tensor: Callable[[], Tensor | None]  # a weak reference, for `retain_grad`
+    tensor: Callable[[], Tensor | None]  # a weak reference to the output
     hooks: dict[int, Any]
 
-    def tell(self, muted: list[bool], grad: Tensor | None) -> Tensor | None:
+    def notify(self, muted: list[bool], grad: Tensor | None) -> Tensor | None:
+        """Do what autograd does when `grad` reaches the output, and return it as the hooks have left it.
+
+        Nothing is done while the list `muted` has an item.
+        """
         if muted or grad is None:
             return None
         for hook in list(self.hooks.values()):
@@ -40,8 +48,8 @@ class Listeners(NamedTuple):
         return grad
 
 
-def _needed(fragment: Fragment) -> set[int]:
-    """The inputs whose values its gradients depend on."""
+def _needed_inputs(fragment: Fragment) -> set[int]:
+    """Return the positions of the inputs whose values a fragment's gradients depend on."""
     assert fragment.tape
     nodes = fragment.forward.nodes
     # A batch norm that updates its running statistics does not use them.
@@ -50,105 +58,135 @@ def _needed(fragment: Fragment) -> set[int]:
     for node in reversed(nodes):
         if storages_of((*node.outputs, *node.writes)) & live and (node.writes or not is_view(node)):
             live |= storages_of(node.inputs).difference(statistics.get(node, ()))
-    return {n for n, proxy in enumerate(fragment.source.inputs) if proxy.storages & live}
+    return {position for position, proxy in enumerate(fragment.source.inputs) if proxy.storages & live}
 
 
-def worth_copying(fragment: Fragment, state: set[Storage]) -> list[int]:
-    """The small inputs that running again needs and that each call overwrites, like the vectors of a spectral norm."""
+def _is_cheap_to_copy(proxy: Proxy) -> bool:
+    return not proxy.wrapping and proxy.nbytes <= _MAX_COPY_BYTES and layout.is_dense(*map(hints, proxy.layout))
+
+
+def inputs_to_copy(fragment: Fragment, written: set[Storage]) -> list[int]:
+    """Return the positions of the inputs that have to be copied before a fragment runs, in case of a rerun.
+
+    These are the small inputs that a rerun needs and that each call overwrites, like the vectors of a spectral norm.
+    `written` are the storages that the whole call writes.
+    """
     assert fragment.tape
     inputs = fragment.source.inputs
-    sharing = Counter(proxy.storage for proxy in inputs)
-    small = {
-        n
-        for n, proxy in enumerate(inputs)
-        if proxy.storage in state and sharing[proxy.storage] == 1 and proxy not in fragment.tape.inputs
-        if not proxy.wrapping and proxy.nbytes <= _MAX_COPY and layout.is_dense(*map(hints, proxy.layout))
+    aliases = Counter(proxy.storage for proxy in inputs)
+    candidates = {
+        position
+        for position, proxy in enumerate(inputs)
+        if proxy.storage in written and aliases[proxy.storage] == 1 and proxy not in fragment.tape.inputs
+        if _is_cheap_to_copy(proxy)
     }
-    return sorted(small and small & _needed(fragment))
+    return sorted(candidates & _needed_inputs(fragment)) if candidates else []
 
 
 class Rerunner:
-    def __init__(self, fragment: Fragment, copied: Collection[int]) -> None:
-        """It is given copies of the `copied` inputs, made before the fragment ran."""
-        assert fragment.tape
-        self.source, self.nodes = fragment.source, fragment.forward.nodes
-        self.function = codegen.to_function(fragment.source)
-        self.tracked = [self.source.inputs.index(proxy) for proxy in fragment.tape.inputs]
-        written = fragment.forward.written()
-        self.written = {n for n, proxy in enumerate(self.source.inputs) if proxy.storages & written}
-        self.needed = _needed(fragment).difference(copied)
+    """Runs the source trace of one fragment under eager autograd."""
 
-    def missing(self, overwritten: Sequence[int]) -> list[int]:
-        """The inputs that it needs, and whose values are gone."""
-        return sorted(self.needed & {*self.written, *overwritten})
+    def __init__(self, fragment: Fragment, copied: Collection[int]) -> None:
+        """Prepare a fragment. At the positions `copied`, `run` is given copies made before the fragment first ran."""
+        assert fragment.tape
+        self._source, self._lowered_nodes = fragment.source, fragment.forward.nodes
+        self._function = codegen.to_function(fragment.source)
+        self._differentiable = [self._source.inputs.index(proxy) for proxy in fragment.tape.inputs]
+        written = fragment.forward.written()
+        self._written = {position for position, proxy in enumerate(self._source.inputs) if proxy.storages & written}
+        self._needed = _needed_inputs(fragment).difference(copied)
+
+    def lost_inputs(self, overwritten: Sequence[int]) -> list[int]:
+        """Return the positions of the inputs that a rerun needs, but the fragment wrote or that are `overwritten`."""
+        return sorted(self._needed & {*self._written, *overwritten})
 
     def run(
-        self, inputs: Sequence[Tensor], numbers: Sequence[Any], overwritten: Sequence[int], seeds: rng.States
+        self, inputs: Sequence[Tensor], numbers: Sequence[Any], overwritten: Sequence[int], rng_states: rng.States
     ) -> Rerun:
-        for position in self.missing(overwritten):
+        """Run the fragment with the modes and random numbers of its first run, and leave no trace of having done so."""
+        if lost := self.lost_inputs(overwritten):
             raise RuntimeError(
                 "this backward pass has to run a jitted call again, but one of its inputs has been modified by an "
-                f"inplace operation: {self.source.inputs[position].describe()}. Write to a copy of it, or call "
+                f"inplace operation: {self._source.inputs[lost[0]].describe()}. Write to a copy of it, or call "
                 "the function without jit"
             )
-        seeds = [pair for pair in seeds if rng.drawn_from(self.nodes, [pair[0]])]
-        if not rng.can_restore(seeds):
+        rng_states = [(source, state) for source, state in rng_states if rng.drawn_from(self._lowered_nodes, [source])]
+        if not rng.can_restore(rng_states):
             raise RuntimeError(
                 "this backward pass has to run a jitted call again, but its random numbers cannot be drawn again "
                 "when either pass is captured in a CUDA graph. Call the function without jit"
             )
-        ambient = self.source.ambient
+        ambient = self._source.ambient
         assert ambient
-        with modes.mode(inference=False, grad=True):
-            # An alias for each input, so that its gradient here is this fragment's share alone.
-            aliases = [
-                t.detach().clone() if n in self.written else t.view_as(t) if t.requires_grad else t
-                for n, t in enumerate(inputs)
-            ]
-            for n in (n for n in self.tracked if not aliases[n].requires_grad):  # it has been frozen since
-                aliases[n] = aliases[n].detach().requires_grad_()
-        now = rng.save(generator for generator, _ in seeds)
-        rng.restore(seeds)
+        arguments = self._isolate(inputs)
+        current_states = rng.save(generator for generator, _ in rng_states)
+        rng.restore(rng_states)
         try:
             with modes.mode(inference=False, grad=ambient.grad, autocast=ambient.autocast, attention=ambient.attention):
-                return Rerun(aliases, self.function(*aliases, *numbers))
+                return Rerun(arguments, self._function(*arguments, *numbers))
         finally:
-            rng.restore(now)
+            rng.restore(current_states)
+
+    def _isolate(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return the tensors to run on: a copy of each input that is written, and an alias of each that requires grad.
+
+        The gradient of an alias is this fragment's share alone of the input's gradient.
+        """
+        arguments = list(inputs)
+        with modes.mode(inference=False, grad=True):
+            for position, tensor in enumerate(inputs):
+                if position in self._written:
+                    arguments[position] = tensor.detach().clone()
+                elif tensor.requires_grad:
+                    arguments[position] = tensor.view_as(tensor)
+            for position in self._differentiable:
+                if not arguments[position].requires_grad:  # it has been frozen since the forward
+                    arguments[position] = arguments[position].detach().requires_grad_()
+        return arguments
 
 
 class Rerun:
-    """Eager's own graph for one call of a fragment."""
+    """Eager's own autograd graph for one call of a fragment."""
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        self.inputs, self.outputs = inputs, outputs
-        self._muted: list[bool] = []  # the hooks share this, since one that held `self` would make a cycle
+        self._inputs, self._outputs = inputs, outputs
+        # It has an item while `_grad` runs. The hooks share this list, since one that held `self` would make a cycle.
+        self._muted: list[bool] = []
 
-    def relay(self, listeners: Mapping[int, Listeners]) -> None:
-        """A later backward that comes through these outputs would, in eager, come through the real ones."""
-        for index, each in listeners.items():
-            _torch.register_hook(self.outputs[index], partial(each.tell, self._muted))
+    def forward_gradients_to(self, observers: Mapping[int, GradientObservers]) -> None:
+        """Show the observers of the real outputs the gradients that a later backward pass brings to this graph's.
 
-    def _grad(self, seeds: dict[int, Tensor], targets: list[Tensor], forced: dict[int, Tensor | None]) -> Grads:
-        """`forced` is what flows on from some outputs, in place of what reaches them."""
-        with ExitStack() as hooks:
+        In eager, a double backward would come through the real outputs.
+        """
+        for index, each in observers.items():
+            _torch.register_hook(self._outputs[index], partial(each.notify, self._muted))
+
+    def upstream_gradients(self, index: int, grad: Tensor, upstream: Sequence[int]) -> Grads:
+        """Return what one output passes to each `upstream` output, along the paths that meet no other of them."""
+        return self._grad({index: grad}, [self._outputs[other] for other in upstream], dict.fromkeys(upstream))
+
+    def input_gradients(self, grads: Grads, positions: Sequence[int], complete: Sequence[int]) -> Grads:
+        """Return the gradients of the inputs at `positions`.
+
+        The `grads` of the `complete` outputs already include what later outputs pass to them.
+        """
+        cotangents = {index: grad for index, grad in enumerate(grads) if grad is not None}
+        targets = [self._inputs[position] for position in positions]
+        return self._grad(cotangents, targets, {index: grads[index] for index in complete})
+
+    def _grad(self, cotangents: dict[int, Tensor], targets: list[Tensor], overrides: dict[int, Tensor | None]) -> Grads:
+        """Return the gradients of `targets`. Each output in `overrides` passes on that gradient in place of its own."""
+        with ExitStack() as cleanup:
             self._muted.append(True)
-            hooks.callback(self._muted.pop)
-            for index, grad in forced.items():
-                output: Any = self.outputs[index]
-
-                def force(grads: Any, slot: int = output.output_nr, grad: Any = grad) -> Any:
-                    return (*grads[:slot], None if grads[slot] is None else grad, *grads[slot + 1 :])
-
-                hooks.enter_context(output.grad_fn.register_prehook(force))
-            roots = [self.outputs[index] for index in seeds]
+            cleanup.callback(self._muted.pop)
+            for index, grad in overrides.items():
+                output: Any = self._outputs[index]
+                cleanup.enter_context(output.grad_fn.register_prehook(partial(_override, output.output_nr, grad)))
+            roots = [self._outputs[index] for index in cotangents]
             options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "allow_unused": True}
-            return torch.autograd.grad(roots, targets, list(seeds.values()), **options)
+            return torch.autograd.grad(roots, targets, list(cotangents.values()), **options)
 
-    def between_outputs(self, index: int, grad: Tensor, above: Sequence[int]) -> Grads:
-        """What one output passes to each of some others, by paths that meet none of them on the way."""
-        return self._grad({index: grad}, [self.outputs[other] for other in above], dict.fromkeys(above))
 
-    def to_inputs(self, grads: Grads, tracked: Sequence[int], complete: Sequence[int]) -> Grads:
-        """The gradients of the `complete` outputs already include what later outputs pass to them."""
-        seeds = {index: grad for index, grad in enumerate(grads) if grad is not None}
-        return self._grad(seeds, [self.inputs[n] for n in tracked], {index: grads[index] for index in complete})
+def _override(output_nr: int, grad: Tensor | None, grads: Grads) -> tuple[Tensor | None, ...]:
+    """Replace one of the gradients that reach an autograd node, unless it is absent."""
+    return (*grads[:output_nr], None if grads[output_nr] is None else grad, *grads[output_nr + 1 :])

@@ -17,59 +17,67 @@ from jitcore.runtime.graphs import recording
 
 
 def _buffer_like(tensor: Tensor) -> Tensor:
-    """Return an empty tensor with the same layout and alignment, both of which kernels are chosen by."""
+    """Return an empty tensor with the same layout and alignment, so that the same kernels are chosen for it."""
     offset = tensor.data_ptr() % 16 // tensor.itemsize
     memory = tensor.new_empty(offset + layout.span(tuple(tensor.shape), tensor.stride()))
     return memory.as_strided(tensor.shape, tensor.stride(), offset)
 
 
 def _copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Copy tensors, with one launch for each of the usual dtypes."""
+    """Copy each source to its target, with one launch for all the tensors of each common dtype."""
     groups: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for target, source in zip(targets, sources):
         if target.dtype in prims.DTYPES:
             groups[target.dtype].append((target, source))
-        else:  # CUDA has no batched copy for some of these
+        else:  # CUDA has no batched copy for some of the rarer dtypes
             target.copy_(source)
     for pairs in groups.values():
         copy_each(*zip(*pairs))
 
 
 def _memory_key(tensor: Tensor) -> tuple[int, torch.dtype]:
-    """Return what a view in a graph has in common with its base."""
+    """Return a key that is equal for a tensor and for the views that a graph can make of it."""
     return _torch.storage_id(tensor), tensor.dtype
 
 
 def _whole_storage(tensor: Tensor) -> Tensor:
+    """Return a view of all of a tensor's storage, which is the tensor itself if it fills the storage."""
     count = tensor.untyped_storage().nbytes() // tensor.itemsize
     fills_it = tensor.numel() == count and layout.is_dense(tuple(tensor.shape), tensor.stride())
     return tensor if fills_it else tensor.as_strided((count,), (1,), 0)
 
 
 class Capture:
-    """It uses an input in place unless that is among `moving`, which are copied to buffers before each replay.
+    """One CUDA graph, with the means to get a call's inputs into it and its results out of it.
 
-    `written` and `viewed` are the positions of the inputs that the graph writes to, and that it makes views of.
+    A *moving* input, whose address differs between calls, is copied to a buffer before each replay. Any other input is
+    *fixed*: the graph uses it in place. A result that the caller may keep is copied out, and any other is *lent*, as
+    `pools.py` describes.
     """
 
     def __init__(
         self, inputs: Sequence[Any], moving: Collection[int], written: Collection[int], viewed: Collection[int]
     ) -> None:
+        """Allocate a buffer for each of the `moving` inputs.
+
+        Like `moving`, `written` and `viewed` are positions: of the inputs that the graph writes, and makes views of.
+        """
         self.fixed = [n for n, tensor in enumerate(inputs) if n not in moving and tensor is not None]
         self.addresses = [inputs[n].data_ptr() for n in self.fixed]
         self.buffers = {n: _buffer_like(inputs[n]) for n in moving}
         self._written = [n for n in moving if n in written]
-        # These are copied with their gaps: `copy_` refuses overlap, and `as_strided` can reach between elements.
-        self._whole = {
+        # These inputs are copied with their gaps, since `copy_` refuses overlap and `as_strided` can reach between
+        # elements.
+        self._with_gaps = {
             n for n in moving if n in viewed or layout.may_overlap(tuple(inputs[n].shape), inputs[n].stride())
         }
         self._lent: list[Tensor] = []
         self._copied: list[Tensor] = []  # the storages of the results that the caller gets
-        # For each result, where it comes from: a position among the inputs, then the copies, then the lent tensors,
-        # and the layout and distance of a view of that.
+        # How to make each result. The first item is a position in the list of the arguments, the copies and the lent
+        # tensors. The second is None for that tensor itself, or the shape, strides and relative offset of a view of it.
         self._results: list[tuple[int, Any] | None] = []
         self.lent_storages: list[torch.UntypedStorage] = []
-        self._idle_holders = 0
+        self._idle_holders = 0  # the references to the lent storages while no result is in use
         self._replay: Callable[[], Any] | None = None
 
     def record(
@@ -80,15 +88,15 @@ class Capture:
         device: torch.device,
         pool: Any,
     ) -> None:
-        """Capture a call. `kept` says for each of its results whether the caller may keep it."""
+        """Capture a call of `function`. `kept` says for each result whether the caller may keep it."""
         static = [self.buffers.get(n, argument) for n, argument in enumerate(arguments)]
         self._replay, results = recording.record(function, static, device, pool)
-        self._trace_results(static, results, kept)
+        self._plan_results(static, results, kept)
         del results  # from here on, any further holder of a lent storage is a borrower
         self.lent_storages = [*dict.fromkeys(tensor.untyped_storage() for tensor in self._lent)]
         self._idle_holders = sum(map(holders, self.lent_storages))
 
-    def _trace_results(self, static: Sequence[Any], results: Sequence[Any], kept: Sequence[bool]) -> None:
+    def _plan_results(self, static: Sequence[Any], results: Sequence[Any], kept: Sequence[bool]) -> None:
         """Work out how each result is made again from the inputs, the copies and the lent tensors."""
         sources = list(static)
         owners = {_memory_key(t): n for n, t in enumerate(static) if isinstance(t, Tensor)}
@@ -107,30 +115,34 @@ class Capture:
                 self._results.append((n, None if n >= len(static) and result is sources[n] else view))
 
     def fits(self, addresses: Sequence[int]) -> bool:
+        """Return whether the fixed inputs of a call, which has these addresses, are where the graph expects them."""
         return [addresses[n] for n in self.fixed] == self.addresses
 
     def is_on_loan(self) -> bool:
+        """Return whether a lent result of the last replay is still in use."""
         return sum(map(holders, self.lent_storages)) > self._idle_holders
 
     def discard(self) -> None:
+        """Release the graph and all the memory that it holds."""
         self._replay, self.buffers, self._lent, self._copied, self.lent_storages = None, {}, [], [], []
 
-    def _sides(self, positions: Collection[int], arguments: Sequence[Any]) -> list[list[Tensor]]:
-        """Return some buffers and their inputs, in a form that can be written."""
+    def _buffers_and_inputs(self, positions: Collection[int], arguments: Sequence[Any]) -> list[list[Tensor]]:
+        """Return the buffers at these positions, and the inputs there, each in a form that `copy_` accepts."""
         sides = self.buffers, arguments
-        return [[memory_of(side[n]) if n in self._whole else side[n] for n in positions] for side in sides]
+        return [[memory_of(side[n]) if n in self._with_gaps else side[n] for n in positions] for side in sides]
 
     def replay(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """Run the graph on these arguments, and return its results."""
         assert self._replay
-        _copy_all(*self._sides(self.buffers, arguments))
+        _copy_all(*self._buffers_and_inputs(self.buffers, arguments))
         self._replay()
-        for buffer, written in zip(*self._sides(self._written, arguments)):
+        for buffer, written in zip(*self._buffers_and_inputs(self._written, arguments)):
             written.copy_(buffer)  # a batched copy would raise the tensor's version
         copies = [t.new_empty_strided(t.shape, t.stride()) for t in self._copied]
         _copy_all(copies, self._copied)
-        # Each alias holds its storage, which is how a loan is known to last.
+        # Each new alias of a lent tensor holds its storage, which is what `is_on_loan` counts.
         sources = [*arguments, *copies, *map(Tensor.detach, self._lent)]
-        return tuple([found and _view(sources[found[0]], found[1]) for found in self._results])
+        return tuple([recipe and _view(sources[recipe[0]], recipe[1]) for recipe in self._results])
 
 
 def _view(source: Tensor, view: Any) -> Tensor:

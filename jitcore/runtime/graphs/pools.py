@@ -11,15 +11,12 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING
 
 import torch
 
 from jitcore.ir.values import Storage
 from jitcore.runtime.graphs import recording
-
-if TYPE_CHECKING:
-    from jitcore.runtime.graphs.captures import Capture
+from jitcore.runtime.graphs.captures import Capture
 
 
 class Pool:
@@ -27,10 +24,11 @@ class Pool:
 
     def __init__(self, stream: Hashable) -> None:
         self.handle, self.stream = recording.new_pool(), stream
-        self.captures: dict[Capture, object] = {}  # in the order of their capture, each with its owner
+        self.captures: dict[Capture, object] = {}  # in the order of capture, each with the Graph that it runs
         self.closed = False
 
     def can_replay(self, capture: Capture) -> bool:
+        """Return whether nothing is on loan from this graph, or from any graph that was captured after it."""
         for other in reversed(self.captures):
             if other.is_on_loan():
                 return False
@@ -39,7 +37,7 @@ class Pool:
         return False
 
     def close(self) -> None:
-        """Drop all its graphs. Torch frees the pool once the last tensor that was lent from it is gone."""
+        """Drop all the pool's graphs. Torch frees the pool once the last tensor that was lent from it is gone."""
         self.closed = True
         with recording.LOCK:
             for capture in self.captures:
@@ -52,24 +50,25 @@ class Pools:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.lendable: set[Storage] = set()  # those of the results that its graphs lend
-        self.latest: Pool | None = None
-        self._homes: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[Pool]] = weakref.WeakKeyDictionary()
+        self.lendable: set[Storage] = set()  # the storages of the results that the graphs lend
+        self.latest: Pool | None = None  # the pool of the last replay
+        self._pools: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[Pool]] = weakref.WeakKeyDictionary()
 
     def add(self, pool: Pool, capture: Capture, owner: object) -> None:
+        """Register a graph that has just been captured into `pool`. `owner` is the Graph that it runs."""
         pool.captures[capture] = owner
-        self._homes.update(dict.fromkeys(capture.lent_storages, weakref.ref(pool)))
+        self._pools.update(dict.fromkeys(capture.lent_storages, weakref.ref(pool)))
 
-    def home_of(self, tensor: torch.Tensor) -> Pool | None:
-        """Return the pool that a tensor is on loan from, unless that has been closed."""
-        reference = self._homes.get(tensor.untyped_storage())
+    def lender_of(self, tensor: torch.Tensor) -> Pool | None:
+        """Return the pool that a tensor is on loan from, or None if there is none or it has been closed."""
+        reference = self._pools.get(tensor.untyped_storage())
         pool = reference() if reference else None
         return None if pool is None or pool.closed else pool
 
     def choose(self, owner: object, stream: Hashable, lenders: Iterable[Pool]) -> Pool:
-        """Return the pool for a new capture: one that it borrows from, or the latest, or a new one.
+        """Return the pool for a new capture: one that lends it an input, or else the latest, or else a new one.
 
-        The latest will not do if it has a graph of this owner already, since that one has just been found wanting.
+        The latest pool is passed over if it already has a graph of this owner, since that graph could not be replayed.
         """
         latest = [self.latest] if self.latest and owner not in self.latest.captures.values() else []
         return next((pool for pool in (*lenders, *latest) if pool.stream == stream and not pool.closed), Pool(stream))

@@ -1,4 +1,4 @@
-"""Captures launches into a CUDA graph, and leaves the process usable if that fails."""
+"""Captures launches into a CUDA graph, and leaves the process usable if the capture fails."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ import torch
 from jitcore._process import without_collecting
 from jitcore._torch import cuda
 
-# Torch's allocators may go on referring to a graph whose capture did not end.
+# Graphs whose capture did not end are kept for good, since torch's allocators may go on referring to them.
 _UNFINISHED: list[Any] = []
-# Captures share a side stream and the generator's state, and destroying a graph frees that stream's cuBLAS workspace.
+# Held while a graph is captured or destroyed. Captures share a side stream and the generator's state, and destroying a
+# graph frees that stream's cuBLAS workspace.
 LOCK = threading.RLock()
 
 
@@ -24,7 +25,10 @@ def new_pool() -> Any:
 
 @cache
 def _side_stream(replayed_on: torch.cuda.Stream) -> torch.cuda.Stream:
-    """Return the stream to capture on. cuBLAS keeps a workspace for each, which two replays must not use at once."""
+    """Return the stream on which to capture the graphs that will be replayed on a given stream.
+
+    cuBLAS keeps a workspace for each stream that is captured on, and two replays must not use the same one at once.
+    """
     return torch.cuda.Stream(replayed_on.device)
 
 
@@ -37,7 +41,7 @@ def _capture_and_destroy(device: torch.device) -> None:
 
 
 def _end(graph: Any, device: torch.device, pool: Any) -> None:
-    """End a capture. If an op has invalidated it, torch raises before it has tidied up, so that is done here."""
+    """End a capture. If an op has invalidated it, torch raises before it has tidied up, so tidy up here."""
     try:
         graph.capture_end()
     except RuntimeError:

@@ -1,10 +1,11 @@
-"""Puts back whatever a recording wrote: tensors, Python state and random number generators."""
+"""Puts back whatever a recording changed: tensors, Python state, random number generators and CUDA streams."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from jitcore import _torch
 from jitcore.frontend import Recorder
@@ -15,38 +16,62 @@ from jitcore.runtime import rng
 from jitcore.runtime.rollback import undo
 
 
+class _Metadata(NamedTuple):
+    """What an in-place op can change of a tensor, besides its values."""
+
+    tensor: Tensor
+    alias: Tensor  # it keeps the tensor's first layout and storage
+    version: int
+    requires_grad: bool
+
+    def restore(self) -> None:
+        tensor = self.tensor
+        if tensor.requires_grad and not self.requires_grad:
+            _torch.view_base(tensor).detach_()
+        if _geometry(tensor) != _geometry(self.alias):
+            tensor.data = self.alias
+        if not tensor.is_inference():
+            _torch.set_versions((tensor,), (self.version,))
+
+
+def _geometry(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), _torch.storage_id(tensor)
+
+
 class DryRun:
-    """A context for one recording. The builder tells it of each call before the call runs."""
+    """A context manager that undoes, on exit, the recording that `recorder` has made inside it."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+        self._recorder = recorder
         self._states: rng.States = []
-        self._copies: list[tuple[torch.Tensor, torch.Tensor, int]] = []
-        self._inputs: dict[int, tuple[torch.Tensor, torch.Tensor, int, bool]] = {}
-        self._storages: set[int] = set()
+        self._copies: list[undo.SavedTensor] = []
+        self._inputs: dict[int, _Metadata] = {}  # the tensors that are older than the call, by id
+        self._input_storages: set[int] = set()
         self._position = streams.Position() if torch.cuda.is_initialized() else None
 
     def __enter__(self) -> DryRun:
         with _torch.without_modes():
             self._states = rng.save([torch.default_generator, *torch.cuda.default_generators])
-        self.recorder.builder.around = self._around
+        self._recorder.builder.around = self._before_op
         return self
 
-    def _around(self, arguments: Any) -> _Writes:
+    def _before_op(self, arguments: Any) -> _WriteWatcher:
+        """Save the generators and the metadata of the inputs among an op's arguments, and return the mode to run in."""
         for leaf in leaves(arguments):
-            if isinstance(leaf, rng.SOURCES):
+            if isinstance(leaf, rng.GENERATOR_TYPES):
                 with _torch.without_modes():
-                    self._states[:0] = rng.save([leaf])
-            elif isinstance(leaf, torch.Tensor) and self.recorder.sources.get(leaf) and id(leaf) not in self._inputs:
-                self._inputs[id(leaf)] = leaf, leaf.detach(), _torch.version(leaf), leaf.requires_grad
-                self._storages.add(_torch.storage_id(leaf))
-        return _Writes(self)
+                    self._states[:0] = rng.save([leaf])  # so that a generator's earliest state is restored last
+            elif isinstance(leaf, Tensor) and self._recorder.sources.get(leaf) and id(leaf) not in self._inputs:
+                self._inputs[id(leaf)] = _Metadata(leaf, leaf.detach(), _torch.version(leaf), leaf.requires_grad)
+                self._input_storages.add(_torch.storage_id(leaf))
+        return _WriteWatcher(self)
 
-    def before_write(self, tensor: torch.Tensor, grad: bool) -> None:
-        if _torch.storage_id(tensor) not in self._storages:
+    def before_write(self, tensor: Tensor, grad_enabled: bool) -> None:
+        """Copy a tensor that is about to be written, if its memory belongs to an input."""
+        if _torch.storage_id(tensor) not in self._input_storages:
             return
-        if tensor.requires_grad and not tensor.is_leaf and grad:
-            self.recorder.stop("planning cannot undo an in-place op on an argument that has a history")
+        if tensor.requires_grad and not tensor.is_leaf and grad_enabled:
+            self._recorder.stop("planning cannot undo an in-place op on an argument that has a history")
         if not tensor.is_meta and not isinstance(tensor, _torch.FakeTensor):
             with _torch.below_autograd():
                 self._copies.append((alias := memory_of(tensor), alias.clone(), 0))
@@ -56,26 +81,19 @@ class DryRun:
             self._position.restore()
         with _torch.without_modes():
             undo.restore(self._states, self._copies)
-        for tensor, alias, version, requires_grad in self._inputs.values():
-            if tensor.requires_grad and not requires_grad:
-                _torch.view_base(tensor).detach_()
-            if (tensor.shape, tensor.stride(), _torch.storage_id(tensor)) != (
-                alias.shape,
-                alias.stride(),
-                _torch.storage_id(alias),
-            ):
-                tensor.data = alias
-            if not tensor.is_inference():
-                _torch.set_versions((tensor,), (version,))
-        self.recorder.effects.roll_back()
+        for metadata in self._inputs.values():
+            metadata.restore()
+        self._recorder.effects.roll_back()
 
 
-class _Writes(_torch.TorchDispatchMode):
-    def __init__(self, run: DryRun) -> None:
+class _WriteWatcher(_torch.TorchDispatchMode):
+    """A dispatch mode that tells a dry run of each tensor that an op is about to write."""
+
+    def __init__(self, dry_run: DryRun) -> None:
         super().__init__()
-        self.run, self.grad = run, torch.is_grad_enabled()
+        self._dry_run, self._grad_enabled = dry_run, torch.is_grad_enabled()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in traits.written_arguments(func, args, kwargs or {}):
-            self.run.before_write(tensor, self.grad)
+            self._dry_run.before_write(tensor, self._grad_enabled)
         return func(*args, **kwargs or {})
