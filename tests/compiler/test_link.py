@@ -1,4 +1,4 @@
-"""The code that the link step writes, with C++ kernels. `test_real_launches.py` has Triton's."""
+"""Tests the code that the link step writes, with C++ kernels. `test_real_launches.py` does so with Triton's."""
 
 import gc
 import inspect

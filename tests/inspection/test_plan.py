@@ -1,3 +1,5 @@
+"""`plan` lists what a call would launch, and changes nothing."""
+
 import os
 
 import kernel_watch

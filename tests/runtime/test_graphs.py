@@ -111,7 +111,7 @@ def test_a_graph_may_be_kept_or_dropped_without_a_backward(graphs):
 
 
 class Solver(nn.Module):
-    """Nothing that it computes before its library call is saved, and much of what comes after is."""
+    """A model whose backward saves nothing from before its Cholesky factorisation, and much from after it."""
 
     def __init__(self):
         super().__init__()

@@ -1,4 +1,4 @@
-"""The short cuts on the way of each call change nothing that it computes, and keep nothing."""
+"""The fast paths of a cache hit do not change what a call computes, and keep nothing alive."""
 
 import gc
 import weakref

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -45,20 +45,21 @@ class RollbackPlan:
 
         # A write after the last point of failure is never undone, so it needs no copy.
         undoable = analysis.through_last_failure_point(source, has_effects)
-        written = {proxy.storage for node in undoable for proxy in node.writes}
-        self.executed, journalled = add_journal(compiled, written)
+        written = _written_tensors(source, undoable)
+        self.executed, journalled = add_journal(compiled, set(written.values()))
         self.has_journal = bool(journalled)
         self._log_collectives(source)
 
         self._generators = rng.drawn_from(compiled.nodes, generators)
-        self._tensors = _written_tensors(source, written, journalled)
+        # The position of each tensor to save, and whether it needs a whole copy.
+        self._tensors = [(position, storage not in journalled) for position, storage in written.items()]
         self._wrappers = _rebound_wrappers(source, undoable)
         # Any input that is not a tensor may be a generator.
         self._objects = [position for position, value in enumerate(source.inputs) if not isinstance(value, Proxy)]
         self.needs_snapshot = any(
             (self._generators, self._tensors, self._wrappers, self._objects, self.switches_streams)
         )
-        self._unsaved = storages_of(source.inputs) - {source.inputs[position].storage for position, _ in self._tensors}
+        self._unsaved = storages_of(source.inputs) - set(written.values())
 
     def _log_collectives(self, source: Trace) -> None:
         """Have `executed` log the collectives that precede its last check, or all if the program catches errors."""
@@ -91,15 +92,17 @@ class RollbackPlan:
         return states, tensors, [wrapping.snapshot(inputs[n]) for n in self._wrappers]
 
 
-def _written_tensors(
-    source: Trace, written: Collection[Storage], journalled: Collection[Storage]
-) -> list[tuple[int, bool]]:
-    """Return the position of each plain tensor input whose storage is `written`, and whether it needs a whole copy."""
-    return [
-        (position, value.storage not in journalled)
+def _written_tensors(source: Trace, nodes: Sequence[Node]) -> dict[int, Storage]:
+    """Return, by position, the storage of each plain tensor input that one of `nodes` writes.
+
+    The memory of a wrapper subclass is not saved, so a write to it is a commit point.
+    """
+    written = {proxy.storage for node in nodes for proxy in node.writes}
+    return {
+        position: value.storage
         for position, value in enumerate(source.inputs)
         if isinstance(value, Proxy) and not value.wrapping and value.storage in written
-    ]
+    }
 
 
 def _rebound_wrappers(source: Trace, nodes: Sequence[Node]) -> list[int]:
