@@ -4,11 +4,12 @@ VENV := .venv
 RUN ?= $(VENV)/bin/python
 READY := $(if $(filter $(VENV)/%,$(RUN)),$(VENV)/ready)
 WORKERS ?= 2
+PARALLEL = $$($(RUN) -c 'import xdist; print("-n $(WORKERS) --dist worksteal")' 2>/dev/null)
 export PYTHONPATH := $(CURDIR)
 export OMP_NUM_THREADS ?= 1
 
 .PHONY: demo test lint bench test-random test-histories test-ops test-matrix test-nvfuser test-install bench-latency
-.PHONY: test-gpu test-old-triton
+.PHONY: test-long test-gpu test-old-triton
 
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -19,7 +20,10 @@ demo: $(READY)
 	$(RUN) -m benchmarks.demo
 
 test: $(READY)
-	$(RUN) -m pytest -q $$($(RUN) -c 'import xdist; print("-n 2")' 2>/dev/null)
+	$(RUN) -m pytest -q -m 'not long' $(PARALLEL)
+
+test-long: $(READY)
+	$(RUN) -m pytest -q -m long $(PARALLEL)
 
 lint: $(READY)
 	$(RUN) -m ruff check .

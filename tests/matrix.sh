@@ -15,6 +15,6 @@ for pair in "${pairs[@]}"; do
     touch "$venv/ready"
   fi
   echo "Python ${pair%:*}, torch ${pair#*:}"
-  make --no-print-directory test RUN="$venv/bin/python"
+  make --no-print-directory test test-long RUN="$venv/bin/python"
 done
 echo "the suite passes on ${pairs[*]}"

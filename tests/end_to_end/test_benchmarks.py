@@ -9,6 +9,7 @@ from benchmarks import host, timing
 NAMES = ["layernorm", "relu_ln_dropout_large", "adamw_step", "llama_training_step", "llama_decode_step"]
 
 
+@pytest.mark.long
 def test_timing_checks_and_reports_each_workload(monkeypatch, capsys):
     monkeypatch.setattr(timing, "ROUNDS", 1)
     monkeypatch.setattr(timing, "CALLS", 1)

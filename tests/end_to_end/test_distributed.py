@@ -33,6 +33,7 @@ def test_two_ranks_observe_what_eager_does(executor, tmp_path):
             rank.kill()
 
 
+@pytest.mark.long
 def test_the_example_runs_under_torchrun():
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
     command += ["--local-addr=127.0.0.1", ROOT / "examples/distributed.py"]

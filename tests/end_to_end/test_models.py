@@ -68,7 +68,7 @@ def training(name, lengths, prepare=lambda model: None):
     return program
 
 
-@pytest.mark.parametrize("executor", ["torch", "triton"])
+@pytest.mark.parametrize("executor", ["torch", pytest.param("triton", marks=pytest.mark.long)])
 def test_ten_sequence_lengths_record_twice(executor):
     (f,) = oracle.check(training("llama", (8, 12, 17, 9, 24, 5, 10, 16, 20, 13)), executor)
     assert jitcore.cache_info(f).misses == 2
@@ -79,6 +79,7 @@ def test_experts_do_not_record_again_for_each_routing():
     assert jitcore.cache_info(f).misses <= 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_a_pretrained_model_generates_eagers_tokens(cache):
     try:

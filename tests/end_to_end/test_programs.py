@@ -1,5 +1,10 @@
+"""Each program of `tests/programs` observes under jitcore what it observes in eager."""
+
 import importlib
+import os
 import pkgutil
+import subprocess
+import sys
 
 import oracle
 import programs
@@ -9,10 +14,27 @@ for module in pkgutil.iter_modules(programs.__path__):
     importlib.import_module(f"programs.{module.name}")
 
 
-# These programs make CPU tensors, which Triton takes only in its interpreter.
-@pytest.mark.parametrize("executor", ["torch", "triton"] if oracle.DEVICE == "cpu" else ["torch"])
-@pytest.mark.parametrize(
-    "program", oracle.CASES, ids=lambda p: f"{p.__module__.removeprefix('programs.')}.{p.__name__}"
-)
-def test_program_observes_what_eager_does(program, executor):
-    oracle.check(program, executor, may_fall_back=program.may_fall_back)
+def name_of(program):
+    return f"{program.__module__.removeprefix('programs.')}.{program.__name__}"
+
+
+@pytest.mark.parametrize("program", oracle.CASES, ids=name_of)
+def test_a_program_under_torch(program):
+    oracle.check(program, "torch", may_fall_back=program.may_fall_back)
+
+
+# The programs make CPU tensors, which Triton takes only in its interpreter. A process that has a GPU compiles instead,
+# so there they run in a second process that sees none. `tests/gpu` also runs many of them on the GPU itself.
+if oracle.DEVICE == "cpu":
+
+    @pytest.mark.parametrize("program", oracle.CASES, ids=name_of)
+    def test_a_program_under_triton(program):
+        oracle.check(program, "triton", may_fall_back=program.may_fall_back)
+
+else:
+
+    def test_the_programs_under_tritons_interpreter():
+        command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_a_program_under_triton"]
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+        done = subprocess.run(command, env=environment | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
+        assert done.returncode == 0 and f"{len(oracle.CASES)} passed" in done.stdout, done.stdout[-4000:]

@@ -2,10 +2,10 @@
 
 import random
 
+import operator_samples
 import oracle
 import pytest
 import random_programs
-import test_operators
 import torch
 import torch.nn.functional as F
 from harness import UnderTest, fused
@@ -51,10 +51,10 @@ def test_nvfuser_accepts_nine_tenths_of_what_triton_does(name, dtype):
 
 
 @pytest.mark.filterwarnings("ignore", "error::jitcore.KernelWarning")
-@pytest.mark.parametrize(("op", "dtype"), test_operators.CASES)
+@pytest.mark.parametrize(("op", "dtype"), operator_samples.CASES)
 def test_operator(op, dtype):
     executor = UnderTest()
-    test_operators.sweep(op, dtype, executor)
+    operator_samples.sweep(op, dtype, executor)
     for kernel, _ in executor.declined:  # only for what nvFuser does not have
         values = [value for node in kernel.region.nodes for value in (*node.inputs, *node.outputs)]
         lacking = any(v.dtype in (torch.uint8, torch.int8, torch.int16) or v.ndim > 8 for v in values)

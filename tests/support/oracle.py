@@ -69,7 +69,7 @@ def snapshot(observation, exact_strides=False):
         elif is_dataclass(value) and not isinstance(value, type):
             children = [(field.name, getattr(value, field.name)) for field in fields(value)]
         else:
-            flat[path] = type(value).__name__, value
+            flat[path] = type(value).__name__, repr(value) if isinstance(value, torch.nn.Module) else value
             return
         flat[path] = type(value).__name__, [key for key, _ in children]
         for key, child in children:
@@ -150,8 +150,7 @@ def calling(fn, make_args, calls=3):
             results, inputs = ([t for t in tensors_in(tree) if t.requires_grad] for tree in (out, args))
             if results and inputs:
                 cotangents = [torch.randn(t.shape, dtype=t.dtype, device=t.device) for t in results]
-                grads = torch.autograd.grad(results, inputs, cotangents, allow_unused=True)
-                yield [grad if grad is None else grad.flatten().clone() for grad in grads]
+                yield torch.autograd.grad(results, inputs, cotangents, allow_unused=True)
 
     return program
 
