@@ -1,4 +1,4 @@
-"""Private parts of torch are named only in `jitcore/_torch`, and the process is changed only there and in `_process`."""
+"""Only `jitcore/_torch` names private parts of torch, and only `jitcore/_process.py` changes the whole process."""
 
 import ast
 import re
