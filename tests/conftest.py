@@ -1,15 +1,7 @@
 import os
 
+import environment  # noqa: F401
 import pytest
-import torch
-
-os.environ["JITCORE_VERIFY"] = "1"
-torch.set_num_threads(1)
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-    import kernel_watch
-
-    kernel_watch.install()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -60,4 +60,6 @@ def test_the_process_is_changed_in_one_module():
         calls = (ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call))
         return any(map(PROCESS_WIDE.fullmatch, calls))
 
-    assert [path for path, tree in TREES.items() if changes_it(tree)] == ["_process.py"]
+    # The lookasides of `warnings` make the changes that the program itself asks for.
+    ours = {path: tree for path, tree in TREES.items() if not path.startswith("frontend/lookasides/python/")}
+    assert [path for path, tree in ours.items() if changes_it(tree)] == ["_process.py"]

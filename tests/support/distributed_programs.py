@@ -4,7 +4,7 @@ import sys
 import warnings
 from datetime import timedelta
 
-import conftest  # noqa: F401
+import environment  # noqa: F401
 import oracle
 import torch
 import torch.distributed as dist

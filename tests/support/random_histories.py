@@ -14,7 +14,7 @@ import functools
 import random
 import sys
 
-import conftest  # noqa: F401  (sets up Triton's interpreter when run as a script)
+import environment  # noqa: F401  (sets up Triton's interpreter when run as a script)
 import oracle
 import torch
 import torch.utils.checkpoint

@@ -15,7 +15,7 @@ import sys
 import warnings
 from unittest import mock
 
-import conftest  # noqa: F401  (sets up Triton's interpreter when run as a script)
+import environment  # noqa: F401  (sets up Triton's interpreter when run as a script)
 import oracle
 import torch
 import torch.nn.functional as F
