@@ -1,19 +1,20 @@
 """Finds the strides that eager gives to gradients.
 
 A recording never sees a backward pass, so it cannot correct the fake kernels of backward ops. Those kernels are trusted
-on contiguous arguments. On any others, the real kernel is run once on zeros to see which strides it gives.
+on contiguous arguments. On any others, an elementwise op gets its strides from eager's rule, and the real kernel of a
+backward op is run once on zeros to see which strides it gives.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import torch
 
 from jitcore import _torch
-from jitcore.ir import layout, modes, traits
+from jitcore.ir import layout, modes, prims, traits
 from jitcore.ir.sizes import hint, hints
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, leaves, map_leaves, values_in
@@ -45,11 +46,35 @@ def needs_eager_autograd(op: Any, fakes: Any, arguments: Any) -> bool:
     return op in _TWO_FORMULAS and any(tracked) and any(map(_is_noncontiguous, values_in(arguments)))
 
 
+def _elementwise_strides(op: Any, arguments: Any) -> tuple[tuple[int, ...], ...]:
+    """Return the strides of an elementwise op's result if it casts an operand, and else `()`.
+
+    A fake kernel casts its operands to float32 or to their common dtype first, which fills in a broadcast one and so gives
+    it a say in the result's strides. Eager makes such a copy only on the CPU, and only of an operand with another dtype.
+    """
+    operands = [_as_recorded(leaf) for leaf in leaves(arguments) if isinstance(leaf, Proxy) and leaf.ndim]
+    promoted = operands[1:] if op is aten.where.self and arguments[0][0].ndim else operands
+    if len(operands) < 2 or not promoted or not any(map(_is_noncontiguous, operands)):
+        return ()
+    common = reduce(torch.promote_types, (operand.dtype for operand in promoted))
+    if common not in prims.HALVES and all(operand.dtype is common for operand in promoted):
+        return ()
+
+    def as_read(operand: Proxy) -> layout.Layout:
+        is_copied = operand.device.type == "cpu" and operand in promoted and operand.dtype is not common
+        return operand.shape, layout.preserved_strides(*operand.layout) if is_copied else operand.strides
+
+    shape = layout.broadcast_shape(*(operand.shape for operand in operands))
+    return (hints(layout.pointwise_strides(shape, [*map(as_read, operands)])),)
+
+
 def real_strides(op: Any, arguments: Any) -> tuple[tuple[int, ...] | None, ...]:
     """Return the strides of each result of a backward op on real tensors, or `()` if its fake kernel must be trusted.
 
     `arguments` is the op's `(args, kwargs)`, with proxies for tensors.
     """
+    if traits.has(op, Trait.POINTWISE) and not traits.has(op, Trait.BACKWARD | Trait.OWN_LAYOUT | Trait.CUSTOM):
+        return _elementwise_strides(op, arguments)
     if not traits.has(op, Trait.BACKWARD) or traits.has(op, _NOT_RUN):
         return ()
     tensors = values_in(arguments)

@@ -55,6 +55,7 @@ class Trait(enum.Flag):
     ADDRESSES_STORAGE = enum.auto()  # it takes or gives a storage offset, and can reach outside its argument
     TAKES_INDICES = enum.auto()
     POINTWISE = enum.auto()
+    OWN_LAYOUT = enum.auto()  # it is pointwise, but does not lay out its result by the rule for elementwise ops
     ALLOCATES_ONLY = enum.auto()  # it launches no kernel
     IGNORES_VALUES = enum.auto()  # it overwrites its first argument unread, or looks only at its layout
     TAKES_WORKSPACE = enum.auto()  # it takes memory that its forward filled, whose size a fake kernel does not know
@@ -94,6 +95,7 @@ _BY_NAME = {
     Trait.REJECTS_FLOATS: "*linalg_* cholesky* inverse pinverse",
     Trait.DATA_DEPENDENT_SIZES: "unique",
     Trait.ADDRESSES_STORAGE: "as_strided* set_ storage_offset",
+    Trait.OWN_LAYOUT: "ldexp masked_fill",
     Trait.ALLOCATES_ONLY: "empty* new_empty*",
     Trait.IGNORES_VALUES: "copy_ fill_ zero_ bernoulli_ uniform_ normal_ new_* *_like",
     Trait.TAKES_WORKSPACE: "cudnn_*backward miopen_*backward batch_norm_backward*",

@@ -21,8 +21,8 @@ from jitcore.backend import backend as jitcore_backend
 aten = torch.ops.aten
 
 
-def agrees(fn, make_args, executor, calls=3):
-    (f,) = oracle.check(oracle.calling(fn, make_args, calls), executor, exact_strides=True)
+def agrees(fn, make_args, executor, calls=3, **options):
+    (f,) = oracle.check(oracle.calling(fn, make_args, calls, **options), executor, exact_strides=True)
     return f
 
 
@@ -87,7 +87,13 @@ def test_lists_of_tensors_and_several_results():
         return torch.zeros_like(x).scatter(-1, x.argsort(), grads[0])
 
     executor.claim(torch.sort, lambda x: (x.gather(-1, x.argsort()), x.argsort()), backward=sort_backward)
-    f = agrees(lambda x, y: torch.sort(torch.cat([x, y])), lambda: (tracked(2, 4), tracked(2, 4)), executor)
+    # Eager's two gradients are views of one tensor, while an executor's results are given memory of their own.
+    f = agrees(
+        lambda x, y: torch.sort(torch.cat([x, y])),
+        lambda: (tracked(2, 4), tracked(2, 4)),
+        executor,
+        gradients_apart=True,
+    )
     assert not any("aten" in op for op in ops(last_traces(f)) + ops(last_backward_traces(f)))
 
 

@@ -1,5 +1,7 @@
 """Gradients have eager's strides, even where the fake kernel of a backward op gives others."""
 
+import random
+
 import oracle
 import pytest
 import torch
@@ -36,3 +38,33 @@ def test_gradient_strides(name, executor):
             yield torch.autograd.grad(out, x, laid_out(out.shape, reverse_cotangent))
 
     oracle.check(program, executor)
+
+
+ELEMENTWISE = {
+    "mul": torch.mul,
+    "div": torch.div,
+    "maximum": torch.maximum,
+    "pow": lambda x, y: x.abs().pow(y),
+    "where": lambda x, y: torch.where(y > 0, x, y),
+    "nansum": lambda x, y: x.nansum((0, 2), keepdim=True) * y,
+}
+
+
+@pytest.mark.parametrize("other", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_gradient_strides_of_elementwise_ops_that_cast(name, other):
+    def random_layout(rng, dtype):
+        """Return a tensor of shape [3, 2, 4], with its dimensions in any order and some of them broadcast."""
+        order, shape = rng.sample(range(3), 3), [size if rng.random() < 0.7 else 1 for size in (3, 2, 4)]
+        memory = (torch.rand([shape[dim] for dim in order], device=DEVICE) + 0.5).to(dtype)
+        return memory.permute([order.index(dim) for dim in range(3)]).expand(3, 2, 4)
+
+    def program(jit):
+        for seed in range(8):
+            f = jit(ELEMENTWISE[name])
+            for rng in (random.Random(seed), random.Random(seed)):
+                x, y = (random_layout(rng, dtype).requires_grad_() for dtype in (torch.bfloat16, other))
+                out = f(x, y)
+                yield torch.autograd.grad(out, (x, y), random_layout(rng, out.dtype))
+
+    oracle.check(program, "triton")

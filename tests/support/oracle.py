@@ -135,10 +135,11 @@ def check(program, executor="torch", *, may_fall_back=False, exact_strides=False
     return jitted
 
 
-def calling(fn, make_args, calls=3):
+def calling(fn, make_args, calls=3, gradients_apart=False):
     """A program that calls `fn` on new arguments each time, and differentiates whatever can be.
 
-    `make_args` may also be a list, with a function for each call.
+    `make_args` may also be a list, with a function for each call. With `gradients_apart`, each gradient is an observation
+    of its own, so that it does not matter whether two of them share memory.
     """
 
     def program(jit):
@@ -150,7 +151,8 @@ def calling(fn, make_args, calls=3):
             results, inputs = ([t for t in tensors_in(tree) if t.requires_grad] for tree in (out, args))
             if results and inputs:
                 cotangents = [torch.randn(t.shape, dtype=t.dtype, device=t.device) for t in results]
-                yield torch.autograd.grad(results, inputs, cotangents, allow_unused=True)
+                grads = torch.autograd.grad(results, inputs, cotangents, allow_unused=True)
+                yield from grads if gradients_apart else [grads]
 
     return program
 
