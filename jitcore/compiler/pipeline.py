@@ -17,7 +17,7 @@ from functools import partial
 from jitcore import lowering
 from jitcore.compiler.claims import Marks, offer
 from jitcore.executors.selection import Selection
-from jitcore.ir.trace import Node, Pass, Renaming, Trace
+from jitcore.ir.trace import Pass, Renaming, Trace
 from jitcore.ir.values import Proxy, Storage
 from jitcore.ir.verifier import verify
 from jitcore.lowering.tape import Derivative
@@ -50,13 +50,13 @@ class Pipeline:
     fusing: bool  # whether an executor makes kernels for any of the trace's devices
     marks: Marks = field(default_factory=Marks)
 
-    def lower(self, source: Trace) -> list[lowering.Fragment | Node]:
-        """The source trace as fragments of ATen ops, and the opaque nodes between them."""
+    def lower(self, source: Trace) -> lowering.Lowered:
+        """Lower a source trace to fragments of ATen ops and the opaque nodes between them."""
         if not self.executors.has_claims:
             return lowering.lower(source)
-        parts = lowering.lower(self.marks.prepare(source, self.executors))
-        self.marks.report(parts, self.executors)
-        return parts
+        lowered = lowering.lower(self.marks.prepare(source, self.executors))
+        self.marks.report(lowered, self.executors)
+        return lowered
 
     def _op_passes(self) -> list[Pass]:
         """Return the passes that run before it is decided what the forward saves."""

@@ -34,6 +34,7 @@ from jitcore.frontend.guards.sources import GuardSources
 from jitcore.frontend.guards.state_guard import state_guard
 from jitcore.frontend.guards.tracker import Guard
 from jitcore.frontend.lookasides import registry
+from jitcore.frontend.lookasides.context import CallFlags
 from jitcore.frontend.value_table import ValueTable
 from jitcore.interpreter import MISSING, Frame, Interpreter, introspection, patterns, unsupported
 from jitcore.interpreter.stack import MAX_DEPTH, deep_stack
@@ -112,6 +113,7 @@ class Recorder(Interpreter):
         self.builder = Builder(self, self._values, self.sources, self.dynamic)
         self.effects = Effects(self, self.sources, self.builder)
         self.surroundings = process_state.sample()
+        self.flags = CallFlags()
         self.fallback: FallbackReason | None = None  # set when the recording stops
         self.finished = False  # set by `release`
         self._entry_point: Location | None = None  # the definition of the first of the user's functions that was called
@@ -252,6 +254,11 @@ class Recorder(Interpreter):
     def depend_on_handled(self, error: BaseException | None) -> None:
         """Guard the exception that the caller was handling at the start of the call, if `error` is that exception."""
         process_state.depend_on_handled(self, error)
+
+    def set_ambient(self, mode: Mode) -> None:
+        """Treat the call as if it had started in `mode`, both in the trace and in the guard on torch's global state."""
+        self.ambient = mode
+        self._state = (self._state[0], mode, *self._state[2:])
 
     def publish(self, obj: Any) -> None:
         """Make `obj` available while the trace runs, so that an opaque node can take it as an argument.

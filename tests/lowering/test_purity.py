@@ -8,8 +8,6 @@ import torch.nn.functional as F
 from oracle import DEVICE
 
 import jitcore
-from jitcore.compiler import Linker
-from jitcore.compiler.compilation import Compilation
 from jitcore.executors.selection import Selection
 from jitcore.frontend import Recorder, ShapeProfile
 from jitcore.ir import checks
@@ -17,6 +15,7 @@ from jitcore.ir.trace import Kind, Node
 from jitcore.ir.values import Names
 from jitcore.lowering import Fragment, lower
 from jitcore.options import Options
+from jitcore.runtime.compiling import compile_trace
 
 
 class Lowerable(torch.autograd.Function):
@@ -81,8 +80,7 @@ def compiled(source):
     executor = jitcore.Executor("mine")
     executor.claim(F.silu, lambda x, inplace=False: x * x.sigmoid())
     executors = Selection(Options(executors=(executor,)))
-    linker = Linker(executors, None)
-    return Compilation(source, executors, (), linker=linker, attach=lambda fragment, nodes: nodes, hold_inputs=True)
+    return compile_trace(source, executors, ())
 
 
 def print_lowered(source):

@@ -10,7 +10,6 @@ an input. The program sees an ordinary object, and the builder recognises it by 
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -22,6 +21,16 @@ from jitcore.frontend.guards.sources import GuardSources
 from jitcore.frontend.process_state import Sample
 from jitcore.interpreter import Frame
 from jitcore.ir.trace import Mode
+
+
+@dataclass
+class CallFlags:
+    """What the lookasides of torch remember about the call that is being recorded."""
+
+    acted_on_streams: bool = False  # it has switched streams or devices, or used a stream or an event
+    switched_streams: bool = False  # it has switched the current stream or device
+    copied_without_blocking: bool = False  # it has started a non-blocking copy between the host and a GPU
+    used_attention_order: bool = False  # it has read or set the priority order of the attention backends
 
 
 class PythonContext(Protocol):
@@ -114,8 +123,12 @@ class TensorContext(PythonContext, Protocol):
     ambient: Mode
     """The grad mode, autocast state and attention backends at the start of the call."""
 
-    _state: tuple[Any, ...]
-    """The result of `modes.global_state` at the start of the call. Only `set_ambient` uses it."""
+    @property
+    def flags(self) -> CallFlags:
+        """What earlier lookasides have noted about this call."""
+
+    def set_ambient(self, mode: Mode) -> None:
+        """Treat the call as if it had started in `mode`, both in the trace and in the guard on torch's global state."""
 
     @property
     def dynamic(self) -> DynamicValues:
@@ -130,27 +143,3 @@ class TensorContext(PythonContext, Protocol):
 
         An object that is older than the call becomes an input of the trace. A new one gets a node that builds it.
         """
-
-
-@dataclass
-class CallFlags:
-    """What the lookasides of torch remember about the call that is being recorded."""
-
-    acted_on_streams: bool = False  # it has switched streams or devices, or used a stream or an event
-    switched_streams: bool = False  # it has switched the current stream or device
-    copied_without_blocking: bool = False  # it has started a non-blocking copy between the host and a GPU
-    used_attention_order: bool = False  # it has read or set the priority order of the attention backends
-
-
-_FLAGS: weakref.WeakKeyDictionary[TensorContext, CallFlags] = weakref.WeakKeyDictionary()
-
-
-def flags(rec: TensorContext) -> CallFlags:
-    """Return the flags of the call that `rec` is recording."""
-    return _FLAGS.setdefault(rec, CallFlags())
-
-
-def set_ambient(rec: TensorContext, mode: Mode) -> None:
-    """Treat the call as if it had started in `mode`, both in the trace and in the guard on torch's global state."""
-    rec.ambient = mode
-    rec._state = (rec._state[0], mode, *rec._state[2:])

@@ -32,7 +32,7 @@ class AutogradAttacher:
 
         In front go the nodes that save what a rerun in eager would need: small inputs, and the states of generators.
         """
-        fragment, names = compiled.fragment, self._source.names
+        fragment, names = compiled.fragment, compiled.stages[-1].names
         if fragment.counted:
             nodes = [*nodes, Node(_COUNT_WRITES, (fragment.counted,), mode=nodes[0].mode if nodes else None)]
         if not compiled.tape:
@@ -58,7 +58,7 @@ class AutogradAttacher:
         """Return a node that saves the states of the generators that `nodes` draw from, or None if there are none."""
         if not any(node.op.random for node in nodes) or not (generators := rng.drawn_from(nodes, self._generators)):
             return None
-        states = Value(self._source.names.fresh("seeds"))
+        states = Value(compiled.stages[-1].names.fresh("seeds"))
         return Node(
-            Op(self._source.names.fresh("rng_state"), partial(rng.save, generators), Kind.OPAQUE), (), {}, states
+            Op(compiled.stages[-1].names.fresh("rng_state"), partial(rng.save, generators), Kind.OPAQUE), (), {}, states
         )

@@ -15,7 +15,7 @@ from jitcore import _torch
 from jitcore._torch import callables
 from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
-from jitcore.frontend.lookasides.context import PythonContext, TensorContext, flags
+from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import family, lookaside, methods
 from jitcore.frontend.lookasides.torch.tensors import call_opaque
 from jitcore.ir import streams
@@ -62,7 +62,7 @@ def query_streams(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> 
         return rec.fall_back(f"it passes a tensor to {kinds.describe(fn)}", fn, *args, **kwargs)
     for argument in given:
         rec.builder.specialize(argument)
-    if flags(rec).acted_on_streams:
+    if rec.flags.acted_on_streams:
         return _record_through(rec, streams.order, fn, *args, **kwargs)
     if not rec.sources.reachable(given):
         return call_opaque(rec, fn, *args, **kwargs)
@@ -97,7 +97,7 @@ def _create(rec: TensorContext, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _order_work(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Record a call that waits for, marks or polls the work on a stream, without switching streams."""
     rec.effects.permit()
-    flags(rec).acted_on_streams = True
+    rec.flags.acted_on_streams = True
     return _record_through(rec, streams.order, fn, *args, **kwargs)
 
 
@@ -119,10 +119,10 @@ def _switch(rec: TensorContext, fn: Any, /, *args: Any) -> Any:
     left has used, since the trace may free them sooner than the program does.
     """
     rec.effects.permit()
-    if flags(rec).switched_streams and (used := _used_since_switch(rec.builder.nodes)):
+    if rec.flags.switched_streams and (used := _used_since_switch(rec.builder.nodes)):
         rec.builder.append(Node(rec.builder.op(streams.record_use, Kind.OPAQUE), used))
-    flags(rec).acted_on_streams = True
-    flags(rec).switched_streams = True
+    rec.flags.acted_on_streams = True
+    rec.flags.switched_streams = True
     return _record_through(rec, streams.switch, fn, *args)
 
 
@@ -149,7 +149,7 @@ def _set_stream(rec: TensorContext, fn: Any, /, stream: Any) -> Any:
 
 @lookaside(*methods(torch.Stream, "__exit__"))
 def _leave_stream(rec: TensorContext, fn: Any, stream: Any, /, *error: Any) -> Any:
-    if not flags(rec).switched_streams:
+    if not rec.flags.switched_streams:
         return rec.fall_back("it leaves a stream's block that began before the call", fn, stream, *error)
     return _switch(rec, fn, stream, None, None, None)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jitcore import _torch
 from jitcore._torch import settings
-from jitcore.frontend.lookasides.context import PythonContext, TensorContext, flags, set_ambient
+from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import lookaside
 from jitcore.ir import traits
 from jitcore.ir.traits import Trait
@@ -26,7 +26,7 @@ def _attention_setting(rec: TensorContext, fn: Any, /, *args: Any) -> Any:
     """Read or set a switch of attention, and note that the guard on torch's global state has to cover them."""
     rec.builder.touched_attention = True
     if fn is settings.attention_order or fn is settings.set_attention_order:
-        flags(rec).used_attention_order = True
+        rec.flags.used_attention_order = True
     return fn(*args)
 
 
@@ -39,7 +39,7 @@ def follow_attention_order(rec: TensorContext, before: list[int]) -> None:
     if (order := settings.attention_order()) == before or rec.fallback:
         return
     rec.builder.touched_attention = True
-    if flags(rec).used_attention_order:
+    if rec.flags.used_attention_order:
         # Torch has overwritten an order that the program set or read. No later call will see that happen, so a guard
         # that always fails makes the next call record again.
         rec.sources.guard("True", "torch has yet to choose its order of attention backends")
@@ -50,4 +50,4 @@ def follow_attention_order(rec: TensorContext, before: list[int]) -> None:
 
     for node in rec.builder.nodes:
         node.mode = reordered(node.mode)
-    set_ambient(rec, reordered(rec.ambient))
+    rec.set_ambient(reordered(rec.ambient))

@@ -11,7 +11,7 @@ from jitcore import _torch
 from jitcore._torch import callables, settings
 from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
-from jitcore.frontend.lookasides.context import PythonContext, TensorContext, flags
+from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import family, lookaside, methods
 from jitcore.frontend.lookasides.torch import cuda_state
 from jitcore.ir import modes
@@ -79,7 +79,7 @@ def _read_setting(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> 
     if not kinds.is_atom((*args, *kwargs.values())):
         return rec.fall_back(f"it calls {kinds.describe(fn)}, which a trace cannot replay", fn, *args, **kwargs)
     data.specialize(rec, (args, kwargs))
-    if flags(rec).acted_on_streams and settings.reads_current_stream(fn):
+    if rec.flags.acted_on_streams and settings.reads_current_stream(fn):
         return cuda_state.query_streams(rec, fn, *args, **kwargs)
     return rec.sources.read_call(fn, *args, **kwargs)
 

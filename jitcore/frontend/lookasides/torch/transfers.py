@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jitcore.frontend.builder import opaque
-from jitcore.frontend.lookasides.context import TensorContext, flags
+from jitcore.frontend.lookasides.context import TensorContext
 from jitcore.ir import traits
 from jitcore.ir.trace import Op
 from jitcore.ir.values import Proxy
@@ -35,6 +35,6 @@ def keep_in_order(rec: TensorContext, op: Op) -> None:
     if devices != {"cpu", "cuda"}:
         return
     if node.kwargs.get("non_blocking") or any(argument is True for argument in node.args):
-        flags(rec).copied_without_blocking = True
-    elif flags(rec).copied_without_blocking:
+        rec.flags.copied_without_blocking = True
+    elif rec.flags.copied_without_blocking:
         node.op = opaque(node.op)
