@@ -15,7 +15,7 @@ from jitcore.errors import summary
 from jitcore.executors.common import first_launch, reproducer
 from jitcore.executors.common.fallback import FallbackChain
 from jitcore.executors.common.foreign import ForeignProgram
-from jitcore.executors.common.recent import Recent
+from jitcore.executors.common.lru_cache import LruCache
 from jitcore.executors.protocol import Convention, Executor, Function, Program
 from jitcore.executors.torch_eager import evaluate
 from jitcore.ir import sizes
@@ -65,7 +65,7 @@ class _Candidate:
 
     def __init__(self, executor: Executor, kernel: Kernel) -> None:
         self.executor, self.kernel = executor, kernel
-        self.translations: Recent[_Translation | None] = Recent()
+        self.translations: LruCache[_Translation | None] = LruCache()
 
     @cached_property
     def fixed(self) -> list[int]:

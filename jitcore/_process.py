@@ -18,7 +18,7 @@ _WARNINGS_LOCK = threading.RLock()
 
 
 @contextmanager
-def alone_and_quiet() -> Iterator[None]:
+def without_warnings() -> Iterator[None]:
     """Ignore all warnings in the block, and let only one thread at a time into such a block.
 
     jitcore runs the program's ops again on stand-in tensors, and the user must not see warnings that eager would not
@@ -33,7 +33,7 @@ def alone_and_quiet() -> Iterator[None]:
 def logger_disabled(name: str) -> Iterator[None]:
     """Disable the logger called `name` in the block, for a library that logs errors which jitcore goes on to handle.
 
-    Use this inside `alone_and_quiet`, whose lock keeps two threads from restoring each other's setting.
+    Use this inside `without_warnings`, whose lock keeps two threads from restoring each other's setting.
     """
     logger = logging.getLogger(name)
     was_disabled, logger.disabled = logger.disabled, True
@@ -44,7 +44,7 @@ def logger_disabled(name: str) -> Iterator[None]:
 
 
 class _CollectorPauses:
-    """The number of open `without_collecting` blocks in all threads, and the collector's state before the first."""
+    """The number of open `collector_paused` blocks in all threads, and the collector's state before the first."""
 
     lock = threading.RLock()
     count = 0
@@ -52,7 +52,7 @@ class _CollectorPauses:
 
 
 @contextmanager
-def without_collecting() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Pause the cyclic garbage collector until the last such block, in any thread, has ended.
 
     Compiling makes many long-lived objects, and each collection would scan them all again while freeing almost nothing.

@@ -18,7 +18,7 @@ from jitcore.executors.registry import validate
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import family
 from jitcore.frontend.lookasides.torch import tensors
-from jitcore.inspection.owners import Graph
+from jitcore.inspection.owners import DynamoGraph
 from jitcore.runtime.function import wrap
 
 
@@ -33,8 +33,8 @@ def backend(
         raise ValueError(f"the jitcore backend has no mode {mode!r}; pass jit's keywords in options=")
     dynamo.generate_code(graph)
     jitted = wrap(graph.forward, option_parser.parse(options or {}, validate))
-    jitted._cache.sizes_seen.declared = _symbolic_inputs(graph)
-    run = Graph(jitted).run
+    jitted._cache.shape_profile.declared = _symbolic_inputs(graph)
+    run = DynamoGraph(jitted).run
     return lambda *args: run(*args)  # Dynamo sets attributes on the result, which a bound method would refuse
 
 

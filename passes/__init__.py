@@ -11,8 +11,8 @@ To add a pass:
 2. Leave the input as it is, because every stage is kept. Copy a node with `dataclasses.replace`. To put one value in
    the place of another, add the pair to a `Renaming`, send each later node through it, and give it to `derive`, as
    common_subexpressions.py does.
-3. Add the pass to `Pipeline.simplify` if it works on ATen ops or primitives, or to `Pipeline.execute` if it has to run
-   after the forward and the backward have been partitioned. Either method runs it on both of them.
+3. Add one line to `Pipeline._op_passes` if the pass works on ATen ops or primitives, or to `Pipeline._kernel_passes` if
+   it has to run after the forward and the backward have been partitioned. Either list runs on both of them.
 4. Test it in `tests/passes/`. The tests set `JITCORE_VERIFY=1`, which runs the verifier after every pass.
 
 A pass has to keep the layouts of the results, the order of the reads and writes of each storage, and the order of the

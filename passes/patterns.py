@@ -243,7 +243,7 @@ class _Rewriter:
     def _on_fakes(self, arguments: list[Any], old: Proxy) -> Iterator[tuple[Tracer, list[Any]]]:
         """Yield a new tracer, and the arguments with fake tensors for proxies and torch's symbols for ours."""
         symbols = Symbols(self.trace.names)
-        with symbols.borrowing([*leaves(arguments), old]), modes.mode(inference=False, grad=False, autocast=()):
+        with symbols.using_symbols_of([*leaves(arguments), old]), modes.mode(inference=False, grad=False, autocast=()):
             tracer = Tracer(self.trace.names, symbols)
             tracer.locate = lambda: self.producers[old].location
             fakes = {p: tracer.placeholder(p) for p in values_in(arguments)}

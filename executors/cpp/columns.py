@@ -27,11 +27,11 @@ class Columns(loops.Loops):
         self.length = writer.split(self.x, self.period)
         # A task keeps arrays as wide as itself on the stack, so a large subkernel gets narrower tasks.
         is_small = len(self.subkernel.scalars) <= 128
-        self.widest = loops._COLUMNS if is_small else max(loops._COLUMNS // 8, loops._NARROW)
+        self.widest = loops.MAX_COLUMNS if is_small else max(loops.MAX_COLUMNS // 8, loops.MIN_COLUMNS)
         self.prefetch: streams.PrefetchTarget | None = None
         if self.r.size != 1:
             self.prefetch = streams.ahead_in("r", self.length)
-        elif self.length * self.period != self.x.size and hint(self.length) < loops._COLUMNS:
+        elif self.length * self.period != self.x.size and hint(self.length) < loops.MAX_COLUMNS:
             self.prefetch = streams.ahead_in("x_run", self.length)
 
     def _lanes(self, roots: Sequence[Scalar] = (), stores: Sequence[Store] = ()) -> AbstractContextManager[None]:
@@ -63,7 +63,7 @@ class Columns(loops.Loops):
         """Write one round of reductions, and make `stores` in the same pass."""
         writer, operands = self.writer, [reduction.operands[0] for reduction in reductions]
         self._hoist([*operands, *(store.value for store in stores)])
-        short = type(self.r.size) is int and self.r.size <= loops._SUM_BLOCK // 16
+        short = type(self.r.size) is int and self.r.size <= loops.SUM_BLOCK // 16
         totals = {s: self._array(TYPES[s.dtype] if short else loops.total_type(s)) for s in reductions}
         # A long float32 sum has a float64 total. A float64 sum has no wider type, so it uses Kahan's compensation.
         compensated = [s for s in reductions if not short and loops.is_float_sum(s) and s.dtype.itemsize == 8]
@@ -91,9 +91,9 @@ class Columns(loops.Loops):
     def _width(self, length: Size) -> int | str:
         """Return how many columns a task takes. Wide tasks read long stretches of memory, but each thread needs one."""
         if self.r.size == 1:
-            return loops._ELEMENTS
+            return loops.TASK_ELEMENTS
         indices = [load.index for load in self.subkernel.loads] + [store.index for store in self.stores.per_element]
-        narrow = loops._NARROW
+        narrow = loops.MIN_COLUMNS
         if any(self.x in index.variables() and loops.runs_along(index, self.r) for index in indices):
             return narrow  # each lane reads a cache line of its own, and all those have to stay in the nearest cache
         if hint(self.x.size // length) >= _ENOUGH_TASKS:

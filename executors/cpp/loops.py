@@ -20,12 +20,12 @@ from jitcore.kernel.scalars import Scalar, identity, in_order
 
 PARALLEL_FOR = "for schedule(static) nowait"
 # Tests shrink these sizes to make small tensors take the paths of large ones, so read them through this module.
-_ELEMENTS = 8192  # in one task of an elementwise subkernel
-_COLUMNS = 4096  # the most in one task of a reduction across memory
-_NARROW = 64  # the fewest columns in such a task; it divides an eighth of the most
-_TILE = (64, 256)  # the rows and columns of a tile of a transposed operand
-_SUM_BLOCK = 512  # values that are summed separately and then added to a float64 total, so that errors do not pile up
-_LANES = 16  # in the widest vectors
+TASK_ELEMENTS = 8192  # in one task of an elementwise subkernel
+MAX_COLUMNS = 4096  # the most in one task of a reduction across memory
+MIN_COLUMNS = 64  # the fewest columns in such a task; it divides an eighth of the most
+TILE = (64, 256)  # the rows and columns of a tile of a transposed operand
+SUM_BLOCK = 512  # values that are summed separately and then added to a float64 total, so that errors do not pile up
+LANES = 16  # in the widest vectors
 
 
 def runs_along(index: Index, variable: Variable) -> bool:

@@ -80,7 +80,7 @@ def _read_context() -> tuple[int, Allocator]:
 def _loops_for(writer: Writer) -> loops.Loops:
     """Return the loop nest that suits the writer's subkernel."""
     subkernel, length = writer.subkernel, writer.subkernel.r.size
-    short = type(length) is int and length < loops._LANES
+    short = type(length) is int and length < loops.LANES
     if length == 1 or (subkernel.reduces and (subkernel.by_columns or short) and not subkernel.group):
         return Columns(writer)
     return Rows(writer) if subkernel.reduces else Tiles(writer)

@@ -55,11 +55,11 @@ class Rows(loops.Loops):
         with ExitStack() as stack:
             if self.length != self.r.size:
                 stack.enter_context(self.writer.loop("r_run", 0, self.size(self.r.size // self.length)))
-            chunks = self._chunks(self.length, loops._SUM_BLOCK) if blocked else 1
-            self.max_steps = self.length if chunks == 1 else loops._SUM_BLOCK
+            chunks = self._chunks(self.length, loops.SUM_BLOCK) if blocked else 1
+            self.max_steps = self.length if chunks == 1 else loops.SUM_BLOCK
             if chunks != 1:
                 stack.enter_context(self.writer.loop("block", 0, chunks))
-                self._bounds("r", "block", self.length, loops._SUM_BLOCK)
+                self._bounds("r", "block", self.length, loops.SUM_BLOCK)
             else:
                 stack.enter_context(self.writer.block())
                 self.writer.line(f"const i64 r0 = 0, r1 = {self.size(self.length)};")
@@ -68,7 +68,7 @@ class Rows(loops.Loops):
     @contextmanager
     def _lanes(self, roots: Sequence[Scalar], clauses: str = "", stores: Sequence[Store] = ()) -> Iterator[None]:
         """Open a SIMD loop from `r0` to `r1` that computes `roots` and fills the buffers. The caller makes `stores`."""
-        writer, needed, lanes = self.writer, self.writer.missing(roots), loops._LANES
+        writer, needed, lanes = self.writer, self.writer.missing(roots), loops.LANES
         # The elements left over from whole vectors run one by one, which can take most of a short row's time.
         if type(self.length) is int and self.length <= 8 * lanes and self.length % lanes >= 4:
             clauses += f" simdlen({lanes // 2})"

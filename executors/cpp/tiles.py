@@ -23,14 +23,14 @@ class Tiles(loops.Loops):
 
     def _tile(self, dtype: torch.dtype) -> str:
         """Declare a tile, and return the text of its current element."""
-        name, (rows, columns) = self.writer.fresh("tile"), loops._TILE
+        name, (rows, columns) = self.writer.fresh("tile"), loops.TILE
         self.writer.line(f"{HELD[dtype]} {name}[{rows}][{columns + 16}];")
         return f"{name}[x - x0][r - r0]"
 
     @contextmanager
     def _sweep(self, outer: str, inner: str, roots: Sequence[Scalar], stores: Sequence[Store]) -> Iterator[None]:
         """Open two loops over the task's tile, in which the caller will compute `roots` and make `stores`."""
-        writer, steps = self.writer, loops._TILE["xr".index(inner)]
+        writer, steps = self.writer, loops.TILE["xr".index(inner)]
         with (
             writer.loop(outer, f"{outer}0", f"{outer}1"),
             streams.lanes(writer, inner, steps, writer.missing(roots), stores, target=streams.ahead_in(outer, steps)),
@@ -63,7 +63,7 @@ class Tiles(loops.Loops):
                     writer.store(store, cell)
 
     def emit(self) -> None:
-        writer, (rows, columns) = self.writer, loops._TILE
+        writer, (rows, columns) = self.writer, loops.TILE
         height, width = writer.split(self.x), writer.split(self.r)
         x_runs, x_tiles = self.size(self.x.size // height), self._chunks(height, rows)
         r_runs, r_tiles = self.size(self.r.size // width), self._chunks(width, columns)

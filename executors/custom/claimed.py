@@ -16,7 +16,7 @@ from jitcore.errors import summary
 from jitcore.executors.common.comparison import OpBounds, compare, nudge_input
 from jitcore.executors.common.fallback import FallbackChain
 from jitcore.executors.common.foreign import ResultChecker, fits, read_only
-from jitcore.executors.common.recent import Recent
+from jitcore.executors.common.lru_cache import LruCache
 from jitcore.executors.protocol import Claim
 from jitcore.ir import sizes
 from jitcore.ir.checks import conform
@@ -138,9 +138,9 @@ class ClaimedBySize(Claimed):
     ) -> None:
         self._site_for, self._symbolic = site_for, (tuple(inputs), tuple(outputs), tuple(numbers))
         self.symbols = symbols_in((), self._symbolic)
-        self._by_values: Recent[Claimed] = Recent()
+        self._by_values: LruCache[Claimed] = LruCache()
         # Verified claims are kept by layouts, so that a new number alone needs no new comparison with torch.
-        self._by_layouts: Recent[dict[int, ResultChecker]] = Recent()
+        self._by_layouts: LruCache[dict[int, ResultChecker]] = LruCache()
         inputs, outputs, numbers = self._concrete(sizes.hints(self.symbols))
         super().__init__(site_for(inputs, numbers), inputs, outputs)
 

@@ -71,18 +71,19 @@ def _pair_gradients(argument: Any, gradient: Any) -> Iterator[tuple[int, Any]]:
 class Offers:
     """The claims that accept one node at the recorded sizes. `at` returns the Offers for other sizes.
 
-    `tensors` are the tensors among the node's arguments, and `changing` are the numbers that may change between calls.
+    `tensors` are the tensors among the node's arguments, and `dynamic_numbers` are the numbers that may change between
+    calls.
     """
 
     def __init__(self, node: Node, claims: Sequence[tuple[str, Claim]], seen: Callable[[Any], Any] = hint) -> None:
         """Run the checks of `claims` on the node. `seen` returns the recorded value of a dynamic number."""
-        self.node, self.tensors, self.changing = node, list[Any](), list[Any]()
+        self.node, self.tensors, self.dynamic_numbers = node, list[Any](), list[Any]()
         self._template = map_leaves(self._slot, (node.args, node.kwargs))
         self._autocast, self._attention = (node.mode.autocast, node.mode.attention) if node.mode else ((), ())
         tracked = node.observed.tracked if node.observed and node.mode and node.mode.grad else ()
         self._tracked = [tensor in tracked for tensor in self.tensors]
         self._candidates = FallbackChain(claims, lambda pair: pair[1])  # shared with the Offers for other sizes
-        self._run_checks(self.tensors, [*map(seen, self.changing)])
+        self._run_checks(self.tensors, [*map(seen, self.dynamic_numbers)])
         if self.claims and (obstacle := self._obstacle()):
             self.refuse(obstacle)
 
@@ -90,7 +91,7 @@ class Offers:
         """Return a placeholder for a tensor or a dynamic number, and any other argument unchanged."""
         if not isinstance(leaf, (Value, Expression)):
             return leaf
-        kind, found = (_TensorSlot, self.tensors) if isinstance(leaf, Proxy) else (_NumberSlot, self.changing)
+        kind, found = (_TensorSlot, self.tensors) if isinstance(leaf, Proxy) else (_NumberSlot, self.dynamic_numbers)
         found.append(leaf)
         return kind(len(found) - 1)
 
@@ -176,7 +177,7 @@ class Offers:
         gradients of the tensors at the positions `wanted`. `numbers` are the op's own, followed by the strides of the
         `given` results.
         """
-        count = len(self.changing)
+        count = len(self.dynamic_numbers)
         rest = iter(numbers[count:])
         strides = [tuple(islice(rest, grad.ndim)) for grad in inputs[: len(given)]]
         return self.at(inputs[len(given) :], numbers[:count])._backward(given, wanted, strides)

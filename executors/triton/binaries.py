@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitcore._process import without_collecting
+from jitcore._process import collector_paused
 from jitcore._torch import cuda
 from jitcore.executors.common import background, disk
 from jitcore.logs import log
@@ -29,7 +29,7 @@ class Recipe(NamedTuple):
 
 
 # In older Pythons, `ast.parse` fails if a finalizer lets another thread parse in the middle of it.
-@without_collecting()
+@collector_paused()
 def _compile(recipe: Recipe, target: Any) -> Any:
     from triton.compiler import ASTSource, compile
 

@@ -19,7 +19,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from jitcore._process import alone_and_quiet
+from jitcore._process import without_warnings
 
 
 class Libdevice:
@@ -82,7 +82,7 @@ def like_a_gpu() -> Iterator[None]:
     builder = interpreter.interpreter_builder
     # One thread at a time, because these patches and the interpreter's own are seen by the whole process. Warnings are
     # silenced because NumPy warns about masked lanes.
-    with alone_and_quiet(), np.errstate(all="ignore"):
+    with without_warnings(), np.errstate(all="ignore"):
         before = dict(vars(builder))
         builder.options = replace(builder.options, debug=True, sanitize_overflow=False)
         builder.cast_impl, builder.binary_op, builder.create_assert = _cast, _binary, _assert

@@ -37,10 +37,10 @@ from jitcore._torch.autograd import (
 from jitcore._torch.devices import (
     CudaEventBase,
     CudaStreamBase,
+    generator_alias,
     initialise_cuda,
     is_capturing,
     sets_device,
-    sharing_state,
 )
 from jitcore._torch.dispatch import (
     any_autocast,
@@ -52,7 +52,7 @@ from jitcore._torch.dispatch import (
     without_modes,
     without_overrides,
 )
-from jitcore._torch.distributed import finished_work, is_dtensors_own_work, wait_for
+from jitcore._torch.distributed import finished_work, is_dtensor_internal_op, wait_for
 from jitcore._torch.dynamo import marked_dynamic, only_disables_dynamo, tags_modules_for_dynamo
 from jitcore._torch.operators import (
     OPERATOR_NAMESPACES,
@@ -130,7 +130,7 @@ __all__ = [
     "initialise_cuda",
     "interposed",
     "is_capturing",
-    "is_dtensors_own_work",
+    "is_dtensor_internal_op",
     "is_lowered_away",
     "is_operator",
     "is_transformed",
@@ -159,7 +159,7 @@ __all__ = [
     "set_versions",
     "sets_device",
     "shape_environment",
-    "sharing_state",
+    "generator_alias",
     "storage_id",
     "tags_modules_for_dynamo",
     "unknown_value_error",

@@ -26,7 +26,7 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def sharing_state(generator: torch.Generator) -> torch.Generator:
+def generator_alias(generator: torch.Generator) -> torch.Generator:
     """Return a second generator that shares the seed and offset of a CUDA generator.
 
     Set them through the second one. Setting them on the original would make the next cuDNN RNN reseed its dropout.

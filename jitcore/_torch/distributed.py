@@ -41,7 +41,7 @@ def finished_work() -> Any:
     return C._distributed_c10d._create_work_from_future(future).boxed()
 
 
-def is_dtensors_own_work() -> bool:
+def is_dtensor_internal_op() -> bool:
     """Return whether the current op was called by DTensor to work out shardings, or to compute with a mesh's ranks."""
     frame: Any = sys._getframe()
     while frame and not frame.f_code.co_filename.endswith(("_sharding_prop.py", "device_mesh.py")):

@@ -43,7 +43,7 @@ def _fake_marker(inputs: list[Tensor], replaced: list[Tensor], site: int, number
     return [tensor.new_empty_strided(tensor.shape, tensor.stride()) for tensor in replaced]
 
 
-class Marks:
+class ClaimMarkers:
     """The claimed calls of one compilation, and the markers that they leave.
 
     An op cannot take a Python object, so a marker refers to its call site by an index into a list that is kept here.
@@ -55,15 +55,17 @@ class Marks:
 
     def prepare(self, source: Trace, executors: Selection) -> Trace:
         """Return a copy of a source trace in which each claimed call leaves a marker when it is lowered."""
-        return replace(source, nodes=[self._prepared(node, executors, source.varying) for node in source.nodes])
+        return replace(source, nodes=[self._prepared(node, executors, source.dynamic_values) for node in source.nodes])
 
-    def _prepared(self, node: Node, executors: Selection, varying: dict[Value, Variation]) -> Node:
+    def _prepared(self, node: Node, executors: Selection, dynamic_values: dict[Value, Variation]) -> Node:
         if node.op.bodies:
-            return with_body(node, [self._prepared(inner, executors, varying) for inner in node.op.bodies[0].nodes])
+            return with_body(
+                node, [self._prepared(inner, executors, dynamic_values) for inner in node.op.bodies[0].nodes]
+            )
         claims = executors.claims(node.op.fn, lowered=False) if node.op.kind is Kind.SOURCE else []
-        if not claims or not _can_be_offered(node, varying):
+        if not claims or not _can_be_offered(node, dynamic_values):
             return node
-        if not (offers := Offers(node, claims, lambda number: varying[number].seen)).claims:
+        if not (offers := Offers(node, claims, lambda number: dynamic_values[number].seen)).claims:
             return node
         self._calls.append(call := _MarkedCall(offers, self))
         # Lowering leaves a custom op that needs a gradient to eager, because nothing guards the op's own backward. If
@@ -102,7 +104,7 @@ class Marks:
 
 
 def unmarked(node: Node) -> Node:
-    """Return a source node with the op that was recorded for it, if `Marks.prepare` has replaced that op."""
+    """Return a source node with the op that was recorded for it, if `ClaimMarkers.prepare` has replaced that op."""
     return replace(node, op=node.op.fn.offers.node.op) if isinstance(node.op.fn, _MarkedCall) else node
 
 
@@ -114,7 +116,7 @@ def offer(node: Node, executors: Selection) -> ClaimedCall | None:
     if traits.draws(node.op.fn, node.args, node.kwargs):
         offers.refuse(_DRAWS)
         return None
-    return _claimed_call(node, offers.forward, offers.tensors, offers.changing)
+    return _claimed_call(node, offers.forward, offers.tensors, offers.dynamic_numbers)
 
 
 def _claimed_call(node: Node, site_for: SiteFor, inputs: Sequence[Proxy], numbers: Sequence[Any]) -> ClaimedCall:
@@ -126,7 +128,7 @@ def _claimed_call(node: Node, site_for: SiteFor, inputs: Sequence[Proxy], number
     return ClaimedCall(claimed, f"{claimed.executor}_{claimed.site.label.removeprefix('the ')}", (*inputs, *symbols))
 
 
-def _can_be_offered(node: Node, varying: dict[Value, Variation]) -> bool:
+def _can_be_offered(node: Node, dynamic_values: dict[Value, Variation]) -> bool:
     """Return whether a source node does some work, and takes and gives only plain tensors and dynamic numbers.
 
     A subclass gives an op a meaning of its own, so only the ATen ops that the subclass runs can be claimed.
@@ -135,7 +137,7 @@ def _can_be_offered(node: Node, varying: dict[Value, Variation]) -> bool:
     if not node.writes and not all(isinstance(leaf, Proxy) for leaf in leaves(node.result)):
         return False
     return all(
-        (not value.wrapping or value.wrapping.pending) if isinstance(value, Proxy) else value in varying
+        (not value.wrapping or value.wrapping.pending) if isinstance(value, Proxy) else value in dynamic_values
         for value in (*node.inputs, *node.outputs)
     )
 
@@ -153,8 +155,8 @@ class _DrawDetector(_torch.TorchDispatchMode):
 class _MarkedCall:
     """The function of a claimed source node. It calls torch's function, and during lowering it adds the markers."""
 
-    def __init__(self, offers: Offers, marks: Marks) -> None:
-        self.offers, self.marks = offers, marks
+    def __init__(self, offers: Offers, markers: ClaimMarkers) -> None:
+        self.offers, self.markers = offers, markers
         self.draws = False  # lowering has found that the call draws random numbers, so it has no marker
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -215,7 +217,7 @@ class _BeforeCall(torch.autograd.Function):
             state.cotangents = None
             site = partial(state.call.offers.backward, [*given], [*found])
             numbers = [*state.numbers, *(stride for n in given for stride in state.result_strides[n])]
-            marked = state.call.marks.mark(site, [*given.values(), *ctx.saved_tensors], [*found.values()], numbers)
+            marked = state.call.markers.mark(site, [*given.values(), *ctx.saved_tensors], [*found.values()], numbers)
             found = dict(zip(found, marked))
         return None, *map(found.get, range(len(ctx.needs_input_grad) - 1))
 
@@ -228,7 +230,7 @@ class _AfterCall(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         state, tensors = box  # in a tuple, the call's arguments get no edges from autograd
         ctx.state, state.result_strides = state, [result.stride() for result in results]
-        marked = state.call.marks.mark(state.call.offers.forward, tensors, results, state.numbers)
+        marked = state.call.markers.mark(state.call.offers.forward, tensors, results, state.numbers)
         ctx.mark_non_differentiable(*(new for new, old in zip(marked, results) if not old.requires_grad))
         return tuple(marked)
 

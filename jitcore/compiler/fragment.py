@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from jitcore._process import without_collecting
+from jitcore._process import collector_paused
 from jitcore.compiler.cotangents import CotangentDescriber, Undescribable
 from jitcore.compiler.link import Linker
 from jitcore.compiler.pipeline import Pipeline
@@ -41,8 +41,8 @@ class Backward:
     @cached_property
     def stages(self) -> list[Trace]:
         """All the stages of this backward, ending with the one that runs."""
-        with without_collecting():
-            return self.pipeline.execute(self.joined, self.unverified)
+        with collector_paused():
+            return self.pipeline.finalise(self.joined, self.unverified)
 
     @cached_property
     def run(self) -> Callable[..., tuple[Any, ...]]:
@@ -91,7 +91,7 @@ class Backward:
 class CompiledFragment:
     """The stages of a fragment's forward, and a cache of its backward passes.
 
-    The backward for the tape's `natural` cotangents decides what the forward saves. Every other backward has to work
+    The backward for the tape's default cotangents decides what the forward saves. Every other backward has to work
     from the same saved values. `volatile` holds the storages that may be overwritten before the backward runs.
     """
 
@@ -102,17 +102,17 @@ class CompiledFragment:
         self._residuals = Renaming(zip(fragment.forward.saved, self._unpartitioned.saved))
         backward = pipeline.differentiate(self.tape.derivative, self._residuals) if self.tape else None
         stages = pipeline.split(stages, backward[-1] if backward else None, volatile)
-        self.stages = pipeline.execute(stages)
+        self.stages = pipeline.finalise(stages)
         self.saved = stages[-1].saved
         self.draws_in_kernels = any(node.op in (prims.SEED, prims.DEVICE_SEED) for node in stages[-1].nodes)
         self.communicates = any(map(communicates, fragment.forward.nodes))
         # Maps the outputs of the lowered forward to those of the forward that runs.
         self.renaming = Renaming(zip(fragment.forward.outputs, self.stages[-1].outputs))
         self._backwards: dict[Cotangents, list[Backward | None]] = {}  # None records a failure to compile
-        self.natural = self.last_backward = None
+        self.default_backward = self.last_backward = None
         if self.tape and backward:
-            self.natural = self.last_backward = self._join(self.tape.derivative, backward)
-            self._backwards[self.tape.natural] = [self.natural]
+            self.default_backward = self.last_backward = self._join(self.tape.derivative, backward)
+            self._backwards[self.tape.default_cotangents] = [self.default_backward]
 
     def _join(self, derivative: Derivative, stages: list[Trace]) -> Backward | None:
         """Make a backward start from the forward's saved values and symbols. Return None if it needs any others."""
@@ -134,7 +134,7 @@ class CompiledFragment:
             unverified(self._unpartitioned),
         )
 
-    @without_collecting()
+    @collector_paused()
     def _derive(self, cotangents: Cotangents) -> Backward | None:
         """Trace and simplify the backward for a new pattern of cotangents. Return None if that is impossible."""
         assert self.tape

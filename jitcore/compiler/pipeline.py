@@ -1,7 +1,7 @@
 """The order of the passes between a lowered fragment and the code that runs.
 
-    forward:   lower ─► simplify ─► split ─► execute ─► link
-    backward:  differentiate (which simplifies) ─► join ─► execute ─► link
+    forward:   lower ─► simplify ─► split ─► finalise ─► link
+    backward:  differentiate (which simplifies) ─► join ─► finalise ─► link
 
 To add a pass, add one line to `_op_passes` if it works on ATen ops or primitives, or to `_kernel_passes` if it works
 on fused kernels. Both lists run on the forward and on each backward.
@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from jitcore import lowering
-from jitcore.compiler.claims import Marks, offer
+from jitcore.compiler.claims import ClaimMarkers, offer
 from jitcore.executors.selection import Selection
 from jitcore.ir.trace import Pass, Renaming, Trace
 from jitcore.ir.values import Proxy, Storage
@@ -48,14 +48,14 @@ class Pipeline:
     executors: Selection
     user_passes: tuple[Pass, ...]
     fusing: bool  # whether an executor makes kernels for any of the trace's devices
-    marks: Marks = field(default_factory=Marks)
+    markers: ClaimMarkers = field(default_factory=ClaimMarkers)
 
     def lower(self, source: Trace) -> lowering.Lowered:
         """Lower a source trace to fragments of ATen ops and the opaque nodes between them."""
         if not self.executors.has_claims:
             return lowering.lower(source)
-        lowered = lowering.lower(self.marks.prepare(source, self.executors))
-        self.marks.report(lowered, self.executors)
+        lowered = lowering.lower(self.markers.prepare(source, self.executors))
+        self.markers.report(lowered, self.executors)
         return lowered
 
     def _op_passes(self) -> list[Pass]:
@@ -63,7 +63,7 @@ class Pipeline:
         executors = self.executors
         passes: list[Pass] = []
         if executors.has_claims:
-            passes.append(partial(claim_calls, call_for=self.marks.call_for))
+            passes.append(partial(claim_calls, call_for=self.markers.call_for))
         passes.extend(map(supervised, self.user_passes))
         if executors.has_claims:
             passes.append(partial(claim_ops, offer=partial(offer, executors=executors)))
@@ -130,7 +130,7 @@ class Pipeline:
         backward = recompute(stages[-1], forward, saved, cotangents)
         return None if backward is None else _run(stages, [lambda _: backward])
 
-    def execute(self, stages: list[Trace], doubtful_inputs: Collection[Proxy] = ()) -> list[Trace]:
+    def finalise(self, stages: list[Trace], doubtful_inputs: Collection[Proxy] = ()) -> list[Trace]:
         """Fuse a trace and make it ready to link. `doubtful_inputs` are the inputs whose layouts are unchecked."""
         return _run(stages, self._kernel_passes(is_backward=stages[-1].boxed, doubtful_inputs=doubtful_inputs))
 

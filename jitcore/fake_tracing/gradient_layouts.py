@@ -49,8 +49,8 @@ def needs_eager_autograd(op: Any, fakes: Any, arguments: Any) -> bool:
 def _elementwise_strides(op: Any, arguments: Any) -> tuple[tuple[int, ...], ...]:
     """Return the strides of an elementwise op's result if it casts an operand, and else `()`.
 
-    A fake kernel casts its operands to float32 or to their common dtype first, which fills in a broadcast one and so gives
-    it a say in the result's strides. Eager makes such a copy only on the CPU, and only of an operand with another dtype.
+    A fake kernel first casts its operands to float32 or to their common dtype. That fills in a broadcast operand, which
+    then affects the result's strides. Eager makes such a copy only on the CPU, and only of an operand of another dtype.
     """
     operands = [_as_recorded(leaf) for leaf in leaves(arguments) if isinstance(leaf, Proxy) and leaf.ndim]
     promoted = operands[1:] if op is aten.where.self and arguments[0][0].ndim else operands

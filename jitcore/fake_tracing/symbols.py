@@ -74,7 +74,7 @@ class Symbols:
         self._epochs[symbol] = epoch
 
     @contextmanager
-    def borrowing(self, values: Any) -> Iterator[None]:
+    def using_symbols_of(self, values: Any) -> Iterator[None]:
         """Make the symbols in some proxies and numbers of a lowered trace usable on fake tensors within the block.
 
         The guards of a lowered trace are final, so this raises Undecided if the block needs a further guard.

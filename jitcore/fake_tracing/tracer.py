@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore._process import alone_and_quiet, logger_disabled
+from jitcore._process import logger_disabled, without_warnings
 from jitcore._torch import autograd, symbolic
 from jitcore.fake_tracing import gradient_layouts, statistics
 from jitcore.fake_tracing.symbols import Symbols
@@ -90,7 +90,7 @@ class Tracer(_torch.TorchDispatchMode):
         The recording has already shown the program's warnings, and the caller handles a fake kernel that raises.
         """
         with (
-            alone_and_quiet(),
+            without_warnings(),
             _torch.without_saved_tensor_hooks(),
             _torch.without_modes(),
             self.fake_mode,
@@ -173,7 +173,7 @@ class Tracer(_torch.TorchDispatchMode):
         if any(hasattr(cls, "__tensor_flatten__") for cls in types):
             self.has_dtensors |= any(cls.__name__ == "DTensor" for cls in types)
             return NotImplemented  # the subclass goes first, and its ops on the tensors that it wraps come here
-        if func.namespace == "prim" or (self.has_dtensors and _torch.is_dtensors_own_work()):
+        if func.namespace == "prim" or (self.has_dtensors and _torch.is_dtensor_internal_op()):
             return func(*args, **kwargs or {})
         # Autograd normally decomposes a composite op, but a subclass calls it below autograd, so it arrives whole.
         if composite := _torch.composite_kernel(func):

@@ -16,7 +16,7 @@ from jitcore.frontend.dynamic.values import DynamicValues
 from jitcore.frontend.guards import aliasing, tensor_guard
 from jitcore.frontend.guards.sources import GuardSources
 from jitcore.frontend.results import Results, value_check
-from jitcore.frontend.snapshot import Watch
+from jitcore.frontend.snapshot import ArgumentSnapshot
 from jitcore.frontend.value_table import ValueTable
 from jitcore.ir import checks, codegen, traits, wrapping
 from jitcore.ir.trace import Kind, Location, Node, Observed, Op
@@ -126,7 +126,7 @@ class Builder:
         """If `obj` is a run-time number, append a check of its type. The type of `a ** b`, say, depends on values."""
         if value := self.known(obj):
             op = self.op(type_name, self.number_kind([value]))
-            self.specialize(self.finish(Node(op, (value,)), Watch(self, []), type_name(obj)))
+            self.specialize(self.finish(Node(op, (value,)), ArgumentSnapshot(self, []), type_name(obj)))
 
     # Nodes
 
@@ -159,7 +159,7 @@ class Builder:
         args, kwargs = self.symbolic(arguments)
         if self._host.fallback:
             return run()
-        snapshot = Watch(self, [leaf for leaf in leaves(arguments) if kinds.is_tensor(leaf)])
+        snapshot = ArgumentSnapshot(self, [leaf for leaf in leaves(arguments) if kinds.is_tensor(leaf)])
         snapshot.communicates |= communicates
         if snapshot.communicates and self.checkpointed:
             self._host.stop("a checkpointed function may communicate, which eager would do again in the backward")
@@ -175,23 +175,23 @@ class Builder:
             raise
         return self.finish(Node(op, args, kwargs, writes=values_in(self.symbolic(writes))), snapshot, result)
 
-    def finish(self, node: Node, watch: Watch, result: Any) -> Any:
-        """Complete and append the node of a call that has run. `watch` is the snapshot from before the call.
+    def finish(self, node: Node, snapshot: ArgumentSnapshot, result: Any) -> Any:
+        """Complete and append the node of a call that has run. `snapshot` is the snapshot from before the call.
 
         Return `result` as the program must see it, with a run-time number in place of each number.
         """
         results = Results(node.op, self.values, self.sources, self.escaped, self._host.stop)
         node.result, result = results.capture(result)
-        versioned_writes, reshaped = watch.writes(), watch.reshaped()
-        node.mode, node.writes = watch.mode, values_in((node.writes, versioned_writes))
+        versioned_writes, reshaped = snapshot.writes(), snapshot.reshaped()
+        node.mode, node.writes = snapshot.mode, values_in((node.writes, versioned_writes))
         node.observed = Observed(
-            tracked=watch.tracked,
+            tracked=snapshot.tracked,
             tracked_results=frozenset(results.tracked),
             caught=self._host.may_catch(),
-            irreversible=self._is_irreversible(node, watch, reshaped),
-            communicates=watch.communicates,
+            irreversible=self._is_irreversible(node, snapshot, reshaped),
+            communicates=snapshot.communicates,
             predictable=any(map(wrapping.is_wrapper, reshaped)) and _has_predictable_layouts(node),
-            counted=versioned_writes,
+            version_bumped=versioned_writes,
         )
         if node.op.kind is Kind.SOURCE and (reshaped or not self._can_lower(node, results)):
             node.op = opaque(node.op)
@@ -205,7 +205,7 @@ class Builder:
             self._host.stop("a checkpointed function writes to an older tensor, which eager would do twice")
         return result
 
-    def _is_irreversible(self, node: Node, snapshot: Watch, reshaped: list[torch.Tensor]) -> bool:
+    def _is_irreversible(self, node: Node, snapshot: ArgumentSnapshot, reshaped: list[torch.Tensor]) -> bool:
         """Return whether a call changed an input in a way that rollback cannot undo.
 
         That is so if it changed the input's autograd history or its layout, or wrote to a wrapper.

@@ -85,7 +85,7 @@ class Effects:
         if id(obj) in self.copied:
             self._host.stop(f"it changes or keeps a {type(obj).__name__} that it shares with a Function's ctx")
 
-    def permit(self) -> None:
+    def stop_if_forbidden(self) -> None:
         """Stop recording if side effects are not allowed at this point. Call this before each effect takes place."""
         if self._host.pure:
             self._host.stop("it has side effects")
@@ -94,7 +94,7 @@ class Effects:
 
     def perform(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn` now, log the call for the epilogue, and return its result."""
-        self.permit()
+        self.stop_if_forbidden()
         result = fn(*args, **kwargs)
         self.log.append(Effect(fn, args, kwargs))
         return result
@@ -120,7 +120,7 @@ class Effects:
         self.perform(set_slot, descriptor, obj, value)
         self.undo.append(partial(set_slot, descriptor, obj, before))
         if source := self._sources.get(obj):
-            source.settled.add(descriptor)
+            source.covered.add(descriptor)
 
     def log_thread_state(self) -> None:
         """Log the context variables and the grad mode that the finished call has left changed."""

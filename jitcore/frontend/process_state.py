@@ -24,7 +24,7 @@ class Sampler(Protocol):
     def sources(self) -> GuardSources: ...
 
     @property
-    def surroundings(self) -> Sample:
+    def sampled_state(self) -> Sample:
         """The parts of the sampled process state that have no guard yet."""
 
 
@@ -47,8 +47,8 @@ def sample() -> Sample:
 
 def depend_on(rec: Sampler, read: Callable[[], Any]) -> None:
     """Guard that `read()` returns what it did before the call, unless that is guarded already."""
-    if read in rec.surroundings:
-        rec.sources.track(rec.surroundings.pop(read), f"{rec.sources.script.constant(read)}()", None, _READERS[read])
+    if read in rec.sampled_state:
+        rec.sources.track(rec.sampled_state.pop(read), f"{rec.sources.script.constant(read)}()", None, _READERS[read])
 
 
 def depend_on_handled(rec: Sampler, error: BaseException | None) -> None:
@@ -56,5 +56,5 @@ def depend_on_handled(rec: Sampler, error: BaseException | None) -> None:
 
     Call this whenever the program gets hold of the current exception, or of the `__context__` of an exception.
     """
-    if error is rec.surroundings.get(sys.exception):
+    if error is rec.sampled_state.get(sys.exception):
         depend_on(rec, sys.exception)

@@ -112,7 +112,7 @@ class Recorder(Interpreter):
         self.dynamic: DynamicValues = DynamicValues(self._values, self.sources, profile)
         self.builder = Builder(self, self._values, self.sources, self.dynamic)
         self.effects = Effects(self, self.sources, self.builder)
-        self.surroundings = process_state.sample()
+        self.sampled_state = process_state.sample()
         self.flags = CallFlags()
         self.fallback: FallbackReason | None = None  # set when the recording stops
         self.finished = False  # set by `release`
@@ -201,7 +201,7 @@ class Recorder(Interpreter):
         name = builder.names.fresh(self._entry_point.function if self._entry_point else "computation")
         trace = Trace(name, tuple(builder.inputs), builder.nodes, tuple(from_trace.values()), builder.names)
         trace.ambient, trace.prologue, trace.epilogue = self.ambient, prologue_source, epilogue_source
-        trace.varying, trace.frozen = self.dynamic.values, self.dynamic.frozen
+        trace.dynamic_values, trace.frozen = self.dynamic.values, self.dynamic.frozen
         return Recording(prologue, sources.guards, None, trace, epilogue, bool(self.effects.log))
 
     def _fallback_recording(self) -> Recording:
@@ -218,7 +218,7 @@ class Recorder(Interpreter):
     def release(self) -> None:
         """Drop all references to the program's objects. Generators and callbacks that outlive the call run in eager."""
         self.finished, self.strict = True, False
-        for table in (self.sources.by_id, self._values.by_id, self._values.inputs, self.surroundings):
+        for table in (self.sources.by_id, self._values.by_id, self._values.inputs, self.sampled_state):
             table.clear()
         self.effects = Effects(self, self.sources, self.builder)
 
@@ -329,9 +329,9 @@ class Recorder(Interpreter):
         if problem := unsupported(fn):
             return self.fall_back(f"{fn.__qualname__} uses {problem}", fn, *args, **kwargs)
         if len(args) < code.co_argcount:
-            sources.expand(sources.attribute(fn, "__defaults__"))
+            sources.guard_contents(sources.attribute(fn, "__defaults__"))
         if code.co_kwonlyargcount:
-            sources.expand(sources.attribute(fn, "__kwdefaults__"))
+            sources.guard_contents(sources.attribute(fn, "__kwdefaults__"))
         if is_users:
             self._name_arguments(code, args)
         return self.interpret(fn, args, kwargs)

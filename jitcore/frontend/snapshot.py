@@ -15,7 +15,7 @@ from jitcore.ir.values import Proxy
 
 
 class SnapshotHost(Protocol):
-    """The part of the builder that a `Watch` reads."""
+    """The part of the builder that a `ArgumentSnapshot` reads."""
 
     values: ValueTable
     sources: GuardSources
@@ -47,7 +47,7 @@ def _is_leaf(tensor: torch.Tensor) -> bool:
         return False
 
 
-class Watch:
+class ArgumentSnapshot:
     """A snapshot of the thread's mode and of a call's tensor arguments, taken just before the call runs."""
 
     def __init__(self, builder: SnapshotHost, tensors: list[torch.Tensor]) -> None:

@@ -18,10 +18,10 @@ from jitcore.runtime.module import JittedModule
 _MAX_WRAPPERS = 8  # how many layers of decorators and bound methods are looked through
 _clock = itertools.count(1)
 # The graphs that Dynamo has handed to the backend, under each of the `_keys` of the callable that it was compiling.
-_GRAPHS: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Graph]] = weakref.WeakKeyDictionary()
+_GRAPHS: weakref.WeakKeyDictionary[Any, weakref.WeakSet[DynamoGraph]] = weakref.WeakKeyDictionary()
 
 
-class Graph:
+class DynamoGraph:
     """One graph that Dynamo has handed to the backend. Dynamo calls `run`, and `caches` finds it by its owner."""
 
     def __init__(self, jitted: JittedFunction) -> None:

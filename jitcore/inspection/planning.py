@@ -105,7 +105,11 @@ def plan(fn: Any, cache: Cache, machine: Machine, args: tuple[Any, ...], kwargs:
         )
     with _torch.without_modes():
         compilation = compile_trace(source, Selection(cache.options, planned_for=machine), cache.options.passes)
-        backwards = [fragment.natural.stages[-1] for fragment in reversed(compilation.fragments) if fragment.natural]
+        backwards = [
+            fragment.default_backward.stages[-1]
+            for fragment in reversed(compilation.fragments)
+            if fragment.default_backward
+        ]
         lowered = compilation.forward_traces[1]
     saved = [proxy for fragment in compilation.fragments for proxy in fragment.saved]
     return _plan_of(compilation.linker, compilation.executed, backwards, saved, _eager_plan(compilation, lowered))

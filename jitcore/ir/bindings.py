@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore._process import alone_and_quiet
+from jitcore._process import without_warnings
 from jitcore.ir import traits
 from jitcore.ir.sizes import hint
 from jitcore.ir.trace import Node
@@ -63,7 +63,7 @@ def _equivalent_bindings(node: Node) -> frozenset[int]:
     )
     key = node.op.fn, kinds, tuple(type(arg) is list and len(arg) for arg in node.args), tuple(node.kwargs)
     if key not in _EQUIVALENT_BINDINGS:
-        with alone_and_quiet(), _torch.without_modes():
+        with without_warnings(), _torch.without_modes():
             args, kwargs = map_leaves(_probe_argument, (node.args, node.kwargs))
             wanted = _first_dispatch(node.op.fn, args, kwargs)
             found = (n for n, fn in enumerate(_candidates(node.op.fn)) if _first_dispatch(fn, args, kwargs) == wanted)

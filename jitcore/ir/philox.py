@@ -41,7 +41,7 @@ def draw_seed(device: torch.device) -> Tensor:
                 "fast_random=True cannot be captured in a CUDA graph: its seed is drawn on the host, so that every "
                 "replay would repeat the same numbers; use fast_random=False, or add cuda_graphs=True"
             )
-        generator = _torch.sharing_state(torch.cuda.default_generators[device.index])
+        generator = _torch.generator_alias(torch.cuda.default_generators[device.index])
         with _OFFSET_LOCK:
             offset = generator.get_offset()
             generator.set_offset(offset + 4)

@@ -46,7 +46,7 @@ class Observed(NamedTuple):
     irreversible: bool = False  # the op changed an input in a way that cannot be undone
     communicates: bool = False  # the op may run a collective
     predictable: bool = False  # the op must stay opaque, but its results' layouts follow from its arguments' layouts
-    counted: tuple[Proxy, ...] = ()  # the arguments whose version counter the op raised
+    version_bumped: tuple[Proxy, ...] = ()  # the arguments whose version counter the op raised
 
 
 class Variation(NamedTuple):
@@ -152,7 +152,7 @@ class Trace:
     siblings: tuple[Trace, ...] = ()  # the backward traces of the call's other fragments, for inspection
     symbols: tuple[Symbol, ...] = ()  # the symbolic numbers that the function takes after its inputs
     # The dynamic values of a source trace. Every other layout and number is the same in each call.
-    varying: dict[Value, Variation] = field(default_factory=dict)
+    dynamic_values: dict[Value, Variation] = field(default_factory=dict)
     frozen: bool = False  # the recording used dynamic values in a way that only guards on their exact values cover
     prologue: str = ""  # the source of the guards, for inspection
     epilogue: str = ""  # the source of the side effects, for inspection

@@ -87,7 +87,7 @@ class Index(NamedTuple):
                 low.append((modular, scale))
         return _normalise(self.constant // divisor, high), _normalise(self.constant % divisor, low)
 
-    def digit(self, divisor: Size, size: Size) -> Index:
+    def floordiv_mod(self, divisor: Size, size: Size) -> Index:
         """Return `self // divisor % size`, simplified. With `r < 8`, for example, `(8*x + r) // 8` is `x`."""
         if size == 1:
             return Index()
@@ -102,9 +102,9 @@ class Index(NamedTuple):
 
         def value(modular: ModularIndex) -> Index:
             if type(modular.base) is not Variable:
-                return modular.base.substitute(values).digit(modular.divisor, modular.size)
+                return modular.base.substitute(values).floordiv_mod(modular.divisor, modular.size)
             whole = values[modular.base] if modular.base in values else of(modular.base)
-            return whole if modular.size == modular.base.size else whole.digit(modular.divisor, modular.size)
+            return whole if modular.size == modular.base.size else whole.floordiv_mod(modular.divisor, modular.size)
 
         parts = [value(modular) for modular, _ in self.terms]
         return combine(parts, [scale for _, scale in self.terms], self.constant)
@@ -123,7 +123,7 @@ def combine(parts: Sequence[Index], scales: Sequence[Size], constant: Size = 0) 
 
 def unravel(index: Index, sizes: Sequence[Size], strides: Sequence[Size]) -> tuple[Index, ...]:
     """Return the coordinates of the element at offset `index` in a dense tensor. This is the inverse of `combine`."""
-    return tuple(index.digit(stride, size) for size, stride in zip(sizes, strides))
+    return tuple(index.floordiv_mod(stride, size) for size, stride in zip(sizes, strides))
 
 
 def _sort_key(term: Term) -> tuple[str, int, int]:

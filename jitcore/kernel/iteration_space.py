@@ -169,7 +169,7 @@ def _sharing_an_access(loop: Loop, space: IterationSpace) -> Iterator[Assignment
         for other in space.accesses:
             if other.tensor is own.tensor and len(strides) == len(own.index.terms):
                 shifted = other.index._replace(constant=other.index.constant - own.index.constant)
-                found = {variable: shifted.digit(stride, variable.size) for variable, stride in strides.items()}
+                found = {variable: shifted.floordiv_mod(stride, variable.size) for variable, stride in strides.items()}
                 rest = [variable for variable in loop.variables if variable not in found]
                 if not rest or _size(rest) == space.r.size:
                     yield found | _unravel_onto(indices.of(space.r), rest, loop)

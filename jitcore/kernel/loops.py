@@ -273,7 +273,7 @@ class _LoopBuilder:
         """Return an element of `x` where `at` lies in the box that begins at `starts`, and one of `rest` elsewhere."""
         # Coordinates wrap around, so every load is in bounds even where its value is not used.
         inner = tuple(
-            i._replace(constant=i.constant + -start % size).digit(1, size) if size != full else i
+            i._replace(constant=i.constant + -start % size).floordiv_mod(1, size) if size != full else i
             for i, start, size, full in zip(at, starts, x.shape, shape)
         )
         value, other = self._element(x, inner), self._operand(rest, at, x.dtype)

@@ -55,7 +55,7 @@ class _Copier:
             nodes=[*map(self.node, trace.nodes)],
             outputs=self.tree(trace.outputs),
             names=self.names,
-            varying={self.leaf(value): variation for value, variation in trace.varying.items()},
+            dynamic_values={self.leaf(value): variation for value, variation in trace.dynamic_values.items()},
         )
 
     def node(self, node: Node) -> Node:
@@ -68,7 +68,7 @@ class _Copier:
         return observed._replace(
             tracked={self.leaf(proxy): is_leaf for proxy, is_leaf in observed.tracked.items()},
             tracked_results=frozenset(map(self.leaf, observed.tracked_results)),
-            counted=self.tree(observed.counted),
+            version_bumped=self.tree(observed.version_bumped),
         )
 
     def function_call(self, call: FunctionCall) -> FunctionCall:

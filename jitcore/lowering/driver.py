@@ -108,7 +108,7 @@ class _Attempt:
         layout_known = self.opaque[node]
         if node.op.fn is torch.Tensor.tolist:  # the number of its results is part of the trace
             self.symbols.specialize(node.args[0].shape, node.location)
-        varies = any(isinstance(out, Proxy) and out in self.trace.varying for out in node.outputs)
+        varies = any(isinstance(out, Proxy) and out in self.trace.dynamic_values for out in node.outputs)
         inferred = {}
         if layout_known and varies and not self.trace.frozen:
             inferred = Replay(self._new_tracer(), self.numbers, ()).infer_layouts(node)
@@ -149,7 +149,7 @@ class _Attempt:
 
     def _finish(self) -> Lowered:
         checked = {
-            node: with_checked_body(node, self.trace.varying)
+            node: with_checked_body(node, self.trace.dynamic_values)
             for node, layout_known in self.opaque.items()
             if node.op.bodies and not layout_known
         }
@@ -183,7 +183,7 @@ class _Attempt:
 
     def _finish_fragment(self, fragment: Fragment, epoch: int) -> Fragment:
         """Put the final expressions into a fragment's traces, and note the symbols that they use."""
-        if not self.trace.varying:
+        if not self.trace.dynamic_values:
             return fragment
         traces = [fragment.source, fragment.forward]
         if fragment.tape:

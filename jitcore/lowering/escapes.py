@@ -110,7 +110,7 @@ def _check_writes(nodes: list[Node], older: set[Storage]) -> None:
         if _writes_history(node) and any(proxy.storage in older for proxy in node.writes):
             raise _unlowerable("it rewrites the history of an older tensor", node)
         # Even without grad, a write gives each view of that memory a new `grad_fn`, without the old one's hooks.
-        if any(proxy.storage in differentiated for proxy in node.observed.counted):
+        if any(proxy.storage in differentiated for proxy in node.observed.version_bumped):
             raise _unlowerable("it overwrites an older tensor that has been differentiated through", node)
         if node.observed.tracked_results or node.writes:
             differentiated.update(proxy.storage for proxy in _tracked_arguments(node) if proxy.storage in older)
@@ -125,7 +125,7 @@ def _check_views(nodes: list[Node], views: set[Node], used_later: Callable[[Prox
         for proxy in tracked:
             if proxy in made and used_later(proxy):  # a hook on the view must see the gradient of this use
                 raise _unlowerable("it returns a view that is also differentiated through", made[proxy])
-        for written in node.observed.counted:
+        for written in node.observed.version_bumped:
             for view in (view for proxy, view in made.items() if proxy.storage is written.storage):
                 if tracked or (view.observed and view.observed.tracked_results):
                     raise _unlowerable("it returns an alias whose history a later write may change", view)

@@ -33,7 +33,7 @@ class Fragment:
     outputs: tuple[Proxy, ...]
     tape: GradientTape | None  # None if no output requires grad
     views: list[Node]  # the source nodes that run again after the fragment, to make the views that escape it
-    counted: tuple[Proxy, ...]  # the inputs whose version eager would bump
+    version_bumped: tuple[Proxy, ...]  # the inputs whose version eager would bump
     mode: Mode  # the mode of the first source node
     backward_sources: dict[Any, Trace]  # for the call of each autograd.Function, the source trace of its backward
 
@@ -56,7 +56,7 @@ def lower_fragment(trace: Trace, span: list[Node], used_later: Callable[[Proxy],
     if not all(is_portable(m.wrapping) for proxy in (*inputs, *outputs) for m in proxy.family if m.wrapping):
         raise Unlowerable("a wrapper whose context holds tensors enters or leaves it")
     forward = Trace("forward", plain_of(inputs), replay.tracer.nodes, plain_of(outputs), trace.names, "lower")
-    counted = tuple(proxy for proxy in inputs if _torch.version(replay.fakes[proxy]))
+    version_bumped = tuple(proxy for proxy in inputs if _torch.version(replay.fakes[proxy]))
     differentiable = _differentiable(replay, outputs)
     tape = None
     if differentiable:
@@ -64,7 +64,7 @@ def lower_fragment(trace: Trace, span: list[Node], used_later: Callable[[Proxy],
         forward.saved = tape.derivative.residuals
     source = Trace("fragment", inputs, nodes, differentiable, trace.names, ambient=trace.ambient)
     assert nodes[0].mode
-    return Fragment(source, forward, outputs, tape, views, counted, nodes[0].mode, replay.backward_traces)
+    return Fragment(source, forward, outputs, tape, views, version_bumped, nodes[0].mode, replay.backward_traces)
 
 
 def _on_tensors(node: Node) -> Node:

@@ -62,14 +62,14 @@ class Numbers:
     """
 
     def __init__(self, trace: Trace) -> None:
-        self.names, self.varying, self.frozen = trace.names, trace.varying, trace.frozen
+        self.names, self.dynamic_values, self.frozen = trace.names, trace.dynamic_values, trace.frozen
         self.symbols = Symbols(trace.names)
         self.values: dict[Value, Any] = {}  # a constant, an expression, or the result of a hoisted node
         self._hoisted: dict[int, list[Node]] = defaultdict(list)  # by epoch
         self._epochs: dict[Value, int] = {}  # the epoch of each result of a hoisted node
         for value in trace.inputs:
             for member in self._unwrap(value, None, checked=False):
-                if member in self.varying:
+                if member in self.dynamic_values:
                     self._make_symbolic(member, [], None)
 
     def resolve(self, tree: Any) -> Any:
@@ -95,7 +95,7 @@ class Numbers:
             for out in self._unwrap(result, node.location, checked):
                 if out in inferred:
                     out.shape, out.strides = inferred[out]
-                elif out in self.varying and not (self.frozen and isinstance(out, Proxy)):
+                elif out in self.dynamic_values and not (self.frozen and isinstance(out, Proxy)):
                     self._make_symbolic(out, candidates, node.location)
                 elif checked and isinstance(out, Proxy):
                     self._check_layout(out, node.location)
@@ -120,7 +120,7 @@ class Numbers:
 
     def _make_symbolic(self, value: Value, candidates: list[Size], location: Location | None) -> None:
         """Give a dynamic tensor a symbolic layout, or a dynamic number a symbol. Check what cannot be symbolic."""
-        variation = self.varying[value]
+        variation = self.dynamic_values[value]
         if isinstance(value, Proxy):
             # The node may have been replayed, as part of a fragment, before it proved unlowerable.
             value.shape, value.strides = hints(value.shape), hints(value.strides)
@@ -183,7 +183,7 @@ class Numbers:
         if any(isinstance(leaf, Proxy) for leaf in operands):
             return _ON_PROXIES[fn](*args, **node.kwargs) if fn in _ON_PROXIES else self._in_torch(fn, node, fake_of)
         if not any(isinstance(leaf, (Expression, Value)) for leaf in operands):  # constants give the recorded result
-            return map_leaves(lambda out: self.varying[out].seen if out else None, node.result)
+            return map_leaves(lambda out: self.dynamic_values[out].seen if out else None, node.result)
         if all(type(leaf) in (int, bool, Sym) for leaf in operands):
             if node.op is checks.CHECK_NUMBER:
                 return self._in_torch(lambda number, expected: bool(number == expected), node, fake_of)
@@ -209,7 +209,7 @@ class Numbers:
         if node.result is None:
             self._hoist(node, epoch)
             return None
-        recorded, value = self.varying[node.result].seen, Value(self.names.fresh(node.result.name))
+        recorded, value = self.dynamic_values[node.result].seen, Value(self.names.fresh(node.result.name))
         self._hoist(replace(node, result=value), epoch)
         if type(recorded) is int and self.frozen:
             self._hoist(Node(checks.CHECK, (value, recorded), location=node.location), epoch)

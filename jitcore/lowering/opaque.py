@@ -38,24 +38,24 @@ def layout_follows_from_arguments(node: Node) -> bool:
     return node.op.fn is getattr and all(isinstance(value, Proxy) for value in values_in(node.args))
 
 
-def with_checked_body(function: Node, varying: Container[Value]) -> Node:
+def with_checked_body(function: Node, dynamic_values: Container[Value]) -> Node:
     """Return the node of an opaque autograd.Function, with a check of each layout that its body takes to be constant.
 
-    The new checks replace those that the recording put in the body, which also cover layouts that are `varying`.
+    The new checks replace those that the recording put in the body, which also cover layouts that are `dynamic_values`.
     """
     unchecked = [node for node in function.op.bodies[0].nodes if node.op is not checks.CHECK_LAYOUT]
-    return with_body(function, _with_layout_checks(unchecked, varying))
+    return with_body(function, _with_layout_checks(unchecked, dynamic_values))
 
 
-def _with_layout_checks(nodes: list[Node], varying: Container[Value]) -> list[Node]:
-    """Return the nodes, each followed by a layout check for each of its results that is not `varying`."""
+def _with_layout_checks(nodes: list[Node], dynamic_values: Container[Value]) -> list[Node]:
+    """Return the nodes, each followed by a layout check for each of its results that is not `dynamic_values`."""
     checked = []
     for node in nodes:
         if node.op.bodies:
-            node = with_body(node, _with_layout_checks(node.op.bodies[0].nodes, varying))
+            node = with_body(node, _with_layout_checks(node.op.bodies[0].nodes, dynamic_values))
         checked.append(node)
         for out in node.outputs:
-            if isinstance(out, Proxy) and out not in varying:
+            if isinstance(out, Proxy) and out not in dynamic_values:
                 checked.append(
                     Node(checks.CHECK_LAYOUT, (out, out.dtype, *out.layout, out.name), location=node.location)
                 )

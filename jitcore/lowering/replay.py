@@ -120,7 +120,7 @@ class Replay:
             if self._compare(node, results, start):
                 raise Unlowerable(_WRONG_STRIDES)
         self.fakes.update(results)
-        if self.numbers.varying:
+        if self.numbers.dynamic_values:
             self._take_symbolic_layouts(results)
         if node in self._escaping_views:
             return
@@ -149,8 +149,8 @@ class Replay:
 
         Views learn of a write from the version, and some fake kernels, such as the `_foreach_` ones, leave it alone.
         """
-        counted = node.observed.counted if node.observed else ()
-        fakes = [self.fakes[proxy] for proxy in counted if proxy in self.fakes]
+        version_bumped = node.observed.version_bumped if node.observed else ()
+        fakes = [self.fakes[proxy] for proxy in version_bumped if proxy in self.fakes]
         before = [*map(_torch.version, fakes)]
         yield
         _torch.bump_versions([fake for fake, version in zip(fakes, before) if _torch.version(fake) == version])
@@ -242,7 +242,7 @@ class Replay:
         """Give each recorded proxy the symbolic layout of its fake tensor."""
         for recorded, fake in results:
             shape, strides, offset = self.tracer.geometry(fake)
-            if recorded not in self.numbers.varying and (shape, strides) != recorded.layout:
+            if recorded not in self.numbers.dynamic_values and (shape, strides) != recorded.layout:
                 raise Unlowerable("its sizes vary, though the recording took them for constants")
             recorded.shape, recorded.strides = shape, strides
             if recorded.numel != 0:

@@ -43,9 +43,9 @@ class Derivative:
 class GradientTape:
     """The autograd graph of a fragment on fake tensors, from which a backward can be traced for any cotangents.
 
-    `inputs` and `outputs` are the fragment's differentiable ones. `derivative` is the backward for the `natural`
-    cotangents. For each output, `upstream` holds the indices of the outputs that it was computed from, and `reach` is a
-    mask with a bit for each step behind it that reads residuals.
+    `inputs` and `outputs` are the fragment's differentiable ones. `derivative` is the backward for the
+    `default_cotangents`. For each output, `ancestor_outputs` holds the indices of the outputs that it was computed
+    from, and `saving_steps` is a mask with a bit for each step behind it that reads residuals.
     """
 
     def __init__(self, replay: Replay, inputs: Sequence[Proxy], outputs: Sequence[Proxy]) -> None:
@@ -56,11 +56,11 @@ class GradientTape:
         reached = {*graph, *(id(step.variable) for step in graph if hasattr(step, "variable"))}
         self.inputs = tuple(p for p in inputs if (replay.fakes[p].grad_fn or id(replay.fakes[p])) in reached)
         self._saving_steps: set[int] = set()
-        self.derivative = self._differentiate(self.natural, can_restart=True)
-        self.upstream, self.reach = self._dependencies()
+        self.derivative = self._differentiate(self.default_cotangents, can_restart=True)
+        self.ancestor_outputs, self.saving_steps = self._dependencies()
 
     @property
-    def natural(self) -> Cotangents:
+    def default_cotangents(self) -> Cotangents:
         """The most likely cotangents: one for each output, laid out as `torch.empty_like` of the output would be."""
         specs = map(_dense_spec, self.outputs)
         return tuple(spec if spec.wrapping else spec.strides for spec in specs)
@@ -71,7 +71,7 @@ class GradientTape:
         return self.derivative.trace.inputs[len(self.derivative.residuals) :]
 
     def differentiate(self, layouts: Cotangents) -> Derivative:
-        """Return the backward for other cotangents than the natural ones.
+        """Return the backward for other cotangents than the default ones.
 
         The call's guards are final by now, so whatever this backward assumes of sizes goes into its `conditions`.
         """
@@ -105,7 +105,7 @@ class GradientTape:
         return Derivative(trace, residuals, backward.guards, gradients)
 
     def _dependencies(self) -> tuple[list[tuple[int, ...]], list[int]]:
-        """Return `upstream` and `reach`, by propagating a bit mask for each along the autograd graph."""
+        """Return `ancestor_outputs` and `saving_steps`, by propagating a bit mask for each along the autograd graph."""
         fakes = [self.replay.fakes[output] for output in self.outputs]
         output_bits = {(fake.grad_fn, fake.output_nr): 1 << index for index, fake in enumerate(fakes)}
         step_bits = {number: 1 << bit for bit, number in enumerate(self._saving_steps)}
@@ -118,8 +118,8 @@ class GradientTape:
                     outputs_behind[step] |= outputs_behind[parent] | output_bits.get((parent, slot), 0)
                     saving_behind[step] |= saving_behind[parent]
         masks = [outputs_behind.get(fake.grad_fn, 0) for fake in fakes]
-        upstream = [tuple(index for index in range(len(fakes)) if mask >> index & 1) for mask in masks]
-        return upstream, [saving_behind.get(fake.grad_fn, 0) for fake in fakes]
+        ancestor_outputs = [tuple(index for index in range(len(fakes)) if mask >> index & 1) for mask in masks]
+        return ancestor_outputs, [saving_behind.get(fake.grad_fn, 0) for fake in fakes]
 
 
 class _BackwardPass:

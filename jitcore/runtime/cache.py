@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jitcore._process import without_collecting
+from jitcore._process import collector_paused
 from jitcore.compiler.compilation import Compilation
 from jitcore.errors import FallbackWarning, KernelWarning, TraceError
 from jitcore.executors.selection import Selection
@@ -55,7 +55,7 @@ class Cache:
         self.hits = self.misses = self.fallbacks = 0
         self.last: Compilation | None = None  # that of the last call, or None if the call ran in eager
         self.events: deque[str] = deque(maxlen=4 * MAX_ENTRIES)  # why calls were recorded or ran in eager
-        self.sizes_seen = ShapeProfile(options.dynamic)
+        self.shape_profile = ShapeProfile(options.dynamic)
         self._executors = Selection(options)
         self._hold_inputs = True  # see `compile_trace`
         self._warned: set[FallbackReason] = set()
@@ -147,13 +147,13 @@ class Cache:
     ) -> Any:
         """Make the call in the recorder, add an entry for the recording, and return the call's result."""
         failures = [(entry, why) for entry, why in rejections if isinstance(why, Failure)]
-        self.sizes_seen.unsteady.update(failure.location for _, failure in failures if failure.location)
+        self.shape_profile.failed_check_lines.update(failure.location for _, failure in failures if failure.location)
         # The entry that got furthest differs least from this call. Ask now, before the call changes what guards read.
         nearest = max(rejections, key=_progress, default=None)
         reason = reasons.describe_rejection(*nearest, fn, args, kwargs) if nearest else "first call"
         started = time.perf_counter()
         log.info("recording %s: %s", self.name, reason)
-        recorder = Recorder(strict=self.options.strict, profile=self.sizes_seen)
+        recorder = Recorder(strict=self.options.strict, profile=self.shape_profile)
         if collectives:
             recorder.builder.around = collectives.rewind().replaying
         try:
@@ -169,7 +169,7 @@ class Cache:
             recorder.release()
 
         recorded = time.perf_counter()
-        with without_collecting():
+        with collector_paused():
             entry = self._make_entry(recording, failures)
         if entry.fallback:
             if self.options.strict:
@@ -197,7 +197,7 @@ class Cache:
                 fallback = FallbackReason(f"its compiled code failed with {failure.error}", failure.location)
                 return Entry(recording, None, fallback)
         entry = self._compile(recording, trace)
-        if entry.fallback and trace.varying and not trace.frozen:  # it may still compile without symbolic sizes
+        if entry.fallback and trace.dynamic_values and not trace.frozen:  # it may still compile without symbolic sizes
             self.events.append(f"kept its sizes fixed: {entry.fallback}")
             entry = self._compile(recording, replace(trace, frozen=True))
         return entry

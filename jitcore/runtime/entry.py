@@ -41,7 +41,7 @@ class Executable:
         """Link `trace`. Without `rolls_back`, nothing is saved before a run, and every error reaches the caller."""
         recoverable = rollback.commit_point(trace) if rolls_back else 0
         self.function, self._nodes_by_line = linker.link(trace, recoverable=recoverable)
-        self._rollback, self._is_symbolic = rollback, bool(trace.varying)
+        self._rollback, self._is_symbolic = rollback, bool(trace.dynamic_values)
         self.takes_snapshot = rolls_back and rollback.needs_snapshot
         self.takes_collective_log = rolls_back and rollback.has_collective_log
 

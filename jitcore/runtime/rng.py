@@ -86,4 +86,4 @@ def restore(states: States) -> None:
         elif not _is_cuda(generator):
             generator.set_state(state)
         elif state is not None and not _torch.is_capturing():
-            _torch.sharing_state(generator).set_state(state)
+            _torch.generator_alias(generator).set_state(state)

@@ -23,7 +23,7 @@ from jitcore.ir.trace import Kind, Node, Op, Renaming
 from jitcore.ir.values import Names, Proxy, leaves, map_leaves
 from jitcore.kernel.machines import Machine
 from jitcore.passes.decompose.rules import Rule, require, require_signature
-from jitcore.passes.decompose.terms import plan_split
+from jitcore.passes.decompose.split_reductions import plan_split
 
 _EMPTY = Op("aten.empty_strided.default", torch.ops.aten.empty_strided.default, Kind.LIBRARY)
 

@@ -1,4 +1,3 @@
-import importlib.metadata
 import subprocess
 import sys
 
@@ -7,16 +6,12 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from backend_name import BACKEND
 from oracle import DEVICE
 from programs.autograd import Blend
 from torch.utils.checkpoint import checkpoint
 
-from jitcore.backend import backend
 from jitcore.executors.triton.variant import Binary
-
-# Straight from a checkout there is no entry point.
-INSTALLED = any(importlib.metadata.entry_points(group="torch_dynamo_backends", name="jitcore"))
-BACKEND = "jitcore" if INSTALLED else backend
 
 
 @pytest.fixture(autouse=True)

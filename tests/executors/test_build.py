@@ -8,7 +8,7 @@ from processes import in_a_process
 
 def build_everything(capability):
     import torch
-    from test_kernels import BINARY, FLOATS, INTEGERS, UNARY
+    from kernel_cases import BINARY, FLOATS, INTEGERS, UNARY
 
     import jitcore
     from benchmarks.workloads import WORKLOADS
@@ -81,7 +81,7 @@ def build_despite_the_cache():
     assert binaries() == first
 
 
-def test_kernels_with_symbolic_sizes_build_and_keep_their_vector_loads():
+def kernel_cases_with_symbolic_sizes_build_and_keep_their_vector_loads():
     in_a_process(__name__, "build_symbolic()")
 
 

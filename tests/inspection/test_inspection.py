@@ -12,8 +12,8 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
+from backend_name import BACKEND
 from oracle import DEVICE
-from test_backend import BACKEND
 from torch import nn
 
 import jitcore

@@ -29,5 +29,5 @@ def test_simplified_digits_keep_their_values(terms, constant, steps):
     index = indices.combine([*map(indices.of, variables)], [scale for _, scale in terms], constant)
     points = [dict(zip(variables, at)) for at in itertools.product(*(range(v.size) for v in variables))]
     for divisor, size in steps:
-        expected, index = [value(index, point) // divisor % size for point in points], index.digit(divisor, size)
+        expected, index = [value(index, point) // divisor % size for point in points], index.floordiv_mod(divisor, size)
         assert [value(index, point) for point in points] == expected and max(expected) <= index.largest

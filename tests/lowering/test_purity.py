@@ -58,7 +58,7 @@ def record(name, dynamic=None):
         x = torch.randn(rows, 4, device=DEVICE, requires_grad=True)
         trace = recorder.finish(recorder.run(PROGRAMS[name], (x,), {})).trace
         recorder.release()
-    assert bool(trace.varying) == (dynamic is not False)
+    assert bool(trace.dynamic_values) == (dynamic is not False)
     return trace
 
 

@@ -3,9 +3,9 @@
 import random
 
 import harness
+import kernel_cases
 import oracle
 import pytest
-import test_kernels
 import torch
 import torch.nn.functional as F
 from harness import UnderTest, fused, randn
@@ -98,17 +98,17 @@ def test_every_elementwise_primitive_is_one_of_its_ops():
     assert [name for name in elementwise if name not in arithmetic._SPECIAL and not hasattr(ops, name)] == []
 
 
-@pytest.mark.parametrize("dtype", test_kernels.FLOATS)
+@pytest.mark.parametrize("dtype", kernel_cases.FLOATS)
 def test_special_values(dtype):
     def everything(a, b):
-        unary = [getattr(torch, name)(a) for name in test_kernels.UNARY] + [1 / a.abs(), a.copysign(-1.0)]
-        return unary + [getattr(torch, name)(a, b) for name in test_kernels.BINARY if name != "hypot"]
+        unary = [getattr(torch, name)(a) for name in kernel_cases.UNARY] + [1 / a.abs(), a.copysign(-1.0)]
+        return unary + [getattr(torch, name)(a, b) for name in kernel_cases.BINARY if name != "hypot"]
 
-    values = torch.tensor(test_kernels.SPECIAL, dtype=dtype, device=DEVICE)
+    values = torch.tensor(kernel_cases.SPECIAL, dtype=dtype, device=DEVICE)
     fused(everything, lambda: (values[torch.randperm(len(values)), None], values.clone()))
 
 
-DTYPES = [*test_kernels.FLOATS, torch.int32, torch.int64, torch.bool]
+DTYPES = [*kernel_cases.FLOATS, torch.int32, torch.int64, torch.bool]
 
 
 @pytest.mark.parametrize("source", DTYPES)

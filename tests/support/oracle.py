@@ -138,8 +138,8 @@ def check(program, executor="torch", *, may_fall_back=False, exact_strides=False
 def calling(fn, make_args, calls=3, gradients_apart=False):
     """A program that calls `fn` on new arguments each time, and differentiates whatever can be.
 
-    `make_args` may also be a list, with a function for each call. With `gradients_apart`, each gradient is an observation
-    of its own, so that it does not matter whether two of them share memory.
+    `make_args` may also be a list, with a function for each call. With `gradients_apart`, each gradient is an
+    observation of its own, so that it does not matter whether two of them share memory.
     """
 
     def program(jit):

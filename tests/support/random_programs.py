@@ -25,7 +25,7 @@ from jitcore.executors.common import first_launch, tiles
 from jitcore.executors.cpp import loops, simd, streams
 from jitcore.executors.cpp import program as cpp_program
 from jitcore.executors.triton import schedule
-from jitcore.passes.decompose import terms
+from jitcore.passes.decompose import split_reductions
 
 ON_CPU = oracle.DEVICE == "cpu"
 DTYPES = ["float32"] * 4 + ["float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool"]
@@ -190,14 +190,14 @@ def small_blocks(rng):
         points = extents[0] * extents[1]
         return schedule.Blocks(x * (1 << (points // 256).bit_length()), min(r, whole_row))
 
-    limits = {"_SPLIT_ABOVE": 8, "_PARTS": 3, "_LEAST_PART": dict.fromkeys(terms._LEAST_PART, 2)}
+    limits = {"_SPLIT_ABOVE": 8, "_PARTS": 3, "_LEAST_PART": dict.fromkeys(split_reductions._LEAST_PART, 2)}
     with (
         mock.patch.object(schedule, "choose", choose),
-        mock.patch.multiple(terms, **limits),
+        mock.patch.multiple(split_reductions, **limits),
         mock.patch.object(first_launch, "WHOLE_UP_TO", 0),
         mock.patch.object(tiles, "ELEMENTS_IN_FLIGHT", 1 << 12),
         mock.patch.multiple(
-            loops, _ELEMENTS=5, _COLUMNS=8, _NARROW=2, _TILE=(3, 5), _SUM_BLOCK=3, _LANES=rng.choice([0, 4])
+            loops, TASK_ELEMENTS=5, MAX_COLUMNS=8, MIN_COLUMNS=2, TILE=(3, 5), SUM_BLOCK=3, LANES=rng.choice([0, 4])
         ),
         mock.patch.multiple(streams, _PAST_CACHE=0, _STRIP=2, _SHORTEST_STRIP=1, _FEWEST_STAGED=0),
         mock.patch.object(simd, "_WORTH_COPIES", rng.choice([0, 1000])),

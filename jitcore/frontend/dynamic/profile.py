@@ -31,7 +31,7 @@ class ShapeProfile:
         self.dynamic = dynamic  # the `dynamic` option of `jit`
         # The values that were seen, by key and then by how often that key had already occurred in the call.
         self.seen: dict[Hashable, dict[int, list[Any]]] = defaultdict(dict)
-        self.unsteady: set[Location | None] = set()  # the lines whose results have failed a check
+        self.failed_check_lines: set[Location | None] = set()  # the lines whose results have failed a check
         # By the position of an argument, which of its sizes the caller has declared dynamic.
         self.declared: dict[int, tuple[bool, ...]] = {}
 
@@ -52,7 +52,7 @@ class ShapeObserver:
         self._observations.append((key, occurrence, value))
         by_occurrence = self._profile.seen.get(key, {})
         # If a size has changed in one iteration of a loop, such as one over experts, it will change in the others too.
-        if location and location in self._profile.unsteady:
+        if location and location in self._profile.failed_check_lines:
             return [other for others in by_occurrence.values() for other in others]
         return by_occurrence.get(occurrence, [])
 

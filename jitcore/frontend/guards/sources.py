@@ -50,8 +50,8 @@ class GuardSources(SourceTracker):
     def attribute(self, obj: Any, name: str) -> Any:
         """Return and guard a field of a builtin object, such as the `__self__` of a method."""
         value, source = getattr(obj, name), self.get(obj)
-        if source and name not in source.settled:
-            source.settled.add(name)
+        if source and name not in source.covered:
+            source.covered.add(name)
             expression, step = f"{source.variable}.{name}", name if kinds.is_atom(value) else ""
             read = PlainRead(expression) if type(obj) in _CLASSES_WITH_PLAIN_FIELDS else None
             self.track(value, expression, source, step, read=read)
@@ -60,7 +60,7 @@ class GuardSources(SourceTracker):
     def slot(self, obj: Any, descriptor: Any) -> Any:
         """Return and guard the field of `obj` that a C descriptor stands for. An empty field gives `MISSING`."""
         value, source = kinds.slot_value(descriptor, obj), self.get(obj)
-        if source is None or descriptor in source.settled:
+        if source is None or descriptor in source.covered:
             return value
         if type(obj) is types.CodeType and source.identity_guarded and kinds.is_atom(value):  # code is immutable
             return value
@@ -124,8 +124,8 @@ class GuardSources(SourceTracker):
         With `after`, the search starts behind that class, as it does for `super`.
         """
         order = _MRO.__get__(cls)
-        if not kinds.is_builtin_type(cls) and (source := self.get(cls)) and "__mro__" not in source.settled:
-            source.settled.add("__mro__")
+        if not kinds.is_builtin_type(cls) and (source := self.get(cls)) and "__mro__" not in source.covered:
+            source.covered.add("__mro__")
             failure = f"{source.variable}.__mro__ is not {self.script.global_name(order, 'bases')}"
             self.guard(failure, f"{source.path} has its bases", fact=PlainTest(failure))
         for base in order[order.index(after) + 1 :] if after else order:
@@ -142,15 +142,15 @@ class GuardSources(SourceTracker):
         is_view = type(mapping) is types.MappingProxyType
         value = mapping.get(key, MISSING) if is_view else dict.get(mapping, key, MISSING)
         source = self.by_id.get(id(mapping))
-        if source and not source.contents_guarded and key not in source.settled:
+        if source and not source.contents_guarded and key not in source.covered:
             if self.reachable(key):
                 return self._track_entry(source, key, value)
-            self.expand(mapping)  # the prologue cannot name the key, so all the keys are guarded
+            self.guard_contents(mapping)  # the prologue cannot name the key, so all the keys are guarded
             return self.entry(mapping, key)
         return value
 
     def _track_entry(self, source: GuardSource, key: Any, value: Any) -> Any:
-        source.settled.add(key)
+        source.covered.add(key)
         mapping, variable, key_text = source.value, source.variable, self.expression(key)
         is_exact_type = type(mapping) in (dict, types.MappingProxyType)
         step = key if type(key) is str else key_text
@@ -180,8 +180,8 @@ class GuardSources(SourceTracker):
             return
         base, size = kinds.container_base(sequence), self.length(sequence)
         # `length` guards all the contents of a sequence that the call has written to.
-        if not source.contents_guarded and -size <= index < size and (index := index % size) not in source.settled:
-            source.settled.add(index)
+        if not source.contents_guarded and -size <= index < size and (index := index % size) not in source.covered:
+            source.covered.add(index)
             store = partial(base.__setitem__, sequence, index) if base is not tuple else None
             expression = self._builtin_call(source, "__getitem__", index)
             self.track(base.__getitem__(sequence, index), expression, source, str(index), store, PlainRead(expression))
@@ -197,7 +197,7 @@ class GuardSources(SourceTracker):
         """Return and guard the length of a container."""
         size, source = kinds.container_base(container).__len__(container), self.by_id.get(id(container))
         if source and source.original is not None:  # after a write, the length may depend on what the container held
-            self.expand(container)
+            self.guard_contents(container)
         elif source and not source.contents_guarded:
             self._guard_length(source, size)
         return size
@@ -212,7 +212,7 @@ class GuardSources(SourceTracker):
             fact = PlainTest(failure) if size else facts.EmptyTest(source.variable, cls is OrderedDict)
         self.guard(failure, f"{source.path or source.step} has {size} items", length, fact)
 
-    def expand(self, container: Any) -> None:
+    def guard_contents(self, container: Any) -> None:
         """Guard everything that a container held at the start of the call, one level deep."""
         source = self.by_id.get(id(container))
         if source is None or source.contents_guarded:
@@ -224,7 +224,7 @@ class GuardSources(SourceTracker):
         self._guard_iteration(source, tuple(contents))
         if type(contents) is dict:
             for key, value in contents.items():
-                if key not in source.settled:
+                if key not in source.covered:
                     self._track_entry(source, key, value)
 
     def _guard_iteration(self, source: GuardSource, items: tuple[Any, ...]) -> None:

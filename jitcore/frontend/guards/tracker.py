@@ -55,7 +55,7 @@ class GuardSource:
     contents_guarded: bool = False  # it is a container all of whose items are guarded
     original: Any = None  # a container's contents before the call first wrote to it; None until then
     # The keys, indices, attributes and slots that need no further guard, because they have one or were overwritten.
-    settled: set[Any] = field(default_factory=set)
+    covered: set[Any] = field(default_factory=set)
     cached_reads: dict[Any, Any] = field(default_factory=dict)  # the results of reads that may make a new object
 
     @property

@@ -12,7 +12,7 @@ To write a lookaside, add a function to the module for its topic, or to a new mo
 
     @lookaside(list.copy)
     def _copy(rec: PythonContext, fn: Any, items: Any, /) -> Any:
-        rec.sources.expand(items)  # guards the length of the list and each of its items
+        rec.sources.guard_contents(items)  # guards the length of the list and each of its items
         return fn(items)
 
 It receives the recorder, the function that the program called, and the arguments, with `self` first for a method. Use

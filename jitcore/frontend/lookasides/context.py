@@ -94,7 +94,7 @@ class PythonContext(Protocol):
         """The source trace so far. Most lookasides of plain Python need only `specialize`, for run-time numbers."""
 
     @property
-    def surroundings(self) -> Sample:
+    def sampled_state(self) -> Sample:
         """The process state at the start of the call. Use it through the functions of `process_state`."""
 
     def read_variable(self, namespace: dict[str, Any], name: str) -> Any:

@@ -17,7 +17,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from jitcore.frontend import kinds
-from jitcore.frontend.builder import Watch
+from jitcore.frontend.builder import ArgumentSnapshot
 from jitcore.frontend.lookasides.context import PythonContext
 from jitcore.interpreter import MISSING
 from jitcore.ir.trace import Kind, Node
@@ -90,7 +90,7 @@ def _guarded_parts(rec: PythonContext, value: Any, by_identity: bool) -> Iterabl
     if cls in VIEWS:  # the prologue cannot reach the dict behind a view that is older than the call
         return None if rec.sources.get(value) else value
     if kinds.container_base(value) and not _overrides(rec, cls, (*_COMPARING, *_READING)):
-        rec.sources.expand(value)
+        rec.sources.guard_contents(value)
         held = kinds.contents(value)
         return [*held, *held.values()] if type(held) is dict else held
     if (base := kinds.builtin_base(cls)) in kinds.SCALARS:  # an instance of a subclass of a number or of str
@@ -141,7 +141,7 @@ def guard_lookup(rec: PythonContext, container: Any, value: Any) -> Any:
     """
     guard_key(rec, value)
     if rec.sources.get(container) and not rec.sources.reachable(value):
-        rec.sources.expand(container)
+        rec.sources.guard_contents(container)
         for other in kinds.contents(container):
             guard_key(rec, other)
     return value
@@ -177,20 +177,20 @@ def call_pure(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
             if set(values_in(symbolic)) == set(map(builder.known, numbers)):
                 numbers = []  # the node takes them all, so none has to be specialized
                 op = builder.op(fn, builder.number_kind(values_in(symbolic)))
-                return builder.finish(Node(op, *symbolic), Watch(builder, []), result)
+                return builder.finish(Node(op, *symbolic), ArgumentSnapshot(builder, []), result)
         return result
     finally:
         for number in numbers:
             rec.builder.specialize(number)
 
 
-def unpacked(rec: PythonContext, tree: Any) -> Any:
+def unpack(rec: PythonContext, tree: Any) -> Any:
     """Copy nested sequences and dicts into plain tuples, lists and dicts, and guard their contents."""
     cls = type(tree)
     if cls is slice:
         return slice(*_slice_fields(rec, tree))
     if cls in kinds.ATOMS or cls is torch.Size or (base := kinds.container_base(tree)) not in (tuple, list, dict):
         return tree
-    rec.sources.expand(tree)
+    rec.sources.guard_contents(tree)
     held = kinds.contents(tree)
-    return {k: unpacked(rec, v) for k, v in held.items()} if base is dict else base(unpacked(rec, v) for v in held)
+    return {k: unpack(rec, v) for k, v in held.items()} if base is dict else base(unpack(rec, v) for v in held)

@@ -9,7 +9,7 @@ from typing import Any
 from jitcore import _torch
 from jitcore.compiler.fragment import CompiledFragment
 from jitcore.ir.trace import Kind, Node, Op, Trace
-from jitcore.ir.values import Value, storages_of
+from jitcore.ir.values import Names, Value, storages_of
 from jitcore.runtime import rng
 from jitcore.runtime.backward.node import AttachBackward
 from jitcore.runtime.backward.rerun import inputs_to_copy
@@ -33,14 +33,14 @@ class AutogradAttacher:
         In front go the nodes that save what a rerun in eager would need: small inputs, and the states of generators.
         """
         fragment, names = compiled.fragment, compiled.stages[-1].names
-        if fragment.counted:
-            nodes = [*nodes, Node(_COUNT_WRITES, (fragment.counted,), mode=nodes[0].mode if nodes else None)]
+        if fragment.version_bumped:
+            nodes = [*nodes, Node(_COUNT_WRITES, (fragment.version_bumped,), mode=nodes[0].mode if nodes else None)]
         if not compiled.tape:
             return nodes
 
         args = [fragment.source.inputs, compiled.renaming(fragment.outputs), list(compiled.stages[-1].saved)]
         kwargs: dict[str, Any] = {"numbers": fragment.symbols} if fragment.symbols else {}
-        if save_states := self._save_rng_states(nodes):
+        if save_states := self._save_rng_states(nodes, names):
             nodes = [save_states, *nodes]
             args.append(save_states.result)
         if copied := inputs_to_copy(fragment, self._written_inputs):
@@ -54,11 +54,9 @@ class AutogradAttacher:
         mode = self._source.ambient._replace(grad=True, inference=False)
         return [*nodes, Node(op, tuple(args), kwargs, mode=mode)]
 
-    def _save_rng_states(self, nodes: list[Node]) -> Node | None:
+    def _save_rng_states(self, nodes: list[Node], names: Names) -> Node | None:
         """Return a node that saves the states of the generators that `nodes` draw from, or None if there are none."""
         if not any(node.op.random for node in nodes) or not (generators := rng.drawn_from(nodes, self._generators)):
             return None
-        states = Value(compiled.stages[-1].names.fresh("seeds"))
-        return Node(
-            Op(compiled.stages[-1].names.fresh("rng_state"), partial(rng.save, generators), Kind.OPAQUE), (), {}, states
-        )
+        op = Op(names.fresh("rng_state"), partial(rng.save, generators), Kind.OPAQUE)
+        return Node(op, (), {}, Value(names.fresh("seeds")))

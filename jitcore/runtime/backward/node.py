@@ -51,7 +51,7 @@ class AttachBackward:
         else:
             aliases = Compiled.apply([state, [result.detach() for result in results]], *tracked)
             for index in spec.topological_order:
-                upstream = [results[other] for other in spec.tape.upstream[index]]
+                upstream = [results[other] for other in spec.tape.ancestor_outputs[index]]
                 OutputEdge.apply([state, index, results[index]], aliases[index], *upstream)
         for index in spec.revisited_outputs:
             state.observers[index] = GradientObservers(weakref.ref(results[index]), _torch.hook_table(results[index]))

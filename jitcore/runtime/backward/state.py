@@ -45,7 +45,7 @@ class BackwardSpec:
         assert compiled.tape
         self.compiled, self.tape, self.copied = compiled, compiled.tape, copied
         self.on_overwritten_input = on_overwritten_input
-        self.natural_cotangents = self.tape.natural
+        self.default_cotangents = self.tape.default_cotangents
         fragment = compiled.fragment
         self.differentiable_inputs = [fragment.source.inputs.index(proxy) for proxy in self.tape.inputs]
         self.differentiable_outputs = [fragment.outputs.index(proxy) for proxy in self.tape.outputs]
@@ -65,7 +65,7 @@ class BackwardSpec:
 
     def _relate_outputs(self) -> None:
         """Find how the differentiable outputs depend on one another."""
-        upstream, saved_by_eager = self.tape.upstream, storages_of(self.compiled.fragment.forward.saved)
+        upstream, saved_by_eager = self.tape.ancestor_outputs, storages_of(self.compiled.fragment.forward.saved)
         self.topological_order = sorted(range(len(self.tape.outputs)), key=lambda index: len(upstream[index]))
         # The outputs that other outputs were computed from.
         self.upstream_outputs = sorted({index for indices in upstream for index in indices})
@@ -154,7 +154,7 @@ class BackwardState:
         if not present:
             return [None] * len(spec.differentiable_inputs)
         # A bit for each of eager's backward nodes that saves tensors, and that these gradients would run.
-        steps = reduce(or_, (reach for reach, grad in zip(spec.tape.reach, grads) if grad is not None))
+        steps = reduce(or_, (reach for reach, grad in zip(spec.tape.saving_steps, grads) if grad is not None))
         if steps & self._freed_steps:
             raise RuntimeError(_FREED)
 
@@ -182,7 +182,7 @@ class BackwardState:
 
         They are None unless the program observes one of them, since the compiled backward covers those paths itself.
         """
-        upstream = self.spec.tape.upstream[index]
+        upstream = self.spec.tape.ancestor_outputs[index]
         if grad is None or not upstream or not self._is_observed():
             return [None] * len(upstream)
         return self._get_rerun().upstream_gradients(index, grad, upstream)
@@ -248,7 +248,7 @@ class BackwardState:
         if _torch.keeps_graph() or not steps:
             return
         self._freed_steps |= steps
-        outputs = zip(self.spec.natural_cotangents, self.spec.tape.reach)
+        outputs = zip(self.spec.default_cotangents, self.spec.tape.saving_steps)
         remaining = tuple(strides if reach and not reach & self._freed_steps else None for strides, reach in outputs)
         if all(strides is None for strides in remaining):
             self.saved, self.inputs, self.versions = [], [], {}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from jitcore._process import without_collecting
+from jitcore._process import collector_paused
 from jitcore._torch import cuda
 
 # Graphs whose capture did not end are kept for good, since torch's allocators may go on referring to them.
@@ -52,7 +52,7 @@ def _end(graph: Any, device: torch.device, pool: Any) -> None:
 
 
 # Collecting garbage could destroy another graph, which invalidates a capture.
-@without_collecting()
+@collector_paused()
 def record(
     function: Callable[..., Any], arguments: Sequence[Any], device: torch.device, pool: Any
 ) -> tuple[Callable[[], Any], tuple[Any, ...]]:

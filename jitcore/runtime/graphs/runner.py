@@ -14,7 +14,7 @@ from typing import Any
 from jitcore import _torch
 from jitcore._torch import cuda
 from jitcore.errors import KernelWarning, summary
-from jitcore.executors.common.recent import Recent
+from jitcore.executors.common.lru_cache import LruCache
 from jitcore.ir import layout, sizes
 from jitcore.ir.trace import Trace, is_view
 from jitcore.ir.values import Proxy, map_leaves
@@ -71,7 +71,7 @@ class GraphRunner:
         self._kept = [value.storage in graph.kept for value in body.outputs]
         pools.lendable |= {out.storage for out in body.outputs} - graph.kept - {value.storage for value in body.inputs}
         self._configs: dict[Hashable, _Configuration] = {}
-        self._new_configs: Recent[_Configuration] = Recent()  # those that have had no graph yet
+        self._new_configs: LruCache[_Configuration] = LruCache()  # those that have had no graph yet
         self._has_failed = False
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:

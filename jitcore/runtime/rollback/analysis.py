@@ -48,7 +48,7 @@ def through_last_failure_point(source: Trace, has_effects: bool) -> Sequence[Nod
     """
 
     def may_fail(node: Node) -> bool:
-        has_doubtful_fake_kernel = bool(source.varying) and traits.has(node, Trait.CUSTOM)
+        has_doubtful_fake_kernel = bool(source.dynamic_values) and traits.has(node, Trait.CUSTOM)
         if _is_check(node) or is_caught(node) or has_doubtful_fake_kernel:
             return True
         return any(_may_raise_on_values(inner, has_effects) for inner in walk([node]))

@@ -70,7 +70,7 @@ def _is_callable(rec: PythonContext, fn: Any, obj: Any, /) -> bool:
 def _new_mapping_proxy(rec: PythonContext, fn: Any, mapping: Any, /) -> Any:
     if type(mapping) not in kinds.MAPPINGS:
         return rec.fall_back(f"it makes a read-only view of {kinds.describe(mapping)}", fn, mapping)
-    rec.sources.expand(mapping)
+    rec.sources.guard_contents(mapping)
     return fn(mapping)
 
 
@@ -84,8 +84,8 @@ def _new_partial(rec: PythonContext, fn: Any, cls: type, target: Any, /, *args: 
 def _partial_fields(rec: PythonContext, bound: Any) -> list[Any]:
     """Guard and return the function, the arguments and the keywords of a `functools.partial`."""
     parts = [rec.sources.attribute(bound, name) for name in ("func", "args", "keywords")]
-    rec.sources.expand(parts[1])
-    rec.sources.expand(parts[2])
+    rec.sources.guard_contents(parts[1])
+    rec.sources.guard_contents(parts[2])
     return parts
 
 
@@ -197,9 +197,9 @@ def _get_state(rec: PythonContext, fn: Any, obj: Any, /) -> Any:
     for descriptor in (d for cls in type(obj).__mro__ for d in vars(cls).values()):
         if type(descriptor) is types.MemberDescriptorType:
             rec.sources.slot(obj, descriptor)
-    rec.sources.expand(instance_dict(rec, obj))
+    rec.sources.guard_contents(instance_dict(rec, obj))
     if kinds.container_base(obj):
-        rec.sources.expand(obj)
+        rec.sources.guard_contents(obj)
     return fn(obj)
 
 

@@ -1,7 +1,7 @@
 """Lookasides for the methods of the builtin containers.
 
-Each guards what the method reads and logs what it writes. `rec.sources.expand` guards all of a container's contents, so
-a method that reads a single item guards that item alone.
+Each guards what the method reads and logs what it writes. `rec.sources.guard_contents` guards all of a container's
+contents, so a method that reads a single item guards that item alone.
 """
 
 from __future__ import annotations
@@ -36,14 +36,14 @@ def _length(rec: PythonContext, fn: Any, container: Any, /) -> int:
 def _read_all(rec: PythonContext, fn: Any, /, *containers: Any) -> Any:
     """Run a method that depends on all the contents of its operands and changes none."""
     for container in filter(kinds.container_base, containers):
-        rec.sources.expand(container)
+        rec.sources.guard_contents(container)
     return fn(*containers)
 
 
 @lookaside(*methods(_ALL, "clear popitem popleft reverse"), *methods(_SETS, "pop"))
 def _mutate_whole(rec: PythonContext, fn: Any, container: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run a method that changes a container in a way that depends on all its contents."""
-    rec.sources.expand(container)
+    rec.sources.guard_contents(container)
     return rec.effects.mutate(fn, container, *args, **kwargs)
 
 
@@ -58,7 +58,7 @@ def _hash(rec: PythonContext, fn: Any, container: Any, /) -> int:
 @lookaside(list, tuple)
 def _new_sequence(rec: PythonContext, cls: Any, iterable: Any = (), /) -> Any:
     if type(iterable) is tuple is cls:
-        rec.sources.expand(iterable)
+        rec.sources.guard_contents(iterable)
         return iterable
     return cls(iterate(rec, iterable))
 
@@ -82,7 +82,7 @@ def _new_immutable(rec: PythonContext, fn: Any, cls: type, iterable: Any = (), /
 def _pairs(rec: PythonContext, source: Any = (), /, **named: Any) -> list[tuple[Any, Any]]:
     """Return the keys and values that `dict(source, **named)` would store, in order."""
     if kinds.is_a(source, dict) and rec.class_attribute(type(source), "__iter__") is dict.__iter__:
-        rec.sources.expand(source)
+        rec.sources.guard_contents(source)
         pairs = list(dict.items(source))
     elif rec.call(hasattr, source, "keys"):
         keys = _guarded_keys(rec, rec.call(rec.call(getattr, source, "keys")))
@@ -106,7 +106,7 @@ def _from_keys(rec: PythonContext, fn: Any, iterable: Any, value: Any = None) ->
 @lookaside(*methods((list, deque), "__init__"))
 def _initialise(rec: PythonContext, fn: Any, container: Any, /, iterable: Any = (), *args: Any, **kwargs: Any) -> None:
     data.specialize(rec, (args, kwargs))
-    rec.sources.expand(container)
+    rec.sources.guard_contents(container)
     rec.effects.mutate(fn, container, rec.call(tuple, iterable), *args, **kwargs)
 
 
@@ -150,7 +150,7 @@ def _make_default(rec: PythonContext, fn: Any, mapping: Any, key: Any, /) -> Any
 def _store(rec: PythonContext, fn: Any, mapping: Any, key: Any, value: Any, /) -> None:
     rec.effects.mutate(fn, mapping, data.guard_key(rec, key), value)
     if source := rec.sources.get(mapping):
-        source.settled.add(key)  # a later read sees this write, and so needs no guard
+        source.covered.add(key)  # a later read sees this write, and so needs no guard
 
 
 @lookaside(*methods(_MAPPINGS, "__delitem__ pop setdefault move_to_end"))
@@ -179,8 +179,8 @@ def _update(rec: PythonContext, fn: Any, mapping: Any, /, *args: Any, **kwargs: 
 def _compare_mappings(rec: PythonContext, fn: Any, a: Any, b: Any, /) -> Any:
     if not kinds.is_a(b, dict):
         return NotImplemented
-    rec.sources.expand(a)
-    rec.sources.expand(b)
+    rec.sources.guard_contents(a)
+    rec.sources.guard_contents(b)
     ours, theirs = kinds.contents(a), kinds.contents(b)
     ordered = fn.__objclass__ is OrderedDict and kinds.is_a(b, OrderedDict)
     matching = list(ours) == list(theirs) if ordered else ours.keys() == theirs.keys()
@@ -209,13 +209,13 @@ def _item(rec: PythonContext, fn: Any, sequence: Any, index: Any, /) -> Any:
     if isinstance(index := data.as_index(rec, index), int):
         rec.sources.item(sequence, index)
     else:
-        rec.sources.expand(sequence)
+        rec.sources.guard_contents(sequence)
     return fn(sequence, index)
 
 
 @lookaside(*methods(_SEQUENCES, "__mul__ __rmul__"))
 def _repeat(rec: PythonContext, fn: Any, sequence: Any, count: Any, /) -> Any:
-    rec.sources.expand(sequence)
+    rec.sources.guard_contents(sequence)
     return fn(sequence, data.as_index(rec, count))
 
 
@@ -240,7 +240,7 @@ def _guard_maxlen(rec: PythonContext, sequence: Any) -> None:
 @lookaside(*methods((list, deque), "__setitem__ __delitem__ insert pop rotate __imul__"))
 def _edit_at(rec: PythonContext, fn: Any, sequence: Any, /, *args: Any) -> Any:
     """Run a method that changes a sequence and whose first argument, if any, is a position or a count."""
-    rec.sources.expand(sequence)
+    rec.sources.guard_contents(sequence)
     position = [data.as_index(rec, arg) for arg in args[:1]]
     values = [rec.call(tuple, value) if type(position[0]) is slice else value for value in args[1:]]
     return rec.effects.mutate(fn, sequence, *position, *values)
@@ -248,7 +248,7 @@ def _edit_at(rec: PythonContext, fn: Any, sequence: Any, /, *args: Any) -> Any:
 
 @lookaside(list.sort)
 def _sort(rec: PythonContext, fn: Any, sequence: Any, /, **kwargs: Any) -> None:
-    rec.sources.expand(sequence)
+    rec.sources.guard_contents(sequence)
     rec.call(list.__setitem__, sequence, slice(None), rec.call(sorted, kinds.contents(sequence), **kwargs))
 
 
@@ -273,7 +273,7 @@ class _SearchKey:
 @lookaside(*methods(_SEQUENCES, "__contains__ index count remove"))
 def _search(rec: PythonContext, fn: Any, sequence: Any, item: Any, /, *bounds: Any) -> Any:
     """Search a sequence for an item, and record each comparison. The real method runs on a copy of the sequence."""
-    rec.sources.expand(sequence)
+    rec.sources.guard_contents(sequence)
     base = _builtin_class(fn)
     # A list declines to compare itself with the key, so wrapping each item in one leaves the comparison to the key.
     boxes = base([candidate] for candidate in kinds.contents(sequence))
@@ -294,8 +294,8 @@ def _compare_sequences(rec: PythonContext, fn: Any, a: Any, b: Any, /) -> Any:
         and rec.sources.length(a) != rec.sources.length(b)
     ):
         return compare is operator.ne
-    rec.sources.expand(a)
-    rec.sources.expand(b)
+    rec.sources.guard_contents(a)
+    rec.sources.guard_contents(b)
     ours, theirs = kinds.contents(a), kinds.contents(b)
     for x, y in zip(ours, theirs):
         if not equal(rec, x, y):
@@ -312,14 +312,14 @@ def _in_set(rec: PythonContext, fn: Any, container: Any, item: Any, /) -> bool:
     data.guard_lookup(rec, container, item)
     if (source := rec.sources.get(container)) and source.original is None and rec.sources.reachable(item):
         return rec.sources.read_call(fn, container, item)
-    rec.sources.expand(container)
+    rec.sources.guard_contents(container)
     return fn(container, item)
 
 
 @lookaside(*methods(set, "add discard remove"))
 def _edit_set(rec: PythonContext, fn: Any, container: Any, item: Any, /) -> None:
     if fn is set.remove:
-        rec.sources.expand(container)
+        rec.sources.guard_contents(container)
     rec.effects.mutate(fn, container, data.guard_key(rec, item))
 
 

@@ -78,7 +78,7 @@ def _show(template: str, *parts: str) -> str:
 @lookaside(*methods((list, tuple, dict), "__repr__"))
 def _container_repr(rec: PythonContext, fn: Any, container: Any, /) -> str:
     """Return the `repr` of a list, tuple or dict, and record the `repr` of each item."""
-    rec.sources.expand(container)
+    rec.sources.guard_contents(container)
     held, marker = kinds.contents(container), _Verbatim("\0")
     if type(held) is dict:
         template, items = "{" + ", ".join(["\0: \0"] * len(held)) + "}", [x for pair in held.items() for x in pair]
@@ -141,7 +141,7 @@ def _percent(rec: PythonContext, fn: Any, template: str, values: Any, /) -> str:
     """Record `template % values`."""
     codes = [code for code in _PLACEHOLDER.findall(template) if code != "%"]
     if kinds.is_a(values, tuple):
-        rec.sources.expand(values)
+        rec.sources.guard_contents(values)
         values = kinds.contents(values)
     elif codes and "%(" not in template:
         values = (values,)

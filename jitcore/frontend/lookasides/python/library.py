@@ -51,7 +51,7 @@ def _apply_getter(rec: PythonContext, fn: Any, getter: Any, obj: Any, /) -> Any:
     """Record a call of an `itemgetter`, `attrgetter` or `methodcaller`. Only `__reduce__` reveals its fields."""
     reduce: Any = type(getter).__reduce__
     recipe = rec.sources.read_call(reduce, getter) if rec.sources.get(getter) else reduce(getter)
-    constructor, args = data.unpacked(rec, recipe)
+    constructor, args = data.unpack(rec, recipe)
     if type(getter) is operator.methodcaller:
         if type(constructor) is functools.partial:  # the getter has keywords, and the partial holds them and the name
             return rec.call(rec.call(getattr, obj, constructor.args[0]), *args, **constructor.keywords)
@@ -108,5 +108,5 @@ def _signature(rec: PythonContext, fn: Any, target: Any, /, **options: Any) -> A
         return rec.enter(fn, target)
     rec.sources.attribute(function, "__code__")
     for name in ("__defaults__", "__kwdefaults__", "__annotations__"):
-        rec.sources.expand(rec.sources.attribute(function, name))
+        rec.sources.guard_contents(rec.sources.attribute(function, name))
     return fn(target)

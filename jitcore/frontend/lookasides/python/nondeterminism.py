@@ -43,7 +43,7 @@ def _use_cuda_generator(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: An
 
 @lookaside(*(getattr(time, clock + unit) for clock in _CLOCKS for unit in ("", "_ns")))
 def _read_clock(rec: TensorContext, fn: Any, /) -> Any:
-    rec.effects.permit()
+    rec.effects.stop_if_forbidden()
     return call_opaque(rec, fn)
 
 
@@ -58,7 +58,7 @@ def _draw(rec: TensorContext, fn: Any, source: Any, /, *args: Any, **kwargs: Any
         return rec.fall_back(
             f"it draws from {kinds.describe(source)}, which a trace cannot replay", fn, source, *args, **kwargs
         )
-    rec.effects.permit()
+    rec.effects.stop_if_forbidden()
     return call_opaque(rec, fn, source, *args, **kwargs)
 
 

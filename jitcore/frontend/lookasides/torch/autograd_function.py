@@ -21,7 +21,7 @@ from torch.autograd.function import FunctionCtx
 
 from jitcore._torch import autograd
 from jitcore.frontend import kinds
-from jitcore.frontend.builder import Builder, Watch, opaque
+from jitcore.frontend.builder import ArgumentSnapshot, Builder, opaque
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import TensorContext
 from jitcore.frontend.lookasides.registry import family, lookaside
@@ -197,7 +197,7 @@ def _apply(rec: FunctionContext, fn: Any, cls: Any, /, *args: Any, **kwargs: Any
     if rec.fallback:
         return fn(cls, *args, **kwargs)
     builder.backwards.add(_backward_of(cls))
-    watch = Watch(builder, [arg for arg in args if kinds.is_tensor(arg)])
+    snapshot = ArgumentSnapshot(builder, [arg for arg in args if kinds.is_tensor(arg)])
     recorded: list[_Forward] = []
     handed_over = [rec]
 
@@ -226,7 +226,7 @@ def _apply(rec: FunctionContext, fn: Any, cls: Any, /, *args: Any, **kwargs: Any
         body, builder.nodes = builder.nodes, outer
     if rec.fallback:
         return result
-    return _append_node(rec, cls, body, arguments, recorded[0], watch, result)
+    return _append_node(rec, cls, body, arguments, recorded[0], snapshot, result)
 
 
 def _is_self_contained(cls: Any) -> bool:
@@ -267,15 +267,21 @@ def _symbolic_state(rec: TensorContext, value: Any, inputs: tuple[Any, ...]) -> 
 
 def _returned_values(rec: TensorContext, cls: Any, result: Any) -> Any:
     """Return the result of a forward with values in place of its tensors. Stop if it holds other objects."""
-    unpacked = data.unpacked(rec, result)
-    parts = unpacked if type(result) is tuple else [result]
+    unpack = data.unpack(rec, result)
+    parts = unpack if type(result) is tuple else [result]
     if not all(kinds.is_tensor(part) or kinds.is_atom(part) for part in parts):
         rec.stop(f"{cls.__name__}.forward returns objects other than tensors")
-    return rec.builder.symbolic(unpacked)
+    return rec.builder.symbolic(unpack)
 
 
 def _append_node(
-    rec: FunctionContext, cls: Any, body: list[Node], arguments: Any, seen: _Forward, watch: Watch, result: Any
+    rec: FunctionContext,
+    cls: Any,
+    body: list[Node],
+    arguments: Any,
+    seen: _Forward,
+    snapshot: ArgumentSnapshot,
+    result: Any,
 ) -> Any:
     """Append the node for a Function that has run, and return the result that the program gets."""
     builder, names = rec.builder, rec.builder.names
@@ -287,10 +293,10 @@ def _append_node(
     op = Op(names.fresh(f"{cls.__name__}_apply"), call, Kind.SOURCE, bodies=(forward,))
     if any(node.op.kind is Kind.OPAQUE for node in body):
         op = opaque(op)
-    watch.communicates |= any(node.observed and node.observed.communicates for node in body)
+    snapshot.communicates |= any(node.observed and node.observed.communicates for node in body)
     written = forward.written()
     writes = tuple(value for value in inputs if isinstance(value, Proxy) and value.storage in written)
-    result, _ = builder.finish(Node(op, inputs, writes=writes), watch, (result, tuple(extras.values())))
+    result, _ = builder.finish(Node(op, inputs, writes=writes), snapshot, (result, tuple(extras.values())))
     if any(node.op is checks.REBIND and node.args[0] in inputs for node in body):
         rec.stop(f"{cls.__name__}.forward changes the sizes or strides of an argument")
     return result

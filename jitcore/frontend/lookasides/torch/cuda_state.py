@@ -96,7 +96,7 @@ def _create(rec: TensorContext, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 @lookaside(torch.cuda.synchronize, torch.accelerator.synchronize)
 def _order_work(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Record a call that waits for, marks or polls the work on a stream, without switching streams."""
-    rec.effects.permit()
+    rec.effects.stop_if_forbidden()
     rec.flags.acted_on_streams = True
     return _record_through(rec, streams.order, fn, *args, **kwargs)
 
@@ -118,7 +118,7 @@ def _switch(rec: TensorContext, fn: Any, /, *args: Any) -> Any:
     When it follows an earlier switch, a node first tells the allocator which older tensors the stream that is being
     left has used, since the trace may free them sooner than the program does.
     """
-    rec.effects.permit()
+    rec.effects.stop_if_forbidden()
     if rec.flags.switched_streams and (used := _used_since_switch(rec.builder.nodes)):
         rec.builder.append(Node(rec.builder.op(streams.record_use, Kind.OPAQUE), used))
     rec.flags.acted_on_streams = True

@@ -30,7 +30,7 @@ def _guarded_arguments(rec: PythonContext, given: Any) -> Any:
 
     Return None if they include any other object that is neither a tensor nor a constant.
     """
-    arguments = data.unpacked(rec, given)
+    arguments = data.unpack(rec, given)
     objects = [leaf for leaf in leaves(arguments) if not needs_value(leaf) and not kinds.is_atom(leaf)]
     if not all(map(_is_group_or_mesh, objects)):
         return None

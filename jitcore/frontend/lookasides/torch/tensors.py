@@ -16,7 +16,7 @@ from jitcore import _torch
 from jitcore._torch import callables
 from jitcore._torch.settings import attention_order
 from jitcore.frontend import kinds
-from jitcore.frontend.builder import Watch, needs_value
+from jitcore.frontend.builder import ArgumentSnapshot, needs_value
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import family, lookaside
@@ -60,7 +60,7 @@ def _is_plain_argument(leaf: Any) -> bool:
 
 def is_argument(rec: PythonContext, value: Any) -> bool:
     """Return whether an op can be given `value` without running any of the program's code."""
-    return all(_is_plain_argument(leaf) for leaf in leaves(data.unpacked(rec, value)))
+    return all(_is_plain_argument(leaf) for leaf in leaves(data.unpack(rec, value)))
 
 
 def _guard_offsets(rec: TensorContext, tensor: Any) -> None:
@@ -87,7 +87,7 @@ def call(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if name in ("size", "stride"):  # the answer is a constant, so a dimension given as a tensor has to be one too
         args = (*args[:1], *(data.as_index(rec, dim) for dim in args[1:]))
         kwargs = {key: data.as_index(rec, dim) for key, dim in kwargs.items()}
-    arguments = data.unpacked(rec, (args, kwargs))
+    arguments = data.unpack(rec, (args, kwargs))
     if objects := [leaf for leaf in leaves(arguments) if not _is_plain_argument(leaf)]:
         if type(fn) is types.FunctionType:
             return rec.enter(fn, *args, **kwargs)
@@ -199,7 +199,7 @@ def _query_dynamic_sizes(rec: TensorContext, fn: Any, arguments: Any) -> Any:
     result = fn(*args, **kwargs)
     fn, args = (torch.Tensor.size, (*args, 0)) if fn.__name__ == "__len__" else (fn, args)
     node = Node(builder.op(fn, Kind.NUMBER), *builder.symbolic((args, kwargs)))
-    return builder.finish(node, Watch(builder, []), result)
+    return builder.finish(node, ArgumentSnapshot(builder, []), result)
 
 
 def _needs_values(error: Exception) -> bool:
@@ -216,7 +216,7 @@ def mark_irreversible(rec: TensorContext) -> None:
 
 def call_opaque(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run a call and record it as an opaque node, which lowering leaves as it is. It may take any objects."""
-    arguments = data.unpacked(rec, (args, kwargs))
+    arguments = data.unpack(rec, (args, kwargs))
     for leaf in leaves(arguments):
         if not _is_plain_argument(leaf):
             rec.publish(leaf)

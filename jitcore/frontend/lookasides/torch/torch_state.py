@@ -87,7 +87,7 @@ def _read_setting(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> 
 @lookaside(callables.group_tensors_by_device_and_dtype)
 def _group_tensors(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Group tensors as the optimizers do. The groups are constant once the tensors' metadata is guarded."""
-    rec.builder.symbolic(data.unpacked(rec, (args, kwargs)))
+    rec.builder.symbolic(data.unpack(rec, (args, kwargs)))
     return fn(*args, **kwargs)
 
 
@@ -106,7 +106,7 @@ def _enum_method(rec: PythonContext, fn: Any, /, *args: Any) -> Any:
 @lookaside(*_OVERRIDE_TESTS)
 def _has_override(rec: PythonContext, fn: Any, /, *args: Any) -> bool:
     """Return whether any argument overrides torch functions, and guard each one's `__torch_function__`."""
-    for leaf in leaves(data.unpacked(rec, args)):
+    for leaf in leaves(data.unpack(rec, args)):
         rec.class_attribute(type(leaf), "__torch_function__")
     return fn(*args)
 

@@ -10,7 +10,7 @@ LIMIT = 64
 T = TypeVar("T")
 
 
-class Recent(Generic[T]):
+class LruCache(Generic[T]):
     """A thread-safe cache that holds `LIMIT` items and evicts the one that was used least recently.
 
     Unlike `functools.lru_cache`, it makes each item only once among threads, and lets a caller look at its items.
