@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from jitcore.ir import layout, wrapping
+from jitcore.ir.layout import Shape
+from jitcore.ir.sizes import hints
 from jitcore.ir.trace import Kind, Op
 
 _Ints = tuple[int, ...]  # sizes or strides at run time, when no size is symbolic
@@ -69,7 +71,7 @@ def check_raises(kind: type, message: str, fn: Callable[..., Any], /, *args: Any
     raise CheckFailed(f"an op no longer raises this {kind.__name__}")
 
 
-def conform(tensor: Tensor, dtype: torch.dtype, shape: _Ints, strides: _Ints, origin: str = "an op") -> Tensor:
+def conform(tensor: Tensor, dtype: torch.dtype, shape: Shape, strides: Shape, origin: str = "an op") -> Tensor:
     """Return `tensor` with exactly these strides, or raise `CheckFailed` if its dtype or shape is not the expected one.
 
     This copies only if the fake kernel of the op `origin` predicted another order of elements than the real one gave.
@@ -78,6 +80,7 @@ def conform(tensor: Tensor, dtype: torch.dtype, shape: _Ints, strides: _Ints, or
         raise CheckFailed(f"{origin} returned {tensor.dtype}{list(tensor.shape)}, its fake kernel {dtype}{list(shape)}")
     if tensor.stride() == strides:
         return tensor
+    shape, strides = hints(shape), hints(strides)  # they are ints at run time
     if layout.equivalent(shape, tensor.stride(), strides):
         return tensor.as_strided(shape, strides)
     # A copy cannot write to overlapping elements, so only the first index of each broadcast dimension is written.

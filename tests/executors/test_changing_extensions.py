@@ -9,7 +9,7 @@ from programs.subclasses import opened, pair, quantized
 from reproducers import reproduce
 
 from jitcore import InvalidTrace, KernelWarning, cache_info, explain, jit, last_traces, plan, replace_pattern
-from jitcore.executors.common import recent
+from jitcore.executors.common import lru_cache
 from jitcore.executors.triton.variant import Binary
 from jitcore.ir.trace import symbols_in
 
@@ -51,7 +51,7 @@ def test_regions_forward_and_backward(dynamic):
 
 
 def test_a_region_is_translated_once_for_each_recent_size(monkeypatch):
-    monkeypatch.setattr(recent, "LIMIT", 2)
+    monkeypatch.setattr(lru_cache, "LIMIT", 2)
     executor = Watching()
     agrees(torch.sin, lambda n: [torch.randn(n)], (9, 3, 4, 3, 5, 3, 4), executors=[executor], dynamic=True)
     assert executor.shapes[:4] == [(3,), (4,), (5,), (4,)]

@@ -40,7 +40,7 @@ aten = torch.ops.aten
         (operator.iadd, Trait.IN_PLACE, Trait.ATEN),
         (torch.Tensor.__invert__, Trait(0), Trait.IN_PLACE),
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "__name__", None) or str(value),
 )
 def test_the_traits_of_an_operator(fn, present, absent):
     assert traits.of(fn) & (present | absent) == present
