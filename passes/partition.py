@@ -29,17 +29,17 @@ SavingCost = Callable[[Proxy], int | None]  # in bytes of traffic, or None for a
 
 
 def partition(
-    forward: Trace, backward: Trace, materialised: Collection[Storage], volatile: Collection[Storage]
+    forward: Trace, backward: Trace, materialised: Collection[Storage], overwritable: Collection[Storage]
 ) -> Trace:
     """Return `forward` with `saved` set to the cheapest values from which the residuals of `backward` can be computed.
 
-    The `materialised` storages are those that the forward writes to memory anyway. The `volatile` ones may be
+    The `materialised` storages are those that the forward writes to memory anyway. The `overwritable` ones may be
     overwritten before the backward runs.
     """
     saved_by_eager = set(forward.saved)
     residuals = [value for value in free_values(backward.nodes, backward.outputs) if value in saved_by_eager]
     producers = _worth_recomputing(forward, backward, materialised)
-    saved = _minimum_cut(residuals, producers, _saving_cost(forward, producers, materialised, volatile))
+    saved = _minimum_cut(residuals, producers, _saving_cost(forward, producers, materialised, overwritable))
     return replace(forward, stage="cut", saved=tuple(saved))
 
 
@@ -71,7 +71,7 @@ def _worth_recomputing(forward: Trace, backward: Trace, materialised: Collection
 
 
 def _saving_cost(
-    forward: Trace, producers: Producers, materialised: Collection[Storage], volatile: Collection[Storage]
+    forward: Trace, producers: Producers, materialised: Collection[Storage], overwritable: Collection[Storage]
 ) -> SavingCost:
     """Return the function that gives the cost of saving each value of the forward."""
     held_by_eager = {value.storage for value in forward.saved}
@@ -83,7 +83,7 @@ def _saving_cost(
         if producer and is_view(producer):  # the view is made again from its base
             return None
         # A program may overwrite what eager does not save, and still expect its backward to work.
-        if storage not in held_by_eager and (storage in returned or storage in volatile):
+        if storage not in held_by_eager and (storage in returned or storage in overwritable):
             return None
         # The backward loads the value, and the forward has to store it first unless it is in memory anyway.
         traffic = value.nbytes if storage in materialised or storage in inputs else 2 * value.nbytes

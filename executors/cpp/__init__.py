@@ -1,7 +1,7 @@
 """The C++ executor, which compiles kernels for CPU tensors. It is used only when the user names it.
 
 A Kernel enters and a `CppProgram` leaves. Start reading at `program.py`, which picks for each subkernel one of the loop
-nests in `columns.py`, `rows.py` and `tiles.py`. `streams.py` and `simd.py` write the innermost loop, and `writer.py`
+nests in `columns.py`, `rows.py` and `tiles.py`. `strips.py` and `simd.py` write the innermost loop, and `writer.py`
 and `operations.py` its statements. `toolchain.py` compiles the source, and `memory.py` allocates large results.
 """
 

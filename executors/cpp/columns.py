@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from jitcore.executors.cpp import loops, streams
+from jitcore.executors.cpp import loops, strips
 from jitcore.executors.cpp.operations import HELD, TYPES
 from jitcore.executors.cpp.writer import Writer
 from jitcore.ir.sizes import Size, hint
@@ -28,17 +28,17 @@ class Columns(loops.Loops):
         # A task keeps arrays as wide as itself on the stack, so a large subkernel gets narrower tasks.
         is_small = len(self.subkernel.scalars) <= 128
         self.widest = loops.MAX_COLUMNS if is_small else max(loops.MAX_COLUMNS // 8, loops.MIN_COLUMNS)
-        self.prefetch: streams.PrefetchTarget | None = None
+        self.prefetch: strips.PrefetchTarget | None = None
         if self.r.size != 1:
-            self.prefetch = streams.ahead_in("r", self.length)
+            self.prefetch = strips.ahead_in("r", self.length)
         elif self.length * self.period != self.x.size and hint(self.length) < loops.MAX_COLUMNS:
-            self.prefetch = streams.ahead_in("x_run", self.length)
+            self.prefetch = strips.ahead_in("x_run", self.length)
 
     def _lanes(self, roots: Sequence[Scalar] = (), stores: Sequence[Store] = ()) -> AbstractContextManager[None]:
         """Open a SIMD loop over the task's columns, in which the caller will compute `roots` and make `stores`."""
         needed = self.writer.missing([*roots, *(store.value for store in stores)])
         in_rows = any(self.r in self.subkernel.depends[scalar] for scalar in needed) or self.r.size == 1
-        return streams.lanes(self.writer, "x", self.length, needed, stores, target=self.prefetch if in_rows else None)
+        return strips.lanes(self.writer, "x", self.length, needed, stores, target=self.prefetch if in_rows else None)
 
     def _array(self, kind: str) -> str:
         """Declare an array with an element for each column of the task, and return the text of the current element."""
@@ -104,7 +104,7 @@ class Columns(loops.Loops):
 
     def _interleave(self) -> None:
         """Write a SIMD loop in which each lane does one whole period. The compiler vectorises that, but not `x % 2`."""
-        with streams.lanes(self.writer, "x", self.length, (), ()):
+        with strips.lanes(self.writer, "x", self.length, (), ()):
             for phase in range(self.period):
                 self.writer.split(self.x, self.period, phase)
                 with self.writer.block():

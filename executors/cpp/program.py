@@ -14,7 +14,7 @@ import torch
 from jitcore._torch.memory import empty_strided_cpu
 from jitcore.executors.common import background
 from jitcore.executors.common.index_printer import Parameters, size_evaluator
-from jitcore.executors.cpp import loops, memory, operations, streams, toolchain
+from jitcore.executors.cpp import loops, memory, operations, strips, toolchain
 from jitcore.executors.cpp.columns import Columns
 from jitcore.executors.cpp.rows import Rows
 from jitcore.executors.cpp.tiles import Tiles
@@ -119,7 +119,7 @@ def _source(kernel: Kernel, parameters: Parameters, tools: toolchain.Toolchain) 
     header = f'extern "C" int {kernel.name}({", ".join(("int threads", *declarations))}) {{'
     body = "\n".join([header, *statements, "}", ""])
     support = [_ROW] if "Row<" in body else []
-    support += [text for name, text in streams.HELPERS.items() if f"{name}(" in body]
+    support += [text for name, text in strips.HELPERS.items() if f"{name}(" in body]
     fields, members = "; ".join(declarations) + ";", ", ".join(f"a.{name}" for name in types)
     packed = _PACKED.format(name=kernel.name, fields=fields, members=members)
     return "\n".join([*operations.preamble(body, tools.has_vector_form), *support, "", body, packed])

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from jitcore.executors.cpp import loops, operations, streams
+from jitcore.executors.cpp import loops, operations, strips
 from jitcore.executors.cpp.operations import HELD, TYPES
 from jitcore.executors.cpp.writer import Writer
 from jitcore.ir.sizes import hint
@@ -72,7 +72,7 @@ class Rows(loops.Loops):
         # The elements left over from whole vectors run one by one, which can take most of a short row's time.
         if type(self.length) is int and self.length <= 8 * lanes and self.length % lanes >= 4:
             clauses += f" simdlen({lanes // 2})"
-        with streams.lanes(writer, "r", self.max_steps, needed, stores, clauses):
+        with strips.lanes(writer, "r", self.max_steps, needed, stores, clauses):
             writer.compute(needed)
             for scalar in needed:
                 if scalar in self.buffers:

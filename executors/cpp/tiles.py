@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from jitcore.executors.cpp import loops, streams
+from jitcore.executors.cpp import loops, strips
 from jitcore.executors.cpp.operations import HELD
 from jitcore.kernel.description import Store
 from jitcore.kernel.index import Index
@@ -33,7 +33,7 @@ class Tiles(loops.Loops):
         writer, steps = self.writer, loops.TILE["xr".index(inner)]
         with (
             writer.loop(outer, f"{outer}0", f"{outer}1"),
-            streams.lanes(writer, inner, steps, writer.missing(roots), stores, target=streams.ahead_in(outer, steps)),
+            strips.lanes(writer, inner, steps, writer.missing(roots), stores, target=strips.ahead_in(outer, steps)),
         ):
             yield
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
+from jitcore._torch.guards import batch_matcher
+
 C: Any = torch._C
 
 
@@ -49,8 +51,7 @@ def matcher(t: torch.Tensor, *, sized: bool) -> Any:
 
     It ignores sizes and strides unless `sized` is true. It holds only under the thread's current dispatch state.
     """
-    sizes, strides = ([list(numbers) if sized else [None] * t.ndim] for numbers in (t.shape, t.stride()))
-    return C._dynamo.guards.TensorGuards(t, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    return batch_matcher([t], [sized])
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:

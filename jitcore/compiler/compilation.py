@@ -61,15 +61,15 @@ class Compilation:
         self, parts: list[Fragment | Node], pipeline: Pipeline, hold_inputs: bool
     ) -> list[CompiledFragment | Node]:
         """Run the pipeline on each fragment, last first, since each must know which storages later parts write."""
-        volatile: set[Storage] = set() if hold_inputs else storages_of(self.source.inputs)
+        overwritable: set[Storage] = set() if hold_inputs else storages_of(self.source.inputs)
         compiled: list[CompiledFragment | Node] = []
         for part in reversed(parts):
             if isinstance(part, Node):
                 compiled.append(part)
-                volatile |= storages_of(part.writes)
+                overwritable |= storages_of(part.writes)
             else:
-                compiled.append(CompiledFragment(part, pipeline, self.linker, volatile))
-                volatile |= part.forward.written()
+                compiled.append(CompiledFragment(part, pipeline, self.linker, overwritable))
+                overwritable |= part.forward.written()
         return compiled[::-1]
 
     def _splice(self, index: int, stage: str, attach: Attacher | None = None) -> Trace:

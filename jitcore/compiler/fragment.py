@@ -33,9 +33,9 @@ class Backward:
     linker: Linker
     joined: list[Trace]  # its stages up to the one that starts from the values which the forward saved
     held: tuple[Proxy, ...]  # the saved values and fragment inputs that it takes, before the cotangents
-    guards: list[Callable[[], Any]]  # this field and the next two are those of its Derivative
-    conditions: list[Formula]
-    gradients: tuple[Any, ...]
+    guards: list[Callable[[], Any]]  # each returns None while an autograd.Function's backward is unchanged
+    conditions: list[Formula]  # what it assumes of symbols, beyond the call's guards
+    gradients: tuple[Any, ...]  # a proxy or None for each differentiable input
     unverified: Collection[Proxy]  # the values of the forward whose layouts nothing has checked
 
     @cached_property
@@ -92,16 +92,18 @@ class CompiledFragment:
     """The stages of a fragment's forward, and a cache of its backward passes.
 
     The backward for the tape's default cotangents decides what the forward saves. Every other backward has to work
-    from the same saved values. `volatile` holds the storages that may be overwritten before the backward runs.
+    from the same saved values. `overwritable` holds the storages that may be overwritten before the backward runs.
     """
 
-    def __init__(self, fragment: Fragment, pipeline: Pipeline, linker: Linker, volatile: Collection[Storage]) -> None:
+    def __init__(
+        self, fragment: Fragment, pipeline: Pipeline, linker: Linker, overwritable: Collection[Storage]
+    ) -> None:
         self.fragment, self.pipeline, self.linker, self.tape = fragment, pipeline, linker, fragment.tape
         stages = pipeline.simplify([fragment.forward])
         self._unpartitioned = stages[-1]  # this stage still computes every residual
         self._residuals = Renaming(zip(fragment.forward.saved, self._unpartitioned.saved))
         backward = pipeline.differentiate(self.tape.derivative, self._residuals) if self.tape else None
-        stages = pipeline.split(stages, backward[-1] if backward else None, volatile)
+        stages = pipeline.split(stages, backward[-1] if backward else None, overwritable)
         self.stages = pipeline.finalise(stages)
         self.saved = stages[-1].saved
         self.draws_in_kernels = any(node.op in (prims.SEED, prims.DEVICE_SEED) for node in stages[-1].nodes)

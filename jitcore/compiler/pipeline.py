@@ -3,6 +3,9 @@
     forward:   lower ─► simplify ─► split ─► finalise ─► link
     backward:  differentiate (which simplifies) ─► join ─► finalise ─► link
 
+`simplify` runs `_op_passes`, `split` is the partition, `join` adds to the backward what it has to recompute, and
+`finalise` runs `_kernel_passes`.
+
 To add a pass, add one line to `_op_passes` if it works on ATen ops or primitives, or to `_kernel_passes` if it works
 on fused kernels. Both lists run on the forward and on each backward.
 """
@@ -106,17 +109,17 @@ class Pipeline:
         renamed = lowered.derive("lower", [renaming.node(node) for node in lowered.nodes], renaming)
         return self.simplify([replace(renamed, inputs=tuple(dict.fromkeys(renaming(lowered.inputs))))])
 
-    def split(self, stages: list[Trace], backward: Trace | None, volatile: Collection[Storage]) -> list[Trace]:
+    def split(self, stages: list[Trace], backward: Trace | None, overwritable: Collection[Storage]) -> list[Trace]:
         """Partition a forward: decide what it saves, and so what `backward` has to recompute.
 
-        `volatile` are the storages that may be overwritten before the backward runs.
+        `overwritable` are the storages that may be overwritten before the backward runs.
         """
 
         def choose_saved(forward: Trace) -> Trace:
             if backward is None:
                 return replace(forward, stage="cut")
             filled = materialised(replace(forward, saved=()), self.executors.machine)
-            return replace(dead_code(partition(forward, backward, filled, volatile)), stage="cut")
+            return replace(dead_code(partition(forward, backward, filled, overwritable)), stage="cut")
 
         return _run(stages, [choose_saved])
 

@@ -107,7 +107,11 @@ class Recorder(Interpreter):
         self.dry = dry
         self.pure = pure
         # Reading a number from an older object may make it a dynamic value, whose type is then guarded in turn.
-        self.sources: GuardSources = GuardSources(self.location, lambda *read: self.dynamic.input_number(*read))
+        self.sources: GuardSources = GuardSources(
+            self.location,
+            lambda *read: self.dynamic.input_number(*read),
+            lambda number: self.builder.specialize(number),
+        )
         self._values = ValueTable(on_wrapper_class=partial(overrides.guard_settings, self.sources))
         self.dynamic: DynamicValues = DynamicValues(self._values, self.sources, profile)
         self.builder = Builder(self, self._values, self.sources, self.dynamic)

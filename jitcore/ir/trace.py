@@ -68,7 +68,7 @@ class Kind(enum.Enum):
     SOURCE = enum.auto()  # a torch API call, which lowering may replace
     OPAQUE = enum.auto()  # a call that runs unchanged, in order, under eager autograd
     NUMBER = enum.auto()  # reads, computes or checks numbers that vary between calls; lowering resolves it
-    LIBRARY = enum.auto()  # a dispatcher op, or another call that no executor fuses
+    LIBRARY = enum.auto()  # a call that is not a primitive, such as any ATen op that has not been decomposed
     POINTWISE = enum.auto()  # a primitive that computes each element of its result separately
     REDUCTION = enum.auto()  # a primitive that reduces some dimensions
     VIEW = enum.auto()  # the primitive that makes a view

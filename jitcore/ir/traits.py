@@ -1,8 +1,9 @@
 """The one table of facts about torch's operators: what each writes, draws, checks and waits for.
 
-Code that needs such a fact asks `has(node, Trait.X)`, and never looks at an op's name. Most facts come from the
-operator's schema and tags. `_BY_NAME` lists the rest, for torch's own operators only, so the name of a custom op never
-decides how it is treated. A torch function such as `F.conv2d` has the traits of the ATen operator of the same name.
+Code that needs a fact about a family of operators asks `has(node, Trait.X)`. Only code about one particular operator
+compares `name(node)`. Most facts come from the operator's schema and tags. `_BY_NAME` lists the rest, for torch's own
+operators only, so the name of a custom op never decides how it is treated. A torch function such as `F.conv2d` has the
+traits of the ATen operator of the same name, except for `ATEN`.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ class Trait(enum.Flag):
     SYNCHRONISES = enum.auto()  # its CUDA kernel may wait for the device; `synchronises` tells for a given call
 
     # The errors that it raises.
-    CHECKS_VALUES = enum.auto()  # it raises on some values, so a program may call it for that alone
+    CHECKS_VALUES = enum.auto()  # it raises on some values, so it has to run even if its result is unused
     REJECTS_FLOATS_ON_CPU = enum.auto()  # its CPU kernel raises on some floating-point values
     REJECTS_FLOATS = enum.auto()  # it raises on some floating-point values on every device
 
@@ -53,7 +54,7 @@ class Trait(enum.Flag):
     DATA_DEPENDENT_SIZES = enum.auto()  # the sizes of its results depend on values
     RETURNS_LIST = enum.auto()  # the number of its results may depend on a size
     ADDRESSES_STORAGE = enum.auto()  # it takes or gives a storage offset, and can reach outside its argument
-    TAKES_INDICES = enum.auto()
+    TAKES_INDICES = enum.auto()  # it has a tensor argument named `index` or `indices`
     POINTWISE = enum.auto()
     OWN_LAYOUT = enum.auto()  # it is pointwise, but does not lay out its result by the rule for elementwise ops
     ALLOCATES_ONLY = enum.auto()  # it launches no kernel
@@ -107,7 +108,7 @@ _BY_NAME = {
     Trait.RECURRENT: "lstm gru rnn_tanh rnn_relu",
     Trait.FOREACH: "_foreach_*",
 }
-# The operators that a pattern above takes in wrongly.
+# The operators that match a pattern above but do not have its trait.
 _EXCEPT = {Trait.SYNCHRONISES: ("linalg_vector_norm", "linalg_cross")}
 _BY_TAG = {
     torch.Tag.nondeterministic_seeded: Trait.DRAWS,
@@ -236,7 +237,8 @@ def _written_parameters(op: Any) -> tuple[tuple[int, str], ...]:
 
 def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
     """Yield the arguments whose memory a call of a dispatcher op writes."""
-    if not has(op, Trait.WRITES) or (name(op) in _UNDECLARED_WRITERS and args[5:6] == (False,)):  # not training
+    keeps_statistics = name(op) in _UNDECLARED_WRITERS and args[5:6] == (False,)  # argument 5 is `training`
+    if keeps_statistics or not has(op, Trait.WRITES):
         return
     for position, parameter in _written_parameters(op):
         value = args[position] if position < len(args) else kwargs.get(parameter)

@@ -1,4 +1,7 @@
-"""Compiles a source trace with the runtime's autograd node and CUDA graphs, which the compiler cannot import."""
+"""Calls the compiler, and passes it the two parts of the runtime that it needs but may not import.
+
+These are the function that attaches an autograd node, and the runner of CUDA graphs.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ def compile_trace(
     hold_inputs: bool = True,
     on_overwritten_input: Callable[[], None] = lambda: None,
 ) -> Compilation:
-    """Compile a source trace with these executors and user's passes.
+    """Return the `Compilation` of a source trace, under these executors and the user's `passes`.
 
     With `hold_inputs`, a backward may recompute values from inputs that eager would not have saved. If the caller
     overwrites such an input first, the backward calls `on_overwritten_input` and then raises.

@@ -46,7 +46,7 @@ class Executable:
         self.takes_collective_log = rolls_back and rollback.has_collective_log
 
     def with_collectives(self, inputs: tuple[Any, ...], collectives: CollectiveLog | None) -> tuple[Any, ...] | Failure:
-        """Run under a collective log, because this run may fail after a collective or an earlier attempt has."""
+        """Run the trace while logging its collectives, or reusing an earlier attempt's, so that none runs twice."""
         collectives = collectives or CollectiveLog()
         collectives.start()
         try:

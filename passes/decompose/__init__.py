@@ -9,23 +9,27 @@ To add a fused op:
 1. Find its ATen name and arguments in the stage "lower" of `jitcore.last_traces`. A rule is keyed by that name without
    the overload: "gelu" for `aten.gelu.default`. It also serves the in-place op and the `_foreach_` op.
 2. If the op is elementwise, add a row to a `define_elementwise` table in pointwise.py or activations.py. The formula
-   takes the op's arguments, with its tensors already promoted:
+   takes the op's arguments, with its tensors cast to the result's dtype, or to float32 for a half type. A table with
+   `floats=True` is for ops on floats only:
 
        "leaky_relu": lambda x, slope=0.01: (x > 0).where(x, x * slope),
 
-   Otherwise write a function in the file for the op's family. A new file has to be imported below.
+   If the op compares a tensor with a number argument, write a rule like `_threshold` in activations.py instead, because
+   eager may round that number to a half type first. For an op that is not elementwise, write a function in the file for
+   the op's family. A new file has to be imported below.
 
        @rule("_softmax_backward_data")
        def _softmax_backward(builder: PrimBuilder, grad: TensorExpr, y: TensorExpr, dim: int, dtype: Any) -> TensorExpr:
            grad, y = grad.upcast(), y.upcast()
            return y * (grad - (grad * y).sum(y.dims(dim), whole_rows=True))
 
-   Give the parameters the schema's order and defaults, and its names for those that are keyword-only. The builder
-   gives each result eager's dtype, shape and strides, so a rule can ignore `keepdim` and layouts.
+   Give the parameters the schema's order and defaults, and its names for those that are keyword-only. A rule whose
+   parameters do not fit a call is passed over without an error, and a trace leaves out default arguments, so read the
+   schema: `print(torch.ops.aten.NAME.default._schema)`. The builder gives each result eager's dtype, shape and
+   strides, so a rule can ignore `keepdim` and layouts.
 3. Call `require(condition)` for whatever the rule does not handle, and torch will run those calls.
 4. The derivative is torch's. If the backward trace calls an op such as `gelu_backward`, give that a rule too.
-5. Check that `jitcore.plan` shows a kernel in place of the op, and compare with eager by running
-   `JITCORE_ALL_OPS=1 pytest tests/end_to_end/test_operators.py -k NAME`.
+5. Test it against eager, as docs/contributing.md describes.
 
 The rules are not torch's own decompositions because those ignore how each device rounds (see division.py), never split
 a reduction, and have to be traced on fake tensors, which is slower and can add guards on sizes.

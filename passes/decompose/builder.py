@@ -61,7 +61,7 @@ def rounded(number: Any, dtype: torch.dtype) -> Any:
 class TensorExpr:
     """A tensor inside a rule. Every pointwise primitive is available as a method, as in `x.exp()` and `x.maximum(0)`.
 
-    The arithmetic, bitwise and ordering operators work too, but equality is spelt `x.eq(y)` and `x.ne(y)`.
+    The operators `+ - * / & | ~ < <= > >=` work too. A power is spelt `x.pow(y)`, and equality `x.eq(y)` or `x.ne(y)`.
     """
 
     def __init__(self, builder: PrimBuilder, proxy: Proxy) -> None:
@@ -69,6 +69,10 @@ class TensorExpr:
         self.dtype, self.shape, self.ndim = proxy.dtype, proxy.shape, proxy.ndim
 
     def __getattr__(self, name: str) -> Callable[..., TensorExpr]:
+        if name not in prims.OPS:
+            raise AttributeError(
+                f"{name!r} is not a primitive; see jitcore/ir/prims.py, and the helpers in pointwise.py"
+            )
         return partial(self.builder.pointwise, name, self)
 
     def _operator(self, name: str, *others: Any) -> TensorExpr:
@@ -204,7 +208,8 @@ class TensorExpr:
 
 def _operands(operands: Sequence[Any]) -> list[Any]:
     """Return operands as the arguments of a primitive. Numbers take the dtype of the first tensor."""
-    dtype = next(x.dtype for x in operands if isinstance(x, TensorExpr))
+    if (dtype := next((x.dtype for x in operands if isinstance(x, TensorExpr)), None)) is None:
+        raise TypeError("one operand of a primitive must be a tensor; make one with `x.full(number)`")
     return [x.proxy if isinstance(x, TensorExpr) else as_element(x, dtype) for x in operands]
 
 

@@ -15,7 +15,7 @@ from reproducers import script_of
 
 from benchmarks.workloads import WORKLOADS
 from jitcore import KernelWarning, cache_info, jit, last_traces, plan
-from jitcore.executors.cpp import memory, operations, simd, streams, toolchain
+from jitcore.executors.cpp import memory, operations, simd, strips, toolchain
 
 
 @pytest.fixture(autouse=True)
@@ -87,7 +87,7 @@ LARGE = {
 @pytest.mark.parametrize("name", LARGE)
 def test_each_kind_of_loop_on_two_threads_with_ragged_edges(name, past_cache, monkeypatch):
     if past_cache:
-        monkeypatch.setattr(streams, "_PAST_CACHE", 0)
+        monkeypatch.setattr(strips, "_PAST_CACHE", 0)
         monkeypatch.setattr(simd, "_WORTH_COPIES", 0)
     fn, shapes = LARGE[name]
     f = fused(fn, lambda: [torch.randn(shape, requires_grad=True) for shape in shapes])
@@ -100,7 +100,7 @@ def test_each_kind_of_loop_on_two_threads_with_ragged_edges(name, past_cache, mo
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float16, torch.float64, torch.bool])
 def test_streaming_and_whole_row_conditions_for_each_width_of_element(dtype, monkeypatch):
-    monkeypatch.setattr(streams, "_PAST_CACHE", 0)
+    monkeypatch.setattr(strips, "_PAST_CACHE", 0)
     f = fused(
         lambda x, hidden: x.masked_fill(hidden, 0.1 if dtype.is_floating_point else 1),
         lambda: [(torch.rand(9, 1001) * 2).floor().to(dtype), torch.rand(9, 1) < 0.5],

@@ -41,3 +41,21 @@ def test_the_constructor_of_a_chain_is_not_taken_for_from_iterable():
             yield f(torch.randn(3))
 
     oracle.check(program, may_fall_back=True)
+
+
+def test_a_query_that_the_prologue_repeats_specializes_its_run_time_numbers():
+    class Table:
+        def __init__(self):
+            self.rows = [1.0, 2.0, 3.0]
+
+    def row(table, numbers):
+        return table.rows[numbers[0]]
+
+    registry.lookaside(row)(lambda rec, fn, *args: rec.sources.read_call(fn, *args))
+
+    def program(jit):
+        f, table = jit(lambda x, table, index: x * row(table, (index.item(),))), Table()
+        for index in (0, 0, 1, 1, 2, 0):
+            yield f(torch.randn(2), table, torch.tensor(index))
+
+    oracle.check(program)

@@ -162,7 +162,7 @@ def tensors_in(tree):
 
 
 def kernels(f):
-    """The kernels of the last call's forward, and of its backward."""
+    """Return two dicts from a kernel's name to its source, for the last call's forward and for its backward."""
     return tuple(
         traces[-1].kernels if traces else {} for traces in (jitcore.last_traces(f), jitcore.last_backward_traces(f))
     )

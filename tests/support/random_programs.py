@@ -22,7 +22,7 @@ import torch.nn.functional as F
 
 import jitcore
 from jitcore.executors.common import first_launch, tiles
-from jitcore.executors.cpp import loops, simd, streams
+from jitcore.executors.cpp import loops, simd, strips
 from jitcore.executors.cpp import program as cpp_program
 from jitcore.executors.triton import schedule
 from jitcore.passes.decompose import split_reductions
@@ -199,7 +199,7 @@ def small_blocks(rng):
         mock.patch.multiple(
             loops, TASK_ELEMENTS=5, MAX_COLUMNS=8, MIN_COLUMNS=2, TILE=(3, 5), SUM_BLOCK=3, LANES=rng.choice([0, 4])
         ),
-        mock.patch.multiple(streams, _PAST_CACHE=0, _STRIP=2, _SHORTEST_STRIP=1, _FEWEST_STAGED=0),
+        mock.patch.multiple(strips, _PAST_CACHE=0, _STRIP=2, _SHORTEST_STRIP=1, _FEWEST_STAGED=0),
         mock.patch.object(simd, "_WORTH_COPIES", rng.choice([0, 1000])),
         mock.patch.object(cpp_program, "_WORTH_THREADS", 0),
     ):

@@ -1,7 +1,8 @@
 """Reads the fields of objects and the items of containers for the recorder, and guards each read.
 
-Each method works on any object. It adds guards only if the object has a guard source, and only for what the call has
-not itself overwritten.
+Each method takes objects of its kind, whether or not they are older than the call; the methods for containers need one
+of `kinds.CONTAINERS`. It adds guards only if the object has a guard source, and only for what the call has not itself
+overwritten.
 """
 
 from __future__ import annotations

@@ -21,6 +21,7 @@ from jitcore.interpreter import MISSING
 from jitcore.ir.checks import same
 from jitcore.ir.printer import keyword_source
 from jitcore.ir.trace import Location
+from jitcore.ir.values import leaves
 
 # The steps that a path leaves out, so that it reads as the user would write it.
 _HIDDEN_STEPS = ("", MODULE_CHILDREN, *MODULE_STATE)
@@ -85,13 +86,16 @@ def _is_short_number_tuple(value: Any) -> bool:
 class SourceTracker:
     """The guard sources of one recording, and the prologue that finds and guards them."""
 
-    def __init__(self, locate: Callable[[], Location | None], input_number: InputNumber) -> None:
+    def __init__(
+        self, locate: Callable[[], Location | None], input_number: InputNumber, specialize: Callable[[Any], None]
+    ) -> None:
         """Start an empty prologue.
 
         `locate` returns the program's current line. `input_number` is offered each number that is read. If it makes the
-        number an input of the trace, it returns the copy that the program gets, and otherwise None.
+        number an input of the trace, it returns the copy that the program gets, and otherwise None. `specialize` turns
+        a run-time number into a constant.
         """
-        self._locate, self._input_number = locate, input_number
+        self._locate, self._input_number, self._specialize = locate, input_number, specialize
         self.script = PrologueScript()
         self.guards: list[Guard] = []
         self.by_id: dict[int, GuardSource] = {}
@@ -204,8 +208,11 @@ class SourceTracker:
     def read_call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         """Call `fn` now and in the prologue, and track its result.
 
-        The function must have no side effects, and the arguments must be `reachable`.
+        The function must have no side effects, and the arguments must be `reachable`. A run-time number among them is
+        specialized, because the prologue passes the recorded value.
         """
+        for leaf in leaves((args, kwargs)):
+            self._specialize(leaf)
         arguments = [*map(self.expression, args), *(keyword_source(k, self.expression(v)) for k, v in kwargs.items())]
         callee = source.variable if (source := self.get(fn)) else self.script.constant(fn)
         name = getattr(fn, "__name__", "result")

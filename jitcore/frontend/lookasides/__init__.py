@@ -19,9 +19,12 @@ It receives the recorder, the function that the program called, and the argument
 `registry.family` in place of `lookaside` to match callables by a predicate. The lookaside must return or raise as
 eager would, and must account for everything that the real function does:
 
-- If it only computes with plain data, return `data.call_pure(rec, fn, *args)`.
+- If it only computes with *data*, which is immutable values and builtin containers of them, return
+  `data.call_pure(rec, fn, *args)`. That guards the contents of the containers. A function on immutable values alone
+  can simply be listed in `python/pure_functions.py`.
 - If it reads an object that is older than the call, read through `rec.sources`, which adds guards. For a query
-  without side effects, `rec.sources.read_call(fn, *args)` makes the prologue repeat the query.
+  without side effects, `rec.sources.read_call(fn, *args)` makes the prologue repeat the query. For a mutable object
+  that is not a container, guard a copy, as with `rec.sources.read_call(bytes, buffer)` if it is `reachable`.
 - If it writes to such an object, write through `rec.effects`, so that the epilogue repeats the write.
 - If it may run the program's code, such as a callback or `__eq__`, make that call through `rec.call`.
 - If it takes tensors or must run again in every call, record a node with `tensors.call` or `tensors.call_opaque`.

@@ -1,4 +1,7 @@
-"""Lookasides for C functions that only compute with immutable values: numbers, strings, patterns and sizes."""
+"""Lookasides for C functions that only compute with immutable values: numbers, strings, patterns and sizes.
+
+To cover another such function, add it to `_PURE`.
+"""
 
 from __future__ import annotations
 
