@@ -45,7 +45,7 @@ class Frame:
         self.function = function
         self.code = code
         self.globals = function.__globals__
-        self.builtins: dict[str, Any] = function.__builtins__
+        self.builtins: dict[str, Any] = getattr(function, "__builtins__")  # noqa: B009  (mypy does not always know it)
         self.slots = [*arguments, *[MISSING] * (len(code.variables) - len(arguments))]
         self.stack: list[Any] = []
         self.pc = 0  # the index of the next instruction

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
+from jitcore.ir import wrapping
 
 
 def switch(fn: Any, /, *args: Any) -> Any:
@@ -25,8 +26,8 @@ def record_use(*tensors: torch.Tensor) -> None:
     The program may have kept a tensor alive until it had waited for the stream, but a trace frees the tensor straight
     after its last use.
     """
-    for tensor in tensors:
-        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+    for part in (part for tensor in tensors for part in wrapping.plain_tensors(tensor) if part.device.type == "cuda"):
+        part.record_stream(torch.cuda.current_stream(part.device))
 
 
 class Position:

@@ -377,11 +377,20 @@ def test_pinning_copies_only_what_is_not_pinned(pinning, first):
     oracle.check(program, "cpp")
 
 
+BLOCKING_COPIES = {
+    "cpu": torch.Tensor.cpu,
+    "to": lambda x: x.to("cpu", torch.float32, False, True),
+    "as_tensor": lambda x: torch.as_tensor(x, device="cpu"),
+    "copy_": lambda x: torch.empty(()).copy_(x),
+}
+
+
+@pytest.mark.parametrize("name", BLOCKING_COPIES)
 @pytest.mark.parametrize("non_blocking", [False, True])
-def test_a_copy_that_waits_for_an_earlier_one_is_not_dead_code(non_blocking):
+def test_a_copy_that_waits_for_an_earlier_one_is_not_dead_code(non_blocking, name):
     def body(x):
         on_host = x.to("cpu", non_blocking=non_blocking)
-        x.sum().cpu()
+        BLOCKING_COPIES[name](x.sum())
         return on_host + 1
 
     with FakeTensorMode():

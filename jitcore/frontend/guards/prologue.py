@@ -44,6 +44,7 @@ class QuickPrologue:
     return the numbers of different ones.
 
     Threads need no lock. A call reads the baseline once, and a baseline from any earlier hit is as sound as the latest.
+    But an item that another thread replaces just after its dict's version was compared escapes that call's guards.
     """
 
     __slots__ = ("_hits", "_next_renewal", "_prune", "_state", "plain")

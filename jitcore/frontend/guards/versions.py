@@ -13,8 +13,9 @@ from typing import Any
 from jitcore._torch.guards import dict_version
 
 _REPEATS = 100  # enough for CPython to specialize an instruction, and to do so again when its guess fails
-_DICT_WRITES = ("d['a'] = []", "d['c'] = 0", "del d['a']", "d.pop('a')", "d.popitem()", "d.clear()", "d.update(a=[])")
-_ATTRIBUTE_WRITES = ("o.a = []", "o.c = 0", "del o.a", "setattr(o, 'a', [])")
+_DICT_WRITES: tuple[str, ...] = ("d['a'] = []", "d['c'] = 0", "del d['a']", "d.pop('a')", "d.popitem()", "d.clear()")
+_DICT_WRITES += ("d.update(a=[])", "d.setdefault('c')", "d |= {'a': []}")
+_ATTRIBUTE_WRITES = ("o.a = []", "o.c = 0", "del o.a", "setattr(o, 'a', [])", "o.a += 1")
 
 
 def dict_behind(view: types.MappingProxyType[Any, Any]) -> dict[Any, Any] | None:

@@ -135,7 +135,7 @@ def _used_since_switch(nodes: list[Node]) -> tuple[Proxy, ...]:
         for out in node.outputs:
             used.pop(out, None)
         used.update(dict.fromkeys(node.inputs if node.op.kind is not Kind.NUMBER else ()))
-    return tuple(v for v in used if isinstance(v, Proxy) and v.device.type == "cuda" and not v.wrapping)
+    return tuple(v for v in used if isinstance(v, Proxy) and v.device.type == "cuda")
 
 
 @lookaside(torch.cuda.set_stream, torch.accelerator.set_stream, *methods(torch.Stream, "__enter__"))
