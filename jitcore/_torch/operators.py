@@ -94,7 +94,10 @@ def is_operator(fn: Any) -> bool:
 
 def overloads(op: Any) -> list[OpOverload]:
     """Return all overloads of an overload packet. For a single overload, return a list of just that."""
-    return [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+    if isinstance(op, OpOverload):
+        return [op]
+    # A packet still lists an overload whose library has been destroyed.
+    return [getattr(op, name) for name in op.overloads() if hasattr(op, name)]
 
 
 def operator_name(fn: Any) -> str:

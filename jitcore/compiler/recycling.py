@@ -26,7 +26,7 @@ def _temporaries(trace: Trace) -> dict[Storage, int]:
     A storage escapes if the trace returns it, or if a node that is not plain reads it.
     """
     found: dict[Storage, int] = {}
-    escaping = storages_of(trace.results)
+    escaping = storages_of((*trace.inputs, *trace.results))
     for node in trace.nodes:
         if not _is_plain(node):
             escaping |= storages_of(node.inputs)
@@ -45,7 +45,7 @@ def _reuse_key(proxy: Proxy, node: Node) -> Hashable:
 
 def _fills_storage(value: Proxy, nbytes: int) -> bool:
     """Return whether a value has fixed sizes and covers all `nbytes` of its storage exactly once."""
-    is_fixed = not symbols_in((), [value]) and value.offset == 0
+    is_fixed = not symbols_in((), [value]) and value.offset == 0 and not value.lazy
     return is_fixed and value.nbytes == nbytes and layout.is_dense(*value.layout)
 
 

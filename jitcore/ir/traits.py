@@ -52,7 +52,7 @@ class Trait(enum.Flag):
     # What it reads and returns.
     VIEW = enum.auto()  # it returns an alias of an argument
     DATA_DEPENDENT_SIZES = enum.auto()  # the sizes of its results depend on values
-    RETURNS_LIST = enum.auto()  # the number of its results may depend on a size
+    SPLITS = enum.auto()  # it cuts a tensor into parts, whose number may depend on a size
     ADDRESSES_STORAGE = enum.auto()  # it takes or gives a storage offset, and can reach outside its argument
     TAKES_INDICES = enum.auto()  # it has a tensor argument named `index` or `indices`
     POINTWISE = enum.auto()
@@ -95,6 +95,7 @@ _BY_NAME = {
     ),
     Trait.REJECTS_FLOATS: "*linalg_* cholesky* inverse pinverse",
     Trait.DATA_DEPENDENT_SIZES: "unique",
+    Trait.SPLITS: "unbind* *split* *chunk",
     Trait.ADDRESSES_STORAGE: "as_strided* set_ storage_offset",
     Trait.OWN_LAYOUT: "ldexp masked_fill",
     Trait.ALLOCATES_ONLY: "empty* new_empty*",
@@ -174,7 +175,6 @@ def _declared(overload: Any) -> Trait:
     holds = {
         Trait.WRITES: any(argument.alias_info and argument.alias_info.is_write for argument in tensors),
         Trait.VIEW: any(result.alias_info and not result.alias_info.is_write for result in schema.returns),
-        Trait.RETURNS_LIST: any(str(result.type) == "List[Tensor]" for result in schema.returns),
         Trait.TAKES_INDICES | Trait.CHECKS_VALUES: any(argument.name in ("index", "indices") for argument in tensors),
     }
     found = _NONE

@@ -77,7 +77,7 @@ class Replay:
             for lowered in self.tracer.nodes[start:]:
                 lowered.checkpointed = node.checkpointed
             # An op that returns a list would gain nothing from being opaque: the trace fixes the length of the list.
-            if self.tracer.symbols.collect_guards(node.location) and not traits.has(node, Trait.RETURNS_LIST):
+            if self.tracer.symbols.collect_guards(node.location) and not traits.has(node, Trait.SPLITS):
                 raise Specialized(node)
 
     def node_being_differentiated(self) -> Node | None:

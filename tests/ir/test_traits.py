@@ -35,7 +35,7 @@ aten = torch.ops.aten
         (torch.ops._c10d_functional.wait_tensor.default, Trait.CUSTOM, Trait.COLLECTIVE),
         (F.conv2d, Trait.CONVOLUTION, Trait.ATEN),
         (F.multi_head_attention_forward, Trait.ATTENTION, Trait.ATEN),
-        (torch.Tensor.chunk, Trait.RETURNS_LIST, Trait.WRITES),
+        (torch.Tensor.chunk, Trait.SPLITS, Trait.WRITES),
         (torch.linalg.solve, Trait.REJECTS_FLOATS, Trait.DRAWS),
         (operator.iadd, Trait.IN_PLACE, Trait.ATEN),
         (torch.Tensor.__invert__, Trait(0), Trait.IN_PLACE),
@@ -71,3 +71,17 @@ def test_the_name_of_a_custom_op_decides_nothing(name):
     (f,) = oracle.check(oracle.calling(lambda x: op(x.sin()).cos(), lambda: (torch.randn(3, 4).t(),)))
     (node,) = (node for node in jitcore.last_traces(f)[-1].nodes if name in node.op.name)
     assert node.op.kind is Kind.LIBRARY
+
+
+def test_an_op_that_returns_a_list_but_does_not_split_keeps_its_sizes_dynamic():
+    (f,) = oracle.check(oracle.calling(torch.gradient, [lambda n=n: (torch.randn(n),) for n in range(5, 15)]))
+    assert jitcore.cache_info(f).misses <= 3
+
+
+def test_a_packet_may_have_lost_an_overload():
+    kept, lost = (torch.library.Library("test_traits", "FRAGMENT") for _ in range(2))
+    kept.define("shrunk(Tensor x) -> Tensor")
+    lost.define("shrunk.two(Tensor x, Tensor y) -> Tensor")
+    packet = torch.ops.test_traits.shrunk
+    lost._destroy()
+    assert traits.of(packet) == Trait.CUSTOM
