@@ -75,11 +75,12 @@ def real_strides(op: Any, arguments: Any) -> tuple[tuple[int, ...] | None, ...]:
     """
     if traits.has(op, Trait.POINTWISE) and not traits.has(op, Trait.BACKWARD | Trait.OWN_LAYOUT | Trait.CUSTOM):
         return _elementwise_strides(op, arguments)
-    if not traits.has(op, Trait.BACKWARD) or traits.has(op, _NOT_RUN):
+    if not traits.has(op, Trait.BACKWARD | Trait.FFT) or traits.has(op, _NOT_RUN):
         return ()
     tensors = values_in(arguments)
     usable = all(t.device.type == "cpu" or (t.device.type == "cuda" and torch.cuda.is_initialized()) for t in tensors)
-    if not usable or not any(map(_is_noncontiguous, tensors)):
+    # An FFT permutes even a contiguous argument, and its fake kernel in older versions of torch does so differently.
+    if not usable or not (traits.has(op, Trait.FFT) or any(map(_is_noncontiguous, tensors))):
         return ()
     if any(hint(t.numel) > _MAX_ELEMENTS or t.lazy for t in tensors):
         return ()

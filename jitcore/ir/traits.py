@@ -67,6 +67,7 @@ class Trait(enum.Flag):
     CONVOLUTION = enum.auto()
     ATTENTION = enum.auto()
     EMBEDDING = enum.auto()
+    FFT = enum.auto()
     RECURRENT = enum.auto()  # a whole recurrent layer, which cuDNN runs on a GPU
     FOREACH = enum.auto()  # it applies another operator to each tensor of a list
     LIBRARY_CALL = MATMUL | VECTOR_PRODUCT | CONVOLUTION | ATTENTION
@@ -106,6 +107,7 @@ _BY_NAME = {
     Trait.CONVOLUTION: "*convolution* *conv[123]d* *conv_*",
     Trait.ATTENTION: "*attention* _transformer_encoder_layer_fwd",
     Trait.EMBEDDING: "embedding* _embedding_bag*",
+    Trait.FFT: "_fft_*",
     Trait.RECURRENT: "lstm gru rnn_tanh rnn_relu",
     Trait.FOREACH: "_foreach_*",
 }

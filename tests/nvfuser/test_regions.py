@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from benchmarks.workloads import WORKLOADS
 from jitcore import jit, last_backward_traces, last_traces
+from jitcore.executors import launcher
 from jitcore.ir.trace import Kind
 
 
@@ -29,11 +30,16 @@ def test_workload(name):
     fused(WORKLOADS[name].fn, lambda: inputs(name, torch.float32), calls=3)
 
 
-def primitives(traces, executor):
+def primitives(f, traces, executor):
     """How many primitives an executor has run in the kernels of a call's forward or backward."""
-    kernels = [node.op for node in traces[-1].nodes if node.op.kind is Kind.KERNEL]
-    ran = [op for op in kernels if op.fn.executors[0].name == executor and op.fn.program.verified]
-    return sum(len(op.bodies[0].nodes) for op in ran)
+    checked = {signature for signature, _ in launcher._CHECKED}  # a Triton program is verified binary by binary
+
+    def has_run(kernel):
+        own = f._cache.last.linker.launcher(kernel)
+        return own.executors[0].name == executor and (own.program.verified or kernel.signature in checked)
+
+    kernels = [node.op.description for node in traces[-1].nodes if node.op.kind is Kind.KERNEL]
+    return sum(len(kernel.region.nodes) for kernel in kernels if has_run(kernel))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -45,7 +51,7 @@ def test_nvfuser_accepts_nine_tenths_of_what_triton_does(name, dtype):
         for _ in range(2):
             out = f(*inputs(name, dtype))
             out.backward(torch.randn_like(out))
-        counts[label] = [primitives(traces(f), label) for traces in (last_traces, last_backward_traces)]
+        counts[label] = [primitives(f, traces(f), label) for traces in (last_traces, last_backward_traces)]
     print(name, dtype, counts)
     assert all(ours >= 0.9 * theirs > 0 for ours, theirs in zip(counts["nvfuser"], counts["triton"])), counts
 
