@@ -26,7 +26,7 @@ class Libdevice:
     """A stand-in for Triton's `libdevice` module, which computes each function with torch."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = getattr(torch, "round" if name == "rint" else name)
+        function = getattr(torch.ops.aten, "round" if name == "rint" else name)
 
         def call(*args: Any) -> Any:
             widest = max(args, key=lambda arg: len(arg.shape))

@@ -7,7 +7,7 @@ or change the arguments. So each binding is probed on meta tensors, and used onl
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from types import ModuleType
+from types import BuiltinFunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
 import torch
@@ -20,7 +20,11 @@ from jitcore.ir.trace import Node
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, leaves, map_leaves
 
-_BINDING_NAMESPACES = (_torch.TensorBase, *_torch.OPERATOR_NAMESPACES)
+# The bindings by name, read once so that a later patch of torch does not reach generated code.
+_BINDING_NAMESPACES = [
+    {name: fn for name in dir(home) if type(fn := getattr(home, name)) in (BuiltinFunctionType, MethodDescriptorType)}
+    for home in (_torch.TensorBase, *_torch.OPERATOR_NAMESPACES)
+]
 _EQUIVALENT_BINDINGS: dict[Any, frozenset[int]] = {}  # the results of `_equivalent_bindings`, by op and argument types
 
 
@@ -38,7 +42,7 @@ class _ProbeMode(_torch.TorchDispatchMode):
 def _candidates(op: Any) -> list[Callable[..., Any]]:
     """Return the C bindings that have the same name as an ATen op."""
     name = op.overloadpacket.__name__
-    return [found for namespace in _BINDING_NAMESPACES if callable(found := getattr(namespace, name, None))]
+    return [namespace[name] for namespace in _BINDING_NAMESPACES if name in namespace]
 
 
 def _first_dispatch(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, ...] | None:

@@ -60,6 +60,7 @@ def define(name: str, source: str, namespace: dict[str, Any]) -> Any:
 def to_function(trace: Trace, printer: Printer | None = None) -> Any:
     """Compile a trace into a Python function. Pass a `printer` to customise the source or to read its line table."""
     printer = printer or Printer()
+    printer.binds_paths = True
     source = printer.function(trace)
     namespace = dict(printer.namespace)
     if any(node.op.kind is Kind.LIBRARY for node in trace.nodes) and not any(map(_needs_real_aten, trace.nodes)):

@@ -21,6 +21,9 @@ from jitcore.ir.trace import Kind, Op
 from jitcore.ir.values import Proxy
 
 _Ints = tuple[int, ...]  # sizes or strides at run time, when no size is symbolic
+# References call torch's C functions, which a program's patch of `torch` or of `Tensor` does not replace.
+_methods: Any = _torch.TensorBase
+_functions: Any = _torch.OPERATOR_NAMESPACES[0]
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
@@ -58,8 +61,8 @@ def _pointwise(fn: Callable[..., Tensor], *args: Any) -> Tensor:
     """Apply a torch function to operands in their compute dtype, and round the result back unless it is boolean."""
     like = next(arg for arg in args if isinstance(arg, Tensor))
     wide = compute_dtype(like.dtype)
-    result = fn(*(a.to(wide) if isinstance(a, Tensor) else like.new_full((), a, dtype=wide) for a in args))
-    return result if result.dtype is torch.bool else result.to(like.dtype)
+    result = fn(*(_methods.to(a, wide) if isinstance(a, Tensor) else like.new_full((), a, dtype=wide) for a in args))
+    return result if result.dtype is torch.bool else _methods.to(result, like.dtype)
 
 
 def _strided(x: Tensor, shape: _Ints, strides: _Ints, shift: int) -> Tensor:
@@ -83,7 +86,7 @@ def _taken_shape(x: Tensor | Proxy, index: Tensor | Proxy, dim: int) -> Shape:
 
 def _take(x: Tensor, index: Tensor, dim: int) -> Tensor:
     shape = hints(_taken_shape(x, index, dim))
-    return x.expand((*shape[:dim], -1, *shape[dim + 1 :])).gather(dim, index.expand(shape))
+    return _methods.gather(x.expand((*shape[:dim], -1, *shape[dim + 1 :])), dim, index.expand(shape))
 
 
 def _in_range(index: Tensor, low: int, size: int) -> Tensor:
@@ -108,13 +111,13 @@ def _uniform(seed: Tensor, shape: _Ints, device: torch.device) -> Tensor:
 
 _REFERENCES: dict[Kind, dict[str, Callable[..., Any]]] = {
     Kind.POINTWISE: {
-        **{name: partial(_pointwise, getattr(torch, name)) for name in (*_EXACT, *TRANSCENDENTAL, *PREDICATES)},
+        **{name: partial(_pointwise, getattr(_functions, name)) for name in (*_EXACT, *TRANSCENDENTAL, *PREDICATES)},
         "quotient": partial(_pointwise, partial(torch.div, rounding_mode="trunc")),
-        "where": lambda test, a, b: _pointwise(lambda x, y: torch.where(test, x, y), a, b),
-        "cast": lambda x, dtype: x.to(dtype, copy=True),
+        "where": lambda test, a, b: _pointwise(lambda x, y: _functions.where(test, x, y), a, b),
+        "cast": lambda x, dtype: _methods.to(x, dtype, copy=True),
         # A copy of `x` broadcast to `shape`, which gives a result its final layout.
-        "copy": lambda x, shape: x.expand(shape).clone(),
-        "full": lambda shape, value, dtype, device: torch.full(shape, value, dtype=dtype, device=device),
+        "copy": lambda x, shape: _methods.clone(_methods.expand(x, shape)),
+        "full": lambda shape, value, dtype, device: _functions.full(shape, value, dtype=dtype, device=device),
         # Each element is the dot product of its coordinates with `steps`.
         "iota": _iota,
         # A tensor of `shape` that holds `x` from the coordinates `starts` onwards, and `rest` everywhere else.
@@ -127,9 +130,9 @@ _REFERENCES: dict[Kind, dict[str, Callable[..., Any]]] = {
     },
     # The reduced dimensions stay, with size one. amax and amin propagate NaN.
     Kind.REDUCTION: {
-        "sum": lambda x, dims: x.sum(dims, keepdim=True, dtype=x.dtype),
-        "amax": lambda x, dims: x.amax(dims, keepdim=True),
-        "amin": lambda x, dims: x.amin(dims, keepdim=True),
+        "sum": lambda x, dims: _methods.sum(x, dims, keepdim=True, dtype=x.dtype),
+        "amax": lambda x, dims: _methods.amax(x, dims, keepdim=True),
+        "amin": lambda x, dims: _methods.amin(x, dims, keepdim=True),
     },
     # This expresses every view: new sizes and strides over x's memory, starting `shift` elements after x's first.
     Kind.VIEW: {"strided": _strided},

@@ -63,6 +63,8 @@ class Printer:
     def __init__(self) -> None:
         self.namespace: dict[str, Any] = {}
         self.nodes_by_line: dict[int, Node] = {}
+        # Set for code that will run. It then holds each recorded function itself, whatever later patches its path.
+        self.binds_paths = False
 
     def module(self, trace: Trace) -> str:
         """Return the source of a trace, followed by that of its siblings and of every nested trace."""
@@ -125,6 +127,9 @@ class Printer:
         """Return the name by which the source calls an op, and add the op to `namespace` if it has no dotted path."""
         if "." not in op.name:
             self.namespace[op.name] = op.fn
+        elif self.binds_paths and op.name.startswith(("torch.", "F.", "math.")):
+            self.namespace[name := f"_{op.name.replace('.', '_')}"] = op.fn
+            return name
         return op.name
 
     def expression(self, value: Any) -> str:
