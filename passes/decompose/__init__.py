@@ -42,6 +42,7 @@ from dataclasses import replace
 
 import torch
 
+from jitcore import _torch
 from jitcore.ir import layout, prims, traits
 from jitcore.ir.sizes import Undecided, below
 from jitcore.ir.trace import Kind, Node, Trace, is_view
@@ -160,6 +161,8 @@ def _apply_rule(node: Node, trace: Trace, rules: dict[str, Rule], machine: Machi
     rule = rules.get(name.removesuffix("_") if in_place else name)
     if rule is None or any(layout.may_overlap(*t.layout) for t in (*node.outputs, *node.writes)):
         return None
+    if _takes_numbers_for_tensors(node):
+        return None
     has_out_argument = any(leaf in node.writes for leaf in leaves(node.kwargs))
     if has_out_argument or any(out.offset != 0 for out in node.outputs):
         return None
@@ -167,3 +170,8 @@ def _apply_rule(node: Node, trace: Trace, rules: dict[str, Rule], machine: Machi
         return PrimBuilder(node, trace.names, machine, in_place=in_place).apply(rule)
     except (Decline, Undecided):
         return None
+
+
+def _takes_numbers_for_tensors(node: Node) -> bool:
+    """Return whether a call has a Python number in place of each tensor, as `torch.add(9, 2)` has."""
+    return not node.inputs and any(str(parameter.type) == "Tensor" for parameter in _torch.schema(node.op.fn).arguments)
