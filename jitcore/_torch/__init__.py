@@ -19,6 +19,7 @@ from jitcore._torch.autograd import (
     FunctionBase,
     InferenceGuard,
     bump_versions,
+    checks_for_nan,
     current_autograd_node,
     graph_task,
     hook_table,
@@ -32,6 +33,7 @@ from jitcore._torch.autograd import (
     untied_alias,
     version,
     view_base,
+    without_nan_checks,
     without_saved_tensor_hooks,
 )
 from jitcore._torch.devices import (
@@ -48,6 +50,7 @@ from jitcore._torch.dispatch import (
     interposed,
     is_undisturbed,
     profiling,
+    records_ranges,
     with_autograd,
     without_modes,
     without_overrides,
@@ -116,6 +119,7 @@ __all__ = [
     "attention_settings",
     "below_autograd",
     "bump_versions",
+    "checks_for_nan",
     "composite_kernel",
     "current_autograd_node",
     "custom_op_body",
@@ -149,6 +153,7 @@ __all__ = [
     "profiling",
     "python_dispatcher",
     "python_source",
+    "records_ranges",
     "register_hook",
     "requested_gradients",
     "saved_tensor_hooks",
@@ -171,6 +176,7 @@ __all__ = [
     "with_autograd",
     "with_symbolic_matmul",
     "without_modes",
+    "without_nan_checks",
     "without_overrides",
     "without_saved_tensor_hooks",
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -65,6 +65,16 @@ def without_saved_tensor_hooks() -> Iterator[None]:
     finally:
         for hooks in reversed(removed):
             C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def checks_for_nan() -> bool:
+    """Return whether anomaly mode has the engine test each gradient for NaN."""
+    return torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+
+
+def without_nan_checks() -> AbstractContextManager[None]:
+    """Return a context in which the engine can run on fake tensors, whose values anomaly mode cannot test."""
+    return torch.autograd.set_detect_anomaly(True, check_nan=False) if checks_for_nan() else nullcontext()
 
 
 def register_hook(tensor: torch.Tensor, hook: Any) -> Any:

@@ -51,6 +51,8 @@ def interposed() -> str | torch.device | None:
         return "forward-mode AD"
     if C._is_tracing():
         return "torch.jit.trace"
+    if torch.is_anomaly_enabled() and torch.is_grad_enabled():  # it has to see the autograd node of each op
+        return "anomaly mode"
     if C._len_torch_function_stack():
         modes = torch.overrides._get_current_function_mode_stack()
         return modes[-1].device if all(type(mode) is DeviceContext for mode in modes) else "a TorchFunctionMode"
@@ -60,6 +62,7 @@ def interposed() -> str | torch.device | None:
 # These are looked up once, because `is_undisturbed` runs on every cache hit.
 _dispatch_modes, _function_modes = C._len_torch_dispatch_stack, C._len_torch_function_stack
 _transforms, _tracing, _forward_ad = C._are_functorch_transforms_active, C._is_tracing, torch.autograd.forward_ad
+_anomaly, _grad = torch.is_anomaly_enabled, torch.is_grad_enabled
 _cudnn, _mkldnn, _deterministic = C._get_cudnn_enabled, C._get_mkldnn_enabled, C._get_deterministic_algorithms
 
 
@@ -69,7 +72,7 @@ def is_undisturbed(cudnn: bool, mkldnn: bool, deterministic: bool) -> bool:
     This is a faster form of comparing `interposed()` with None and the first three `dispatch_settings()` with these.
     """
     return (
-        not (_dispatch_modes() or _function_modes() or _transforms() or _tracing())
+        not (_dispatch_modes() or _function_modes() or _transforms() or _tracing() or (_anomaly() and _grad()))
         and _forward_ad._current_level < 0
         and _cudnn() is cudnn
         and _mkldnn() is mkldnn
@@ -80,3 +83,8 @@ def is_undisturbed(cudnn: bool, mkldnn: bool, deterministic: bool) -> bool:
 def profiling() -> bool:
     """Return whether torch's profiler is recording."""
     return torch.autograd.profiler._is_profiler_enabled
+
+
+def records_ranges() -> bool:
+    """Return whether `record_function` would now be recorded, by torch's profiler or by its legacy one."""
+    return torch.autograd.profiler._is_profiler_enabled or C._autograd._profiler_enabled()

@@ -69,7 +69,7 @@ def schemas(operator: str) -> list[Any]:
 
 
 # The modules whose Python functions are recorded as operators, rather than interpreted.
-_PYTHON_OPERATOR_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor", "torch._lowrank")
+PYTHON_OPERATOR_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor", "torch._lowrank")
 _C_OPERATORS = {
     id(fn): fn
     for namespace in OPERATOR_NAMESPACES
@@ -84,9 +84,9 @@ _C_METHODS = (MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptor
 def is_operator(fn: Any) -> bool:
     """Return whether a callable is one of torch's tensor functions or methods, or one of `torch.ops`."""
     if type(fn) is FunctionType:
-        module = fn.__module__ if fn.__globals__.get("__name__", "").startswith("torch") else None
+        module = fn.__module__ if str(fn.__globals__.get("__name__")).startswith("torch.") else None
         is_helper = fn.__name__.startswith("_") and not fn.__name__.endswith("__") and fn.__closure__ is None
-        return module in _PYTHON_OPERATOR_MODULES and fn.__name__ not in _INTERPRETED and not is_helper
+        return module in PYTHON_OPERATOR_MODULES and fn.__name__ not in _INTERPRETED and not is_helper
     if type(fn) in _C_METHODS:
         return fn.__objclass__ is TensorBase
     return id(fn) in _C_OPERATORS or issubclass(type(fn), (OpOverload, OpOverloadPacket))

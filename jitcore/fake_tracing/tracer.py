@@ -92,6 +92,7 @@ class Tracer(_torch.TorchDispatchMode):
         with (
             without_warnings(),
             _torch.without_saved_tensor_hooks(),
+            _torch.without_nan_checks(),
             _torch.without_modes(),
             self.fake_mode,
             self,

@@ -174,6 +174,7 @@ class Recorder(Interpreter):
         """Return the recording of the call, after `run` has returned `result`."""
         if self.fallback:
             return self._fallback_recording()
+        self._stop_if_unfinished()
         self.effects.log_thread_state()
         rebuilder = self._rebuilder("epilogue")
         for effect in self.effects.log:
@@ -189,6 +190,14 @@ class Recorder(Interpreter):
         if self.dynamic.observer:
             self.dynamic.observer.commit()
         return recording
+
+    def _stop_if_unfinished(self) -> None:
+        """Stop if the call has left a change in place that its trace relies on not being there."""
+        if self.flags.open_ranges:
+            self.stop("it leaves a profiler's range open")
+        for (fn, _), definition in self.flags.definitions.items():
+            if not definition.is_current():  # lowering is about to call the function again
+                self.stop(f"it patches or restores something that {kinds.describe(fn)} reads, after calling it")
 
     def _assemble(self, rebuilder: Rebuilder, returned: str) -> Recording:
         """Compile the prologue and the epilogue, which returns the expression `returned`, and make the trace."""
@@ -224,7 +233,7 @@ class Recorder(Interpreter):
         self.finished, self.strict = True, False
         for table in (self.sources.by_id, self._values.by_id, self._values.inputs, self.sampled_state):
             table.clear()
-        self.effects = Effects(self, self.sources, self.builder)
+        self.effects, self.flags = Effects(self, self.sources, self.builder), CallFlags()
 
     # Services for lookasides and collaborators
 

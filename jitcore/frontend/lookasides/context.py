@@ -11,12 +11,13 @@ an input. The program sees an ordinary object, and the builder recognises it by 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from jitcore.frontend.builder import Builder
 from jitcore.frontend.dynamic.values import DynamicValues
 from jitcore.frontend.effects import Effects
+from jitcore.frontend.guards.definitions import Definition
 from jitcore.frontend.guards.sources import GuardSources
 from jitcore.frontend.process_state import Sample
 from jitcore.interpreter import Frame
@@ -31,6 +32,10 @@ class CallFlags:
     switched_streams: bool = False  # it has switched the current stream or device
     copied_without_blocking: bool = False  # it has started a non-blocking copy between the host and a GPU
     used_attention_order: bool = False  # it has read or set the priority order of the attention backends
+    # The guarded definition of each Python function of torch that it has called, by the function and a class of tensor.
+    definitions: dict[tuple[Any, type], Definition] = field(default_factory=dict)
+    # Each profiler's range that it has yet to close: what opened the range, and its object in the trace if it has one.
+    open_ranges: list[tuple[Any, Any]] = field(default_factory=list)
 
 
 class PythonContext(Protocol):
@@ -133,6 +138,10 @@ class TensorContext(PythonContext, Protocol):
     @property
     def dynamic(self) -> DynamicValues:
         """The tensors and numbers whose sizes or values may differ between calls. Ask with `obj in rec.dynamic`."""
+
+    @property
+    def pure(self) -> bool:
+        """Whether this recording is of the backward of an `autograd.Function`, on fake tensors."""
 
     @property
     def fallback(self) -> object:

@@ -1,7 +1,7 @@
 """Runs a fragment again in eager, for the backward passes that compiled code cannot serve.
 
-Such passes are a double backward, one with batched cotangents, and one in which the program observes the gradient of an
-output that other outputs were computed from.
+Such passes are a double backward, one with batched cotangents, one in anomaly mode, and one in which the program
+observes the gradient of an output that other outputs were computed from.
 """
 
 from __future__ import annotations

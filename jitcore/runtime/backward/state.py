@@ -161,7 +161,9 @@ class BackwardState:
         is_observed = self._is_observed()
         creates_graph = torch.is_grad_enabled() and (steps or any(grad.requires_grad for grad in present))
         backward, cotangents = None, present
-        if not is_observed and not creates_graph and all(map(_suits_compiled_code, present)):
+        # Anomaly mode has to see the gradient of each op, to name the one that makes a NaN.
+        seeks_nan = torch.is_anomaly_enabled() and _torch.checks_for_nan() and self._can_rerun()
+        if not (is_observed or creates_graph or seeks_nan) and all(map(_suits_compiled_code, present)):
             backward, cotangents = compiled.backward_for_tensors(grads, self.numbers)
         if backward is None or (_torch.any_autocast() and self._needs_rerun_for_autocast(backward)):
             complete = spec.upstream_outputs if is_observed else ()
@@ -224,11 +226,12 @@ class BackwardState:
 
         Eager's backward casts its matrix products if it is called under autocast, whatever the forward did.
         """
-        return (
-            any(map(torch.is_autocast_enabled, backward.float32_products))
-            and not self.spec.why_not_rerunnable
-            and not self.spec.rerunner.lost_inputs(self._overwritten(range(len(self.inputs))))
-        )
+        return any(map(torch.is_autocast_enabled, backward.float32_products)) and self._can_rerun()
+
+    def _can_rerun(self) -> bool:
+        if self.spec.why_not_rerunnable or len(self.inputs) != len(self.spec.compiled.fragment.source.inputs):
+            return False
+        return not self.spec.rerunner.lost_inputs(self._overwritten(range(len(self.inputs))))
 
     def _check_versions(self, held: Sequence[Proxy]) -> None:
         """Raise eager's error if the memory of one of the values `held` by a backward has been overwritten."""

@@ -21,7 +21,7 @@ from jitcore.frontend import kinds, process_state
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import family, lookaside, methods
-from jitcore.frontend.lookasides.torch import cuda_state, tensor_attributes
+from jitcore.frontend.lookasides.torch import cuda_state, op_lookup, tensor_attributes
 from jitcore.interpreter import MISSING
 from jitcore.ir import wrapping
 
@@ -80,6 +80,7 @@ def _get_attribute(rec: TensorContext, fn: Any, obj: Any, name: str, /, *default
         return getattr(obj, name, *default)
     if kinds.is_tensor(obj) and (found := tensor_attributes.read_wrapper(rec, obj, name)) is not MISSING:
         return found
+    op_lookup.preload(obj, name)
     return _call_attribute_hooks(rec, obj, name, *default)
 
 

@@ -8,12 +8,12 @@ import types
 from collections import deque
 from typing import Any, Generic
 
-from jitcore import _torch
 from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import lookaside, methods
 from jitcore.frontend.lookasides.torch import tensors
+from jitcore.frontend.lookasides.torch.patches import is_replaced
 from jitcore.interpreter import MISSING
 from jitcore.ir.checks import same
 
@@ -39,20 +39,14 @@ def _operator_name(fn: Any) -> str:
     return fn.__name__.rstrip("_")
 
 
-def _is_tensor_op(rec: PythonContext, a: Any, b: Any, name: str, reflected: str) -> bool:
+def _is_tensor_op(rec: TensorContext, a: Any, b: Any, name: str, reflected: str) -> bool:
     """Return whether an operator on `a` and `b` goes straight to one of torch's own methods."""
     tensor, other, method = (a, b, name) if kinds.is_tensor(a) else (b, a, reflected)
     number = type(other) in (bool, int, float, complex) or kinds.is_numpy_scalar(other)
-    return kinds.is_tensor(tensor) and (number or kinds.is_tensor(other)) and not _is_replaced(rec, tensor, method)
+    return kinds.is_tensor(tensor) and (number or kinds.is_tensor(other)) and not is_replaced(rec, tensor, method)
 
 
-def _is_replaced(rec: PythonContext, tensor: Any, name: str) -> bool:
-    """Return whether the program has replaced or overridden a tensor's method `__name__` with its own."""
-    method = rec.class_attribute(type(tensor), f"__{name}__")
-    return type(method) is types.FunctionType and not _torch.is_operator(method)
-
-
-def _try_method(rec: PythonContext, obj: Any, name: str, other: Any) -> Any:
+def _try_method(rec: TensorContext, obj: Any, name: str, other: Any) -> Any:
     """Record `obj.__name__(other)` for the given `name`. Return `NotImplemented` if it is missing or declines."""
     method = rec.class_attribute(type(obj), f"__{name}__")
     if method is MISSING:
@@ -67,14 +61,14 @@ def _try_method(rec: PythonContext, obj: Any, name: str, other: Any) -> Any:
     return rec.call(rec.special(obj, f"__{name}__"), other)
 
 
-def _tensor_declines(rec: PythonContext, tensor: Any, name: str, other: Any) -> bool:
+def _tensor_declines(rec: TensorContext, tensor: Any, name: str, other: Any) -> bool:
     """Return whether a tensor's method for an operator is sure to return `NotImplemented` for `other`."""
-    if _is_replaced(rec, tensor, name) or tensors.is_argument(rec, other):
+    if is_replaced(rec, tensor, name) or tensors.is_argument(rec, other):
         return False
     return all(rec.class_attribute(type(other), hook) is MISSING for hook in ("__torch_function__", "__array__"))
 
 
-def _try_both_operands(rec: PythonContext, a: Any, b: Any, name: str, reflected: str) -> Any:
+def _try_both_operands(rec: TensorContext, a: Any, b: Any, name: str, reflected: str) -> Any:
     """Try the method `name` of `a` and the reflected method of `b`, in CPython's order."""
     order = [(a, name, b), (b, reflected, a)]
     theirs = rec.class_attribute(type(b), f"__{reflected}__")
@@ -132,7 +126,7 @@ def _default_comparison(rec: PythonContext, fn: Any, a: Any, b: Any, /) -> Any:
 
 
 @lookaside(*methods((object, type(None)), "__ne__"))
-def _default_unequal(rec: PythonContext, fn: Any, a: Any, b: Any, /) -> Any:
+def _default_unequal(rec: TensorContext, fn: Any, a: Any, b: Any, /) -> Any:
     """Record the default `!=`, which negates the result of `__eq__`."""
     result = _try_method(rec, a, "eq", b)
     return result if result is NotImplemented else not rec.truth(result)
@@ -176,7 +170,7 @@ _UNARY: dict[Any, tuple[str, ...]] = {
 @lookaside(*_UNARY)
 def _unary(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if args and not kinds.is_atom(args[0]):
-        if kinds.is_tensor(args[0]):
+        if kinds.is_tensor(args[0]) and not is_replaced(rec, args[0], _UNARY[fn][0]):
             return tensors.call(rec, fn, *args, **kwargs)
         for name in _UNARY[fn]:
             if (method := rec.special(args[0], f"__{name}__")) is not MISSING:
@@ -185,7 +179,7 @@ def _unary(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @lookaside(divmod)
-def _divmod(rec: PythonContext, fn: Any, a: Any, b: Any, /) -> Any:
+def _divmod(rec: TensorContext, fn: Any, a: Any, b: Any, /) -> Any:
     if type(a) in (int, float) and type(b) in (int, float) and b:  # as two calls, each can give a run-time number
         return data.call_pure(rec, operator.floordiv, a, b), data.call_pure(rec, operator.mod, a, b)
     if kinds.is_atom(a) and kinds.is_atom(b):
@@ -202,7 +196,7 @@ def _power(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @lookaside(bool, operator.truth, operator.not_)
 def _truth(rec: TensorContext, fn: Any, value: Any = False, /) -> bool:
-    if kinds.is_tensor(value):
+    if kinds.is_tensor(value) and not is_replaced(rec, value, "bool"):
         result = tensors.call(rec, operator.truth, value)
     elif type(value) in kinds.ATOMS or kinds.is_foreign_value(value):
         result = data.call_pure(rec, operator.truth, value)
@@ -225,7 +219,7 @@ _PROTOCOLS: dict[Any, str] = {
 
 @lookaside(*_PROTOCOLS)
 def _call_special_method(rec: TensorContext, fn: Any, obj: Any, /, *args: Any) -> Any:
-    if kinds.is_tensor(obj) and fn in (operator.getitem, operator.setitem) and not _is_replaced(rec, obj, fn.__name__):
+    if kinds.is_tensor(obj) and fn in (operator.getitem, operator.setitem) and not is_replaced(rec, obj, fn.__name__):
         return tensors.call(rec, fn, obj, *args)
     if (method := rec.special(obj, _PROTOCOLS[fn])) is not MISSING and method is not None:
         return rec.call(method, *args)

@@ -25,6 +25,7 @@ from jitcore.frontend.builder import ArgumentSnapshot, Builder, opaque
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import TensorContext
 from jitcore.frontend.lookasides.registry import family, lookaside
+from jitcore.frontend.lookasides.torch import ranges
 from jitcore.ir import checks, codegen, modes
 from jitcore.ir.trace import Kind, Mode, Node, Op, Trace, free_values
 from jitcore.ir.values import Proxy, Value, leaves, map_leaves, values_in
@@ -291,7 +292,7 @@ def _append_node(
     forward = Trace(names.fresh(f"{cls.__name__}_forward"), inputs, body, outputs, names, ambient=seen.mode)
     call = FunctionCall(cls, forward, arguments, seen.returned, seen.state, tuple(extras), type(rec))
     op = Op(names.fresh(f"{cls.__name__}_apply"), call, Kind.SOURCE, bodies=(forward,))
-    if any(node.op.kind is Kind.OPAQUE for node in body):
+    if any(node.op.kind is Kind.OPAQUE for node in body) or ranges.may_show(rec, _backward_of(cls)):
         op = opaque(op)
     snapshot.communicates |= any(node.observed and node.observed.communicates for node in body)
     written = forward.written()

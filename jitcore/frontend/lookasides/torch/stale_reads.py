@@ -30,17 +30,19 @@ def _references(obj: Any) -> tuple[list[dict[str, Any]], list[Any]]:
         return [] if obj.__name__.partition(".")[0] in _LIBRARIES else [vars(obj)], []
     if type(obj) is types.FunctionType:
         return [obj.__globals__], [*(obj.__closure__ or ()), *(obj.__defaults__ or ())]
+    if type(obj) is types.MethodType:
+        return [], [obj.__func__, obj.__self__]
     if type(obj) is types.CellType:
         return [], [kinds.slot_value(vars(types.CellType)["cell_contents"], obj)]
     return [], []
 
 
-def _mentioned(function: Any) -> tuple[set[int], set[tuple[int, str]]]:
+def _mentioned(function: Any) -> tuple[dict[int, Any], set[tuple[int, str]]]:
     """Return what `function` names, directly or through the functions that it names.
 
-    The first set holds the ids of objects. The second holds global variables, each as the id of a namespace and a name.
+    The dict holds objects by their ids. The set holds global variables, each as the id of a namespace and a name.
     """
-    objects: set[int] = set()
+    objects: dict[int, Any] = {}
     variables: set[tuple[int, str]] = set()
     pending: list[tuple[Any, set[str]]] = [(function, set())]
     while pending:
@@ -48,7 +50,7 @@ def _mentioned(function: Any) -> tuple[set[int], set[tuple[int, str]]]:
         if not kinds.is_a(obj, types.ModuleType):  # a module is visited again for each function that names it
             if id(obj) in objects:
                 continue
-            objects.add(id(obj))
+            objects[id(obj)] = obj
         if type(obj) is types.FunctionType:
             names = _names_in(obj.__code__)
         scopes, found = _references(obj)
@@ -56,6 +58,12 @@ def _mentioned(function: Any) -> tuple[set[int], set[tuple[int, str]]]:
         variables.update((id(scope), name) for scope, name in new)
         pending += [(item, names) for item in (*found, *(scope[name] for scope, name in new if name in scope))]
     return objects, variables
+
+
+def names_reached(function: Any) -> set[str]:
+    """Return the names that `function` and its helpers use, and the class names of the objects behind those."""
+    objects, variables = _mentioned(function)
+    return {name for _, name in variables} | {type(obj).__name__ for obj in objects.values()}
 
 
 def _owners(source: GuardSource | None) -> Iterator[Any]:

@@ -20,7 +20,7 @@ from jitcore.frontend.builder import ArgumentSnapshot, needs_value
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import family, lookaside
-from jitcore.frontend.lookasides.torch import stale_reads, switches, transfers
+from jitcore.frontend.lookasides.torch import patches, stale_reads, switches, transfers
 from jitcore.frontend.lookasides.torch.writes import silent_writes
 from jitcore.interpreter import MISSING
 from jitcore.ir import rnn, traits
@@ -92,13 +92,15 @@ def call(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(fn) is types.FunctionType:
             return rec.enter(fn, *args, **kwargs)
         return rec.fall_back(f"it passes {kinds.describe(objects[0])} to {name}", fn, *args, **kwargs)
+    if patches.is_patched(rec, fn, next(filter(kinds.is_tensor, leaves(arguments)), None)):
+        return rec.enter(fn, *args, **kwargs)
     _guard_arguments(rec, fn, arguments)
     if name in _SIZE_QUERIES and rec.dynamic.observer:
         answer = _query_dynamic_sizes(rec, fn, arguments)
         if answer is not MISSING:
             return answer
     if _reads_metadata(name, len(args) + len(kwargs)):
-        _make_constant(rec, arguments)
+        _make_constant(rec, arguments, keeps_numbers=name == "result_type")
         return fn(*args, **kwargs)
     return _record_op(rec, fn, name, arguments, args, kwargs)
 
@@ -128,12 +130,15 @@ def _reads_metadata(name: str, argument_count: int) -> bool:
     return name in _METADATA or name == "storage_offset" or (name == "type" and argument_count == 1)
 
 
-def _make_constant(rec: PythonContext, arguments: Any) -> None:
-    """Guard the metadata of the tensors among the arguments and specialize the numbers, so that a query is constant."""
+def _make_constant(rec: PythonContext, arguments: Any, *, keeps_numbers: bool) -> None:
+    """Guard the metadata of the tensors among the arguments and specialize the numbers, so that a query is constant.
+
+    Pass `keeps_numbers` if the answer depends only on the type of a number, which is the same in every call.
+    """
     for leaf in leaves(arguments):
         if kinds.is_tensor(leaf):
             rec.builder.value_of(leaf)
-        else:
+        elif not keeps_numbers:
             rec.builder.specialize(leaf)
 
 

@@ -29,16 +29,20 @@ _OVERRIDE_TESTS = (
 @lookaside(_torch.set_grad_enabled, torch.set_autocast_enabled, torch.get_default_dtype)
 @lookaside(torch.autocast_increment_nesting, torch.autocast_decrement_nesting)
 @lookaside(_torch.InferenceGuard, *(getattr(_torch.InferenceGuard, name) for name in ("__enter__", "__exit__")))
-def _use_mode(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _use_mode(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Read or set grad mode, inference mode or autocast. Every node carries its mode, so this leaves no node."""
-    return fn(*args, **kwargs)
+    result = fn(*args, **kwargs)
+    # The state guard covers anomaly mode only for a call that starts with grad mode on.
+    if torch.is_grad_enabled() and not rec.ambient.grad and rec.sources.read_call(torch.is_anomaly_enabled):
+        rec.stop("it runs under anomaly mode")
+    return result
 
 
 @lookaside(*methods(torch.inference_mode, "__enter__ __exit__"))
-def _inference_mode(rec: PythonContext, fn: Any, manager: Any, /, *args: Any) -> Any:
+def _inference_mode(rec: TensorContext, fn: Any, manager: Any, /, *args: Any) -> Any:
     """Enter or leave an `inference_mode` block, and guard whether the block turns the mode on."""
     rec.call(getattr, manager, "mode")
-    return fn(manager, *args)
+    return _use_mode(rec, fn, manager, *args)
 
 
 @lookaside(
@@ -112,10 +116,9 @@ def _has_override(rec: PythonContext, fn: Any, /, *args: Any) -> bool:
 
 
 @family(_torch.tags_modules_for_dynamo)
-@lookaside(callables.log_api_usage, *methods(torch.profiler.record_function, "__enter__ __exit__"))
-@lookaside(torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop, torch.cuda.nvtx.mark)
+@lookaside(callables.log_api_usage)
 def _annotation(rec: PythonContext, fn: Any, /, *args: Any) -> Any:
-    """Run a call that only informs profilers or other tools, and leave it out of the trace."""
+    """Run a call that only informs other tools, and leave it out of the trace."""
     return fn(*args)
 
 
