@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 
 from jitcore import _torch
+from jitcore._process import cached_property, new_lock
 from jitcore.errors import summary
 from jitcore.executors.common import first_launch, reproducer
 from jitcore.executors.common.fallback import FallbackChain
@@ -139,7 +139,7 @@ class Launcher:
         self._chain = FallbackChain([_Candidate(e, kernel) for e in executors], lambda candidate: candidate.executor)
         self._last = executors[-1]  # torch, whose errors are the caller's
         self._static_choice: _Translation | None = None  # set once one translation is known to serve all sizes
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._linked: Program | None = None  # the Program whose convention linked code follows
         self.direct = _DirectLaunches(self._bind)
 

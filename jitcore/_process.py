@@ -1,54 +1,163 @@
 """Every change that jitcore makes to the state of the whole Python process, each undone when its block ends.
 
+The state follows from the set of open blocks, and `_update` makes it so whenever that set changes. So blocks may end
+in any order and in any thread, and one that an interrupt or a fork has cut short only has to be taken out of the set.
+
 Changes to torch's own global state are in `jitcore._torch`. This module may import only the standard library, because
 `executors/triton/standalone.py` pastes its source into reproducer scripts.
 """
 
 from __future__ import annotations
 
+import _thread
+import functools
 import gc
 import logging
+import os
 import sys
 import threading
+import time
+import traceback
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, TypeVar
 
-_WARNINGS_LOCK = threading.RLock()
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_MAX_IMPORT_SECONDS = 30
+_LOCKS: weakref.WeakSet[Any] = weakref.WeakSet()
+# Returns the number of threads that Python has started and that are still running. The main thread is not among them.
+extra_threads = _thread._count
+
+
+def new_lock() -> threading.RLock:
+    """Return a reentrant lock that is free in a forked child, unless the thread that forked was holding it."""
+    _LOCKS.add(lock := threading.RLock())
+    return lock
+
+
+class cached_property(functools.cached_property[R]):
+    """`functools.cached_property` without the lock of Python 3.11, which a forked child could find held for ever."""
+
+    def __init__(self, func: Callable[[Any], R]) -> None:
+        super().__init__(func)
+        self.lock = nullcontext()
+
+
+@dataclass(eq=False)
+class _Block:
+    """An open block, and what it asks of the process."""
+
+    is_quiet: bool = False
+    pauses_collector: bool = False
+    extra_frames: int = 0
+    thread: int = field(default_factory=threading.get_ident)
+
+
+class _QuietThreads(threading.local):
+    """Takes the place of the pattern in a warning filter, and matches only in a thread that is in a quiet block."""
+
+    match: Callable[[str], object] = frozenset[str]().__contains__
+
+
+_STATE_LOCK, _QUIET_LOCK = new_lock(), new_lock()
+_quiet = _QuietThreads()
+_QUIET_FILTER = ("ignore", _quiet, Warning, None, 0)
+_open_blocks: set[_Block] = set()
+_has_paused_collector = False
+_recursion_limits = (0, 0)  # the limit that the program set, and the limit that `_update` last set in its place
+
+
+def _update() -> None:
+    """Make the process agree with the open blocks. If this is interrupted, another call finishes the job."""
+    global _has_paused_collector, _recursion_limits
+    with _STATE_LOCK:
+        blocks = list(_open_blocks)
+        if any(block.pauses_collector for block in blocks):
+            _has_paused_collector |= gc.isenabled()
+            gc.disable()
+        elif _has_paused_collector:
+            gc.enable()
+            _has_paused_collector = False
+
+        limit = recursion_limit()
+        raised = limit + sum(block.extra_frames for block in blocks)
+        # This is one statement, so that no interrupt can come between noting the limit and setting it.
+        sys.setrecursionlimit((_recursion_limits := (limit, raised))[1])
+
+        _silence({block.thread for block in blocks if block.is_quiet})
+
+
+def _silence(threads: set[int]) -> None:
+    """Have the warning filter in place while any thread is quiet, and have it match here if this thread is."""
+    filters: Any = warnings.filters
+    if threads and filters[:1] != [_QUIET_FILTER]:
+        filters.insert(0, _QUIET_FILTER)
+    while not threads and _QUIET_FILTER in filters:
+        filters.remove(_QUIET_FILTER)
+    if threading.get_ident() in threads:
+        _quiet.match = id
+        return
+    vars(_quiet).clear()
+    with suppress(RuntimeError):  # raised once this thread no longer holds the lock
+        while True:
+            _QUIET_LOCK.release()
 
 
 @contextmanager
-def without_warnings() -> Iterator[None]:
-    """Ignore all warnings in the block, and let only one thread at a time into such a block.
-
-    jitcore runs the program's ops again on stand-in tensors, and the user must not see warnings that eager would not
-    give. The filters belong to the whole process, so without the lock two threads could restore each other's filters.
-    """
-    with _WARNINGS_LOCK, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
-
-
-@contextmanager
-def logger_disabled(name: str) -> Iterator[None]:
-    """Disable the logger called `name` in the block, for a library that logs errors which jitcore goes on to handle.
-
-    Use this inside `without_warnings`, whose lock keeps two threads from restoring each other's setting.
-    """
-    logger = logging.getLogger(name)
-    was_disabled, logger.disabled = logger.disabled, True
+def _opened(block: _Block) -> Iterator[None]:
     try:
+        _open_blocks.add(block)
+        _update()
         yield
     finally:
-        logger.disabled = was_disabled
+        _open_blocks.discard(block)
+        _update()
 
 
-class _CollectorPauses:
-    """The number of open `collector_paused` blocks in all threads, and the collector's state before the first."""
+def _close_where(is_stale: Callable[[_Block], bool]) -> None:
+    _open_blocks.difference_update(filter(is_stale, list(_open_blocks)))
+    _update()
 
-    lock = threading.RLock()
-    count = 0
-    was_enabled = False
+
+def closes_its_blocks(fn: Callable[P, R]) -> Callable[P, R]:
+    """Return `fn` wrapped so that it leaves none of this module's blocks open, even if it is interrupted.
+
+    A `with` statement is not enough, because a `KeyboardInterrupt` can arrive inside `__enter__` or `__exit__`.
+    """
+
+    @functools.wraps(fn)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        outer, thread = set(_open_blocks), threading.get_ident()
+        try:
+            return fn(*args, **kwargs)
+        except BaseException:
+            _close_where(lambda block: block.thread == thread and block not in outer)
+            raise
+
+    return wrapper
+
+
+@contextmanager
+def without_warnings(*loggers: str) -> Iterator[None]:
+    """Drop this thread's warnings in the block, and its messages to the named loggers.
+
+    jitcore runs the program's ops again on stand-in tensors, and the user must not see warnings that eager would not
+    give. Only one thread at a time is let in, because fake tensors and Triton's interpreter keep state in globals.
+    """
+    for name in loggers:
+        logging.getLogger(name).addFilter(_is_outside_quiet_block)
+    with _opened(_Block(is_quiet=True)):
+        _QUIET_LOCK.acquire()  # `_silence` releases it
+        yield
+
+
+def _is_outside_quiet_block(record: logging.LogRecord) -> bool:
+    return not _quiet.match("")
 
 
 @contextmanager
@@ -58,31 +167,8 @@ def collector_paused() -> Iterator[None]:
     Compiling makes many long-lived objects, and each collection would scan them all again while freeing almost nothing.
     During the capture of a CUDA graph, a collection could destroy another graph, which would invalidate the capture.
     """
-    with _CollectorPauses.lock:
-        if not _CollectorPauses.count:
-            _CollectorPauses.was_enabled = gc.isenabled()
-            gc.disable()
-        _CollectorPauses.count += 1
-    try:
+    with _opened(_Block(pauses_collector=True)):
         yield
-    finally:
-        with _CollectorPauses.lock:
-            _CollectorPauses.count -= 1
-            if not _CollectorPauses.count and _CollectorPauses.was_enabled:
-                gc.enable()
-
-
-class _RecursionHeadroom:
-    """The number of frames that the open `recursion_limit_raised` blocks have added to the recursion limit."""
-
-    lock = threading.Lock()
-    frames = 0
-
-    @classmethod
-    def add(cls, frames: int) -> None:
-        with cls.lock:
-            sys.setrecursionlimit(sys.getrecursionlimit() + frames)
-            cls.frames += frames
 
 
 @contextmanager
@@ -92,14 +178,44 @@ def recursion_limit_raised(frames: int) -> Iterator[None]:
     The interpreter uses several real frames for each frame of the program. Without the extra room, a program that runs
     in eager could raise `RecursionError` while it is recorded. Python has no limit for a single thread.
     """
-    _RecursionHeadroom.add(frames)
-    try:
+    with _opened(_Block(extra_frames=frames)):
         yield
-    finally:
-        _RecursionHeadroom.add(-frames)
 
 
 def recursion_limit() -> int:
     """Return the recursion limit that the program set, without what `recursion_limit_raised` has added."""
-    with _RecursionHeadroom.lock:
-        return sys.getrecursionlimit() - _RecursionHeadroom.frames
+    with _STATE_LOCK:
+        (programs, raised), now = _recursion_limits, sys.getrecursionlimit()
+        return programs if now == raised else now
+
+
+def _is_importing(thread: int) -> bool:
+    frame = sys._current_frames().get(thread)
+    stack = traceback.walk_stack(frame) if frame else ()
+    return any(each.f_code.co_filename.startswith("<frozen importlib") for each, _ in stack)
+
+
+def _before_fork() -> None:
+    """Wait for the imports that other threads have begun inside a block.
+
+    torch imports much of its compiler on first use. A child would find such a module half made and locked for ever.
+    """
+    deadline, thread = time.monotonic() + _MAX_IMPORT_SECONDS, threading.get_ident()
+    others = {block.thread for block in list(_open_blocks)} - {thread}
+    while any(map(_is_importing, others)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _after_fork_in_child() -> None:
+    """Release the locks and close the blocks of the threads that the child does not have, and resume collecting."""
+    for lock in _LOCKS:
+        if lock.acquire(blocking=False):
+            lock.release()
+        else:
+            lock._at_fork_reinit()
+    thread = threading.get_ident()
+    _close_where(lambda block: block.thread != thread or block.pauses_collector)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
-from typing import Any, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -17,6 +17,22 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "jitcore-build")
 
 
-def submit(build: Callable[..., T], *args: Any) -> Future[T]:
-    """Start `build(*args)` on a thread of the pool."""
-    return _pool(os.getpid()).submit(build, *args)
+class Build(Generic[T]):
+    """A call of `build(*args)`, which starts at once on a thread of the pool."""
+
+    def __init__(self, build: Callable[..., T], *args: Any) -> None:
+        self._build = partial(build, *args)
+        self._results: list[T] = []
+        self._start()
+
+    def _start(self) -> None:
+        self._future = _pool(os.getpid()).submit(lambda: self._results.append(self._build()))
+        self._process = os.getpid()
+
+    def result(self) -> T:
+        """Wait for the call and return its result. A forked child starts it again if the parent had not finished it."""
+        if not self._results:
+            if self._process != os.getpid():
+                self._start()
+            self._future.result()
+        return self._results[0]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
+from jitcore._process import new_lock
 from jitcore.errors import KernelWarning
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ class FallbackChain(Generic[T]):
     def __init__(self, alternatives: Iterable[T], owner: Callable[[T], object]) -> None:
         self._alternatives, self._owner = tuple(alternatives), owner
         self._failed: dict[int, object] = {}  # it holds each owner, so that no other object can take its id
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def share_failures(self, other: FallbackChain[T]) -> None:
         """Use `other`'s record of failures, so that an owner dropped from either chain is dropped from both."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
+
+from jitcore._process import new_lock
 
 LIMIT = 64
 T = TypeVar("T")
@@ -18,7 +19,7 @@ class LruCache(Generic[T]):
 
     def __init__(self) -> None:
         self.items: dict[Hashable, T] = {}
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return the item for `key`, calling `make` to create it if there is none."""

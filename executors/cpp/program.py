@@ -5,12 +5,12 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 
+from jitcore._process import cached_property
 from jitcore._torch.memory import empty_strided_cpu
 from jitcore.executors.common import background
 from jitcore.executors.common.index_printer import Parameters, size_evaluator
@@ -67,9 +67,9 @@ def run(*inputs):
 
 
 @lru_cache(maxsize=4096)
-def _start(tools: toolchain.Toolchain, source: str) -> Future[ctypes.CDLL]:
+def _start(tools: toolchain.Toolchain, source: str) -> background.Build[ctypes.CDLL]:
     """Start building a library in the background. Repeated layers have equal sources, and so share a library."""
-    return background.submit(tools.library, source)
+    return background.Build(tools.library, source)
 
 
 def _read_context() -> tuple[int, Allocator]:

@@ -6,11 +6,12 @@ import copy
 import ctypes
 import math
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
 
+from jitcore._process import cached_property
 from jitcore.executors.common.foreign import ResultChecker
 from jitcore.executors.nvfuser.translation import translate
 from jitcore.executors.protocol import Program

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import tempfile
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
-from jitcore._process import collector_paused
+from jitcore._process import collector_paused, new_lock
 from jitcore._torch import cuda
 from jitcore.executors.common import background, disk
 from jitcore.logs import log
 
-_CACHE_SWAP_LOCK = threading.Lock()
+_CACHE_SWAP_LOCK = new_lock()
 
 
 class Recipe(NamedTuple):
@@ -87,10 +85,10 @@ def _target(device: torch.device) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def start(recipe: Recipe, device: torch.device) -> Future[Any]:
+def start(recipe: Recipe, device: torch.device) -> background.Build[Any]:
     """Start compiling a recipe in the background. Repeated layers have equal recipes, and so share a binary."""
     log.debug("building %s", recipe.function.__name__)
-    return background.submit(build, recipe, _target(device))
+    return background.Build(build, recipe, _target(device))
 
 
 def load(recipe: Recipe, device: torch.device) -> Any:

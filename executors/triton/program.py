@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import torch
 
+from jitcore._process import cached_property
 from jitcore.executors.common.index_printer import size_evaluator
 from jitcore.executors.protocol import Convention, Function, Program
 from jitcore.executors.triton import binaries, launching, schedule, standalone, tuning

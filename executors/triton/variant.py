@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
+from jitcore._process import cached_property
 from jitcore._torch import cuda
 from jitcore.executors.common.index_printer import size_evaluator
 from jitcore.executors.protocol import Program

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 
+from jitcore._process import cached_property
 from jitcore.compiler.claims import unmarked
 from jitcore.compiler.fragment import CompiledFragment
 from jitcore.compiler.link import Linker

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import torch
 
-from jitcore._process import collector_paused
+from jitcore._process import cached_property, closes_its_blocks, collector_paused
 from jitcore.compiler.cotangents import CotangentDescriber, Undescribable
 from jitcore.compiler.link import Linker
 from jitcore.compiler.pipeline import Pipeline
@@ -39,6 +38,7 @@ class Backward:
     unverified: Collection[Proxy]  # the values of the forward whose layouts nothing has checked
 
     @cached_property
+    @closes_its_blocks
     def stages(self) -> list[Trace]:
         """All the stages of this backward, ending with the one that runs."""
         with collector_paused():
@@ -136,6 +136,7 @@ class CompiledFragment:
             unverified(self._unpartitioned),
         )
 
+    @closes_its_blocks
     @collector_paused()
     def _derive(self, cotangents: Cotangents) -> Backward | None:
         """Trace and simplify the backward for a new pattern of cotangents. Return None if that is impossible."""

@@ -10,11 +10,11 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import torch
 
+from jitcore._process import cached_property
 from jitcore._torch import symbolic
 from jitcore.ir import sizes
 from jitcore.ir.sizes import Expression, Factor, Formula, Size, Sym, Symbol, Undecided

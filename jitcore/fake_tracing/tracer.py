@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore._process import logger_disabled, without_warnings
+from jitcore._process import without_warnings
 from jitcore._torch import autograd, symbolic
 from jitcore.fake_tracing import gradient_layouts, statistics
 from jitcore.fake_tracing.symbols import Symbols
@@ -90,13 +90,12 @@ class Tracer(_torch.TorchDispatchMode):
         The recording has already shown the program's warnings, and the caller handles a fake kernel that raises.
         """
         with (
-            without_warnings(),
+            without_warnings(symbolic.FAKE_TENSOR_LOGGER),
             _torch.without_saved_tensor_hooks(),
             _torch.without_nan_checks(),
             _torch.without_modes(),
             self.fake_mode,
             self,
-            logger_disabled(symbolic.FAKE_TENSOR_LOGGER),
         ):
             yield
 

@@ -6,16 +6,15 @@ Torch's own Philox ops cannot serve here: they give finished floats, not the bit
 
 from __future__ import annotations
 
-import threading
-
 import torch
 from torch import Tensor
 
 from jitcore import _torch
+from jitcore._process import new_lock
 
 _WORD = 0xFFFFFFFF
 MULTIPLIERS, KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
-_OFFSET_LOCK = threading.Lock()  # keeps two threads from reading the same offset of a generator
+_OFFSET_LOCK = new_lock()  # keeps two threads from reading the same offset of a generator
 
 
 def bits(seed: Tensor | int, counters: Tensor) -> Tensor:

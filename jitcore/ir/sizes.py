@@ -13,11 +13,12 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeGuard, overload
 
 import torch
+
+from jitcore._process import cached_property
 
 Size: TypeAlias = "int | Sym"
 Number: TypeAlias = "int | float | Expression"

@@ -5,11 +5,11 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 
+from jitcore._process import cached_property
 from jitcore.ir import sizes
 from jitcore.ir.sizes import Symbol
 from jitcore.ir.values import Names, Proxy, Storage, Value, leaves, map_leaves, values_in

@@ -15,12 +15,12 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from math import prod
 from typing import Any
 
 import torch
 
+from jitcore._process import cached_property
 from jitcore.ir import layout, prims
 from jitcore.ir.sizes import hint
 from jitcore.ir.trace import Trace

@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jitcore._process import collector_paused
+from jitcore._process import closes_its_blocks, collector_paused
 from jitcore.compiler.compilation import Compilation
 from jitcore.errors import FallbackWarning, KernelWarning, TraceError
 from jitcore.executors.selection import Selection
@@ -157,7 +157,7 @@ class Cache:
         if collectives:
             recorder.builder.around = collectives.rewind().replaying
         try:
-            result = recorder.run(fn, args, kwargs)
+            result = closes_its_blocks(recorder.run)(fn, args, kwargs)
             recording = recorder.finish(result)
         except BaseException as error:
             # As Stopped unwinds the program, cleanup code that was not meant to run yet may raise another exception.
@@ -169,8 +169,7 @@ class Cache:
             recorder.release()
 
         recorded = time.perf_counter()
-        with collector_paused():
-            entry = self._make_entry(recording, failures)
+        entry = self._make_entry(recording, failures)
         if entry.fallback:
             if self.options.strict:
                 raise self._strict_error(entry.fallback)
@@ -185,6 +184,8 @@ class Cache:
         self.last = entry.compilation
         return result
 
+    @closes_its_blocks
+    @collector_paused()
     def _make_entry(self, recording: Recording, failures: list[tuple[Entry, Failure]]) -> Entry:
         """Return the entry for a recording. `failures` are the entries that passed their guards and then failed."""
         trace = recording.trace

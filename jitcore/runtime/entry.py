@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from types import TracebackType
 from typing import Any, NamedTuple
 
 from jitcore import _torch
+from jitcore._process import cached_property
 from jitcore.compiler import Linker, RecoverableError
 from jitcore.compiler.compilation import Compilation
 from jitcore.errors import KernelWarning

@@ -147,6 +147,6 @@ def install():
     CompiledKernel._init_handles = load
     cuda.current_device, cuda.current_stream = lambda: driver.device, lambda index: driver.stream
     cuda.on_device, cuda.empty_strided = driver.on_device, _poisoned
-    background.submit = _at_once
+    background.Build = _at_once
     TritonExecutor.obstacle = lambda self, device, planning: None
     return driver

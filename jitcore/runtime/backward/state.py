@@ -7,7 +7,7 @@ outputs, and a *slot* among its saved values.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from operator import or_
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from jitcore import _torch
+from jitcore._process import cached_property
 from jitcore.compiler.fragment import Backward, CompiledFragment
 from jitcore.ir import wrapping
 from jitcore.ir.values import Proxy, storages_of

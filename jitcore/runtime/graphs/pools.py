@@ -8,12 +8,12 @@ from any graph that was captured after it.
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Hashable, Iterable
 
 import torch
 
+from jitcore._process import new_lock
 from jitcore.ir.values import Storage
 from jitcore.runtime.graphs import recording
 from jitcore.runtime.graphs.captures import Capture
@@ -49,7 +49,7 @@ class Pools:
     """The pools of one compilation. A call's graphs, forward and backward, all use the same one where they can."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.lendable: set[Storage] = set()  # the storages of the results that the graphs lend
         self.latest: Pool | None = None  # the pool of the last replay
         self._pools: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[Pool]] = weakref.WeakKeyDictionary()

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 
-from jitcore._process import collector_paused
+from jitcore._process import closes_its_blocks, collector_paused, new_lock
 from jitcore._torch import cuda
 
 # Graphs whose capture did not end are kept for good, since torch's allocators may go on referring to them.
 _UNFINISHED: list[Any] = []
 # Held while a graph is captured or destroyed. Captures share a side stream and the generator's state, and destroying a
 # graph frees that stream's cuBLAS workspace.
-LOCK = threading.RLock()
+LOCK = new_lock()
 
 
 def new_pool() -> Any:
@@ -52,6 +51,7 @@ def _end(graph: Any, device: torch.device, pool: Any) -> None:
 
 
 # Collecting garbage could destroy another graph, which invalidates a capture.
+@closes_its_blocks
 @collector_paused()
 def record(
     function: Callable[..., Any], arguments: Sequence[Any], device: torch.device, pool: Any
