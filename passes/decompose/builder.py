@@ -21,7 +21,7 @@ from jitcore.ir.layout import Shape
 from jitcore.ir.sizes import Expression, Size, divides, hint, hints
 from jitcore.ir.trace import Kind, Node, Op, Renaming
 from jitcore.ir.values import Names, Proxy, leaves, map_leaves
-from jitcore.kernel.machines import Machine
+from jitcore.kernel.machines import CPU, Machine
 from jitcore.passes.decompose.rules import Rule, require, require_signature
 from jitcore.passes.decompose.split_reductions import plan_split
 
@@ -217,12 +217,14 @@ class PrimBuilder:
     """Collects the primitives that take the place of one ATen node.
 
     `out` is the node's first result, or the tensor that it writes if it is `in_place`. Rules read the result's dtype,
-    shape and device from it.
+    shape and device from it. Where eager's kernels differ by device, a rule follows those of the CPU if `for_cpu`, and
+    otherwise CUDA's. Triton's interpreter stands in for a GPU, so it gets CUDA's although its tensors are on the CPU.
     """
 
     def __init__(self, node: Node, names: Names, machine: Machine, *, in_place: bool) -> None:
         self.node, self.names, self.machine, self.in_place = node, names, machine, in_place
         self.out: Proxy = (node.writes if in_place else node.outputs or node.writes)[0]
+        self.for_cpu = machine == CPU
         self.nodes: list[Node] = []
         self._origin = traits.name(node)
         self._unwritten = set(node.writes)
@@ -245,6 +247,12 @@ class PrimBuilder:
 
     def full(self, value: Any, dtype: torch.dtype, shape: Shape = ()) -> TensorExpr:
         return self.emit("full", shape, rounded(as_element(value, dtype), dtype), dtype, self.out.device)
+
+    def operand(self, x: Any, dtype: torch.dtype) -> Any:
+        """Return a tensor cast to `dtype`, or a number rounded to it. The kernel rounds a number that changes."""
+        if isinstance(x, Expression) and dtype in prims.HALVES:
+            x = self.full(x, torch.float32)
+        return x.to(dtype) if isinstance(x, TensorExpr) else rounded(x, dtype)
 
     def iota(self, shape: Sequence[Size], dim: int) -> TensorExpr:
         """Return each element's coordinate along `dim`, in a shape that broadcasts to `shape`."""

@@ -11,11 +11,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from jitcore.ir import prims
 from jitcore.ir.sizes import Expression, Formula
 from jitcore.ir.values import Proxy
-from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr, rounded
-from jitcore.passes.decompose.pointwise import as_tensor, elementwise
+from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr
+from jitcore.passes.decompose.pointwise import as_tensor, common_dtype, elementwise, keeps_precision
 from jitcore.passes.decompose.rules import require, rule
 
 
@@ -32,7 +34,7 @@ def _reciprocal(number: Any) -> Any:
 
 
 def _divide(a: Any, b: Any) -> TensorExpr:
-    return (a if isinstance(a, TensorExpr) else rounded(a, b.dtype)) / b
+    return (a if isinstance(a, TensorExpr) else b.builder.operand(a, b.dtype)) / b
 
 
 def _is_power_of_two(number: Any) -> bool:
@@ -93,6 +95,8 @@ def _div(builder: PrimBuilder, a: Any, b: Any, *, rounding_mode: str | None = No
     if rounding_mode is None:
         if multiplies:
             return elementwise(operator.mul, floats=True, upcast=False)(builder, a, _reciprocal(b))
+        if (dtype := common_dtype(a, b)) in prims.HALVES and isinstance(a, TensorExpr) and keeps_precision(builder, b):
+            return (a.to(dtype).upcast() / b.to(torch.float32)).to(dtype)
         return elementwise(_divide, floats=True, upcast=False)(builder, a, b)
     if rounding_mode == "trunc":
         return _in_full_precision(builder, a, b, formula=_trunc_by_reciprocal if multiplies else _trunc_divide)

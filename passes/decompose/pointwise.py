@@ -12,7 +12,7 @@ import torch
 from jitcore.ir import prims
 from jitcore.ir.sizes import Expression, hint, hints
 from jitcore.ir.values import leaves, map_leaves
-from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr, rounded
+from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr
 from jitcore.passes.decompose.rules import RULES, Rule, require, require_signature, rule
 
 
@@ -82,12 +82,34 @@ def scaled(x: Any, factor: Any) -> Any:
     return x if factor == 1 else x * factor
 
 
-def _power(base: Any, exponent: Any) -> TensorExpr:
+def _upcast(x: Any) -> Any:
+    """Return a tensor as float32 if it has a half type. A number is returned as it is."""
+    return x.upcast() if isinstance(x, TensorExpr) else x
+
+
+def keeps_precision(builder: PrimBuilder, b: Any) -> bool:
+    """Return whether eager multiplies or divides a half type by the tensor `b` without first rounding `b` to that type.
+
+    The CPU's kernels treat a second operand with one element as they treat a Python number.
+    """
+    return builder.for_cpu and isinstance(b, TensorExpr) and b.proxy.numel == 1
+
+
+def _with_rounded_numbers(builder: PrimBuilder, a: Any, b: Any, *, formula: Callable[..., TensorExpr]) -> TensorExpr:
+    """Apply a formula for floats to two operands, of which eager first rounds a number to the result's dtype."""
+    a, b = (builder.operand(x, builder.out.dtype) if not isinstance(x, TensorExpr) else x for x in (a, b))
+    return elementwise(formula, floats=True)(builder, a, b)
+
+
+@rule("pow")
+def _power(builder: PrimBuilder, base: Any, exponent: Any) -> TensorExpr:
     require(not isinstance(exponent, Expression))  # eager has special formulas for the exponents in `_POWERS`
-    if exponent in _POWERS and (base.dtype.is_floating_point or exponent in (0, 1, 2, 3)):
-        return _POWERS[exponent](base)
-    require((base if isinstance(base, TensorExpr) else exponent).dtype.is_floating_point)
-    return as_tensor(base, exponent).pow(exponent)
+    dtype = builder.out.dtype
+    # For float16 the CPU takes no square root, which would differ from a power at -inf and at -0.
+    takes_root = exponent in (0.5, -0.5) and not (builder.for_cpu and dtype is torch.float16)
+    if exponent in (0, 1, 2, 3) or (dtype.is_floating_point and (takes_root or exponent in (-1, -2))):
+        return elementwise(_POWERS[exponent])(builder, base)
+    return _with_rounded_numbers(builder, base, exponent, formula=_primitive("pow", 2))
 
 
 _POWERS: dict[Any, Callable[[TensorExpr], TensorExpr]] = {
@@ -118,8 +140,15 @@ def _log_add_exp(a: TensorExpr, b: TensorExpr) -> TensorExpr:
     return (a.abs().eq(math.inf) & a.eq(b)).where(a, a.maximum(b) + (-(a - b).abs()).exp().log1p())
 
 
-def _logit(x: TensorExpr, eps: float | None = None) -> TensorExpr:
-    x = x if eps is None or eps < 0 else (x < eps).where(eps, (x > 1 - eps).where(1 - eps, x))
+@rule("logit")
+def _logit(builder: PrimBuilder, x: TensorExpr, eps: float | None = None) -> TensorExpr:
+    x = x.to(builder.out.dtype).upcast()
+    if eps is not None and eps >= 0:
+        # The CPU rounds both bounds to a half type, in which the upper one is 1 for a small `eps`.
+        dtype = builder.out.dtype if builder.for_cpu else x.dtype
+        low = builder.operand(eps, dtype)
+        high = builder.operand(1 - low, dtype)
+        x = (x < low).where(low, (x > high).where(high, x))
     return (x / (1 - x)).log()
 
 
@@ -148,7 +177,6 @@ define_elementwise(
 )
 define_elementwise(
     {
-        "pow": _power,
         "addcmul": lambda x, a, b, *, value=1: x + scaled(a, value) * b,
         "fmax": lambda a, b: is_nan(a).where(b, is_nan(b).where(a, a.maximum(b))),
         "fmin": lambda a, b: is_nan(a).where(b, is_nan(b).where(a, a.minimum(b))),
@@ -162,13 +190,12 @@ define_elementwise(
         "lerp": _lerp,
         "deg2rad": lambda x: x * (math.pi / 180),
         "rad2deg": lambda x: x * (180 / math.pi),
-        "xlogy": lambda x, y: _times_log(x, y, lambda t: t.log()),
-        "special_xlog1py": lambda x, y: _times_log(x, y, lambda t: t.log1p()),
         "logaddexp": _log_add_exp,
-        "logit": _logit,
     },
     floats=True,
 )
+rule("xlogy", formula=lambda x, y: _times_log(x, y, lambda t: t.log()))(_with_rounded_numbers)
+rule("special_xlog1py", formula=lambda x, y: _times_log(x, y, lambda t: t.log1p()))(_with_rounded_numbers)
 
 # The primitive that each arithmetic op means on booleans.
 _ON_BOOLEANS = {"add": "bitwise_or", "mul": "bitwise_and", "maximum": "bitwise_or", "minimum": "bitwise_and"}
@@ -178,13 +205,16 @@ def _binary(builder: PrimBuilder, a: Any, b: Any, alpha: Any = 1, *, primitive: 
     """Decompose an op that applies `primitive` to `a` and `b * alpha`, either of which may be a number."""
     dtype = common_dtype(a, b)
     require(builder.in_place or dtype is builder.out.dtype)
-    a, b = (x.to(dtype) if isinstance(x, TensorExpr) else x for x in (a, b))
+    if primitive == "mul" and dtype in prims.HALVES and isinstance(a, TensorExpr) and keeps_precision(builder, b):
+        return (a.to(dtype).upcast() * b.to(torch.float32)).to(dtype)
+    # To add or subtract, the CPU rounds numbers to a half type. CUDA keeps them in float32, as both do to multiply.
+    rounds = builder.for_cpu and primitive in ("add", "sub")
+    a, b, alpha = (builder.operand(x, dtype) if rounds or isinstance(x, TensorExpr) else x for x in (a, b, alpha))
     if dtype is torch.bool:
         require(alpha == 1 and primitive != "sub")
         primitive = _ON_BOOLEANS.get(primitive, primitive)
     elif alpha != 1:
-        a, b = (x.upcast() if isinstance(x, TensorExpr) else x for x in (a, b))
-        b = b * alpha
+        a, b = _upcast(a), _upcast(b) * _upcast(alpha)
     return builder.pointwise(primitive, a, b)
 
 
@@ -192,7 +222,7 @@ def _comparison(builder: PrimBuilder, a: TensorExpr, b: Any, *, primitive: str) 
     dtype = common_dtype(a, b)
     dtype = torch.uint8 if dtype is torch.bool else dtype
     require(isinstance(b, TensorExpr) or type(hint(b)) in (bool, int, float))
-    return builder.pointwise(primitive, a.to(dtype), b.to(dtype) if isinstance(b, TensorExpr) else rounded(b, dtype))
+    return builder.pointwise(primitive, a.to(dtype), builder.operand(b, dtype))
 
 
 for _name in ("add", "sub", "mul", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor"):

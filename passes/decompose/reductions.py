@@ -120,7 +120,9 @@ def _variance(
     dims = x.dims(dim)
     degrees_of_freedom = x.count(dims) - (1 if correction is None else correction)
     require(degrees_of_freedom > 0)  # otherwise eager warns
-    mean, _, squares = moments(x.upcast(), dims)
+    # The CPU takes the variance of float32 values in float64, where the mean is exact enough and no square overflows.
+    x = x.to(torch.float64) if builder.for_cpu and x.dtype is torch.float32 else x.upcast()
+    mean, _, squares = moments(x, dims)
     variance = squares / degrees_of_freedom
     spread = variance.sqrt() if root else variance
     return (spread, mean) if with_mean else spread
