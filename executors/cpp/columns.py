@@ -15,6 +15,11 @@ from jitcore.kernel.scalars import Scalar
 _ENOUGH_TASKS = 32  # for any number of threads
 
 
+def _sums_doubles(reduction: Scalar) -> bool:
+    """Return whether a reduction adds float64 values, other than ones that were only cast from a narrower type."""
+    return loops.is_float_sum(reduction) and reduction.dtype.itemsize == 8 and reduction.operands[0].op != "cast"
+
+
 class Columns(loops.Loops):
     """The loops of an elementwise subkernel, or of one that reduces across memory or over very short rows.
 
@@ -66,7 +71,7 @@ class Columns(loops.Loops):
         short = type(self.r.size) is int and self.r.size <= loops.SUM_BLOCK // 16
         totals = {s: self._array(TYPES[s.dtype] if short else loops.total_type(s)) for s in reductions}
         # A long float32 sum has a float64 total. A float64 sum has no wider type, so it uses Kahan's compensation.
-        compensated = [s for s in reductions if not short and loops.is_float_sum(s) and s.dtype.itemsize == 8]
+        compensated = [s for s in reductions if not short and _sums_doubles(s)]
         errors = {reduction: self._array("double") for reduction in compensated}
         with self._lanes():
             for reduction, array in (*totals.items(), *errors.items()):

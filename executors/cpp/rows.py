@@ -58,6 +58,7 @@ class Rows(loops.Loops):
             chunks = self._chunks(self.length, loops.SUM_BLOCK) if blocked else 1
             self.max_steps = self.length if chunks == 1 else loops.SUM_BLOCK
             if chunks != 1:
+                self.writer.line("#pragma GCC unroll 1")  # GCC does not vectorise the copies of a reduction
                 stack.enter_context(self.writer.loop("block", 0, chunks))
                 self._bounds("r", "block", self.length, loops.SUM_BLOCK)
             else:

@@ -25,7 +25,7 @@ def _normalise(
     x: TensorExpr, dims: list[int], eps: float, *, whole_rows: bool = True
 ) -> tuple[TensorExpr, TensorExpr, TensorExpr, TensorExpr]:
     """Return `x` normalised over `dims`, with its mean, its `rstd` and its sum of squared deviations."""
-    mean, centred, squares = moments(x.upcast(), dims, whole_rows=whole_rows)
+    mean, centred, squares = moments(x, dims, whole_rows=whole_rows)
     rstd = (squares / x.count(dims) + eps).rsqrt()
     return centred * rstd, mean, rstd, squares
 

@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 
+from jitcore.ir.sizes import below
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr
 from jitcore.passes.decompose.rules import RULES, require, rule
+
+_LONG_SUM = 129  # elements; a shorter sum has few additions in each SIMD lane, and so a small error
 
 
 def _to_accumulator(builder: PrimBuilder, x: TensorExpr) -> TensorExpr:
@@ -87,15 +90,23 @@ def moments(x: TensorExpr, dims: list[int], *, whole_rows: bool = False) -> tupl
 
     The deviations are squared, rather than the values, so that a large mean costs no accuracy.
     """
+    # A long float32 sum on the CPU can leave the mean off by more than the values differ, which eager's never is.
+    widens = x.builder.for_cpu and x.dtype is torch.float32 and not below(x.count(dims), _LONG_SUM)
+
+    def mean_of(values: TensorExpr, over: list[int]) -> TensorExpr:
+        total = (values.to(torch.float64) if widens else values).reduce_once("sum", over)
+        return (total / values.count(over)).to(values.dtype)
+
+    x = x.upcast()
     parts, inner, outer = x.split_reduction(dims, whole_rows)
     size = parts.count(inner)
-    mean = parts.reduce_once("sum", inner) / size
+    mean = mean_of(parts, inner)
     deviation = parts - mean
     squares = (deviation * deviation).reduce_once("sum", inner)
     if not outer:
         return mean, deviation, squares
     # Each part has its own mean and sum of squares, so the data is read once. Chan's formula combines the parts.
-    overall = mean.reduce_once("sum", outer) / parts.count(outer)
+    overall = mean_of(mean, outer)
     between = mean - overall
     squares = squares.reduce_once("sum", outer) + (between * between).reduce_once("sum", outer) * size
     overall, squares = (value.reshape(x.reduced_shape(dims)) for value in (overall, squares))
@@ -121,7 +132,7 @@ def _variance(
     degrees_of_freedom = x.count(dims) - (1 if correction is None else correction)
     require(degrees_of_freedom > 0)  # otherwise eager warns
     # The CPU takes the variance of float32 values in float64, where the mean is exact enough and no square overflows.
-    x = x.to(torch.float64) if builder.for_cpu and x.dtype is torch.float32 else x.upcast()
+    x = x.to(torch.float64) if builder.for_cpu and x.dtype is torch.float32 else x
     mean, _, squares = moments(x, dims)
     variance = squares / degrees_of_freedom
     spread = variance.sqrt() if root else variance
