@@ -13,7 +13,7 @@ import torch
 from jitcore import _torch
 from jitcore._process import without_warnings
 from jitcore._torch import autograd, symbolic
-from jitcore.fake_tracing import gradient_layouts, statistics
+from jitcore.fake_tracing import eager_paths, gradient_layouts, statistics
 from jitcore.fake_tracing.symbols import Symbols
 from jitcore.ir import codegen, layout, prims, traits, wrapping
 from jitcore.ir.layout import Shape
@@ -179,6 +179,9 @@ class Tracer(_torch.TorchDispatchMode):
         if composite := _torch.composite_kernel(func):
             with self:
                 return composite(*args, **kwargs or {})
+        if self.in_backward and eager_paths.masks_a_gradient(func, args):
+            with self:
+                return aten.where.self(*args, args[1].new_zeros(()))
         with self._keeping_symbols():
             return self._trace(func, args, kwargs or {})
 
@@ -205,8 +208,8 @@ class Tracer(_torch.TorchDispatchMode):
 
     def _check_traceable(self, func: Any, args: Any, proxied: Any) -> None:
         """Raise if a node for this call would not behave as eager does."""
-        if not self.in_backward and gradient_layouts.needs_eager_autograd(func, args, proxied):
-            raise Unlowerable(f"{func} would give its gradient other strides", layout_known=True)
+        if not self.in_backward and (reason := eager_paths.reason_to_stay_opaque(func, args, proxied)):
+            raise Unlowerable(reason, layout_known=True)
         if self.has_dtensors and library_op(func).random:
             raise Unlowerable("DTensor keeps the state of its generator in Python")
         # Torch 2.10 assumes that a symbolic index is in range. Comparing it here adds the guard.
@@ -227,7 +230,7 @@ class Tracer(_torch.TorchDispatchMode):
         now, before = [*map(self.geometry, written)], [(*proxy.layout, proxy.offset) for proxy in writes]
         if map_leaves(hint, now) != map_leaves(hint, before):
             raise Unlowerable(f"{func} resizes an argument")
-        validates = not self.in_backward and traits.has(func, Trait.CHECKS_VALUES)
+        validates = not self.in_backward and traits.checks_values(func, *proxied)
         op = library_op(func, traits.has(func, Trait.CUSTOM) or validates or (result is None and not writes))
         if self.in_backward and not writes:
             self.corrections = self._gradient_corrections(func, proxied, result)

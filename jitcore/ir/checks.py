@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -71,6 +72,13 @@ def check_raises(kind: type, message: str, fn: Callable[..., Any], /, *args: Any
     raise CheckFailed(f"an op no longer raises this {kind.__name__}")
 
 
+def refuse_overflow(limit: float, *numbers: float) -> None:
+    """Raise eager's error if one of the numbers is finite and larger in magnitude than the limit of a dtype."""
+    for number in numbers:
+        if limit < abs(number) < math.inf:
+            raise RuntimeError(f"value cannot be converted to the tensor's type without overflow: {number}")
+
+
 def conform(tensor: Tensor, dtype: torch.dtype, shape: Shape, strides: Shape, origin: str = "an op") -> Tensor:
     """Return `tensor` with exactly these strides, or raise `CheckFailed` if its dtype or shape is not the expected one.
 
@@ -111,6 +119,7 @@ CHECK, ASSUME, CHECK_LAYOUT, CHECK_WRAPPING, CHECK_RAISES = CHECKS = tuple(
     Op(f"prims.{fn.__name__}", fn, Kind.OPAQUE, ordered=True) for fn in TESTS
 )
 CHECK_NUMBER = Op(CHECK.name, check, Kind.NUMBER, ordered=True)
+REFUSE_OVERFLOW = Op("prims.refuse_overflow", refuse_overflow, Kind.OPAQUE, ordered=True)
 NAME = Op("prims.name", name, Kind.OPAQUE)
 UNWRAP, WAIT = (Op(f"prims.{fn.__name__}", fn, Kind.OPAQUE) for fn in (wrapping.unwrap, wrapping.wait))
 CONFORM = Op("prims.conform", conform, Kind.LIBRARY)

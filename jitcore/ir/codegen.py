@@ -27,6 +27,7 @@ _PRIMS = (
     checks.CONFORM,
     checks.REBIND,
     checks.NAME,
+    checks.REFUSE_OVERFLOW,
     checks.UNWRAP,
     checks.WAIT,
 )

@@ -46,6 +46,7 @@ class Trait(enum.Flag):
 
     # The errors that it raises.
     CHECKS_VALUES = enum.auto()  # it raises on some values, so it has to run even if its result is unused
+    DIVIDES = enum.auto()  # on integers, its CPU kernel raises if the divisor is zero
     REJECTS_FLOATS_ON_CPU = enum.auto()  # its CPU kernel raises on some floating-point values
     REJECTS_FLOATS = enum.auto()  # it raises on some floating-point values on every device
 
@@ -90,7 +91,11 @@ _BY_NAME = {
         "repeat_interleave *segment_reduce* embedding_renorm_ _embedding_bag*backward *ctc_loss* _cudnn_rnn* "
         "_cudnn_init_dropout_state _fused_moving_avg_obs_fq_helper* *fake_quantize*"
     ),
-    Trait.CHECKS_VALUES: "*linalg_* nll_loss* binary_cross_entropy* masked_scatter*",
+    Trait.CHECKS_VALUES: (
+        "*linalg_* cholesky* lu_unpack nll_loss* multi*margin_loss* binary_cross_entropy* masked_scatter* hist* "
+        "_histogramdd* searchsorted *segment_reduce* *fake_quantize*"
+    ),
+    Trait.DIVIDES: "div div_ floor_divide floor_divide_ remainder remainder_ fmod fmod_",
     Trait.REJECTS_FLOATS_ON_CPU: (
         "multinomial bernoulli* normal* log_normal* poisson binary_cross_entropy* *_assert_* hist* *quantile"
     ),
@@ -230,6 +235,21 @@ def draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return has(op, Trait.DRAWS) and named_arguments(op, args, kwargs).get("dropout_p") != 0
 
 
+def _reads_on_host(op: Any, args: Any) -> bool:
+    """Return whether a call of a dispatcher op is given a tensor where it needs a number."""
+    position = _READ_ON_HOST.get(name(op))
+    return position is not None and any(type(arg) is Proxy for arg in args[position : position + 1])
+
+
+def checks_values(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether a call of a dispatcher op on proxies raises for some values that its arguments may take."""
+    if has(op, Trait.DIVIDES) and (name(op) not in ("div", "div_") or kwargs.get("rounding_mode")):
+        tensors = [arg for arg in args if isinstance(arg, Proxy)]
+        on_integers = all(t.device.type == "cpu" and not t.dtype.is_floating_point for t in tensors)
+        return on_integers and not isinstance(args[1], (int, float))
+    return has(op, Trait.CHECKS_VALUES) or _reads_on_host(op, args)  # the number that it reads may overflow
+
+
 @cache
 def _written_parameters(op: Any) -> tuple[tuple[int, str], ...]:
     undeclared = ("running_mean", "running_var") if name(op) in _UNDECLARED_WRITERS else ()
@@ -249,11 +269,7 @@ def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[An
 
 def synchronises(node: Node) -> bool:
     """Return whether the CUDA kernel of a lowered node may wait for the device. It errs towards yes."""
-    if has(node, Trait.SYNCHRONISES):
-        return True
-    if (position := _READ_ON_HOST.get(name(node))) and any(
-        type(a) is Proxy for a in node.args[position : position + 1]
-    ):
+    if has(node, Trait.SYNCHRONISES) or _reads_on_host(node, node.args):
         return True
     if not has(node, Trait.TAKES_INDICES):
         return False

@@ -24,6 +24,7 @@ from jitcore.lowering.copying import copy_source
 from jitcore.lowering.fragments import Fragment, lower_fragment
 from jitcore.lowering.numbers import Numbers, without_numbers
 from jitcore.lowering.opaque import layout_follows_from_arguments, must_stay_opaque, with_checked_body
+from jitcore.lowering.overflow import overflow_checks
 from jitcore.lowering.replay import Replay, Specialized
 
 log = logging.getLogger(__name__)
@@ -162,7 +163,8 @@ class _Attempt:
                 if isinstance(part, Node):
                     parts.append(self._finish_opaque(checked.get(part, part), epoch))
                 else:
-                    parts.append(self._finish_fragment(part, epoch))
+                    fragment = self._finish_fragment(part, epoch)
+                    parts += [*overflow_checks(fragment.forward), fragment] if self.symbols else [fragment]
         self.symbols.guards.clear()  # a backward that is derived later has to check only the guards that it adds
         parts += self._returned_numbers()
         return Lowered(replace(self.trace, nodes=[checked.get(node, node) for node in self.trace.nodes]), parts)

@@ -16,6 +16,7 @@ import torch
 
 from jitcore import _torch
 from jitcore._torch import autograd, symbolic
+from jitcore.fake_tracing import eager_paths
 from jitcore.fake_tracing.tracer import StrideCorrections, Tracer, Unlowerable, aten, library_op, symbolic_strides
 from jitcore.frontend.lookasides.torch.autograd_function import FunctionCall
 from jitcore.ir import layout, modes, traits, wrapping
@@ -170,6 +171,8 @@ class Replay:
             if isinstance(fn, FunctionCall):
                 body = fn.forward
                 return fn.apply_to_fakes(lambda *_: self._lower_body(body), args, self._note_backward)
+            if traits.name(fn) == "one_hot":
+                return eager_paths.one_hot(*args, **kwargs)
             if self.tracer.symbols:
                 fn = KEEPING_SYMBOLS.get(fn, fn)
             return fn(*args, **kwargs)

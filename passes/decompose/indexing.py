@@ -116,6 +116,14 @@ def _gather(
     return _take(builder, x if tuple(shape) == x.shape else x.view(shape, x.proxy.strides), index, dim)
 
 
+@rule("scatter", table=LOOKUP_RULES)
+def _scatter(builder: PrimBuilder, x: TensorExpr, dim: int, index: TensorExpr, value: Any) -> TensorExpr:
+    """Decompose the scatter of a number to one place in each row, which is what `one_hot` becomes."""
+    require(x.ndim and not isinstance(value, TensorExpr) and index.shape == tuple(x.reduced_shape(x.dims(dim))))
+    checked = builder.emit("in_range", index.to(torch.int64).proxy, 0, x.shape[dim])
+    return checked.eq(builder.iota(x.shape, dim % x.ndim)).where(value, x)
+
+
 def _targets(x: TensorExpr, target: TensorExpr, ignored: int) -> tuple[TensorExpr, TensorExpr]:
     """Return the target classes of a negative log likelihood loss as a column, and which of them are not ignored."""
     require(x.ndim == 2)

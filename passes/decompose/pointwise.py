@@ -255,6 +255,18 @@ def _where(builder: PrimBuilder, test: TensorExpr, a: Any, b: Any) -> TensorExpr
     return test.to(torch.bool).where(a, b)
 
 
+@rule("masked_fill")
+def _masked_fill(builder: PrimBuilder, x: TensorExpr, mask: TensorExpr, value: Any) -> TensorExpr:
+    # Eager reads a tensor `value` on the host, and raises if it overflows the dtype of `x`.
+    require(not isinstance(value, TensorExpr) or _holds(x.dtype, value.dtype))
+    return _where(builder, mask, value, x)
+
+
+def _holds(dtype: torch.dtype, other: torch.dtype) -> bool:
+    """Return whether no value of the dtype `other` overflows `dtype`."""
+    return other is dtype or (dtype is not torch.float16 and torch.promote_types(dtype, other) is dtype)
+
+
 @rule("tril", lower=True)
 @rule("triu", lower=False)
 def _triangle(builder: PrimBuilder, x: TensorExpr, diagonal: int = 0, *, lower: bool) -> TensorExpr:
@@ -281,6 +293,5 @@ RULES.update(
         "isposinf": _float_predicate(lambda x: x.eq(math.inf)),
         "isneginf": _float_predicate(lambda x: x.eq(-math.inf)),
         "signbit": _float_predicate(lambda x: x.signbit()),
-        "masked_fill": lambda builder, x, mask, value: _where(builder, mask, value, x),
     }
 )

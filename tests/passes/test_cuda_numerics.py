@@ -9,7 +9,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import jitcore
-from jitcore.fake_tracing import gradient_layouts
+from jitcore.fake_tracing import gradient_layouts, zeros
 from jitcore.ir.values import Proxy
 from jitcore.passes.decompose import division
 
@@ -137,7 +137,7 @@ def test_a_float32_norm_keeps_float32_statistics_of_bfloat16_input(name):
 
 def test_cudnns_backward_is_never_tried_on_a_made_up_workspace(monkeypatch):
     tried = []
-    monkeypatch.setattr(gradient_layouts, "_run_on_zeros", lambda op, arguments: tried.append(op))
+    monkeypatch.setattr(zeros, "_run", lambda op, arguments: tried.append(op) or zeros.Outcome())
     cpu, aten = torch.device("cpu"), torch.ops.aten
     x = Proxy("x", torch.float16, cpu, (2, 4, 3, 3), (36, 1, 12, 4))
     vector, reserve = Proxy("vector", torch.float32, cpu, (4,), (1,)), Proxy("reserve", torch.uint8, cpu, (0,), (1,))
