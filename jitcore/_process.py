@@ -189,6 +189,19 @@ def recursion_limit() -> int:
         return programs if now == raised else now
 
 
+@contextmanager
+def watching_calls(on_call: Callable[[Any], None]) -> Iterator[None]:
+    """Pass `on_call` the frame of each Python call that this thread makes in the block, unless it is being profiled."""
+    if sys.getprofile() is not None:
+        yield
+        return
+    try:
+        sys.setprofile(lambda frame, event, _: event == "call" and on_call(frame))
+        yield
+    finally:
+        sys.setprofile(None)
+
+
 def _is_importing(thread: int) -> bool:
     frame = sys._current_frames().get(thread)
     stack = traceback.walk_stack(frame) if frame else ()

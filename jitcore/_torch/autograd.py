@@ -19,6 +19,7 @@ keeps_graph = C._autograd._get_current_graph_task_keep_graph  # the `retain_grap
 current_autograd_node = C._current_autograd_node  # the graph node that the engine is running, or None
 next_sequence_number = C._autograd._get_sequence_nr  # the number that this thread's next graph node will get
 bump_versions = C._increment_version
+_register_hook = torch.Tensor.register_hook  # a program may replace it with a wrapper that calls this one
 set_versions = C._autograd._unsafe_set_version_counter
 
 # The attributes in which `save_for_backward`, `mark_dirty` and `mark_non_differentiable` leave their arguments on an
@@ -84,7 +85,7 @@ def register_hook(tensor: torch.Tensor, hook: Any) -> Any:
     leave such a view.
     """
     _ = tensor.grad_fn
-    return torch.Tensor.register_hook(tensor, hook)
+    return _register_hook(tensor, hook)
 
 
 def hook_table(tensor: Any) -> dict[int, Any]:

@@ -49,9 +49,14 @@ def is_dtensor_internal_op() -> bool:
     return frame is not None
 
 
+def _is_torchs(fn: Any) -> bool:
+    """Return whether `fn` is a Python function of torch, and not a wrapper that has copied the names of one."""
+    return type(fn) is FunctionType and str(fn.__globals__.get("__name__")).startswith("torch.")
+
+
 def _is_named(fn: Any, names: str, *modules: str) -> bool:
     """Return whether `fn` is a Python function of one of `modules`, with one of the space-separated `names`."""
-    return type(fn) is FunctionType and fn.__module__ in modules and fn.__qualname__ in names.split()
+    return _is_torchs(fn) and fn.__module__ in modules and fn.__qualname__ in names.split()
 
 
 def _is_from_distributed(obj: Any) -> bool:
@@ -86,7 +91,7 @@ def is_group_query(fn: Any) -> bool:
 def is_group_or_mesh_method(fn: Any) -> bool:
     """Return whether `fn` is `size` or `rank` of a process group, or any method of `DeviceMesh`."""
     if type(fn) is FunctionType:
-        return fn.__qualname__.startswith("DeviceMesh.") and _is_from_distributed(fn)
+        return _is_torchs(fn) and fn.__qualname__.startswith("DeviceMesh.") and _is_from_distributed(fn)
     return type(fn) is BuiltinFunctionType and fn.__name__ in ("size", "rank") and _is_from_distributed(fn)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache, partial
 from types import (
     ClassMethodDescriptorType,
@@ -110,3 +111,11 @@ def operator_name(fn: Any) -> str:
 def custom_op_body(name: str) -> Any:
     """Return the Python function that `torch.library.custom_op` registered under this name, or None."""
     return getattr(OPDEFS.get(name), "_init_fn", None)
+
+
+def python_kernels(name: str) -> list[str]:
+    """Return the dispatch keys for which `torch.library` has registered Python kernels of an op, in any overload."""
+    pattern = re.compile(rf"{re.escape(name.replace('::', '/'))}(?:\.\w+)?/(\w*)")
+    return [
+        found[1] or "CompositeImplicitAutograd" for found in map(pattern.fullmatch, [*torch.library._impls]) if found
+    ]

@@ -55,13 +55,12 @@ class Builder:
         self.touched_attention = False  # whether the trace depends on the settings of the attention backends
         # The runtime may set this. It gets each torch call's arguments, and returns a context for the call to run in.
         self.around: Callable[[Any], AbstractContextManager[Any]] = nullcontext
-        # Lookasides set the next six.
+        # Lookasides set the next five.
         self.escaped: dict[int, Any] = {}  # by id, the run-time numbers that outlive the latest Function's forward
         self.checkpointed = False  # whether the program is inside a checkpointed function
         self.cast_lifetime = 0  # how many times the program has cleared autocast's cache of cast weights
         self.has_hooks = False  # whether the program has registered a hook for the backward
         self.backwards: set[Any] = set()  # the backward of each autograd.Function that was applied
-        self.read_autocast = False  # whether the autocast settings at the start of the call are guarded
         self._node_count = 0  # unlike `nodes`, this includes the bodies of Functions
         self._progress = Progress("recording")
         self._ops: dict[tuple[int, Kind], Op] = {}

@@ -195,6 +195,8 @@ class Recorder(Interpreter):
         """Stop if the call has left a change in place that its trace relies on not being there."""
         if self.flags.open_ranges:
             self.stop("it leaves a profiler's range open")
+        if any(read(*args) != before for (read, *args), before in self.flags.autocast_settings.items()):
+            self.stop("it leaves a setting of autocast changed")
         for (fn, _), definition in self.flags.definitions.items():
             if not definition.is_current():  # lowering is about to call the function again
                 self.stop(f"it patches or restores something that {kinds.describe(fn)} reads, after calling it")

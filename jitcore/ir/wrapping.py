@@ -23,7 +23,8 @@ _WITHOUT_STATE = (type, types.ModuleType, types.FunctionType, enum.Enum, Tensor)
 
 def is_wrapper(tensor: Any) -> bool:
     """Return whether the class of `tensor` implements the protocol of wrapper subclasses."""
-    return hasattr(type(tensor), "__tensor_flatten__") and hasattr(type(tensor), "__tensor_unflatten__")
+    cls = type(tensor)
+    return issubclass(cls, torch.Tensor) and hasattr(cls, "__tensor_flatten__") and hasattr(cls, "__tensor_unflatten__")
 
 
 def freeze(obj: Any, depth: int = 0) -> Any:

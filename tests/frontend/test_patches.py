@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 import jitcore
 from jitcore import _torch
+from jitcore.frontend import Recorder
 from jitcore.frontend.guards import prologue
 from jitcore.frontend.guards.definitions import Definition
 
@@ -128,7 +129,12 @@ def test_no_function_of_torch_seems_patched_when_it_is_not():
     members = (member for home in (F, torch.functional, torch.Tensor) for member in vars(home).values())
     functions = [fn for fn in members if type(fn) is types.FunctionType and _torch.is_operator(fn)]
     assert len(functions) > 100
-    assert [fn for fn in functions if Definition(fn, torch.Tensor).is_patched] == []
+    sources = Recorder().sources
+    for fn in functions:
+        assert not (definition := Definition(fn, torch.Tensor)).is_patched, fn
+        definition.guard(sources)
+    guards, _ = sources.script.finish([], "None")
+    assert guards() is None
 
 
 @pytest.mark.parametrize(("owner", "name"), [(torch, "exp"), (torch.Tensor, "sum"), (torch.Tensor, "amax")])

@@ -207,7 +207,8 @@ class Definition:
             home = owner.get("__name__", "defaults") if type(owner) is dict else owner.__name__
             source = sources.by_id.get(id(namespace))
             mapping = source.variable if source else script.global_name(namespace, f"{home}_names")
-            test = f"{name!r} in {{}}" if value is MISSING else f"{{}}[{name!r}] is not {script.global_name(value)}"
+            expected = "None" if value is None else script.global_name(value)
+            test = f"{name!r} in {{}}" if value is MISSING else f"{{}}[{name!r}] is not {expected}"
             sources.guard(
                 test.format(mapping), f"{home}.{name} is not patched", fact=DictTest(mapping, test.format(DICT))
             )

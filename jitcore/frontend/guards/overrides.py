@@ -62,11 +62,12 @@ class _SettingSearch:
     finds nothing new. So it may find settings that the code never reads.
     """
 
-    def __init__(self, cls: type) -> None:
+    def __init__(self, cls: type, methods: tuple[str, ...]) -> None:
         self.bases = [base for base in cls.__mro__ if _package(base) not in ("torch", "builtins")]
         self.reached: dict[int, Any] = {id(base): base for base in self.bases}  # the objects to search, by id
-        self.mentioned: dict[Any, None] = dict.fromkeys(_OVERRIDES)  # the names and strings in the code
+        self.mentioned: dict[Any, None] = dict.fromkeys(methods)  # the names and strings in the code
         self.assigned: set[Any] = set()  # the names that the code assigns to, which are state and not settings
+        self.methods = methods
         self.settings: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
 
     def _visit_function(self, fn: FunctionType) -> None:
@@ -102,7 +103,7 @@ class _SettingSearch:
         return any(type(name) is str and name.partition(".")[0] == "torch" for name in names)
 
     def run(self) -> list[tuple[Any, Any, Any]]:
-        """Return the owner, the name and the value of each setting."""
+        """Return the owner, the name and the value of each setting, and of each method that the search began with."""
         size = None
         while size != (size := (len(self.reached), len(self.mentioned))):
             for owner in list(self.reached.values()):
@@ -111,7 +112,8 @@ class _SettingSearch:
                     may_be_read = name in self.mentioned if type(name) is str else callable(value)
                     if may_be_read:
                         self._visit(owner, name, value)
-        return [
+        methods = [(base, name, vars(base).get(name)) for base in self.bases for name in self.methods]
+        return methods + [
             (owner, name, value)
             for owner, name, value in self.settings.values()
             if name not in self.assigned and self.mentioned.keys().isdisjoint(_MUTATING_METHODS.get(type(value), ()))
@@ -128,9 +130,9 @@ def _snapshot(value: Any) -> Any:
     return type(value)(map(_snapshot, value)) if type(value) in _MUTATING_METHODS else value
 
 
-def guard_settings(sources: SourceTracker, cls: type) -> None:
-    """Guard the value of each setting that the overrides of the tensor subclass `cls` may read."""
+def guard_settings(sources: SourceTracker, cls: type, methods: tuple[str, ...] = _OVERRIDES) -> None:
+    """Guard some methods of the tensor subclass `cls`, by default its overrides, and the settings that they read."""
     script = sources.script
-    for owner, name, value in _SettingSearch(cls).run():
+    for owner, name, value in _SettingSearch(cls, methods).run():
         expression = f"{script.constant(_read)}({script.global_name(owner, 'settings')}, {script.constant(name)})"
         sources.guard_value(expression, _snapshot(value), f"{name}, which {cls.__name__} reads,")

@@ -32,6 +32,8 @@ class CallFlags:
     switched_streams: bool = False  # it has switched the current stream or device
     copied_without_blocking: bool = False  # it has started a non-blocking copy between the host and a GPU
     used_attention_order: bool = False  # it has read or set the priority order of the attention backends
+    # The settings of autocast at its start, once they are guarded, each by a function and the arguments that read it.
+    autocast_settings: dict[tuple[Any, ...], Any] = field(default_factory=dict)
     # The guarded definition of each Python function of torch that it has called, by the function and a class of tensor.
     definitions: dict[tuple[Any, type], Definition] = field(default_factory=dict)
     # Each profiler's range that it has yet to close: what opened the range, and its object in the trace if it has one.

@@ -31,6 +31,8 @@ from jitcore.ir.trace import Kind, Mode, Node, Op, Trace, free_values
 from jitcore.ir.values import Proxy, Value, leaves, map_leaves, values_in
 
 _MATERIALIZE = "materialize_grads"
+# The attributes of a Function that change how torch calls its backward, and that a shim does not have.
+_OPTIONS = ("boxed_grads_call", "clear_saved_tensors_on_access")
 _APPLY = getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"])
 
 
@@ -190,6 +192,8 @@ def _apply(rec: FunctionContext, fn: Any, cls: Any, /, *args: Any, **kwargs: Any
         return rec.fall_back(
             f"it applies {cls.__name__}, with keywords or defined around its variables", fn, cls, *args, **kwargs
         )
+    if option := next((name for name in _OPTIONS if rec.truth(rec.call(getattr, cls, name, False))), None):
+        return rec.fall_back(f"it applies {cls.__name__}, which sets {option}", fn, cls, *args, **kwargs)
     if has_setup:  # torch's `apply` fills in the defaults, so that `setup_context` sees every input
         bound = rec.call(inspect.signature, forward).bind(*args, **kwargs)
         bound.apply_defaults()

@@ -13,7 +13,7 @@ from jitcore.frontend.lookasides.registry import lookaside
 
 
 @lookaside(torch.utils.checkpoint.checkpoint)
-def _checkpoint(rec: PythonContext, fn: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _checkpoint(rec: PythonContext, fn: Any, /, function: Any, *args: Any, **kwargs: Any) -> Any:
     """Run the real `checkpoint`, and mark the nodes of `function` as checkpointed.
 
     The reentrant variant is an `autograd.Function`, and is interpreted like any other.

@@ -17,6 +17,7 @@ from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import family, lookaside, methods
+from jitcore.frontend.lookasides.torch import patches
 from jitcore.frontend.lookasides.torch.tensors import call_opaque
 from jitcore.ir import streams
 from jitcore.ir.trace import Kind, Node
@@ -42,8 +43,11 @@ def _is_on_cuda(rec: PythonContext, stream: Any) -> bool:
 
 @lookaside(torch.cuda.get_device_properties, torch.cuda.get_device_capability, torch.cuda.is_bf16_supported)
 @lookaside(torch.cuda.current_device, torch.cuda.init, _torch.initialise_cuda)
-def _query_machine(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _query_machine(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Return an answer that is the same in every call that starts on the same device, and so needs no guard."""
+    # Programs imitate another GPU by patching what these two ask.
+    if fn.__name__ in ("get_device_capability", "is_bf16_supported") and patches.is_patched(rec, fn):
+        return rec.enter(fn, *args, **kwargs)
     if not data.specialize(rec, (args, kwargs)):
         return rec.fall_back(f"it passes an object to {kinds.describe(fn)}", fn, *args, **kwargs)
     if not kinds.is_atom(result := fn(*args, **kwargs)):

@@ -9,9 +9,12 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+import torch
+
 from jitcore._torch import distributed
 from jitcore.frontend import kinds
 from jitcore.frontend.builder import needs_value
+from jitcore.frontend.guards import overrides
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import family
@@ -108,7 +111,8 @@ def _use_placement(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) ->
     return fn(*args, **kwargs)
 
 
-@family(lambda fn: kinds.is_a(fn, type) and hasattr(fn, "__tensor_flatten__"))
+@family(lambda fn: kinds.is_a(fn, type) and issubclass(fn, torch.Tensor) and hasattr(fn, "__tensor_flatten__"))
 def _make_wrapper(rec: TensorContext, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Record the construction of a wrapper subclass of Tensor, such as DTensor, as one op."""
+    overrides.guard_settings(rec.sources, cls, ("__new__", "__init__"))
     return tensors.call(rec, cls, *args, **kwargs)

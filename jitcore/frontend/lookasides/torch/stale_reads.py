@@ -6,10 +6,14 @@ backward that the trace runs, would therefore miss a write that it sees in eager
 
 from __future__ import annotations
 
+import sys
 import types
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from jitcore._process import watching_calls
+from jitcore._torch import operators
 from jitcore.frontend import kinds
 from jitcore.frontend.effects import set_slot
 from jitcore.frontend.guards.sources import GuardSource
@@ -91,3 +95,24 @@ def may_read_writes(rec: PythonContext, function: Any) -> bool:
         if any(id(owner) in objects or rec.builder.known(owner) for owner in owners):  # named, or handed to an op
             return True
     return any(id(variable) in objects for variable in effects.context)
+
+
+@contextmanager
+def watching_kernels(rec: PythonContext, operator: str) -> Iterator[None]:
+    """Stop the recording if a Python kernel that a custom op runs in the block may read what the call has written.
+
+    The dispatcher does not give out the kernels that `Library.impl` has registered, so they are found as they run.
+    """
+    kernels: dict[types.CodeType, types.FunctionType] = {}
+
+    def note(frame: types.FrameType) -> None:
+        code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
+        if code not in kernels and package not in (*_LIBRARIES, "jitcore") and package not in sys.stdlib_module_names:
+            cells = tuple(types.CellType(frame.f_locals.get(name)) for name in code.co_freevars)
+            kernels[code] = types.FunctionType(code, frame.f_globals, closure=cells)
+
+    has_written = rec.effects.log or rec.effects.context
+    with watching_calls(note) if has_written and operators.python_kernels(operator) else nullcontext():
+        yield
+    if any(may_read_writes(rec, kernel) for kernel in kernels.values()):
+        rec.stop(f"the custom op {operator} may read Python state that the call has written")

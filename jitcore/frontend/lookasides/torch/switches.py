@@ -6,6 +6,7 @@ from typing import Any
 
 from jitcore import _torch
 from jitcore._torch import settings
+from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import lookaside
 from jitcore.ir import traits
@@ -27,6 +28,7 @@ def _attention_setting(rec: TensorContext, fn: Any, /, *args: Any) -> Any:
     rec.builder.touched_attention = True
     if fn is settings.attention_order or fn is settings.set_attention_order:
         rec.flags.used_attention_order = True
+    data.specialize(rec, args)
     return fn(*args)
 
 

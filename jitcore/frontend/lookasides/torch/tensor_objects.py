@@ -29,7 +29,9 @@ def _deep_copy(tensor: torch.Tensor, shared: types.SimpleNamespace) -> torch.Ten
 @lookaside(torch.Tensor.__deepcopy__, torch.nn.Parameter.__deepcopy__)
 def _copy_deeply(rec: TensorContext, fn: Any, tensor: Any, memo: Any, /) -> Any:
     if (
-        rec.effects.outlives(memo)
+        type(memo) is not dict
+        or id(tensor) in memo
+        or rec.effects.outlives(memo)
         or rec.truth(rec.call(vars, tensor))
         or (tensor.is_leaf and rec.call(getattr, tensor, "grad") is not None)
     ):

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import enum
 import types
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from jitcore import _torch
-from jitcore._torch import callables
+from jitcore._torch import callables, operators
 from jitcore._torch.settings import attention_order
 from jitcore.frontend import kinds
 from jitcore.frontend.builder import ArgumentSnapshot, needs_value
@@ -21,7 +22,7 @@ from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import family, lookaside
 from jitcore.frontend.lookasides.torch import patches, stale_reads, switches, transfers
-from jitcore.frontend.lookasides.torch.writes import silent_writes
+from jitcore.frontend.lookasides.torch.writes import first_tensor, silent_writes
 from jitcore.interpreter import MISSING
 from jitcore.ir import rnn, traits
 from jitcore.ir.trace import Kind, Node, Op
@@ -49,6 +50,7 @@ _UNRECORDABLE = _names(
 )
 # These change the tensor object or its place in the autograd graph, so they are opaque nodes.
 _GRAPH_EDITS = _names("requires_grad_ detach_ retain_grad register_hook setattr set_")
+_SEQUENCE_METHODS = ("__iter__", "__getitem__", "__len__")
 
 
 def _is_plain_argument(leaf: Any) -> bool:
@@ -81,18 +83,19 @@ def _guard_offsets(rec: TensorContext, tensor: Any) -> None:
 @lookaside(torch.Tensor)
 def call(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run and record a call of a torch function, a tensor method, or a Python operator on tensors."""
-    name = getattr(fn, "__name__", "")
+    name = _builtin_name(fn)
     if reason := _fallback_reason(rec, fn, name):
         return rec.fall_back(reason, fn, *args, **kwargs)
     if name in ("size", "stride"):  # the answer is a constant, so a dimension given as a tensor has to be one too
         args = (*args[:1], *(data.as_index(rec, dim) for dim in args[1:]))
-        kwargs = {key: data.as_index(rec, dim) for key, dim in kwargs.items()}
+        kwargs = {key: data.as_index(rec, given) if key == "dim" else given for key, given in kwargs.items()}
     arguments = data.unpack(rec, (args, kwargs))
-    if objects := [leaf for leaf in leaves(arguments) if not _is_plain_argument(leaf)]:
+    objects = [leaf for leaf in leaves(arguments) if not _is_plain_argument(leaf)]
+    if objects := objects or [*_overriding(rec, (*args, *kwargs.values()))]:
         if type(fn) is types.FunctionType:
             return rec.enter(fn, *args, **kwargs)
-        return rec.fall_back(f"it passes {kinds.describe(objects[0])} to {name}", fn, *args, **kwargs)
-    if patches.is_patched(rec, fn, next(filter(kinds.is_tensor, leaves(arguments)), None)):
+        return rec.fall_back(f"it passes {kinds.describe(objects[0])} to {name or fn}", fn, *args, **kwargs)
+    if patches.is_patched(rec, fn, first_tensor(*arguments)):
         return rec.enter(fn, *args, **kwargs)
     _guard_arguments(rec, fn, arguments)
     if name in _SIZE_QUERIES and rec.dynamic.observer:
@@ -102,13 +105,39 @@ def call(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _reads_metadata(name, len(args) + len(kwargs)):
         _make_constant(rec, arguments, keeps_numbers=name == "result_type")
         return fn(*args, **kwargs)
+    if traits.has(fn, Trait.CUSTOM) and not _torch.custom_op_body(operator := _torch.operator_name(fn)):
+        with stale_reads.watching_kernels(rec, operator):
+            return _record_op(rec, fn, name, arguments, args, kwargs)
     return _record_op(rec, fn, name, arguments, args, kwargs)
+
+
+def _builtin_name(fn: Any) -> str:
+    """Return the name under which this module's tables list `fn`, or "" for a custom op, whose name means nothing."""
+    if not _torch.operator_name(fn):
+        return getattr(fn, "__name__", "")
+    name = traits.name(fn)
+    # An overload that reads metadata is recorded like any other op.
+    return name if not name or name in _GRAPH_EDITS else fn.__name__
+
+
+def _overriding(rec: PythonContext, arguments: Iterable[Any]) -> Iterator[Any]:
+    """Yield the numbers, strings and containers among the arguments whose classes change how torch reads them."""
+    for argument in arguments:
+        if type(argument) in kinds.ATOMS or kinds.is_tensor(argument) or kinds.is_a(argument, type):
+            continue
+        is_sequence = kinds.is_a(argument, (tuple, list))
+        hooks = ("__torch_function__", *(_SEQUENCE_METHODS if is_sequence else ()))
+        found = (rec.class_attribute(type(argument), hook) for hook in hooks)
+        if any(method is not MISSING and type(method) not in kinds.C_DESCRIPTORS for method in found):
+            yield argument
+        elif is_sequence:
+            yield from _overriding(rec, kinds.contents(argument))
 
 
 def _fallback_reason(rec: PythonContext, fn: Any, name: str) -> str | None:
     """Return why `fn` cannot be recorded here whatever its arguments are, or None if it can."""
     if name in _UNRECORDABLE or traits.has(fn, Trait.EXTERNAL_EFFECT):
-        return f"it calls {name}, which a trace cannot replay"
+        return f"it calls {name or fn}, which a trace cannot replay"
     qualified = _torch.operator_name(fn)
     if (body := _torch.custom_op_body(qualified)) and stale_reads.may_read_writes(rec, body):
         return f"the custom op {qualified} may read Python state that the call has written"
@@ -121,8 +150,8 @@ def _guard_arguments(rec: TensorContext, fn: Any, arguments: Any) -> None:
         # The trace holds an instance of a subclass of a number or of str as a constant.
         if kinds.is_a(leaf, kinds.SCALARS) and not kinds.is_atom(leaf):
             data.specialize(rec, leaf)
-    if traits.has(fn, Trait.ADDRESSES_STORAGE):
-        _guard_offsets(rec, next(filter(kinds.is_tensor, leaves(arguments))))
+    if traits.has(fn, Trait.ADDRESSES_STORAGE) and (tensor := first_tensor(*arguments)) is not None:
+        _guard_offsets(rec, tensor)
 
 
 def _reads_metadata(name: str, argument_count: int) -> bool:
@@ -148,7 +177,7 @@ def _record_op(rec: TensorContext, fn: Any, name: str, arguments: Any, args: Any
     if transfers.pins_argument(fn) and tensors:  # it returns its argument if that is pinned, which no guard covers
         call_opaque(rec, torch.Tensor.is_pinned, tensors[0])
     edits_graph = name in _GRAPH_EDITS
-    is_opaque = _is_cudnn_rnn(fn, tensors) or transfers.pins(fn, kwargs) or edits_graph
+    is_opaque = _is_cudnn_rnn(fn, tensors) or transfers.pins(fn, kwargs) or edits_graph or _is_composed_in_python(fn)
     op = rec.builder.op(fn, Kind.OPAQUE if is_opaque else Kind.SOURCE)
     if rec.dry:
         _stop_if_irreversible(rec, fn, name, arguments, tensors)
@@ -157,12 +186,19 @@ def _record_op(rec: TensorContext, fn: Any, name: str, arguments: Any, args: Any
         result = _record(rec, op, arguments, args, kwargs, silent_writes(fn, *arguments))
     except Exception as error:
         if any(type(t) is _torch.FakeTensor or t.is_meta for t in tensors) and _needs_values(error):
-            rec.stop(f"{name} needs the values of a meta or fake tensor")
+            rec.stop(f"{name or fn} needs the values of a meta or fake tensor")
         raise
     transfers.keep_in_order(rec, op)
-    if edits_graph and rec.sources.get(args[0]):
+    if edits_graph and rec.sources.get(first_tensor(*arguments)):
         mark_irreversible(rec)
     return result
+
+
+def _is_composed_in_python(fn: Any) -> bool:
+    """Return whether `fn` is a custom op with a kernel in Python that lowering would run once, without any guards."""
+    if not traits.has(fn, Trait.CUSTOM) or _torch.custom_op_body(name := _torch.operator_name(fn)):
+        return False
+    return any(key.startswith(("CompositeImplicit", "Autograd", "Autocast")) for key in operators.python_kernels(name))
 
 
 def _is_cudnn_rnn(fn: Any, tensors: list[Any]) -> bool:
@@ -178,7 +214,7 @@ def _stop_if_irreversible(rec: PythonContext, fn: Any, name: str, arguments: Any
     args, kwargs = arguments
     if _is_cudnn_rnn(fn, tensors) and rnn.has_dropout(args, kwargs):
         rec.stop("planning cannot undo the draws of a cuDNN RNN's dropout; plan it in eval mode or on meta tensors")
-    if name in _GRAPH_EDITS and rec.sources.get(args[0]):
+    if name in _GRAPH_EDITS and rec.sources.get(first_tensor(args, kwargs)):
         rec.stop(f"planning cannot undo {name} on an argument")
 
 

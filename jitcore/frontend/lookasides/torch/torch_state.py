@@ -15,7 +15,6 @@ from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import family, lookaside, methods
 from jitcore.frontend.lookasides.torch import cuda_state
 from jitcore.ir import modes
-from jitcore.ir.values import leaves
 
 _ENUM_METHODS = ("__eq__", "__ne__", "__hash__", "__int__", "__index__", "name")
 _OVERRIDE_TESTS = (
@@ -31,6 +30,8 @@ _OVERRIDE_TESTS = (
 @lookaside(_torch.InferenceGuard, *(getattr(_torch.InferenceGuard, name) for name in ("__enter__", "__exit__")))
 def _use_mode(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Read or set grad mode, inference mode or autocast. Every node carries its mode, so this leaves no node."""
+    for argument in filter(kinds.is_atom, (*args, *kwargs.values())):
+        rec.builder.specialize(argument)
     result = fn(*args, **kwargs)
     # The state guard covers anomaly mode only for a call that starts with grad mode on.
     if torch.is_grad_enabled() and not rec.ambient.grad and rec.sources.read_call(torch.is_anomaly_enabled):
@@ -54,21 +55,23 @@ def _inference_mode(rec: TensorContext, fn: Any, manager: Any, /, *args: Any) ->
     torch.is_autocast_cache_enabled,
     torch.set_autocast_cache_enabled,
 )
-def _autocast_setting(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _autocast_setting(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Read or set one of autocast's settings, which the state guard covers only while autocast is on."""
-    if not rec.builder.read_autocast:  # guard them all at once, before the call can have changed any
-        rec.builder.read_autocast = True
-        rec.sources.read_call(torch.is_autocast_cache_enabled)
-        for device in modes.AUTOCAST_DEVICES:
-            rec.sources.read_call(torch.get_autocast_dtype, device)
+    if not (settings_read := rec.flags.autocast_settings):  # guard them all at once, before the call changes any
+        queries = [(torch.is_autocast_cache_enabled,), *((torch.get_autocast_dtype, d) for d in modes.AUTOCAST_DEVICES)]
+        settings_read.update((query, rec.sources.read_call(*query)) for query in queries)
+    data.specialize(rec, (args, kwargs))
     return fn(*args, **kwargs)
 
 
 @lookaside(torch.clear_autocast_cache)
-def _clear_casts(rec: PythonContext, fn: Any, /) -> None:
+def _clear_casts(rec: TensorContext, fn: Any, /) -> None:
     """Clear autocast's cache, and note that later nodes cannot share the casts of earlier ones."""
     rec.builder.cast_lifetime += 1
-    fn()
+    if rec.ambient.casts is None:
+        fn()
+    else:  # the cache also holds the caller's casts
+        rec.effects.perform(fn)
 
 
 @family(settings.is_getter, broad=True)
@@ -102,7 +105,7 @@ def _is_enum_method(fn: Any) -> bool:
 @family(_is_enum_method, broad=True)
 def _enum_method(rec: PythonContext, fn: Any, /, *args: Any) -> Any:
     """Run a method of an enum that is defined in C++, such as an attention backend."""
-    if not kinds.is_foreign_enum(args[0]) or not data.specialize(rec, args):
+    if not args or not kinds.is_foreign_enum(args[0]) or not data.specialize(rec, args):
         return rec.fall_back(f"it calls {kinds.describe(fn)}, which a trace cannot replay", fn, *args)
     return fn(*args)
 
@@ -110,8 +113,11 @@ def _enum_method(rec: PythonContext, fn: Any, /, *args: Any) -> Any:
 @lookaside(*_OVERRIDE_TESTS)
 def _has_override(rec: PythonContext, fn: Any, /, *args: Any) -> bool:
     """Return whether any argument overrides torch functions, and guard each one's `__torch_function__`."""
-    for leaf in leaves(data.unpack(rec, args)):
-        rec.class_attribute(type(leaf), "__torch_function__")
+    objects = args
+    if fn is _OVERRIDE_TESTS[0] and len(args) == 1:  # this one takes an iterable
+        args = (objects := rec.call(list, args[0]),)
+    for each in objects:
+        rec.class_attribute(type(each), "__torch_function__")
     return fn(*args)
 
 

@@ -17,11 +17,19 @@ from jitcore.ir.traits import Trait
 from jitcore.ir.values import leaves
 
 
+def first_tensor(args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return the tensor that a call acts on, wherever its keyword stands, or None if it is given no tensor."""
+    return next(
+        filter(kinds.is_tensor, leaves((args[:1], kwargs.get("input"), kwargs.get("self"), args, kwargs))), None
+    )
+
+
 def silent_writes(fn: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """Return the tensors that a call of `fn` may write without bumping their version. It errs towards too many."""
     tensors = [leaf for leaf in leaves((args, kwargs)) if kinds.is_tensor(leaf)]
     if traits.has(fn, Trait.UPDATES_STATISTICS) and _may_be_training(args, kwargs):
-        return [t for t in tensors[1:] if not t.requires_grad]
+        normalised = first_tensor(args, kwargs)
+        return [t for t in tensors if t is not normalised and not t.requires_grad]
     if operator := _torch.operator_name(fn):
         return _declared_writes(operator, args, kwargs)
     declared = _declared_writes(f"aten::{fn.__name__}", args, kwargs) if type(fn) is types.BuiltinFunctionType else []
@@ -42,7 +50,8 @@ def _declared_writes(operator: str, args: Any, kwargs: dict[str, Any]) -> list[A
     """
     found: list[Any] = []
     for position, name, is_list in _mutable_arguments(operator):
-        given = kwargs.get(name) if position is None or position >= len(args) else args[position]
+        keyword = "input" if name == "self" and "input" in kwargs else name  # as the Python bindings call it
+        given = kwargs.get(keyword) if position is None or position >= len(args) else args[position]
         if is_list == isinstance(given, (list, tuple)):
             found += filter(kinds.is_tensor, leaves(given))
     return found
@@ -63,9 +72,11 @@ def _mutable_arguments(operator: str) -> list[tuple[int | None, str, bool]]:
 
 def _conventional_writes(fn: Any, args: Any, kwargs: dict[str, Any], tensors: list[Any]) -> list[Any]:
     """Return the tensors that a call writes by torch's conventions, such as `add_`, `inplace=True` and `out=`."""
-    if traits.has(fn, Trait.RENORMALISES):
-        return tensors if kwargs.get("max_norm") or any(type(arg) is float for arg in args[3:4]) else []
-    may_be_inplace_flag = type(fn) is types.FunctionType and any(arg is True for arg in args)
-    if traits.has(fn, Trait.IN_PLACE) or kwargs.get("inplace") or may_be_inplace_flag:
-        return tensors[:1]
-    return list(leaves(kwargs.get("out", ())))
+    named = kwargs
+    if type(fn) is types.FunctionType:
+        named = dict(zip(fn.__code__.co_varnames[: fn.__code__.co_argcount], args)) | kwargs
+    if traits.has(fn, Trait.RENORMALISES) and not traits.has(fn, Trait.IN_PLACE):
+        return tensors if named.get("max_norm") is not None else []
+    if traits.has(fn, Trait.IN_PLACE) or named.get("inplace"):
+        return [first_tensor(args, kwargs)]
+    return [*filter(kinds.is_tensor, leaves(named.get("out")))]
