@@ -4,12 +4,14 @@ VENV := .venv
 RUN ?= $(VENV)/bin/python
 READY := $(if $(filter $(VENV)/%,$(RUN)),$(VENV)/ready)
 WORKERS ?= 2
+COUNT ?= 20000
+FIRST_SEED ?= 0
 PARALLEL = $$($(RUN) -c 'import xdist; print("-n $(WORKERS) --dist worksteal")' 2>/dev/null)
 export PYTHONPATH := $(CURDIR)
 export OMP_NUM_THREADS ?= 1
 
 .PHONY: demo test lint bench test-random test-histories test-ops test-matrix test-nvfuser test-install bench-latency
-.PHONY: test-long test-gpu test-old-triton
+.PHONY: test-long test-gpu test-old-triton test-widened
 
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -60,6 +62,9 @@ test-random: $(READY)
 
 test-histories: $(READY)
 	$(RUN) tests/support/random_histories.py 10000
+
+test-widened: $(READY)
+	$(RUN) tests/support/random_widened.py $(COUNT) $(FIRST_SEED)
 
 test-ops: $(READY)
 	JITCORE_ALL_OPS=1 $(RUN) -m pytest -q -n 2 tests/end_to_end/test_operators.py
