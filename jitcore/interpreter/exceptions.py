@@ -54,7 +54,7 @@ def matches(error: BaseException, expected: Any) -> bool:
     classes = expected if isinstance(expected, tuple) else (expected,)
     if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in classes):
         raise TypeError("catching classes that do not inherit from BaseException is not allowed")
-    return any(cls in type(error).__mro__ for cls in classes)
+    return any(type.__subclasscheck__(cls, type(error)) for cls in classes)
 
 
 def split_group(error: BaseException | None, expected: Any) -> tuple[Any, Any]:
@@ -64,7 +64,7 @@ def split_group(error: BaseException | None, expected: Any) -> tuple[Any, Any]:
     if matches(ExceptionGroup("", [Exception()]), expected) and not matches(Exception(), expected):
         raise TypeError("catching ExceptionGroups with except* is not allowed. Use except instead.")
     if matches(error, expected):
-        return error if isinstance(error, BaseExceptionGroup) else BaseExceptionGroup("", [error]), None
+        return error if isinstance(error, BaseExceptionGroup) else BaseExceptionGroup("", (error,)), None
     return error.split(expected) if isinstance(error, BaseExceptionGroup) else (None, error)
 
 

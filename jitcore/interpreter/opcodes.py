@@ -6,12 +6,11 @@ run the program's code goes through `vm.call`, so that a subclass of the interpr
 
 from __future__ import annotations
 
-import builtins
 import itertools
 import operator
 import sys
+import types
 from collections.abc import Callable
-from types import CellType
 from typing import Any
 
 from jitcore.interpreter import exceptions, patterns
@@ -108,7 +107,7 @@ COMMON |= {
     "PUSH_NULL": pushing(0, lambda vm, instr: MISSING),
     "LOAD_CONST": pushing(0, lambda vm, instr: instr.value),
     "LOAD_ASSERTION_ERROR": pushing(0, lambda vm, instr: AssertionError),
-    "LOAD_BUILD_CLASS": pushing(0, lambda vm, instr: builtins.__build_class__),
+    "LOAD_BUILD_CLASS": lambda vm, frame, instr: frame.stack.append(_builtin(vm, frame, "__build_class__")),
     "RETURN_GENERATOR": pushing(0, lambda vm, instr: None),
     "COPY": lambda vm, frame, instr: frame.stack.append(frame.stack[-instr.arg]),
     "RETURN_VALUE": lambda vm, frame, instr: Exit(frame.stack.pop(), True),
@@ -206,7 +205,7 @@ def _delete_fast(vm: Hooks, frame: Frame, instr: Instruction) -> None:
 @opcode("MAKE_CELL")
 def _make_cell(vm: Hooks, frame: Frame, instr: Instruction) -> None:
     value = frame.slots[instr.arg]
-    frame.slots[instr.arg] = CellType() if value is MISSING else CellType(value)
+    frame.slots[instr.arg] = types.CellType() if value is MISSING else types.CellType(value)
 
 
 @opcode("COPY_FREE_VARS")
@@ -233,6 +232,13 @@ def _delete_cell(vm: Hooks, frame: Frame, instr: Instruction) -> None:
 
 def _undefined(name: str) -> NameError:
     return NameError(f"name {name!r} is not defined", name=name)
+
+
+def _builtin(vm: Hooks, frame: Frame, name: str) -> Any:
+    """Return the builtin that a statement calls, which the program may have replaced."""
+    if (value := vm.read_variable(frame.builtins, name)) is MISSING:
+        raise _undefined(name)
+    return value
 
 
 def load_global(vm: Hooks, frame: Frame, instr: Instruction) -> None:
@@ -297,7 +303,7 @@ def _setup_annotations(vm: Hooks, frame: Frame, instr: Instruction) -> None:
 @opcode("IMPORT_NAME")
 def _import_name(vm: Hooks, frame: Frame, instr: Instruction) -> None:
     level, wanted = frame.pop_many(2)
-    frame.stack.append(vm.call(builtins.__import__, instr.value, frame.globals, None, wanted, level))
+    frame.stack.append(vm.call(_builtin(vm, frame, "__import__"), instr.value, frame.globals, None, wanted, level))
 
 
 @opcode("IMPORT_FROM")
@@ -422,9 +428,9 @@ def send(vm: Hooks, frame: Frame, instr: Instruction) -> bool:
 
 def _instance(vm: Hooks, error: Any, role: str) -> Any:
     """Return the exception for an operand of `raise`, which may be a class. `role` names the operand in errors."""
-    if isinstance(error, type) and issubclass(error, BaseException):
+    if issubclass(type(error), type) and issubclass(error, BaseException):
         error = vm.call(error)
-    if not isinstance(error, BaseException):
+    if not issubclass(type(error), BaseException):
         raise TypeError(f"{role} must derive from BaseException")
     return error
 
@@ -438,7 +444,8 @@ def _raise(vm: Hooks, frame: Frame, instr: Instruction) -> Reraise:
     error, *cause = frame.pop_many(instr.arg)
     error = _instance(vm, error, "exceptions")
     if cause:
-        raise error from None if cause[0] is None else _instance(vm, cause[0], "exception causes")
+        cause[0] = None if cause[0] is None else _instance(vm, cause[0], "exception causes")
+        vm.call(types.GetSetDescriptorType.__set__, vars(BaseException)["__cause__"], error, cause[0])
     raise error
 
 

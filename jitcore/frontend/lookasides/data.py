@@ -7,6 +7,8 @@ without running Python code or tensor ops, and whose contents have been guarded.
 from __future__ import annotations
 
 import enum
+import gc
+import operator
 import types
 import weakref
 from collections import OrderedDict
@@ -14,6 +16,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
 from torch.torch_version import TorchVersion
 
 from jitcore.frontend import kinds
@@ -28,13 +31,56 @@ VIEWS = tuple(type(view) for d in ({0: 0}, OrderedDict({0: 0})) for view in (d.k
 _OPAQUE_CLASSES = (type, types.ModuleType, types.CodeType, enum.Enum, *kinds.TYPE_FORMS)
 _COMPARING = ("__eq__", "__hash__")
 _READING = ("__iter__", "__getitem__", "__len__")
+_CONVERTING = ("__int__", "__float__", "__complex__", "__round__", "__bytes__", "__str__", "__repr__", "__format__")
+PYBIND_METHOD = type(vars(SDPBackend)["__hash__"])
+_C_METHODS = frozenset((*kinds.C_DESCRIPTORS, PYBIND_METHOD))
+# The default of a lookaside's optional parameter. Unlike `MISSING`, it is never passed as an argument.
+OMITTED: Any = object()
 _SLICE_FIELDS = ("start", "stop", "step")
 _MAX_DEPTH = 50
 
 
-def _overrides(rec: PythonContext, cls: type, names: tuple[str, ...]) -> bool:
-    """Return whether `cls` defines any of the named methods in Python."""
-    return any(type(rec.class_attribute(cls, name)) is types.FunctionType for name in names)
+def is_hook(found: Any) -> bool:
+    """Return whether a special method that was found on a class may run the program's code."""
+    return found is not MISSING and found is not None and type(found) not in _C_METHODS
+
+
+def overrides(rec: PythonContext, cls: type, *names: str) -> bool:
+    """Return whether any of the named methods of `cls` may run the program's code."""
+    return not kinds.is_builtin_type(cls) and any(is_hook(rec.class_attribute(cls, name)) for name in names)
+
+
+def is_subtype(rec: PythonContext, cls: type, base: type) -> bool:
+    """Return whether `base` is in the MRO of `cls`, without asking a metaclass, and guard that MRO."""
+    rec.sources.class_attribute(cls, "", after=object)  # a search of no class guards the MRO alone
+    return type.__subclasscheck__(base, cls)
+
+
+def call_special(rec: PythonContext, method: Any, obj: Any, /, *args: Any) -> Any:
+    """Record a call of a special method that was found on the class of `obj`."""
+    if type(method) is types.FunctionType or type(method) is types.WrapperDescriptorType:
+        return rec.call(method, obj, *args)
+    return rec.call(rec.bind_descriptor(method, obj, type(obj)), *args)
+
+
+def _referent(view: Any) -> Any:
+    return gc.get_referents(view)[0]
+
+
+def mapping_behind(rec: PythonContext, view: Any) -> Any:
+    """Return and guard the mapping that a dict view or a mapping proxy shows."""
+    return rec.sources.read_call(_referent, view) if rec.sources.get(view) else _referent(view)
+
+
+def plain_value(rec: PythonContext, value: Any) -> Any:
+    """Return and guard the number or str in an instance of a subclass of one. Return any other object as it is."""
+    if type(value) in kinds.ATOMS or not kinds.is_a(value, kinds.SCALARS):
+        return value
+    base = next(base for base in kinds.SCALARS if kinds.is_a(value, base))
+    read: Any = base.__getnewargs__
+    may_differ = not kinds.is_atom(value) and not kinds.is_singleton(value) and rec.sources.get(value)
+    parts = rec.sources.read_call(read, value) if may_differ else read(value)
+    return complex(*parts) if base is complex else parts[0]
 
 
 def _hashes_purely(rec: PythonContext, value: Any) -> bool:
@@ -42,7 +88,7 @@ def _hashes_purely(rec: PythonContext, value: Any) -> bool:
 
     The equality of such an object is assumed to follow from its fields.
     """
-    if not _overrides(rec, type(value), ("__hash__",)):
+    if not overrides(rec, type(value), "__hash__"):
         return False
     effects, nodes = len(rec.effects.log), len(rec.builder.nodes)
     rec.call(hash, value)
@@ -89,14 +135,18 @@ def _guarded_parts(rec: PythonContext, value: Any, by_identity: bool) -> Iterabl
         return [rec.call(value)]
     if cls in VIEWS:  # the prologue cannot reach the dict behind a view that is older than the call
         return None if rec.sources.get(value) else value
-    if kinds.container_base(value) and not _overrides(rec, cls, (*_COMPARING, *_READING)):
+    if cls is types.MappingProxyType and type(_referent(value)) is not dict:
+        return None
+    if cls is types.MappingProxyType and not rec.sources.get(value):
+        return [_referent(value)]
+    if kinds.container_base(value) and not overrides(rec, cls, *_COMPARING, *_READING):
         rec.sources.guard_contents(value)
         held = kinds.contents(value)
         return [*held, *held.values()] if type(held) is dict else held
-    if (base := kinds.builtin_base(cls)) in kinds.SCALARS:  # an instance of a subclass of a number or of str
-        if rec.sources.get(value):
-            rec.sources.read_call(base.__getnewargs__, value)
-        return () if cls is TorchVersion or not _overrides(rec, cls, _COMPARING) else None
+    if kinds.builtin_base(cls) in kinds.SCALARS:  # an instance of a subclass of a number or of str
+        plain_value(rec, value)
+        hooks = _COMPARING if by_identity else (*_COMPARING, *_CONVERTING)
+        return () if cls is TorchVersion or not overrides(rec, cls, *hooks) else None
     return _guarded_key_parts(rec, value) if by_identity else None
 
 
@@ -107,7 +157,7 @@ def _guarded_key_parts(rec: PythonContext, value: Any) -> Iterable[Any] | None:
         for name in ("__func__", "__self__"):
             rec.sources.attribute(value, name)
         return ()
-    if kinds.builtin_base(cls) is object and _overrides(rec, cls, ("__eq__",)) and _hashes_purely(rec, value):
+    if kinds.builtin_base(cls) is object and overrides(rec, cls, "__eq__") and _hashes_purely(rec, value):
         slots = (d for owner in cls.__mro__ for d in vars(owner).values() if type(d) is types.MemberDescriptorType)
         return [rec.call(getattr, value, "__dict__", None), *(rec.sources.slot(value, slot) for slot in slots)]
     return () if kinds.is_tensor(value) or rec.class_attribute(cls, "__eq__") is object.__eq__ else None
@@ -148,13 +198,38 @@ def guard_lookup(rec: PythonContext, container: Any, value: Any) -> Any:
 
 
 def as_index(rec: PythonContext, value: Any) -> Any:
-    """Return a subscript or a count for a builtin sequence as a constant, after recording any `__index__` calls."""
-    if type(value) is slice:
-        return slice(*(as_index(rec, rec.sources.attribute(value, name)) for name in _SLICE_FIELDS))
-    if not kinds.is_atom(value) and (convert := rec.special(value, "__index__")) is not MISSING:
-        value = rec.call(convert)
+    """Return a position or a count as a constant, after recording its `__index__` if it has one."""
+    if not kinds.is_atom(value) and rec.class_attribute(type(value), "__index__") is not MISSING:
+        value = rec.call(operator.index, value)
     rec.builder.specialize(value)
     return value
+
+
+def as_subscript(rec: PythonContext, value: Any) -> Any:
+    """Return an index or a slice for a builtin sequence as a constant, after recording any `__index__` calls."""
+    if type(value) is not slice:
+        return as_index(rec, value)
+    fields = dict(zip(_SLICE_FIELDS, _slice_fields(rec, value)))
+    for name in ("step", "start", "stop"):  # CPython's order
+        fields[name] = as_index(rec, fields[name])
+        slice(None, None, fields[name] if name == "step" else None).indices(0)  # each raises for an invalid field
+        slice(fields[name]).indices(0)
+    return slice(*fields.values())
+
+
+def query(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function without side effects, and make the prologue repeat the call and guard its result.
+
+    Fall back if the prologue cannot reach the arguments, or if the call raises and the program might go on.
+    """
+    if not rec.sources.reachable((*args, *kwargs.values())):
+        return rec.fall_back(f"it passes a new object to {kinds.describe(fn)}", fn, *args, **kwargs)
+    try:
+        return rec.sources.read_call(fn, *args, **kwargs)
+    except Exception:
+        if rec.may_catch():
+            rec.stop(f"it may catch an error of {kinds.describe(fn)}, which no guard covers")
+        raise
 
 
 def call_pure(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:

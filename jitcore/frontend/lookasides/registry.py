@@ -1,15 +1,18 @@
 """The table that maps a callable to its lookaside.
 
 `find` prefers a user's substitute, then a lookaside that was registered for that very callable, then a family, and
-last a broad family.
+last a broad family. A handler is entered only with arguments that the real callable accepts.
 """
 
 from __future__ import annotations
 
+import functools
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any, Concatenate, NamedTuple, TypeVar
 
+from jitcore.frontend import kinds
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 
 # A handler is called as `handler(rec, fn, *args, **kwargs)`.
@@ -39,13 +42,64 @@ class _ActiveSubstitutes(threading.local):
 
 
 _active = _ActiveSubstitutes()
+# Whether a C function's signature, given as text, accepts a number of positional arguments and some keywords.
+_ACCEPTED: dict[tuple[Any, ...], bool] = {}
+
+
+def _accepts(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether a call suits `fn`, as far as a function that is written in C says what it takes."""
+    kind = type(fn)
+    if kind in kinds.C_INSTANCE_METHODS:
+        if not (args and kinds.is_a(args[0], fn.__objclass__)):
+            return False
+    elif kind not in kinds.C_BOUND:
+        return True
+    if (text := fn.__text_signature__) is None:
+        return True
+    if (key := (kind, text, len(args), *kwargs)) not in _ACCEPTED:
+        try:
+            inspect.signature(fn).bind(*args, **kwargs)
+            _ACCEPTED[key] = True
+        except (TypeError, ValueError) as error:  # the latter says that `inspect` cannot read the text
+            _ACCEPTED[key] = type(error) is ValueError
+    return _ACCEPTED[key]
+
+
+def refuse(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call whose arguments `fn` should refuse with a TypeError. Stop the recording if it does anything else."""
+    is_refused = False
+    try:
+        return rec.native(fn, *args, **kwargs)
+    except TypeError:
+        is_refused = True
+        raise
+    finally:
+        if not is_refused:
+            rec.stop(f"it passes unusual arguments to {kinds.describe(fn)}")
+
+
+@functools.cache
+def _checked(handler: Handler) -> Handler:
+    """Wrap a handler, so that the real callable gets the arguments that do not fit its signature or the handler's."""
+
+    @functools.wraps(handler)
+    def check(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _accepts(fn, args, kwargs):
+            try:
+                return handler(rec, fn, *args, **kwargs)
+            except TypeError as error:
+                if error.__traceback__ is None or error.__traceback__.tb_next:  # the handler was entered
+                    raise
+        return refuse(rec, fn, *args, **kwargs)
+
+    return check
 
 
 def lookaside(*functions: Any) -> Callable[[H], H]:
     """Return a decorator that registers a handler for each of `functions`."""
 
     def register(handler: H) -> H:
-        _BY_IDENTITY.update({id(fn): (fn, handler) for fn in functions})
+        _BY_IDENTITY.update({id(fn): (fn, _checked(handler)) for fn in functions})
         return handler
 
     return register
@@ -65,7 +119,7 @@ def family(belongs: Callable[[Any], bool], *, broad: bool = False) -> Callable[[
     """
 
     def register(handler: H) -> H:
-        _FAMILIES.append(_Family(belongs, handler, broad))
+        _FAMILIES.append(_Family(belongs, _checked(handler), broad))
         _FAMILIES.sort(key=lambda each: each.broad)
         return handler
 

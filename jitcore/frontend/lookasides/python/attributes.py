@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import sys
 import threading
 import types
 import weakref
@@ -14,20 +15,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch.nn.attention import SDPBackend
-
 from jitcore import _torch
 from jitcore.frontend import kinds, process_state
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
-from jitcore.frontend.lookasides.registry import family, lookaside, methods
+from jitcore.frontend.lookasides.registry import family, lookaside, methods, refuse
 from jitcore.frontend.lookasides.torch import cuda_state, op_lookup, tensor_attributes
 from jitcore.interpreter import MISSING
 from jitcore.ir import wrapping
 
 _NAMEDTUPLE_FIELD = type(vars(collections.namedtuple("_", "field"))["field"])
-_PYBIND_METHOD = type(vars(SDPBackend)["__hash__"])
 _LRU_CACHE = type(functools.cache(print))
+# The guards assume that a call leaves these fields of an older object as they are.
+_STRUCTURAL_FIELDS = ("__class__", "__dict__", "__code__", "__bases__")
 
 
 def _attribute_error(obj: Any, name: str) -> AttributeError:
@@ -40,9 +40,9 @@ def _attribute_error(obj: Any, name: str) -> AttributeError:
 
 def _attribute_name(rec: PythonContext, name: Any) -> str:
     """Check that an attribute's name is a string, and specialize it."""
-    if not isinstance(name, str):
+    if not kinds.is_a(name, str):
         raise TypeError(f"attribute name must be string, not {type(name).__name__!r}")
-    data.specialize(rec, name)
+    rec.builder.specialize(name := data.plain_value(rec, name))
     return name
 
 
@@ -67,6 +67,8 @@ def _is_data_descriptor(rec: PythonContext, found: Any) -> bool:
 
 @lookaside(getattr)
 def _get_attribute(rec: TensorContext, fn: Any, obj: Any, name: str, /, *default: Any) -> Any:
+    if len(default) > 1:
+        return refuse(rec, fn, obj, name, *default)
     name = _attribute_name(rec, name)
     if type(obj) in kinds.ATOMS or kinds.is_a(obj, kinds.TYPE_FORMS) or kinds.is_foreign_value(obj):
         # The methods of a number, and the attributes that it lacks, follow from its type. Other attributes do not.
@@ -88,7 +90,7 @@ def _call_attribute_hooks(rec: PythonContext, obj: Any, name: str, *default: Any
     """Try `__getattribute__`, then `__getattr__`, and then the default if there is one."""
     try:
         try:
-            return rec.call(rec.class_attribute(type(obj), "__getattribute__"), obj, name)
+            return data.call_special(rec, rec.class_attribute(type(obj), "__getattribute__"), obj, name)
         except AttributeError:
             if (hook := rec.special(obj, "__getattr__")) is MISSING:
                 raise
@@ -106,8 +108,9 @@ def _has_attribute(rec: TensorContext, fn: Any, obj: Any, name: str, /) -> bool:
 
 @lookaside(vars)
 def _vars(rec: TensorContext, fn: Any, obj: Any, /) -> Any:
-    found = _get_attribute(rec, getattr, obj, "__dict__", MISSING)
-    return vars(obj) if found is MISSING else found
+    if (found := _get_attribute(rec, getattr, obj, "__dict__", MISSING)) is MISSING:
+        raise TypeError("vars() argument must have __dict__ attribute")
+    return found
 
 
 def _read_from_instance(rec: PythonContext, obj: Any, name: str) -> Any:
@@ -178,6 +181,7 @@ def _getattribute(rec: PythonContext, fn: Any, obj: Any, name: str, /) -> Any:
     """Record the `__getattribute__` of any C class."""
     if fn.__objclass__ in weakref.ProxyTypes:
         return rec.fall_back("it reads through a weak proxy", fn, obj, name)
+    name = _attribute_name(rec, name)
     if (value := _READERS.get(fn.__objclass__, _read_from_instance)(rec, obj, name)) is MISSING:
         raise _attribute_error(obj, name)
     return value
@@ -186,7 +190,7 @@ def _getattribute(rec: PythonContext, fn: Any, obj: Any, name: str, /) -> Any:
 # Descriptors
 
 
-@lookaside(*methods((types.FunctionType, _LRU_CACHE, _PYBIND_METHOD, *kinds.C_DESCRIPTORS), "__get__"))
+@lookaside(*methods((types.FunctionType, _LRU_CACHE, data.PYBIND_METHOD, *kinds.C_DESCRIPTORS), "__get__"))
 def _bind(rec: PythonContext, fn: Any, /, *args: Any) -> Any:
     """Bind a function to an instance, which reads nothing that needs a guard."""
     return fn(*args)
@@ -195,19 +199,30 @@ def _bind(rec: PythonContext, fn: Any, /, *args: Any) -> Any:
 @lookaside(*methods((staticmethod, classmethod), "__get__"))
 def _bind_wrapped(rec: PythonContext, fn: Any, wrapper: Any, obj: Any, owner: Any = None, /) -> Any:
     """Bind a static method or a class method, and guard the function inside it."""
+    if obj is None and owner is None:
+        return refuse(rec, fn, wrapper, obj, owner)
     function = rec.sources.attribute(wrapper, "__func__")
-    return function if isinstance(wrapper, staticmethod) else types.MethodType(function, owner or type(obj))
+    if fn.__objclass__ is staticmethod:
+        return function
+    owner = type(obj) if owner is None else owner
+    # Before Python 3.13, a class method passes the class on to a descriptor inside it, such as a property.
+    if sys.version_info < (3, 13) and rec.class_attribute(type(function), "__get__") is not MISSING:
+        return rec.bind_descriptor(function, owner, owner)
+    return types.MethodType(function, owner)
 
 
 @lookaside(functools.cached_property.__get__)
-def _cached_property(rec: PythonContext, fn: Any, found: Any, obj: Any, owner: Any = None, /) -> Any:
+def _cached_property(rec: PythonContext, fn: Any, found: Any, /, instance: Any, owner: Any = None) -> Any:
     """Read a `cached_property`, without the lock that Python 3.11 takes and that cannot be recorded."""
-    if obj is None or (namespace := instance_dict(rec, obj)) is None:
-        return fn(found, obj, owner)
+    if instance is None:
+        return found
     name = rec.call(getattr, found, "attrname")
-    if rec.sources.entry(namespace, name) is MISSING:
-        rec.call(dict.__setitem__, namespace, name, rec.call(rec.call(getattr, found, "func"), obj))
-    return namespace[name]
+    if name is None or type(instance_dict(rec, instance)) is not dict:
+        return refuse(rec, fn, found, instance, owner)
+    namespace = rec.call(getattr, instance, "__dict__")
+    if (value := rec.call(dict.get, namespace, name, MISSING)) is MISSING:
+        rec.call(dict.__setitem__, namespace, name, value := rec.call(rec.call(getattr, found, "func"), instance))
+    return value
 
 
 @lookaside(*methods(property, "__get__ __set__ __delete__"))
@@ -216,14 +231,15 @@ def _call_property(rec: PythonContext, fn: Any, found: Any, obj: Any, /, *args: 
     field = {"__get__": "fget", "__set__": "fset", "__delete__": "fdel"}[fn.__name__]
     if (obj is None and field == "fget") or (accessor := rec.sources.attribute(found, field)) is None:
         return fn(found, obj, *args)
-    return rec.call(accessor, obj, *(args if field == "fset" else ()))
+    result = rec.call(accessor, obj, *(args if field == "fset" else ()))
+    return result if field == "fget" else None
 
 
 @lookaside(*methods((*kinds.C_SLOTS, _NAMEDTUPLE_FIELD), "__get__"))
 def _read_slot(rec: TensorContext, fn: Any, descriptor: Any, obj: Any, /, *owner: Any) -> Any:
     """Read a field through a C descriptor, such as one of `__slots__` or a tensor's `shape`."""
     if obj is None:
-        return descriptor
+        return fn(descriptor, obj, *owner)
     name = getattr(descriptor, "__name__", "")
     if name == "__class__":
         return type(obj)
@@ -243,8 +259,10 @@ def _read_slot(rec: TensorContext, fn: Any, descriptor: Any, obj: Any, /, *owner
 @lookaside(*methods((*kinds.C_SLOTS, _NAMEDTUPLE_FIELD), "__set__ __delete__"))
 def _write_slot(rec: TensorContext, fn: Any, descriptor: Any, obj: Any, value: Any = MISSING, /) -> None:
     """Write a field through a C descriptor, or delete it if no value is given."""
-    if getattr(descriptor, "__name__", "") in ("__class__", "__dict__", "__code__") and rec.effects.outlives(obj):
+    if getattr(descriptor, "__name__", "") in _STRUCTURAL_FIELDS and rec.effects.outlives(obj):
         rec.stop(f"it replaces the {descriptor.__name__} of {kinds.describe(obj)}")
+    if descriptor is vars(BaseException)["args"] and value is not MISSING and kinds.is_a(obj, BaseException):
+        value = rec.call(tuple, value)
     if getattr(descriptor, "__objclass__", None) is _torch.TensorBase and descriptor.__name__ != "grad":
         tensor_attributes.write(rec, obj, descriptor.__name__, value)
     else:
@@ -256,7 +274,9 @@ def _write_slot(rec: TensorContext, fn: Any, descriptor: Any, obj: Any, value: A
 
 @lookaside(setattr, delattr)
 def _set_attribute(rec: PythonContext, fn: Any, obj: Any, name: str, /, *value: Any) -> None:
-    rec.call(rec.class_attribute(type(obj), f"__{fn.__name__}__"), obj, _attribute_name(rec, name), *value)
+    data.call_special(
+        rec, rec.class_attribute(type(obj), f"__{fn.__name__}__"), obj, _attribute_name(rec, name), *value
+    )
 
 
 def _write_class(cls: type, name: str, value: Any) -> None:
@@ -270,6 +290,9 @@ def _write_class(cls: type, name: str, value: Any) -> None:
 @family(partial(_is_slot_wrapper, ("__setattr__", "__delattr__")))
 def _setattr(rec: PythonContext, fn: Any, obj: Any, name: str, /, *value: Any) -> None:
     """Record the `__setattr__` or `__delattr__` of any C class. `value` is empty for a deletion."""
+    if kinds.is_a(obj, type) and not issubclass(fn.__objclass__, type):
+        return refuse(rec, fn, obj, name, *value)
+    name = _attribute_name(rec, name)
     found = rec.class_attribute(type(obj), name)
     if wrapping.is_wrapper(obj) and getattr(found, "__objclass__", None) is not _torch.TensorBase:
         rec.fall_back(f"it sets an attribute of a {type(obj).__name__}", fn, obj, name, *value)

@@ -1,103 +1,168 @@
-"""Lookasides that turn objects into text: `str`, `repr`, `format`, `str.format` and `%`.
+"""Lookasides that turn objects into text: `str`, `repr` and `format`. `templates` covers `str.format` and `%`.
 
 They record each `__str__`, `__repr__` or `__format__` of the program that CPython would call.
 """
 
 from __future__ import annotations
 
-import re
-import string
+import threading
 import types
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
 from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
-from jitcore.frontend.lookasides.python.iteration import iterate
-from jitcore.frontend.lookasides.registry import family, lookaside, methods
+from jitcore.frontend.lookasides.python.attributes import instance_dict
+from jitcore.frontend.lookasides.registry import family, lookaside, methods, refuse
 from jitcore.frontend.lookasides.torch import tensor_objects
-from jitcore.ir.values import leaves
+from jitcore.interpreter import MISSING
 
 _SPECIAL: dict[Any, str] = {str: "__str__", repr: "__repr__", format: "__format__"}
-# What `%` applies to an object for each conversion character. The others apply `float`.
-_CONVERSIONS: dict[str, Any] = {"s": str, "r": repr, "a": ascii, **dict.fromkeys("dixXoc", int)}
-_PLACEHOLDER = re.compile(r"%(?:\([^)]*\))?[-#0 +]*\d*(?:\.\d+)?(.)")
+# The methods of an object that the `repr` of a container may call.
+_SHOWING = ("__repr__", "__str__", "__iter__", "__getitem__", "items", "keys")
 
 
-def _holds_only_atoms(value: Any) -> bool:
-    """Return whether a value can be formatted without running the program's code."""
-    return all(kinds.is_atom(leaf) for leaf in leaves(value))
+class _Showing(threading.local):
+    """The ids of the containers whose `repr` this thread is recording, by which one that holds itself is noticed."""
+
+    ids: frozenset[int] = frozenset()
 
 
-@lookaside(*_SPECIAL)
-def _to_text(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Record `str`, `repr` or `format`."""
-    if not args or kwargs or kinds.is_atom(args[0]):
-        return data.call_pure(rec, fn, *args, **kwargs)
-    if kinds.is_tensor(args[0]):
-        return tensor_objects.format_tensor(rec, fn, *args)
-    value, *rest = args
-    if fn is format and not rest:
-        rest = [""]
-    return rec.call(rec.special(value, _SPECIAL[fn]), *rest)
+_showing = _Showing()
+
+
+@lookaside(str)
+def _new_string(rec: TensorContext, fn: Any, /, object: Any = data.OMITTED, *args: Any, **kwargs: Any) -> Any:
+    if object is data.OMITTED:
+        return data.call_pure(rec, fn, **kwargs)
+    return data.call_pure(rec, fn, object, *args, **kwargs) if args or kwargs else _to_text(rec, fn, object)
+
+
+@lookaside(repr, format)
+def _to_text(rec: TensorContext, fn: Any, value: Any, /, *spec: Any) -> Any:
+    """Record `str`, `repr` or `format` of an object."""
+    if not all(kinds.is_a(text, str) for text in spec):
+        return refuse(rec, fn, value, *spec)
+    if kinds.is_atom(value):
+        return data.call_pure(rec, fn, value, *(data.plain_value(rec, text) for text in spec))
+    if kinds.is_tensor(value):
+        return tensor_objects.format_tensor(rec, fn, value, *spec)
+    text = rec.call(rec.special(value, _SPECIAL[fn]), *(spec or [""] * (fn is format)))
+    if not kinds.is_a(text, str):
+        raise TypeError(f"{_SPECIAL[fn]} returned non-string (type {type(text).__name__})")
+    return text
 
 
 @lookaside(ascii)
 def _ascii(rec: PythonContext, fn: Any, value: Any, /) -> str:
-    rec.builder.specialize(text := rec.call(repr, value))
-    return text.encode("ascii", "backslashreplace").decode()
+    rec.builder.specialize(plain := data.plain_value(rec, text := rec.call(repr, value)))
+    return text if plain.isascii() else plain.encode("ascii", "backslashreplace").decode()
 
 
-@lookaside(*methods(object, "__str__ __format__"))
-def _default_text(rec: PythonContext, fn: Any, obj: Any, spec: Any = None, /) -> str:
-    """Record the defaults of `object`, by which `format` calls `str` and `str` calls `repr`."""
-    return fn(obj, spec) if spec else rec.call(repr if spec is None else str, obj)
+@lookaside(object.__str__)
+def _default_str(rec: PythonContext, fn: Any, obj: Any, /) -> str:
+    return rec.call(rec.special(obj, "__repr__"))
+
+
+@lookaside(*methods((object, *kinds.SCALARS), "__format__"))
+def _default_format(rec: PythonContext, fn: Any, obj: Any, spec: Any, /) -> str:
+    """Record the `__format__` of `object`, of a number or of a string. An empty specification stands for `str`."""
+    if not kinds.is_a(spec, str):
+        return refuse(rec, fn, obj, spec)
+    if not rec.truth(spec := data.plain_value(rec, spec)):
+        return rec.call(str, obj)
+    return fn(obj, spec) if fn.__objclass__ is object else data.call_pure(rec, fn, data.plain_value(rec, obj), spec)
 
 
 @lookaside(*methods((object, type, types.FunctionType, types.ModuleType), "__repr__"))
 def _default_repr(rec: PythonContext, fn: Any, obj: Any, /) -> str:
-    return rec.sources.read_call(fn, obj) if rec.sources.get(obj) else fn(obj)
+    if rec.sources.get(obj):
+        return rec.sources.read_call(fn, obj)
+    _class_name(rec, obj)
+    return fn(obj)
 
 
-class _Verbatim(str):
-    """A string whose `repr` is the string itself, without quotes."""
-
-    __slots__ = ()
-
-    def __repr__(self) -> str:
-        return self
+def _class_name(rec: PythonContext, obj: Any) -> str:
+    """Return and guard the name of the class of an object."""
+    cls = type(obj)
+    return cls.__name__ if kinds.is_builtin_type(cls) else rec.sources.slot(cls, vars(type)["__name__"])
 
 
-def _show(template: str, *parts: str) -> str:
+def _fill(template: str, *parts: str) -> str:
     """Fill the NUL characters of `template` with `parts`. If a part is a run-time string, the trace calls this."""
     first, *rest = template.split("\0")
     return first + "".join(part + after for part, after in zip(parts, rest))
 
 
-@lookaside(*methods((list, tuple, dict), "__repr__"))
-def _container_repr(rec: PythonContext, fn: Any, container: Any, /) -> str:
-    """Return the `repr` of a list, tuple or dict, and record the `repr` of each item."""
-    rec.sources.guard_contents(container)
-    held, marker = kinds.contents(container), _Verbatim("\0")
-    if type(held) is dict:
-        template, items = "{" + ", ".join(["\0: \0"] * len(held)) + "}", [x for pair in held.items() for x in pair]
-    else:
-        template, items = repr(fn.__objclass__([marker] * len(held))), list(held)
-    return data.call_pure(rec, _show, template, *(rec.call(repr, item) for item in items))
+def _show(rec: PythonContext, container: Any, template: str, items: Any, ellipsis: str) -> str:
+    """Fill a template with the `repr` of each of a container's items. Return `ellipsis` if it is inside itself."""
+    if id(container) in (outer := _showing.ids):
+        return ellipsis
+    _showing.ids = outer | {id(container)}
+    try:
+        parts = [data.plain_value(rec, rec.call(repr, item)) for item in items]
+    finally:
+        _showing.ids = outer
+    return data.call_pure(rec, _fill, template, *parts)
+
+
+@lookaside(*methods((list, tuple), "__repr__"))
+def _sequence_repr(rec: PythonContext, fn: Any, sequence: Any, /) -> str:
+    rec.sources.guard_contents(sequence)
+    items, base = kinds.contents(sequence), fn.__objclass__
+    return _show(rec, sequence, repr(base([0] * len(items))).replace("0", "\0"), items, "...".join(repr(base())))
+
+
+@lookaside(dict.__repr__)
+def _dict_repr(rec: PythonContext, fn: Any, mapping: Any, /) -> str:
+    rec.sources.guard_contents(mapping)
+    template = "{" + ", ".join(["\0: \0"] * dict.__len__(mapping)) + "}"
+    return _show(rec, mapping, template, [x for pair in dict.items(mapping) for x in pair], "{...}")
 
 
 @lookaside(types.SimpleNamespace.__repr__)
 def _namespace_repr(rec: PythonContext, fn: Any, namespace: Any, /) -> str:
-    held = rec.call(dict, rec.call(vars, namespace))
-    name = "namespace" if type(namespace) is types.SimpleNamespace else type(namespace).__name__
+    held = {
+        key: value for key, value in rec.call(dict, instance_dict(rec, namespace)).items() if type(key) is str and key
+    }
+    name = "namespace" if type(namespace) is types.SimpleNamespace else _class_name(rec, namespace)
     template = ", ".join(f"{key}=\0" for key in held)
-    return data.call_pure(rec, _show, f"{name}({template})", *(rec.call(repr, item) for item in held.values()))
+    return _show(rec, namespace, f"{name}({template})", held.values(), f"{name}(...)")
 
 
-@lookaside(*methods((set, frozenset, deque, *data.VIEWS, *kinds.MAPPINGS[:2]), "__repr__"))
+def _is_shown_in_c(rec: PythonContext, value: Any) -> bool:
+    """Return whether the `repr` of some data runs none of the program's code. That of a plain enum counts as C."""
+    if kinds.is_atom(value):
+        return True
+    hooks = [hook for name in _SHOWING if data.is_hook(hook := rec.class_attribute(type(value), name))]
+    if any(getattr(hook, "__module__", None) not in ("enum", "collections") for hook in hooks):
+        return False
+    return not kinds.container_base(value) or all(_is_shown_in_c(rec, part) for part in _parts(rec, value))
+
+
+def _parts(rec: PythonContext, container: Any) -> list[Any]:
+    """Return the objects that the `repr` of a container or a dict view shows."""
+    if type(container) in data.VIEWS:
+        return list(container)
+    _class_name(rec, container)
+    held = kinds.contents(container)
+    parts = [*held, *held.values()] if type(held) is dict else list(held)
+    return [*parts, container.default_factory] if kinds.is_a(container, defaultdict) else parts
+
+
+def _show_natively(rec: PythonContext, fn: Any, obj: Any, parts: Any) -> str:
+    """Return the text that C code makes of `obj` from `parts`, or fall back if that is more than data."""
+    if not (data.specialize(rec, parts) and all(_is_shown_in_c(rec, part) for part in parts)):
+        return rec.fall_back(f"it formats {kinds.describe(obj)} that holds objects", fn, obj)
+    return fn(obj)
+
+
+@lookaside(*methods((set, frozenset, deque, *data.VIEWS, OrderedDict, defaultdict), "__repr__"))
 def _data_repr(rec: PythonContext, fn: Any, container: Any, /) -> str:
-    return data.call_pure(rec, fn, container)
+    if not data.is_data(rec, container, []) or data.overrides(rec, type(container), "items", "keys"):
+        return rec.fall_back(f"it formats {kinds.describe(container)} that holds objects", fn, container)
+    return _show_natively(rec, fn, container, _parts(rec, container))
 
 
 def _formats_exception(fn: Any) -> bool:
@@ -107,65 +172,16 @@ def _formats_exception(fn: Any) -> bool:
 
 @family(_formats_exception)
 def _exception_text(rec: PythonContext, fn: Any, error: Any, /) -> str:
-    if not data.specialize(rec, rec.sources.attribute(error, "args")):
-        rec.stop("it formats an exception that holds objects")
-    return fn(error)
-
-
-@lookaside(str.join)
-def _join(rec: PythonContext, fn: Any, separator: str, parts: Any, /) -> str:
-    return data.call_pure(rec, fn, separator, list(iterate(rec, parts)))
-
-
-@lookaside(str.format)
-def _format_method(rec: PythonContext, fn: Any, template: str, /, *args: Any, **kwargs: Any) -> str:
-    """Record `str.format`, one field at a time if any argument is an object."""
-    if _holds_only_atoms((args, kwargs)):
-        return data.call_pure(rec, fn, template, *args, **kwargs)
-    rec.builder.specialize(template)
-    parts, automatic = [], iter(range(len(args)))
-    for text, field, spec, conversion in string.Formatter().parse(template):
-        parts.append(text)
-        if field is None:
-            continue
-        if not re.fullmatch(r"\w*", field) or "{" in (spec or ""):
-            return rec.fall_back("it formats objects with nested fields", fn, template, *args, **kwargs)
-        value = kwargs[field] if field.isidentifier() else args[int(field or next(automatic, len(args)))]
-        value = rec.call({"s": str, "r": repr, "a": ascii}[conversion], value) if conversion else value
-        parts.append(rec.call(format, value, spec))
-    return rec.call(str.join, "", parts)
-
-
-@lookaside(str.__mod__)
-def _percent(rec: PythonContext, fn: Any, template: str, values: Any, /) -> str:
-    """Record `template % values`."""
-    codes = [code for code in _PLACEHOLDER.findall(template) if code != "%"]
-    if kinds.is_a(values, tuple):
-        rec.sources.guard_contents(values)
-        values = kinds.contents(values)
-    elif codes and "%(" not in template:
-        values = (values,)
-    if type(values) is tuple and len(codes) == len(values):
-        template, values = _convert_objects(rec, template, codes, values)
-    return data.call_pure(rec, fn, template, values)
-
-
-def _convert_objects(
-    rec: PythonContext, template: str, codes: list[str], values: tuple[Any, ...]
-) -> tuple[str, tuple[Any, ...]]:
-    """Record the conversions that `template % values` applies to objects, and return an equivalent pair without any.
-
-    `codes` holds the conversion character for each value.
-    """
-    rec.builder.specialize(template)
-    converted = tuple(
-        value if kinds.is_atom(value) else rec.call(_CONVERSIONS.get(code, float), value)
-        for code, value in zip(codes, values)
-    )
-    was_converted = (not kinds.is_atom(value) for value in values)
-
-    def adjust(match: re.Match[str]) -> str:
-        is_text_now = match[1] != "%" and next(was_converted) and match[1] in "ra"
-        return match[0][:-1] + "s" if is_text_now else match[0]
-
-    return _PLACEHOLDER.sub(adjust, template), converted
+    """Record the `str` or the `repr` of an exception, which shows its arguments or the fields of its class."""
+    args = rec.call(tuple, rec.sources.slot(error, vars(BaseException)["args"]))
+    if fn is BaseException.__repr__:
+        return _show(rec, [], f"{_class_name(rec, error)}({', '.join(chr(0) * len(args))})", args, "")
+    if fn is KeyError.__str__ and len(args) == 1:
+        return rec.call(repr, *args)
+    if fn.__objclass__ in (BaseException, KeyError):
+        return rec.call(str, args[0] if len(args) == 1 else args) if args else ""
+    members = (each for each in vars(fn.__objclass__).values() if type(each) is types.MemberDescriptorType)
+    fields = [rec.sources.slot(error, member) for member in members if member.__name__ != "obj"]
+    if fn.__objclass__ is BaseExceptionGroup:  # it shows its message, and counts its exceptions
+        args, fields = (), [error.message, rec.call(len, error.exceptions)]
+    return _show_natively(rec, fn, error, [*args, *(field for field in fields if field is not MISSING)])

@@ -17,57 +17,53 @@ from typing import Any
 from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext
-from jitcore.frontend.lookasides.registry import family, lookaside, methods
+from jitcore.frontend.lookasides.python import stand_ins
+from jitcore.frontend.lookasides.python.stand_ins import Iterable, Truths, iterate, option
+from jitcore.frontend.lookasides.registry import family, lookaside, methods, refuse
 from jitcore.interpreter import MISSING
 
-
-def _recorded_items(rec: PythonContext, iterator: Any) -> Iterator[Any]:
-    """Yield the items of an iterator, and record each step."""
-    while (item := rec.call(next, iterator, MISSING)) is not MISSING:
-        yield item
+_NUMBERS = (bool, int, float, complex)
 
 
-def iterate(rec: PythonContext, iterable: Any) -> Iterator[Any]:
-    """Return an iterator over `iterable` that C code may advance without anything going unrecorded."""
-    iterator = rec.call(iter, iterable)
-    is_safe = kinds.is_builtin_type(type(iterator)) and not rec.sources.get(iterator)
-    return iterator if is_safe else _recorded_items(rec, iterator)
+@lookaside(iter)
+def _iter(rec: PythonContext, fn: Any, obj: Any, sentinel: Any = data.OMITTED, /) -> Any:
+    if sentinel is not data.OMITTED:
+        if not rec.call(callable, obj):
+            return refuse(rec, fn, obj, sentinel)
+        return fn(functools.partial(rec.call, obj), stand_ins.Sentinel(rec, sentinel))
+    if (method := rec.special(obj, "__iter__")) is MISSING or method is None:
+        return _iterate_by_subscript(rec, fn, obj, method)
+    iterator = rec.call(method)
+    if rec.class_attribute(type(iterator), "__next__") is MISSING:
+        raise TypeError(f"iter() returned non-iterator of type {type(iterator).__name__!r}")
+    return iterator
 
 
-def _iterate_by_subscript(rec: PythonContext, obj: Any, indices: Any) -> Iterator[Any]:
-    """Yield the items of an object that has `__getitem__` but no `__iter__`."""
-    try:
-        for index in indices:
-            yield rec.call(operator.getitem, obj, index)
-    except (IndexError, StopIteration):
-        return
+@lookaside(reversed)
+def _reversed(rec: PythonContext, fn: Any, obj: Any, /) -> Any:
+    if (method := rec.special(obj, "__reversed__")) is MISSING or method is None:
+        return _iterate_by_subscript(rec, fn, obj, method)
+    return rec.call(method)
 
 
-def _iterate_until(rec: PythonContext, produce: Any, sentinel: Any) -> Iterator[Any]:
-    """Yield the items of `iter(produce, sentinel)`."""
-    while not ((item := rec.call(produce)) is sentinel or rec.truth(rec.call(operator.eq, item, sentinel))):
-        yield item
-
-
-@lookaside(iter, reversed)
-def _iter(rec: PythonContext, fn: Any, obj: Any, /, *sentinel: Any) -> Any:
-    if sentinel:
-        return _iterate_until(rec, obj, *sentinel)
-    method = rec.special(obj, f"__{fn.__name__}__")
-    if method is MISSING and rec.class_attribute(type(obj), "__getitem__") is not MISSING:
-        return _iterate_by_subscript(
-            rec, obj, itertools.count() if fn is iter else range(rec.call(len, obj) - 1, -1, -1)
-        )
-    return fn(obj) if method is MISSING or method is None else rec.call(method)
+def _iterate_by_subscript(rec: PythonContext, fn: Any, obj: Any, method: Any) -> Any:
+    """Record `iter` or `reversed` for an object whose special `method` for that is missing or None."""
+    if method is None or rec.class_attribute(type(obj), "__getitem__") is MISSING:
+        return refuse(rec, fn, obj)
+    if kinds.is_builtin_type(type(obj)):
+        fn(obj)  # raises if the class takes subscripts only as a mapping does
+    return fn(stand_ins.Sequence(rec, obj))
 
 
 @lookaside(next)
 def _next(rec: PythonContext, fn: Any, iterator: Any, /, *default: Any) -> Any:
     method = rec.class_attribute(type(iterator), "__next__")
-    if type(method) is not types.FunctionType:
+    if method is MISSING or len(default) > 1:
+        return refuse(rec, fn, iterator, *default)
+    if not data.is_hook(method):
         return _advance(rec, fn, iterator, *default)
     try:
-        return rec.call(method, iterator)
+        return data.call_special(rec, method, iterator)
     except StopIteration:
         if not default:
             raise
@@ -80,7 +76,7 @@ def _is_iterator_method(fn: Any) -> bool:
 
 
 @family(_is_iterator_method)
-@lookaside(*methods(types.GeneratorType, "send throw close"))
+@lookaside(*methods(types.GeneratorType, "send close"))
 def _advance(rec: PythonContext, fn: Any, iterator: Any, /, *args: Any) -> Any:
     """Advance a C iterator or a generator. The state of one that is older than the call cannot be guarded."""
     if rec.sources.get(iterator):
@@ -88,20 +84,35 @@ def _advance(rec: PythonContext, fn: Any, iterator: Any, /, *args: Any) -> Any:
     return fn(iterator, *args)
 
 
-def _callback(rec: PythonContext, fn: Any) -> Any:
-    """Return a function by which C code can make a recorded call of `fn`, or None if `fn` is None."""
-    return None if fn is None else functools.partial(rec.call, fn)
+@lookaside(types.GeneratorType.throw)
+def _throw(rec: PythonContext, fn: Any, generator: Any, error: Any, /, *rest: Any) -> Any:
+    if not rest and kinds.is_a(error, type) and issubclass(error, BaseException):
+        error = rec.call(error)
+    return _advance(rec, fn, generator, error, *rest)
+
+
+def _callback(rec: PythonContext, fn: Any) -> Callable[..., Any]:
+    """Return a function by which C code can make a recorded call of `fn`."""
+    return functools.partial(rec.call, fn)
+
+
+def _accumulator(rec: PythonContext, fn: Any) -> Callable[..., Any]:
+    return _callback(rec, operator.add if fn is None else fn)
+
+
+def _condition(rec: PythonContext, fn: Any) -> Callable[[Any], bool]:
+    """Return a function that records the truth of `fn(item)`."""
+    return lambda item: rec.truth(rec.call(fn, item))
 
 
 def _predicate(rec: PythonContext, fn: Any) -> Callable[[Any], bool]:
     """Return a function that records the test that `filter(fn, ...)` makes of an item."""
-    return lambda item: rec.truth(item if fn is None else rec.call(fn, item))
+    return rec.truth if fn is None else _condition(rec, fn)
 
 
 def _constant(rec: PythonContext, value: Any) -> Any:
-    """Return a count or a bound as a constant, and stop the recording if it is not data."""
-    value = data.as_index(rec, value)
-    if not data.specialize(rec, value):
+    """Return a number that C code keeps and computes with as a constant, or stop the recording."""
+    if not (kinds.is_atom(value) and data.specialize(rec, value)):
         rec.stop(f"it counts with {kinds.describe(value)}")
     return value
 
@@ -110,30 +121,38 @@ def _unchanged(rec: PythonContext, value: Any) -> Any:
     return value
 
 
-def _iterate_nested(rec: PythonContext, iterables: Any) -> Iterator[Any]:
-    """Apply `iterate` to an iterable of iterables, and lazily to each of its items."""
-    return (iterate(rec, iterable) for iterable in iterate(rec, iterables))
+def _iterables(rec: PythonContext, iterables: Any) -> Iterator[Any]:
+    """Return an iterator of stand-ins for the items of an iterable of iterables."""
+    return map(functools.partial(Iterable, rec), iterate(rec, iterables))
 
 
 # For each C function, the converters that make its positional arguments safe to hand over. The last converter also
 # applies to any further arguments.
 _CONSUMERS: dict[Any, tuple[Callable[[PythonContext, Any], Any], ...]] = {
-    **dict.fromkeys((zip, itertools.chain, itertools.cycle, itertools.product, itertools.pairwise), (iterate,)),
-    **dict.fromkeys((enumerate, itertools.islice, itertools.tee, itertools.permutations), (iterate, _constant)),
-    **dict.fromkeys((itertools.combinations, itertools.combinations_with_replacement), (iterate, _constant)),
-    **dict.fromkeys((filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile), (_predicate, iterate)),
-    **dict.fromkeys((range, itertools.count), (_constant,)),
-    **({itertools.batched: (iterate, _constant)} if hasattr(itertools, "batched") else {}),
-    itertools.zip_longest: (iterate,),
-    itertools.repeat: (_unchanged, _constant),
-    itertools.starmap: (_callback, _iterate_nested),
-    itertools.compress: (iterate, lambda rec, selectors: map(rec.truth, iterate(rec, selectors))),
-    functools.reduce: (_callback, iterate, _unchanged),
-    map: (_callback, iterate),
+    **dict.fromkeys((zip, itertools.zip_longest, itertools.chain, itertools.product), (Iterable,)),
+    **dict.fromkeys((itertools.cycle, itertools.pairwise), (Iterable,)),
+    **dict.fromkeys((enumerate, itertools.islice, itertools.tee, itertools.permutations), (Iterable, option)),
+    **dict.fromkeys((itertools.combinations, itertools.combinations_with_replacement), (Iterable, option)),
+    **dict.fromkeys((filter, itertools.filterfalse), (_predicate, Iterable)),
+    **dict.fromkeys((itertools.takewhile, itertools.dropwhile), (_condition, Iterable)),
+    **({itertools.batched: (Iterable, option)} if hasattr(itertools, "batched") else {}),
+    itertools.accumulate: (Iterable, _accumulator),
+    itertools.compress: (Iterable, Truths),
+    itertools.count: (_constant,),
+    itertools.repeat: (_unchanged, option),
+    itertools.starmap: (_callback, _iterables),
+    functools.reduce: (_callback, Iterable, _unchanged),
+    map: (_callback, Iterable),
+    range: (option,),
     slice: (_unchanged,),
 }
-# The converters for keyword arguments. Any other keyword has to be a constant.
-_KEYWORDS = {"iterable": iterate, "fillvalue": _unchanged, "initial": _unchanged, "object": _unchanged}
+# The converters for keyword arguments. Any other keyword is an option, or one of the numbers of `count`.
+_KEYWORDS = {
+    **dict.fromkeys(("iterable", "data"), Iterable),
+    **dict.fromkeys(("fillvalue", "initial", "object"), _unchanged),
+    "func": _accumulator,
+    "selectors": Truths,
+}
 
 
 @lookaside(*_CONSUMERS)
@@ -141,7 +160,10 @@ def _consume(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call the real C function with arguments that have been converted as `_CONSUMERS` says."""
     converters = itertools.chain(_CONSUMERS[fn], itertools.repeat(_CONSUMERS[fn][-1]))
     converted = [convert(rec, arg) for arg, convert in zip(args, converters)]
-    return fn(*converted, **{name: _KEYWORDS.get(name, _constant)(rec, arg) for name, arg in kwargs.items()})
+    if fn is itertools.accumulate and len(args) < 2:
+        kwargs.setdefault("func", None)
+    other = _constant if fn is itertools.count else option
+    return fn(*converted, **{name: _KEYWORDS.get(name, other)(rec, arg) for name, arg in kwargs.items()})
 
 
 def _is_from_iterable(fn: Any) -> bool:
@@ -151,51 +173,55 @@ def _is_from_iterable(fn: Any) -> bool:
 
 @family(_is_from_iterable)
 def _chain_from_iterable(rec: PythonContext, fn: Any, iterables: Any, /) -> Any:
-    return fn(_iterate_nested(rec, iterables))
+    return fn(_iterables(rec, iterables))
 
 
-@lookaside(itertools.accumulate)
-def _accumulate(rec: PythonContext, fn: Any, iterable: Any, func: Any = None, **kwargs: Any) -> Any:
-    return fn(iterate(rec, iterable), _callback(rec, func or operator.add), **kwargs)
+def _ordered(rec: PythonContext, key: Any) -> Callable[[Any], stand_ins.Ordered]:
+    """Return a key function whose results are compared through the recorder."""
+    return lambda item: stand_ins.Ordered(rec, item if key is None else rec.call(key, item))
 
 
 @lookaside(itertools.groupby)
-def _group(rec: PythonContext, fn: Any, iterable: Any, key: Any = None) -> Any:
-    return fn(iterate(rec, iterable), lambda item: data.guard_key(rec, item if key is None else rec.call(key, item)))
+def _group(rec: PythonContext, fn: Any, /, iterable: Any, key: Any = None) -> Any:
+    return itertools.starmap(lambda found, group: (found.value, group), fn(Iterable(rec, iterable), _ordered(rec, key)))
 
 
 @lookaside(any, all)
 def _any_or_all(rec: PythonContext, fn: Any, iterable: Any, /) -> bool:
-    return fn(map(rec.truth, iterate(rec, iterable)))
+    return fn(Truths(rec, iterable))
 
 
 @lookaside(sum, math.prod)
-def _fold(rec: PythonContext, fn: Any, iterable: Any, /, start: Any = MISSING) -> Any:
-    """Record `sum` or `math.prod`, one operator at a time unless all the items are plain values."""
-    items = list(iterate(rec, iterable))
-    start = int(fn is math.prod) if start is MISSING else start
-    if all(type(item) in kinds.ATOMS for item in (start, *items)):  # `sum` adds floats more exactly than `+` does
-        return data.call_pure(rec, fn, items, start=start)
-    return functools.reduce(_callback(rec, operator.add if fn is sum else operator.mul), items, start)
+def _fold(rec: PythonContext, fn: Any, iterable: Any, /, start: Any = data.OMITTED) -> Any:
+    """Record `sum` or `math.prod`, one operator at a time, since making an item may change an earlier one."""
+    items, total = iterate(rec, iterable), int(fn is math.prod) if start is data.OMITTED else start
+    if fn is sum and kinds.is_a(total, (str, bytes, bytearray)):
+        return refuse(rec, fn, (), total)
+    if type(total) in _NUMBERS:  # `sum` adds floats more exactly than `+` does, so it gets the leading numbers together
+        numbers = []
+        while type(item := next(items, MISSING)) in _NUMBERS:
+            numbers.append(item)
+        total = data.call_pure(rec, fn, numbers, start=total) if numbers else total
+        if item is MISSING:
+            return total
+        items = itertools.chain([item], items)
+    return functools.reduce(_callback(rec, operator.add if fn is sum else operator.mul), items, total)
 
 
-class _SortKey:
-    """A sort key whose comparisons go through the recorder."""
-
-    def __init__(self, rec: PythonContext, key: Any, item: Any) -> None:
-        self.rec, self.value = rec, item if key is None else rec.call(key, item)
-
-    def __lt__(self, other: _SortKey) -> bool:
-        return self.rec.truth(self.rec.call(operator.lt, self.value, other.value))
-
-    def __gt__(self, other: _SortKey) -> bool:
-        return self.rec.truth(self.rec.call(operator.gt, self.value, other.value))
+@lookaside(sorted)
+def _sorted(rec: PythonContext, fn: Any, iterable: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
+    return fn(Iterable(rec, iterable), key=_ordered(rec, key), reverse=option(rec, reverse))
 
 
-@lookaside(sorted, min, max)
-def _sort_or_select(rec: PythonContext, fn: Any, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
+def sort(rec: PythonContext, items: list[Any], key: Any, reverse: Any) -> None:
+    """Sort a list that only the lookaside holds, and record the keys and the comparisons."""
+    items.sort(key=_ordered(rec, key), reverse=reverse)
+
+
+@lookaside(min, max)
+def _select(rec: PythonContext, fn: Any, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
     if len(args) == 1:
-        args = (iterate(rec, args[0]),)
+        args = (Iterable(rec, args[0]),)
     elif key is None and len({type(arg) for arg in args}) == 1 and type(args[0]) in kinds.SCALARS:
         return data.call_pure(rec, fn, *args, **kwargs)
-    return fn(*args, key=functools.partial(_SortKey, rec, key), **kwargs)
+    return fn(*args, key=_ordered(rec, key), **kwargs)

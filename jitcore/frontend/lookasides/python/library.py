@@ -14,18 +14,14 @@ from typing import Any
 from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext
-from jitcore.frontend.lookasides.python.iteration import iterate
+from jitcore.frontend.lookasides.python.stand_ins import iterate
 from jitcore.frontend.lookasides.registry import lookaside, methods
-
-
-@lookaside(operator.concat)
-def _concatenate(rec: PythonContext, fn: Any, a: Any, b: Any, /) -> Any:
-    return rec.call(operator.add, a, b) if type(a) in (list, tuple, str) else data.call_pure(rec, fn, a, b)
+from jitcore.interpreter import MISSING
 
 
 @lookaside(operator.call)
-def _call(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return rec.call(*args, **kwargs)
+def _call(rec: PythonContext, fn: Any, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return rec.call(target, *args, **kwargs)
 
 
 @lookaside(dir)
@@ -42,7 +38,9 @@ def _attribute_names(obj: Any) -> tuple[str, ...]:
 
 @lookaside(operator.itemgetter, operator.attrgetter, operator.methodcaller)
 def _new_getter(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Make a getter, which only stores its arguments."""
+    """Make a getter, which stores its arguments. It may make copies of those that are names."""
+    for name in args if fn is operator.attrgetter else args[: fn is operator.methodcaller]:
+        rec.builder.specialize(data.plain_value(rec, name))
     return fn(*args, **kwargs)
 
 
@@ -51,10 +49,12 @@ def _apply_getter(rec: PythonContext, fn: Any, getter: Any, obj: Any, /) -> Any:
     """Record a call of an `itemgetter`, `attrgetter` or `methodcaller`. Only `__reduce__` reveals its fields."""
     reduce: Any = type(getter).__reduce__
     recipe = rec.sources.read_call(reduce, getter) if rec.sources.get(getter) else reduce(getter)
-    constructor, args = data.unpack(rec, recipe)
+    constructor, args = rec.call(tuple, recipe)
+    args = rec.call(tuple, args)
     if type(getter) is operator.methodcaller:
         if type(constructor) is functools.partial:  # the getter has keywords, and the partial holds them and the name
-            return rec.call(rec.call(getattr, obj, constructor.args[0]), *args, **constructor.keywords)
+            (name,), keywords = (rec.sources.attribute(constructor, field) for field in ("args", "keywords"))
+            return rec.call(rec.call(getattr, obj, name), *args, **rec.call(dict, keywords))
         return rec.call(rec.call(getattr, obj, args[0]), *args[1:])
     if type(getter) is operator.itemgetter:
         values = [rec.call(operator.getitem, obj, key) for key in args]
@@ -66,8 +66,9 @@ def _apply_getter(rec: PythonContext, fn: Any, getter: Any, obj: Any, /) -> Any:
 @lookaside(vars(collections)["_count_elements"])
 def _count_items(rec: PythonContext, fn: Any, counts: Any, iterable: Any, /) -> None:
     """Record the C loop behind `collections.Counter.update`."""
-    for item in iterate(rec, iterable):
-        rec.call(operator.setitem, counts, item, rec.call(operator.add, rec.call(dict.get, counts, item, 0), 1))
+    items, get = iterate(rec, iterable), rec.call(getattr, counts, "get")
+    for item in items:
+        rec.call(operator.setitem, counts, item, rec.call(operator.add, rec.call(get, item, 0), 1))
 
 
 @lookaside(type(functools.cache(print)).__call__)
@@ -77,7 +78,7 @@ def _call_cached(rec: PythonContext, fn: Any, cached: Any, /, *args: Any, **kwar
     if any(map(kinds.is_tensor, arguments)) or not rec.sources.reachable((cached, *arguments)):
         return rec.fall_back("it passes a tensor or a new object to an lru_cache", cached, *args, **kwargs)
     data.guard_key(rec, arguments)
-    return rec.sources.read_call(cached, *args, **kwargs)
+    return data.query(rec, cached, *args, **kwargs)
 
 
 @lookaside(weakref.ref.__call__, threading.get_ident, threading.current_thread)
@@ -90,23 +91,22 @@ def _query(rec: PythonContext, fn: Any, /, *args: Any) -> Any:
 def _new_weak_reference(rec: PythonContext, fn: Any, obj: Any, /, *callback: Any) -> Any:
     if not rec.sources.get(obj):
         return rec.fall_back("it makes a weak reference to a new object", fn, obj, *callback)
-    return rec.sources.read_call(fn, obj) if not callback else fn(obj, *callback)
+    return data.query(rec, fn, obj) if not callback else fn(obj, *callback)
 
 
 @lookaside(inspect.signature)
-def _signature(rec: PythonContext, fn: Any, target: Any, /, **options: Any) -> Any:
+def _signature(rec: PythonContext, fn: Any, /, obj: Any, **options: Any) -> Any:
     """Guard all that the signature of a plain function depends on, and then compute it without interpreting."""
-    bound = type(target) is types.MethodType
-    function = rec.sources.attribute(target, "__func__") if bound else target
-    if type(function) is not types.FunctionType or options:
-        return rec.enter(fn, target, **options)
-    while (explicit := rec.call(getattr, function, "__signature__", None)) is None:
-        if type(inner := rec.call(getattr, function, "__wrapped__", None)) is not types.FunctionType:
+    function = rec.sources.attribute(obj, "__func__") if type(obj) is types.MethodType else obj
+    while True:
+        if type(function) is not types.FunctionType or options:
+            return rec.enter(fn, obj, **options)
+        if rec.call(getattr, function, "__signature__", None) is not None:
+            return rec.enter(fn, obj)
+        if (inner := rec.call(getattr, function, "__wrapped__", MISSING)) is MISSING:
             break
         function = inner
-    if explicit is not None:
-        return rec.enter(fn, target)
     rec.sources.attribute(function, "__code__")
     for name in ("__defaults__", "__kwdefaults__", "__annotations__"):
         rec.sources.guard_contents(rec.sources.attribute(function, name))
-    return fn(target)
+    return fn(obj)

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 
 from jitcore.frontend import kinds
-from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import lookaside, methods
-from jitcore.frontend.lookasides.torch.tensors import call_opaque
+from jitcore.frontend.lookasides.torch.tensors import call_opaque, is_argument
 
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
 # Each of these methods is one node. If it were interpreted, its branches would become checks that fail at random.
@@ -23,6 +22,13 @@ _PYTHON_DRAWS = (
     "random getrandbits seed uniform randint randrange triangular gauss normalvariate lognormvariate expovariate "
     "betavariate gammavariate _randbelow_with_getrandbits"
 )
+
+
+def _call_in_every_run(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Record an opaque node, unless it would run the hooks of the program's objects out of the recorder's sight."""
+    if not is_argument(rec, (args, kwargs)):
+        return rec.fall_back(f"it passes objects to {kinds.describe(fn)}", fn, *args, **kwargs)
+    return call_opaque(rec, fn, *args, **kwargs)
 
 
 @lookaside(
@@ -33,12 +39,12 @@ _PYTHON_DRAWS = (
 def _use_generator(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if fn is torch.manual_seed:
         rec.sources.guard_identity(torch.default_generator)
-    return call_opaque(rec, fn, *args, **kwargs)
+    return _call_in_every_run(rec, fn, *args, **kwargs)
 
 
 @lookaside(torch.cuda.manual_seed, torch.cuda.manual_seed_all, torch.cuda.get_rng_state, torch.cuda.set_rng_state)
 def _use_cuda_generator(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return call_opaque(rec, fn, *args, **kwargs)
+    return _call_in_every_run(rec, fn, *args, **kwargs)
 
 
 @lookaside(*(getattr(time, clock + unit) for clock in _CLOCKS for unit in ("", "_ns")))
@@ -53,7 +59,7 @@ def _draw(rec: TensorContext, fn: Any, source: Any, /, *args: Any, **kwargs: Any
     if (
         type(source) is not random.Random
         or not rec.effects.outlives(source)
-        or not data.is_data(rec, (args, kwargs), [])
+        or not all(map(kinds.is_atom, (*args, *kwargs.values())))
     ):
         return rec.fall_back(
             f"it draws from {kinds.describe(source)}, which a trace cannot replay", fn, source, *args, **kwargs
@@ -64,7 +70,7 @@ def _draw(rec: TensorContext, fn: Any, source: Any, /, *args: Any, **kwargs: Any
 
 @lookaside(random.Random)
 def _new_generator(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return call_opaque(rec, fn, *args, **kwargs)
+    return _call_in_every_run(rec, fn, *args, **kwargs)
 
 
 @lookaside(*methods(random.Random, "shuffle sample choices"))

@@ -1,17 +1,20 @@
-"""Lookasides for operators and conversions. They dispatch to special methods in the order that CPython does."""
+"""Lookasides for binary operators and subscripts. They dispatch to special methods in the order that CPython does."""
 
 from __future__ import annotations
 
-import math
+import functools
 import operator
 import types
 from collections import deque
-from typing import Any, Generic
+from typing import Any
+
+import torch
 
 from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
-from jitcore.frontend.lookasides.registry import lookaside, methods
+from jitcore.frontend.lookasides.python.stand_ins import equal, iterate
+from jitcore.frontend.lookasides.registry import lookaside, methods, refuse
 from jitcore.frontend.lookasides.torch import tensors
 from jitcore.frontend.lookasides.torch.patches import is_replaced
 from jitcore.interpreter import MISSING
@@ -31,8 +34,7 @@ _COMPARISONS = {
     "ne": ("ne", ""),
 }
 _SEQUENCES = (list, tuple, deque, str, bytes)
-# These modules call `id` only to tell objects apart, and other guards already cover which objects are distinct.
-_MEMO_KEEPERS = ("copy", "dataclasses", "reprlib", "pprint")
+_SEQUENCE_OPERATORS = ("add", "iadd", "mul", "rmul", "imul")
 
 
 def _operator_name(fn: Any) -> str:
@@ -51,19 +53,22 @@ def _try_method(rec: TensorContext, obj: Any, name: str, other: Any) -> Any:
     method = rec.class_attribute(type(obj), f"__{name}__")
     if method is MISSING:
         return NotImplemented
-    builtin = type(method) is types.WrapperDescriptorType and not kinds.container_base(obj)
-    if builtin and method.__objclass__ in kinds.ATOMS and name not in ("mod", "mul", "rmul"):
-        return data.call_pure(rec, method, obj, other) if data.is_data(rec, other, []) else NotImplemented
-    if builtin and kinds.is_a(obj, (int, float, complex)) and not data.is_data(rec, other, []):
-        return NotImplemented
+    if type(method) is types.WrapperDescriptorType and method.__objclass__ in kinds.ATOMS:
+        takes_objects = name in ("mod", "add", "mul", "rmul") and method.__objclass__ in (str, bytes)
+        if not (takes_objects or kinds.is_a(other, (*kinds.SCALARS, bytes)) or kinds.is_atom(other)):
+            return NotImplemented
     if kinds.is_tensor(obj) and _tensor_declines(rec, obj, name, other):
         return NotImplemented
-    return rec.call(rec.special(obj, f"__{name}__"), other)
+    return data.call_special(rec, method, obj, other)
 
 
 def _tensor_declines(rec: TensorContext, tensor: Any, name: str, other: Any) -> bool:
     """Return whether a tensor's method for an operator is sure to return `NotImplemented` for `other`."""
-    if is_replaced(rec, tensor, name) or tensors.is_argument(rec, other):
+    if is_replaced(rec, tensor, name):
+        return False
+    if name in ("radd", "rmul") and type(other) in _SEQUENCES:
+        return True
+    if tensors.is_argument(rec, other):
         return False
     return all(rec.class_attribute(type(other), hook) is MISSING for hook in ("__torch_function__", "__array__"))
 
@@ -73,15 +78,50 @@ def _try_both_operands(rec: TensorContext, a: Any, b: Any, name: str, reflected:
     order = [(a, name, b), (b, reflected, a)]
     theirs = rec.class_attribute(type(b), f"__{reflected}__")
     overriding = name in _COMPARISONS or theirs is not rec.class_attribute(type(a), f"__{reflected}__")
-    # Builtin sequences concatenate and repeat only once the other operand has declined.
-    right_goes_first = name in ("add", "mul") and type(a) in _SEQUENCES and type(theirs) is types.FunctionType
     if type(a) is type(b) and name not in _COMPARISONS:
         order.pop()
-    elif right_goes_first or (type(a) is not type(b) and type(a) in type(b).__mro__ and overriding):
+    elif type(a) is not type(b) and data.is_subtype(rec, type(b), type(a)) and overriding:
         order.reverse()
     for obj, method, other in order:
-        if (result := _try_method(rec, obj, method, other)) is not NotImplemented:
+        if (
+            not _waits(rec, obj, method, other)
+            and (result := _try_method(rec, obj, method, other)) is not NotImplemented
+        ):
             return result
+    return NotImplemented
+
+
+def _is_sequence_operator(rec: PythonContext, obj: Any, name: str) -> bool:
+    """Return whether `obj.__name__` concatenates or repeats a builtin sequence.
+
+    CPython tries such a method last, unless a subclass defines the other side of the same operator.
+    """
+    if name not in _SEQUENCE_OPERATORS or not kinds.is_a(obj, _SEQUENCES):
+        return False
+    method = rec.class_attribute(type(obj), f"__{name}__")
+    if type(method) is not types.WrapperDescriptorType or (method.__objclass__ is torch.Size and name == "add"):
+        return False
+    if name == "iadd":  # a subclass inherits this one as if it were a number's
+        return kinds.is_builtin_type(type(obj))
+    return name == "imul" or not data.overrides(rec, type(obj), f"__{name[-3:]}__", f"__r{name[-3:]}__")
+
+
+def _waits(rec: PythonContext, obj: Any, name: str, other: Any) -> bool:
+    """Return whether a method has to leave an operator to a builtin sequence, which is tried last."""
+    if _is_sequence_operator(rec, obj, name):
+        return True
+    is_count = kinds.is_numpy_scalar(obj) and hasattr(obj, "__index__")
+    return is_count and name in ("mul", "rmul") and kinds.is_a(other, _SEQUENCES)
+
+
+def _try_sequences(rec: TensorContext, a: Any, b: Any, name: str, *, in_place: bool) -> Any:
+    """Concatenate or repeat a builtin sequence, once the methods for numbers have declined."""
+    for method in (f"i{name}", name) if in_place else (name,):
+        if _is_sequence_operator(rec, a, method):
+            return _try_method(rec, a, method, b)
+    # For an in-place operator, CPython takes every class that is written in Python for a sequence.
+    if name == "mul" and _is_sequence_operator(rec, b, "rmul") and (not in_place or kinds.is_atom(a)):
+        return _try_method(rec, b, "rmul", a)
     return NotImplemented
 
 
@@ -96,14 +136,23 @@ def _arithmetic(rec: TensorContext, fn: Any, a: Any, b: Any, /) -> Any:
         if name.endswith("pow"):  # a negative exponent gives a float, and a negative base a complex number
             rec.builder.check_type(result)
         return result
-    if name not in _BINARY_SYMBOLS:  # an in-place operator, which falls back on the plain one
-        if (result := _try_method(rec, a, name, b)) is not NotImplemented:
+    if in_place := name not in _BINARY_SYMBOLS:  # an in-place operator falls back on the plain one
+        if not _waits(rec, a, name, b) and (result := _try_method(rec, a, name, b)) is not NotImplemented:
             return result
         name = name[1:]
-    if (result := _try_both_operands(rec, a, b, name, f"r{name}")) is NotImplemented:
-        symbol = _BINARY_SYMBOLS[name] if name == _operator_name(fn) else f"{_BINARY_SYMBOLS[name].split()[0]}="
+    if (result := _try_both_operands(rec, a, b, name, f"r{name}")) is not NotImplemented:
+        return result
+    if (result := _try_sequences(rec, a, b, name, in_place=in_place)) is NotImplemented:
+        symbol = f"{_BINARY_SYMBOLS[name].split()[0]}=" if in_place else _BINARY_SYMBOLS[name]
         raise TypeError(f"unsupported operand type(s) for {symbol}: {type(a).__name__!r} and {type(b).__name__!r}")
     return result
+
+
+@lookaside(operator.concat)
+def _concatenate(rec: TensorContext, fn: Any, a: Any, b: Any, /) -> Any:
+    if _is_sequence_operator(rec, a, "add"):
+        return _try_method(rec, a, "add", b)
+    return rec.fall_back(f"it concatenates {kinds.describe(a)}", fn, a, b)
 
 
 @lookaside(*(getattr(operator, name) for name in _COMPARISONS))
@@ -120,8 +169,15 @@ def _compare(rec: TensorContext, fn: Any, a: Any, b: Any, /) -> Any:
     return (a is b) == (fn is operator.eq)
 
 
-@lookaside(*methods((object, type(None)), "__eq__ __lt__ __le__ __gt__ __ge__"), *methods(type, "__or__ __ror__"))
+@lookaside(*methods((object, type(None)), "__eq__ __lt__ __le__ __gt__ __ge__"))
 def _default_comparison(rec: PythonContext, fn: Any, a: Any, b: Any, /) -> Any:
+    return fn(a, b)
+
+
+@lookaside(*methods(type, "__or__ __ror__"))
+def _union_of_types(rec: PythonContext, fn: Any, a: Any, b: Any, /) -> Any:
+    if kinds.is_a(b, kinds.TYPE_FORMS):
+        data.specialize(rec, b)
     return fn(a, b)
 
 
@@ -153,31 +209,6 @@ def _identical(rec: PythonContext, fn: Any, a: Any, b: Any, /) -> bool:
     return fn(a, b)
 
 
-def equal(rec: PythonContext, a: Any, b: Any) -> bool:
-    """Return whether two items are equal as containers test it, that is, by identity first."""
-    return a is b or rec.truth(rec.call(operator.eq, a, b))
-
-
-# For each function of one operand, the special methods that it tries in turn.
-_UNARY: dict[Any, tuple[str, ...]] = {
-    operator.neg: ("neg",), operator.pos: ("pos",), operator.invert: ("invert",), operator.inv: ("invert",),
-    operator.abs: ("abs",), abs: ("abs",), round: ("round",), operator.index: ("index",),
-    int: ("int", "index"), float: ("float", "index"), complex: ("complex", "float"),
-    math.floor: ("floor",), math.ceil: ("ceil",), math.trunc: ("trunc",),
-}  # fmt: skip
-
-
-@lookaside(*_UNARY)
-def _unary(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if args and not kinds.is_atom(args[0]):
-        if kinds.is_tensor(args[0]) and not is_replaced(rec, args[0], _UNARY[fn][0]):
-            return tensors.call(rec, fn, *args, **kwargs)
-        for name in _UNARY[fn]:
-            if (method := rec.special(args[0], f"__{name}__")) is not MISSING:
-                return rec.call(method, *args[1:], **kwargs)
-    return data.call_pure(rec, fn, *args, **kwargs)
-
-
 @lookaside(divmod)
 def _divmod(rec: TensorContext, fn: Any, a: Any, b: Any, /) -> Any:
     if type(a) in (int, float) and type(b) in (int, float) and b:  # as two calls, each can give a run-time number
@@ -190,27 +221,15 @@ def _divmod(rec: TensorContext, fn: Any, a: Any, b: Any, /) -> Any:
 
 
 @lookaside(pow)
-def _power(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return rec.call(operator.pow, *args) if len(args) == 2 and not kwargs else data.call_pure(rec, fn, *args, **kwargs)
-
-
-@lookaside(bool, operator.truth, operator.not_)
-def _truth(rec: TensorContext, fn: Any, value: Any = False, /) -> bool:
-    if kinds.is_tensor(value) and not is_replaced(rec, value, "bool"):
-        result = tensors.call(rec, operator.truth, value)
-    elif type(value) in kinds.ATOMS or kinds.is_foreign_value(value):
-        result = data.call_pure(rec, operator.truth, value)
-    elif (method := rec.special(value, "__bool__")) is not MISSING:
-        if type(result := rec.call(method)) is not bool:
-            raise TypeError(f"__bool__ should return bool, returned {type(result).__name__}")
-    else:
-        result = rec.class_attribute(type(value), "__len__") is MISSING or rec.truth(rec.call(len, value))
-    return result != (fn is operator.not_)
+def _power(rec: PythonContext, fn: Any, /, base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is None:
+        return rec.call(operator.pow, base, exp)
+    if not kinds.is_atom((base, exp, mod)):
+        return rec.fall_back("it passes objects to pow with a modulus", fn, base, exp, mod)
+    return data.call_pure(rec, fn, base, exp, mod)
 
 
 _PROTOCOLS: dict[Any, str] = {
-    len: "__len__",
-    hash: "__hash__",
     operator.getitem: "__getitem__",
     operator.setitem: "__setitem__",
     operator.delitem: "__delitem__",
@@ -221,29 +240,29 @@ _PROTOCOLS: dict[Any, str] = {
 def _call_special_method(rec: TensorContext, fn: Any, obj: Any, /, *args: Any) -> Any:
     if kinds.is_tensor(obj) and fn in (operator.getitem, operator.setitem) and not is_replaced(rec, obj, fn.__name__):
         return tensors.call(rec, fn, obj, *args)
-    if (method := rec.special(obj, _PROTOCOLS[fn])) is not MISSING and method is not None:
-        return rec.call(method, *args)
+    if (method := rec.class_attribute(type(obj), _PROTOCOLS[fn])) is not MISSING:
+        result = data.call_special(rec, method, obj, *args)
+        return result if fn is operator.getitem else None
     if fn is operator.getitem and kinds.is_a(obj, type):
-        own = rec.class_attribute(obj, "__class_getitem__")
-        if type(own) is classmethod and Generic not in obj.__mro__:
-            return rec.call(rec.bind_descriptor(own, None, obj), *args)
-        return data.call_pure(rec, fn, obj, *args)  # a generic alias, such as list[int]
-    return fn(obj, *args)  # raises
+        return _subscript_class(rec, obj, *args)
+    return refuse(rec, fn, obj, *args)
+
+
+def _subscript_class(rec: PythonContext, cls: type, key: Any) -> Any:
+    """Record `cls[key]`. The standard library makes a generic alias of it, such as `list[int]`."""
+    method = rec.class_attribute(cls, "__class_getitem__")
+    function = rec.sources.attribute(method, "__func__") if type(method) is classmethod else method
+    if type(function) is types.FunctionType and function.__module__ != "typing":
+        return rec.call(rec.bind_descriptor(method, None, cls), key)
+    return data.call_pure(rec, operator.getitem, cls, key)
 
 
 @lookaside(operator.contains)
 def _contains(rec: PythonContext, fn: Any, container: Any, item: Any, /) -> bool:
     if (method := rec.special(container, "__contains__")) is not MISSING:
         return rec.truth(rec.call(method, item))
-    iterator = rec.call(iter, container)
-    while (candidate := rec.call(next, iterator, MISSING)) is not MISSING:
-        if equal(rec, candidate, item):
-            return True
-    return False
+    return any(map(functools.partial(_is_item, rec, item), iterate(rec, container)))
 
 
-@lookaside(id, object.__hash__)
-def _address(rec: PythonContext, fn: Any, obj: Any, /) -> int:
-    """Return the address of an object, and guard it if the object is older than the call."""
-    memo_key = rec.frames and rec.frames[-1].globals.get("__name__") in _MEMO_KEEPERS
-    return rec.sources.read_call(fn, obj) if rec.sources.get(obj) and not memo_key else fn(obj)
+def _is_item(rec: PythonContext, item: Any, candidate: Any) -> bool:
+    return equal(rec, candidate, item)

@@ -35,7 +35,17 @@ def _unaccelerated(name: str) -> dict[str, Any]:
 _ACCELERATED = [fn for module in (heapq, bisect) for fn in vars(module).values() if type(fn) is BuiltinFunctionType]
 
 
+def _has_plain_arguments(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether a call gives what the C function would check or convert in the form that both versions take."""
+    if fn.__module__ == "_heapq":  # the C functions bypass the methods of a subclass
+        return type(args[0]) is list
+    bounds = [*args[2:], *(kwargs[name] for name in ("lo", "hi") if name in kwargs)]
+    return all(type(bound) is int or bound is None for bound in bounds)
+
+
 @lookaside(functools.cmp_to_key, *_ACCELERATED)
 def _call_polyfill(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not _has_plain_arguments(fn, args, kwargs):
+        return rec.fall_back(f"it passes unusual arguments to {fn.__name__}", fn, *args, **kwargs)
     polyfill = _unaccelerated(fn.__module__.removeprefix("_"))[fn.__name__]
     return rec.enter(polyfill, *args, **kwargs)

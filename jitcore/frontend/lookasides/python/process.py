@@ -7,7 +7,8 @@ import sys
 from importlib.util import resolve_name
 from typing import Any
 
-from jitcore.frontend import process_state
+from jitcore.frontend import kinds, process_state
+from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext
 from jitcore.frontend.lookasides.registry import lookaside
 from jitcore.interpreter.stack import recursion_limit
@@ -49,7 +50,8 @@ def _import(
     level: int = 0,
 ) -> Any:
     """Import a module and guard its entry in `sys.modules`. Eager too loads it only once, so no effect is logged."""
-    rec.builder.specialize(name)
+    if not kinds.is_a(name, str) or not data.specialize(rec, (name, fromlist, level)):
+        return rec.fall_back("it passes objects to __import__", fn, name, globals, locals, fromlist, level)
     package = globals.get("__package__") if level and globals else None
     absolute = resolve_name("." * level + name, package) if package else name
     try:
