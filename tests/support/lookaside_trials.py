@@ -244,7 +244,7 @@ def _observe(trial, jit):
                 result = program(*args)
             except Exception as error:
                 result = ["raised", type(error)]
-            warned = [(each.category, str(each.message)) for each in caught if each.filename == "<string>"]
+            warned = [(each.category, each.message.args) for each in caught if each.filename == "<string>"]
             parts = {"arguments": args, "result": result, "log": scope["LOG"], "warnings": warned}
             seen = {}
             described = {name: describe(part, seen) for name, part in parts.items()}
