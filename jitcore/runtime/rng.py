@@ -19,7 +19,7 @@ GENERATOR_TYPES = (torch.Generator, random.Random)
 # Pairs of a generator and its state. A CUDA generator's is None during a graph capture, where it cannot be read or set.
 States = list[tuple[Any, Any]]
 # These functions can set the generator of a device on which the trace has no tensor.
-_SEEDING = (torch.manual_seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all, torch.cuda.set_rng_state)
+_SEEDING = (torch.random.manual_seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all, torch.cuda.set_rng_state)
 
 
 def generators(devices: Iterable[torch.device]) -> list[torch.Generator]:

@@ -1,4 +1,4 @@
-"""Lookasides for the functions of one operand, such as `-`, `int`, `bool` and `len`, which check what a method gives."""
+"""Lookasides for the functions of one operand, such as `-`, `int`, `bool` and `len`, which check a method's result."""
 
 from __future__ import annotations
 

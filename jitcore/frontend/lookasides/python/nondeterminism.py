@@ -33,11 +33,11 @@ def _call_in_every_run(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any
 
 @lookaside(
     torch.Generator,
-    torch.manual_seed,
+    torch.random.manual_seed,  # importing Dynamo replaces `torch.manual_seed` with a wrapper of this
     *methods(torch.Generator, "manual_seed get_state set_state get_offset set_offset initial_seed"),
 )
 def _use_generator(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if fn is torch.manual_seed:
+    if fn is torch.random.manual_seed:
         rec.sources.guard_identity(torch.default_generator)
     return _call_in_every_run(rec, fn, *args, **kwargs)
 
