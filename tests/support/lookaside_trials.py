@@ -47,12 +47,12 @@ class Row:
 
     The last line of a call is an expression for its result, and any lines before it are statements. `changes` holds
     statements that may run between calls. A trial of a row that is not `catching` lets no exception through a handler
-    of the program, for lookasides that behave differently under one.
+    of the program, for lookasides that behave differently under one. `setup` is a statement that runs first.
     """
 
-    def __init__(self, callables, *calls, changes=(), catching=True):
+    def __init__(self, callables, *calls, changes=(), catching=True, setup=""):
         self.callables = list(callables) if isinstance(callables, (list, tuple)) else [callables]
-        self.calls, self.changes, self.catching = calls, changes, catching
+        self.calls, self.changes, self.catching, self.setup = calls, changes, catching, setup
 
 
 @dataclass
@@ -121,7 +121,7 @@ def draw_trial(table, row, fn, seed):
 def _draw_steps(table, row, fn, older, rng):
     steps = []
     for n in STEPS:
-        statements = []
+        statements = [row.setup] if row.setup and not steps else []
         is_new_state = bool(steps) and n != steps[-1].n
         for name, (pool, text) in older.items():
             action = rng.choice(("keep", "make", "change", "change", "draw") if is_new_state else ("keep", "make"))
