@@ -16,8 +16,9 @@ CUSTOM_OP_OVERLOAD = "_opoverload"  # of the object that `torch.library.custom_o
 RNN_WEIGHTS = "_flat_weights"  # of an `nn.RNNBase`
 TENSOR_VERSION = "_version"
 
+OpNamespace = torch._ops._OpNamespace
 # The classes of `torch.ops`, of its namespaces and of their operators, whose `__getattr__` makes attributes on demand.
-OP_CONTAINERS = (torch._ops._Ops, torch._ops._OpNamespace, torch._ops.OpOverloadPacket)
+OP_CONTAINERS = (torch._ops._Ops, OpNamespace, torch._ops.OpOverloadPacket)
 
 
 def loads_lazily(module: ModuleType, name: str) -> bool:

@@ -113,9 +113,10 @@ def custom_op_body(name: str) -> Any:
     return getattr(OPDEFS.get(name), "_init_fn", None)
 
 
-def python_kernels(name: str) -> list[str]:
-    """Return the dispatch keys for which `torch.library` has registered Python kernels of an op, in any overload."""
-    pattern = re.compile(rf"{re.escape(name.replace('::', '/'))}(?:\.\w+)?/(\w*)")
-    return [
-        found[1] or "CompositeImplicitAutograd" for found in map(pattern.fullmatch, [*torch.library._impls]) if found
-    ]
+def python_kernels(op: Any) -> list[str]:
+    """Return the dispatch keys for which any overload of an op has a kernel that may be written in Python.
+
+    The dispatcher does not name a kernel's language. But one in Python has no C++ signature, and can only be boxed.
+    """
+    dumps = (C._dispatch_dump(each.name()) for each in overloads(op))
+    return [key for dump in dumps for key in re.findall(r"^(\w+)(?:\[alias\])?: .*\[ boxed \]$", dump, re.MULTILINE)]

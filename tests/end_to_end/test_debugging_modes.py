@@ -207,3 +207,16 @@ def test_nvtx_ranges_are_repeated_and_balanced_under_a_tool(nvtx_log, monkeypatc
         f(torch.ones(2) * sign)
     assert jitcore.cache_info(f).hits == 1
     assert nvtx_log == ["outer 1", "mark", "pop"] * 4  # one of them is the attempt whose check failed
+
+
+def test_an_optimizer_steps_under_a_profiler():
+    def program(jit):
+        weight = torch.randn(3, requires_grad=True)
+        step = jit(torch.optim.SGD([weight], lr=0.1).step)
+        with torch.profiler.profile() as profile:
+            for _ in range(3):
+                weight.grad = torch.randn(3)
+                step()
+        yield weight, sum(event.name.startswith("Optimizer.step") for event in profile.events())
+
+    oracle.check(program)

@@ -177,12 +177,12 @@ def _set_device(rec: TensorContext, fn: Any, index: Any, /) -> Any:
 
 
 @lookaside(torch.nn.RNNBase.flatten_parameters)
-def _flatten_weights(rec: TensorContext, fn: Any, module: Any, /) -> Any:
+def _flatten_weights(rec: TensorContext, fn: Any, /, self: Any) -> Any:
     """Record `flatten_parameters` as one opaque node if the weights are on CUDA, and else interpret it.
 
     On CUDA it compares the addresses of the weights and moves them, but changes none of their values.
     """
-    weights = rec.call(list, rec.call(getattr, module, callables.RNN_WEIGHTS))
+    weights = rec.call(list, rec.call(getattr, self, callables.RNN_WEIGHTS))
     if weights and kinds.is_tensor(weights[0]) and rec.call(getattr, weights[0], "is_cuda"):
-        return call_opaque(rec, fn, module)
-    return rec.enter(fn, module)
+        return call_opaque(rec, fn, self)
+    return rec.enter(fn, self)

@@ -80,9 +80,12 @@ def _out_of_place_collective(rec: PythonContext, fn: Any, /, *args: Any, **kwarg
 @family(distributed.is_group_or_mesh_method)
 def _query_group(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Return a constant fact about a process group or a mesh, such as a rank or a size."""
-    if fn.__name__ in ("__init__", "__enter__", "__exit__") or _guarded_arguments(rec, (args, kwargs)) is None:
+    arguments = (
+        None if fn.__name__ in ("__init__", "__enter__", "__exit__") else _guarded_arguments(rec, (args, kwargs))
+    )
+    if arguments is None or any(map(needs_value, leaves(arguments))):
         return rec.fall_back(f"it calls {kinds.describe(fn)}, which a trace cannot replay", fn, *args, **kwargs)
-    data.specialize(rec, [leaf for leaf in leaves((args, kwargs)) if kinds.is_atom(leaf)])
+    data.specialize(rec, [leaf for leaf in leaves(arguments) if kinds.is_atom(leaf)])
     result = fn(*args, **kwargs)
     # The default group can be replaced, so the prologue asks again. A mesh and its groups never change.
     if distributed.is_group_query(fn):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitcore._torch import callables
+from jitcore._torch import OpOverloadPacket, callables
 from jitcore.frontend.lookasides.context import PythonContext
 from jitcore.frontend.lookasides.registry import lookaside, methods
 
@@ -18,9 +18,11 @@ def preload(obj: Any, name: str) -> None:
         hasattr(obj, name)
 
 
-@lookaside(*methods(callables.OP_CONTAINERS, "__getattr__"))
+@lookaside(*methods((callables.OpNamespace, OpOverloadPacket), "__getattr__"))
 def _look_up(rec: PythonContext, fn: Any, container: Any, name: str, /) -> Any:
-    """Look up a name that is not an attribute yet, and guard whether it exists, since a library may still define it."""
+    """Look up a name that `preload` has not made an attribute, and guard the outcome, since a library may define it."""
+    if name in vars(container):
+        return rec.fall_back(f"it makes the op {name} anew", fn, container, name)
     if not rec.sources.read_call(hasattr, container, name):
         return fn(container, name)  # raises
     return rec.sources.read_call(getattr, container, name)

@@ -19,7 +19,7 @@ from jitcore.frontend import kinds
 from jitcore.frontend.lookasides.context import TensorContext
 from jitcore.frontend.lookasides.registry import lookaside, methods
 from jitcore.frontend.lookasides.torch import patches, stale_reads
-from jitcore.ir.trace import Kind
+from jitcore.ir.trace import Kind, Node
 
 # The variable through which a tool such as Nsight Systems or VTune attaches to each library when the process starts.
 _TOOL_VARIABLES = {nvtx: "NVTX_INJECTION64_PATH", itt: "INTEL_LIBITTNOTIFY64"}
@@ -69,8 +69,15 @@ def may_show(rec: TensorContext, function: Any) -> bool:
 
 
 def _append(rec: TensorContext, fn: Any, *args: Any, result: Any = None) -> Any:
-    """Append an opaque node of `fn` without calling it, since the recording makes the program's own call instead."""
-    return rec.builder.record(rec.builder.op(fn, Kind.OPAQUE), (args, {}), lambda: result)
+    """Append an opaque node of `fn` without calling it, and return `result`, which stands for what it gives.
+
+    The recording makes the program's own call instead.
+    """
+    builder = rec.builder
+    builder.append(
+        Node(builder.op(fn, Kind.OPAQUE), builder.symbolic(args), result=result and builder.values.define(result))
+    )
+    return result
 
 
 def _close(rec: TensorContext, owner: Any) -> None:

@@ -98,7 +98,7 @@ def may_read_writes(rec: PythonContext, function: Any) -> bool:
 
 
 @contextmanager
-def watching_kernels(rec: PythonContext, operator: str) -> Iterator[None]:
+def watching_kernels(rec: PythonContext, op: Any) -> Iterator[None]:
     """Stop the recording if a Python kernel that a custom op runs in the block may read what the call has written.
 
     The dispatcher does not give out the kernels that `Library.impl` has registered, so they are found as they run.
@@ -112,7 +112,7 @@ def watching_kernels(rec: PythonContext, operator: str) -> Iterator[None]:
             kernels[code] = types.FunctionType(code, frame.f_globals, closure=cells)
 
     has_written = rec.effects.log or rec.effects.context
-    with watching_calls(note) if has_written and operators.python_kernels(operator) else nullcontext():
+    with watching_calls(note) if has_written and operators.python_kernels(op) else nullcontext():
         yield
     if any(may_read_writes(rec, kernel) for kernel in kernels.values()):
-        rec.stop(f"the custom op {operator} may read Python state that the call has written")
+        rec.stop(f"the custom op {op} may read Python state that the call has written")

@@ -86,7 +86,8 @@ def read_wrapper(rec: TensorContext, tensor: Any, name: str) -> Any:
     if proxy is None or proxy.wrapping is None:
         return MISSING
     if name in proxy.wrapping.names:
-        return call_opaque(rec, getattr, tensor, name)
+        # In compiled code, the pending result of a collective is the very tensor that it wraps in eager.
+        return call_opaque(rec, getattr, tensor, name, *([tensor] if proxy.wrapping.pending else []))
     if name not in (*getattr(type(tensor), "__slots__", ()), *vars(tensor), "__dict__"):
         return MISSING
     changed = any(node.op is checks.REBIND and node.result is proxy for node in rec.builder.nodes)

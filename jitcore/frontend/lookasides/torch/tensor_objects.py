@@ -27,7 +27,9 @@ def _deep_copy(tensor: torch.Tensor, shared: types.SimpleNamespace) -> torch.Ten
 
 
 @lookaside(torch.Tensor.__deepcopy__, torch.nn.Parameter.__deepcopy__)
-def _copy_deeply(rec: TensorContext, fn: Any, tensor: Any, memo: Any, /) -> Any:
+def _copy_deeply(rec: TensorContext, fn: Any, tensor: Any, /, memo: Any) -> Any:
+    if rec.class_attribute(type(tensor), "__deepcopy__") is not fn:  # the node would call that method instead
+        return rec.fall_back("it deep-copies a tensor by another method than its own", fn, tensor, memo)
     if (
         type(memo) is not dict
         or id(tensor) in memo

@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import types
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -50,6 +51,7 @@ _UNRECORDABLE = _names(
 )
 # These change the tensor object or its place in the autograd graph, so they are opaque nodes.
 _GRAPH_EDITS = _names("requires_grad_ detach_ retain_grad register_hook setattr set_")
+_INDEX_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _SEQUENCE_METHODS = ("__iter__", "__getitem__", "__len__")
 
 
@@ -87,8 +89,8 @@ def call(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if reason := _fallback_reason(rec, fn, name):
         return rec.fall_back(reason, fn, *args, **kwargs)
     if name in ("size", "stride"):  # the answer is a constant, so a dimension given as a tensor has to be one too
-        args = (*args[:1], *(data.as_index(rec, dim) for dim in args[1:]))
-        kwargs = {key: data.as_index(rec, given) if key == "dim" else given for key, given in kwargs.items()}
+        args = (*args[:1], *(_as_dimension(rec, dim) for dim in args[1:]))
+        kwargs = {key: _as_dimension(rec, given) if key == "dim" else given for key, given in kwargs.items()}
     arguments = data.unpack(rec, (args, kwargs))
     objects = [leaf for leaf in leaves(arguments) if not _is_plain_argument(leaf)]
     if objects := objects or [*_overriding(rec, (*args, *kwargs.values()))]:
@@ -105,10 +107,14 @@ def call(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _reads_metadata(name, len(args) + len(kwargs)):
         _make_constant(rec, arguments, keeps_numbers=name == "result_type")
         return fn(*args, **kwargs)
-    if traits.has(fn, Trait.CUSTOM) and not _torch.custom_op_body(operator := _torch.operator_name(fn)):
-        with stale_reads.watching_kernels(rec, operator):
-            return _record_op(rec, fn, name, arguments, args, kwargs)
-    return _record_op(rec, fn, name, arguments, args, kwargs)
+    with stale_reads.watching_kernels(rec, fn) if _has_unknown_kernels(fn) else nullcontext():
+        return _record_op(rec, fn, name, arguments, args, kwargs)
+
+
+def _as_dimension(rec: PythonContext, dim: Any) -> Any:
+    """Return a dimension that is a number or a tensor of one integer as a constant, and anything else unchanged."""
+    is_integer = kinds.is_tensor(dim) and rec.call(getattr, dim, "ndim") == 0 and dim.dtype in _INDEX_DTYPES
+    return data.as_index(rec, dim) if is_integer or kinds.is_atom(dim) else dim
 
 
 def _builtin_name(fn: Any) -> str:
@@ -196,9 +202,14 @@ def _record_op(rec: TensorContext, fn: Any, name: str, arguments: Any, args: Any
 
 def _is_composed_in_python(fn: Any) -> bool:
     """Return whether `fn` is a custom op with a kernel in Python that lowering would run once, without any guards."""
-    if not traits.has(fn, Trait.CUSTOM) or _torch.custom_op_body(name := _torch.operator_name(fn)):
-        return False
-    return any(key.startswith(("CompositeImplicit", "Autograd", "Autocast")) for key in operators.python_kernels(name))
+    keys = operators.python_kernels(fn) if _has_unknown_kernels(fn) else ()
+    return any(key.startswith(("CompositeImplicit", "Autograd", "Autocast")) for key in keys)
+
+
+def _has_unknown_kernels(fn: Any) -> bool:
+    """Return whether `fn` is a custom op that neither communicates nor was made by `torch.library.custom_op`."""
+    is_custom = traits.has(fn, Trait.CUSTOM) and not traits.has(fn, Trait.COLLECTIVE)
+    return is_custom and not _torch.custom_op_body(_torch.operator_name(fn))
 
 
 def _is_cudnn_rnn(fn: Any, tensors: list[Any]) -> bool:
