@@ -7,14 +7,15 @@ import os
 from collections import defaultdict
 
 import lookaside_arguments_python
+import lookaside_arguments_torch
 import pytest
 from lookaside_trials import draw_trial, run
 
 from jitcore.frontend import lookasides
 from jitcore.frontend.lookasides import registry
 
-TABLES = [lookaside_arguments_python.TABLE]
-COVERED = "jitcore.frontend.lookasides.python."
+TABLES = [lookaside_arguments_python.TABLE, lookaside_arguments_torch.TABLE]
+COVERED = "jitcore.frontend.lookasides."
 LONG_SEEDS = int(os.environ.get("JITCORE_LOOKASIDE_SEEDS", "4"))
 
 
