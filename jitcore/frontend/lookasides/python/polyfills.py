@@ -39,8 +39,9 @@ def _has_plain_arguments(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     """Return whether a call gives what the C function would check or convert in the form that both versions take."""
     if fn.__module__ == "_heapq":  # the C functions bypass the methods of a subclass
         return type(args[0]) is list
-    bounds = [*args[2:], *(kwargs[name] for name in ("lo", "hi") if name in kwargs)]
-    return all(type(bound) is int or bound is None for bound in bounds)
+    given = {"lo": 0, "hi": None, **dict(zip(("lo", "hi"), args[2:])), **kwargs}
+    bounds = (given["lo"], 0 if given["hi"] is None else given["hi"])
+    return all(type(bound) is int and bound >= 0 for bound in bounds)
 
 
 @lookaside(functools.cmp_to_key, *_ACCELERATED)

@@ -13,6 +13,8 @@ from jitcore.frontend.lookasides.context import PythonContext
 from jitcore.frontend.lookasides.registry import lookaside
 from jitcore.interpreter.stack import recursion_limit
 
+_NO_GLOBALS: dict[str, Any] = {}  # `__import__` treats these as it treats an omitted argument, and None differently
+
 
 @lookaside(sys.exception, sys.exc_info)
 def _current_exception(rec: PythonContext, fn: Any, /) -> Any:
@@ -44,7 +46,7 @@ def _import(
     fn: Any,
     /,
     name: str,
-    globals: Any = None,
+    globals: Any = _NO_GLOBALS,
     locals: Any = None,
     fromlist: Any = (),
     level: int = 0,

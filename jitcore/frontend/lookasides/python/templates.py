@@ -112,6 +112,8 @@ def _fill_fields(rec: PythonContext, template: str, argument: Callable[[str], An
 @lookaside(str.__mod__)
 def _percent(rec: PythonContext, fn: Any, template: str, values: Any, /) -> str:
     """Record `template % values`."""
+    if type(template) is not str and "%" not in _constant(rec, template):  # CPython returns the template itself
+        return rec.fall_back("it gives `%` a subclass of str without a field", fn, template, values)
     if kinds.is_a(values, tuple):
         rec.sources.guard_contents(values)
         values = kinds.contents(values)
