@@ -25,7 +25,7 @@ _SPREADS = 4  # an element may be off by this many times as much as a nudge move
 # but may round the other way once its operands have moved.
 _PRIMITIVE_ULPS = {
     **dict.fromkeys((*prims.TRANSCENDENTAL, "sum"), 16),
-    **dict.fromkeys(("add", "sub", "mul", "div", "sqrt"), 1),
+    **dict.fromkeys(("add", "sub", "mul", "fma", "div", "sqrt"), 1),
 }
 _INPUT_ULPS = 16  # how far the inputs of a claimed op are nudged
 _OP_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}  # narrower types get two units in the last place
@@ -147,6 +147,8 @@ def nudge_primitives(trial: int) -> Adjust:
             scale = args[0].abs().sum(args[1], keepdim=True)
         elif name in ("add", "sub"):
             scale = abs(args[0]) + abs(args[1])
+        elif name == "fma":
+            scale = abs(args[0] * args[1]) + abs(args[2])
         else:
             scale = result.abs()
         sign = _random_signs(result, generator) if trial > 1 else 1 - 2 * trial

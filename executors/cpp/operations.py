@@ -54,6 +54,7 @@ def _floating(suffix: str) -> dict[str, str]:
         **_ANY,
         **{name: f"{name}{suffix}({{all}})" for name in LIBRARY},
         **{name: f"__builtin_{builtin}{suffix}({{all}})" for name, builtin in _BUILTIN.items()},
+        "fma": "multiply_add({all})",
         "rsqrt": f"1 / __builtin_sqrt{suffix}({{0}})",
         "signbit": f"__builtin_copysign{suffix}(1, {{0}}) < 0",
     }
@@ -78,6 +79,14 @@ _HELPERS = {
     const unsigned bits = __builtin_bit_cast(unsigned, value);
     return __builtin_bit_cast(float, value != value ? 0x7fc00000 : (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
 }}""",
+    # Where the processor has no such instruction, eager rounds twice as well.
+    "multiply_add": f"""\
+#if defined(__FP_FAST_FMA) || defined(__FMA__)
+{_INLINE} float multiply_add(float a, float b, float c) {{ return __builtin_fmaf(a, b, c); }}
+{_INLINE} double multiply_add(double a, double b, double c) {{ return __builtin_fma(a, b, c); }}
+#else
+template <class T> {_INLINE} T multiply_add(T a, T b, T c) {{ return a * b + c; }}
+#endif""",
     "opaque": f"""\
 {_INLINE} int opaque(int mask) {{ asm("" : "+r"(mask)); return mask; }}""",
     "blend": f"""\

@@ -52,6 +52,11 @@ def _copysign(fd: Definition, *operands: Any) -> Val:
     return op(fd, "where", op(fd, "ne", op(fd, "signbit", x), op(fd, "signbit", sign)), op(fd, "neg", x), x)
 
 
+def _fma(fd: Definition, a: Any, b: Any, c: Any) -> Val:
+    # nvFuser has no such op, and leaves it to CUDA's compiler to contract the two.
+    return op(fd, "add", op(fd, "mul", a, b), c)
+
+
 def _missing(fd: Definition, *operands: Any) -> Val:
     raise Unsupported("it has no such op")
 
@@ -66,6 +71,7 @@ _SPECIAL: dict[str, Callable[..., Val]] = {
     "quotient": partial(_renamed, "div"),
     "abs": _abs,
     "copysign": _copysign,
+    "fma": _fma,
     "hypot": _missing,
 }
 

@@ -22,11 +22,16 @@ from triton.runtime import interpreter
 from jitcore._process import without_warnings
 
 
+def _fmod(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Return the exact remainder, as libdevice does. Torch's vector code gives NaN if the quotient overflows."""
+    return torch.from_numpy(np.array(np.fmod(a.numpy(), b.numpy())))
+
+
 class Libdevice:
     """A stand-in for Triton's `libdevice` module, which computes each function with torch."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = getattr(torch.ops.aten, "round" if name == "rint" else name)
+        function = {"rint": torch.ops.aten.round, "fmod": _fmod}.get(name) or getattr(torch.ops.aten, name)
 
         def call(*args: Any) -> Any:
             widest = max(args, key=lambda arg: len(arg.shape))
@@ -52,6 +57,12 @@ def _binary(left: Any, right: Any, op: Any) -> Any:
     result = interpreter.InterpreterBuilder.binary_op(interpreter.interpreter_builder, left, right, op)
     # The interpreter gives a comparison the type of its operands, and would then broadcast it as that type.
     return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    """Multiply and add with one rounding. The interpreter's own rounds the product too."""
+    data = torch.ops.aten.addcmul(*(torch.from_numpy(np.array(operand.data)) for operand in (c, a, b))).numpy()
+    return interpreter.TensorHandle(data, c.dtype.scalar)
 
 
 def _assert(condition: Any, message: str) -> None:
@@ -86,6 +97,7 @@ def like_a_gpu() -> Iterator[None]:
         before = dict(vars(builder))
         builder.options = replace(builder.options, debug=True, sanitize_overflow=False)
         builder.cast_impl, builder.binary_op, builder.create_assert = _cast, _binary, _assert
+        builder.create_fma = _fma
         convert, interpreter._implicit_cvt = interpreter._implicit_cvt, _argument
         patch, interpreter._patch_lang_tensor = interpreter._patch_lang_tensor, _patch_tensor
         try:

@@ -37,6 +37,7 @@ _FLOAT64 = {
         for name in (*prims.TRANSCENDENTAL, "floor", "ceil", "trunc", "fmod", "copysign")
     },
     "round": "libdevice.rint({0})",
+    "fma": "tl.fma({all})",
     "neg": "{0} * -1.0",  # Triton negates by subtracting from zero, which loses the sign of a zero
     "div": "{0} / {1}",
     "sqrt": "tl.sqrt({0})",

@@ -113,6 +113,8 @@ _REFERENCES: dict[Kind, dict[str, Callable[..., Any]]] = {
     Kind.POINTWISE: {
         **{name: partial(_pointwise, getattr(_functions, name)) for name in (*_EXACT, *TRANSCENDENTAL, *PREDICATES)},
         "quotient": partial(_pointwise, partial(torch.div, rounding_mode="trunc")),
+        # `a * b + c` with one rounding, for floats. Torch has no such op, but its `addcmul` is compiled to one.
+        "fma": partial(_pointwise, lambda a, b, c: torch.addcmul(c, a, b)),
         "where": lambda test, a, b: _pointwise(lambda x, y: _functions.where(test, x, y), a, b),
         "cast": lambda x, dtype: _methods.to(x, dtype, copy=True),
         # A copy of `x` broadcast to `shape`, which gives a result its final layout.

@@ -82,6 +82,11 @@ def scaled(x: Any, factor: Any) -> Any:
     return x if factor == 1 else x * factor
 
 
+def add_product(x: Any, a: TensorExpr, b: Any) -> TensorExpr:
+    """Return `x + a * b` inside one op. Eager's kernels do not round that product, so it cannot overflow either."""
+    return a.fma(b, x) if a.dtype.is_floating_point else x + a * b
+
+
 def _upcast(x: Any) -> Any:
     """Return a tensor as float32 if it has a half type. A number is returned as it is."""
     return x.upcast() if isinstance(x, TensorExpr) else x
@@ -126,8 +131,9 @@ _POWERS: dict[Any, Callable[[TensorExpr], TensorExpr]] = {
 
 def _lerp(a: TensorExpr, b: TensorExpr, weight: Any) -> TensorExpr:
     if not isinstance(weight, TensorExpr):
-        return a + (b - a) * weight if abs(weight) < 0.5 else b - (b - a) * (1 - weight)
-    return (weight.abs() < 0.5).where(a + (b - a) * weight, b - (b - a) * (1 - weight))
+        return add_product(a, b - a, weight) if abs(weight) < 0.5 else add_product(b, b - a, weight - 1)
+    is_nearer_a = weight.abs() < 0.5
+    return add_product(is_nearer_a.where(a, b), b - a, is_nearer_a.where(weight, weight - 1))
 
 
 def _times_log(x: Any, y: Any, logarithm: Callable[[TensorExpr], TensorExpr]) -> TensorExpr:
@@ -177,7 +183,7 @@ define_elementwise(
 )
 define_elementwise(
     {
-        "addcmul": lambda x, a, b, *, value=1: x + scaled(a, value) * b,
+        "addcmul": lambda x, a, b, *, value=1: add_product(x, scaled(a, value), b),
         "fmax": lambda a, b: is_nan(a).where(b, is_nan(b).where(a, a.maximum(b))),
         "fmin": lambda a, b: is_nan(a).where(b, is_nan(b).where(a, a.minimum(b))),
     }
@@ -214,7 +220,10 @@ def _binary(builder: PrimBuilder, a: Any, b: Any, alpha: Any = 1, *, primitive: 
         require(alpha == 1 and primitive != "sub")
         primitive = _ON_BOOLEANS.get(primitive, primitive)
     elif alpha != 1:
-        a, b = _upcast(a), _upcast(b) * _upcast(alpha)
+        a, b, alpha = map(_upcast, (a, b, alpha))
+        if isinstance(b, TensorExpr) and dtype.is_floating_point:
+            return add_product(a, b, alpha if primitive == "add" else -alpha)
+        b = b * alpha
     return builder.pointwise(primitive, a, b)
 
 
