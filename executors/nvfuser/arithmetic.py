@@ -53,7 +53,7 @@ def _copysign(fd: Definition, *operands: Any) -> Val:
 
 
 def _fma(fd: Definition, a: Any, b: Any, c: Any) -> Val:
-    # nvFuser has no such op, and leaves it to CUDA's compiler to contract the two.
+    # nvFuser has no such op, and contraction is off for the whole kernel, so this product is rounded.
     return op(fd, "add", op(fd, "mul", a, b), c)
 
 

@@ -108,12 +108,16 @@ class Compilation:
         return nodes + [node for output in fragment.outputs for node in rewrapping(output, renaming, self.source.names)]
 
     def _with_symbols(self, nodes: list[Node]) -> list[Node]:
-        """Return `nodes`, preceded by the nodes from the guards that compute the symbols and values which they use."""
+        """Return `nodes`, preceded by the nodes from the guards that compute the symbols and values which they use.
+
+        If there is no trace of guards, arithmetic that nothing uses comes too, since it may raise, as `1 / n` does.
+        """
         if not self._guards:
             return nodes
         needed, first = _names_used(nodes), []
         for node in reversed(self._guards):
-            if any(out.name in needed for out in node.outputs):
+            reads_a_size = any(isinstance(value, Proxy) for value in node.inputs)
+            if any(out.name in needed for out in node.outputs) or not (self.guards or reads_a_size):
                 first.append(replace(node, op=replace(node.op, kind=Kind.OPAQUE)))
                 needed |= _names_used([node])
         return [*reversed(first), *nodes]

@@ -4,6 +4,7 @@ ATen asks `isTensorSubclassLike` before it reads a value or writes in place. Mos
 an in-place op and its functional form, which give the same values. These are the others:
 
 - `one_hot` compares with a range and no longer checks its labels. `one_hot` below takes its place.
+- `quantile` and `nanquantile` no longer check that a tensor `q` lies between 0 and 1. They stay opaque.
 - `svdvals`, `eigvals` and `eigvalsh` also compute the vectors, by a slower algorithm. They stay opaque.
 - The derivative of `eig` no longer checks that the loss is independent of the vectors' phases. It stays opaque.
 - The derivatives of `prod` and `cumprod` assume zeros, which changes infinities and NaNs. They stay opaque.
@@ -49,6 +50,11 @@ def reason_to_stay_opaque(op: Any, fakes: Any, arguments: Any) -> str | None:
     if op in _OTHER_GRADIENT_STRIDES and any(map(is_noncontiguous, values_in(arguments))):
         return f"{op} would give its gradient other strides"
     return None
+
+
+def skips_a_check(fn: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether a torch function would leave out a check on fake tensors, with no sign in the ops it calls."""
+    return traits.name(fn) in ("quantile", "nanquantile") and isinstance(args[1] if args[1:] else kwargs["q"], Tensor)
 
 
 def masks_a_gradient(op: Any, args: Any) -> bool:

@@ -174,6 +174,17 @@ class Builder:
             raise
         return self.finish(Node(op, args, kwargs, writes=values_in(self.symbolic(writes))), snapshot, result)
 
+    def note_attempted_writes(self, targets: list[torch.Tensor], arguments: list[torch.Tensor]) -> None:
+        """Say what the call that has just raised would have written, since its check may find that it now succeeds."""
+        if self._host.fallback or not self.nodes or self.nodes[-1].op is not checks.CHECK_RAISES:
+            return
+        self.nodes[-1].writes = values_in(self.symbolic(targets))
+        # Autograd refuses a write to a leaf whatever the values are. Any other history could not be rolled back.
+        older = [t for t in targets if self.is_input_storage(self.known(t).storage)]
+        is_tracked = torch.is_grad_enabled() and any(t.requires_grad for t in arguments)
+        if is_tracked and not all(t.is_leaf and t.requires_grad for t in older):
+            self._host.stop("an op raised that would have changed the autograd history of an argument")
+
     def finish(self, node: Node, snapshot: ArgumentSnapshot, result: Any) -> Any:
         """Complete and append the node of a call that has run. `snapshot` is the snapshot from before the call.
 

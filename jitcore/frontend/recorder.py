@@ -12,6 +12,7 @@ the `Recording`. The recorder hands out the work to these collaborators, none of
 
 from __future__ import annotations
 
+import contextlib
 import os
 import types
 from collections.abc import Callable
@@ -83,6 +84,16 @@ class Recording:
 
 def _is_library(frame: Frame) -> bool:
     return frame.function.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
+
+
+def _only_restores_modes(leave: Any) -> bool:
+    """Return whether an `__exit__` method is torch's or `nullcontext`'s, which neither handle an error nor note it."""
+    if type(leave) is not types.MethodType or type(function := leave.__func__) is not types.FunctionType:
+        return False
+    if type(leave.__self__) is contextlib._GeneratorContextManager:
+        frame = Interpreter.frame_of(leave.__self__.gen)
+        return frame is not None and _is_library(frame)
+    return function is contextlib.nullcontext.__exit__ or function.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
 
 
 class Recorder(Interpreter):
@@ -264,7 +275,7 @@ class Recorder(Interpreter):
 
     def may_catch(self) -> bool:
         """Return whether the user's code might catch an exception that was raised now."""
-        return any(frame.may_catch() for frame in self.frames if not _is_library(frame))
+        return any(frame.may_catch(_only_restores_modes) for frame in self.frames if not _is_library(frame))
 
     def depend_on_handled(self, error: BaseException | None) -> None:
         """Guard the exception that the caller was handling at the start of the call, if `error` is that exception."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
@@ -70,14 +71,18 @@ class Frame:
         value = self.slots[slot]
         return value if slot in self.code.cell_slots and type(value) is CellType else None
 
-    def may_catch(self) -> bool:
-        """Return whether an exception raised now would reach an `except` or `finally` clause of this frame."""
+    def may_catch(self, ignores_errors: Callable[[Any], bool]) -> bool:
+        """Return whether an exception raised now would reach an `except`, a `finally` or an `__exit__` of this frame.
+
+        An `__exit__` does not count if `ignores_errors` is true of that bound method.
+        """
         instructions = self.code.instructions
         handler = instructions[self.pc - 1].handler
         while handler is not None:
             # A clause and the exit of a `with` block both start with PUSH_EXC_INFO. Other handlers only clean up.
-            starts_clause = instructions[handler.target].name == "PUSH_EXC_INFO"
-            if starts_clause and instructions[handler.target + 1].name != "WITH_EXCEPT_START":
-                return True
+            if instructions[handler.target].name == "PUSH_EXC_INFO":
+                is_with = instructions[handler.target + 1].name == "WITH_EXCEPT_START"
+                if not (is_with and ignores_errors(self.stack[handler.depth - 1])):
+                    return True
             handler = instructions[handler.target].handler
         return False

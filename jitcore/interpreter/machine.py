@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Generator
-from types import FunctionType, MethodType
+from types import FunctionType, GeneratorType, MethodType
 from typing import Any
 
 from jitcore.interpreter import code, exceptions, introspection
@@ -63,6 +63,13 @@ class Interpreter(Hooks):
                 if frame.code.instructions[frame.pc].arg & 3 >= 2:
                     frame.stack.append(Thrown(error))
                     frame.pc, thrown = frame.pc - 2, None
+
+    @staticmethod
+    def frame_of(generator: Any) -> Frame | None:
+        """Return the interpreted frame that an unfinished generator runs, or None for any other object."""
+        if type(generator) is not GeneratorType or generator.gi_code is not Interpreter._generator.__code__:
+            return None
+        return generator.gi_frame and generator.gi_frame.f_locals["frame"]
 
     def _run(self, frame: Frame, error: BaseException | None = None) -> Exit:
         """Run a frame until it returns or yields. If `error` is given, start by raising it in the frame."""

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
+from jitcore.ir.sizes import Expression
 from jitcore.ir.trace import Kind, Node
 from jitcore.ir.values import Proxy, leaves
 
@@ -49,6 +50,7 @@ class Trait(enum.Flag):
     DIVIDES = enum.auto()  # on integers, its CPU kernel raises if the divisor is zero
     REJECTS_FLOATS_ON_CPU = enum.auto()  # its CPU kernel raises on some floating-point values
     REJECTS_FLOATS = enum.auto()  # it raises on some floating-point values on every device
+    REJECTS_NUMBERS = enum.auto()  # it raises if a number that it takes is out of range, as a negative probability is
 
     # What it reads and returns.
     VIEW = enum.auto()  # it returns an alias of an argument
@@ -100,6 +102,10 @@ _BY_NAME = {
         "multinomial bernoulli* normal* log_normal* poisson binary_cross_entropy* *_assert_* hist* *quantile"
     ),
     Trait.REJECTS_FLOATS: "*linalg_* cholesky* inverse pinverse",
+    Trait.REJECTS_NUMBERS: (
+        "renorm* celu* softshrink huber_loss smooth_l1_loss isclose *quantile *dropout* rrelu* bernoulli* normal* "
+        "uniform_ exponential_ geometric_ log_normal_ cauchy_ random_ cdist pdist hist*"
+    ),
     Trait.DATA_DEPENDENT_SIZES: "unique",
     Trait.SPLITS: "unbind* *split* *chunk",
     Trait.ADDRESSES_STORAGE: "as_strided* set_ storage_offset",
@@ -247,7 +253,19 @@ def checks_values(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         tensors = [arg for arg in args if isinstance(arg, Proxy)]
         on_integers = all(t.device.type == "cpu" and not t.dtype.is_floating_point for t in tensors)
         return on_integers and not isinstance(args[1], (int, float))
-    return has(op, Trait.CHECKS_VALUES) or _reads_on_host(op, args)  # the number that it reads may overflow
+    # A number that the op reads from a tensor, or that changes between calls, may overflow or be out of range.
+    return has(op, Trait.CHECKS_VALUES) or _reads_on_host(op, args) or any(changing_scalars(op, args, kwargs))
+
+
+def changing_scalars(op: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[str, list[Expression]]]:
+    """Yield the name of each Scalar or float parameter that is given changing numbers, with those numbers."""
+    if not any(isinstance(leaf, Expression) for leaf in leaves((args, kwargs))):
+        return
+    arguments = named_arguments(op, args, kwargs)
+    for parameter in _torch.schema(op).arguments:
+        numbers = [leaf for leaf in leaves(arguments[parameter.name]) if isinstance(leaf, Expression)]
+        if numbers and any(word in str(parameter.type) for word in ("number", "float")):
+            yield parameter.name, numbers
 
 
 @cache

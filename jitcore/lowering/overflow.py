@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +20,7 @@ from jitcore.ir import checks, prims, traits
 from jitcore.ir.sizes import Expression
 from jitcore.ir.trace import Node, Trace
 from jitcore.ir.traits import Trait
-from jitcore.ir.values import Proxy, leaves, map_leaves
+from jitcore.ir.values import Proxy, map_leaves
 
 # These parameters decide the size of a range, so they cannot be tried with a large value.
 _BOUNDS = ("start", "end", "step")
@@ -31,26 +30,15 @@ def overflow_checks(trace: Trace) -> list[Node]:
     """Return the nodes that raise if an op of an ATen trace would refuse one of the changing numbers that it takes."""
     checked: dict[float, dict[Expression, Node]] = defaultdict(dict)  # by limit, each number and an op that takes it
     for node in trace.nodes:
-        for parameter, numbers in _changing_scalars(node):
-            if limit := _limit(node, parameter):
+        if not traits.has(node, Trait.ATEN) or traits.has(node, Trait.DRAWS | Trait.LIBRARY_CALL):
+            continue
+        for parameter, numbers in traits.changing_scalars(node.op.fn, node.args, node.kwargs):
+            if parameter not in _BOUNDS and (limit := _limit(node, parameter)):
                 checked[limit].update(dict.fromkeys(numbers, node))
     return [
         Node(checks.REFUSE_OVERFLOW, (limit, *users), location=next(iter(users.values())).location)
         for limit, users in checked.items()
     ]
-
-
-def _changing_scalars(node: Node) -> Iterator[tuple[str, list[Expression]]]:
-    """Yield the name of each parameter of the type Scalar that is given changing numbers, with those numbers."""
-    if not any(isinstance(leaf, Expression) for leaf in leaves((node.args, node.kwargs))):
-        return
-    if not traits.has(node, Trait.ATEN) or traits.has(node, Trait.DRAWS | Trait.LIBRARY_CALL):
-        return
-    arguments = traits.named_arguments(node.op.fn, node.args, node.kwargs)
-    for parameter in _torch.schema(node.op.fn).arguments:
-        numbers = [leaf for leaf in leaves(arguments[parameter.name]) if isinstance(leaf, Expression)]
-        if numbers and "number" in str(parameter.type) and parameter.name not in _BOUNDS:
-            yield parameter.name, numbers
 
 
 def _limit(node: Node, parameter: str) -> float | None:

@@ -173,6 +173,8 @@ class Replay:
                 return fn.apply_to_fakes(lambda *_: self._lower_body(body), args, self._note_backward)
             if traits.name(fn) == "one_hot":
                 return eager_paths.one_hot(*args, **kwargs)
+            if eager_paths.skips_a_check(fn, args, kwargs):
+                raise Unlowerable("it checks the values of an argument")
             if self.tracer.symbols:
                 fn = KEEPING_SYMBOLS.get(fn, fn)
             return fn(*args, **kwargs)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore.ir import streams, traits
+from jitcore.ir import checks, streams, traits
 from jitcore.ir.nesting import calls, walk
 from jitcore.ir.trace import Kind, Node
 from jitcore.ir.traits import Trait
@@ -30,7 +30,7 @@ def generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
 
 def _may_draw_anywhere(node: Node) -> bool:
     """Return whether a node is a custom op or a call that was not lowered, and so could use any generator."""
-    if traits.has(node, Trait.CUSTOM):
+    if traits.has(node, Trait.CUSTOM) or node.op.fn is checks.check_raises:  # the op may succeed this time
         return True
     if node.op.kind is not Kind.OPAQUE or not node.observed or node.op.fn in (streams.order, streams.switch):
         return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from jitcore.ir.sizes import Expression
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr, rounded
 from jitcore.passes.decompose.indexing import concatenate
 from jitcore.passes.decompose.pointwise import clamp, define_elementwise
@@ -48,9 +49,31 @@ def _softplus_backward(grad: TensorExpr, x: TensorExpr, beta: float, threshold: 
     return (x * beta > threshold).where(grad, grad * z / (z + 1))
 
 
+def _require_finite_constant(number: Any) -> None:
+    """Decline a parameter that changes, since eager refuses some values of it, or that is not finite."""
+    require(not isinstance(number, Expression) and math.isfinite(number))
+
+
+def _elu(x: TensorExpr, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> TensorExpr:
+    _require_finite_constant(alpha)
+    return (x <= 0).where((x * input_scale).expm1() * (alpha * scale), x * scale)
+
+
+def _celu(x: TensorExpr, alpha: Any = 1.0) -> TensorExpr:
+    _require_finite_constant(alpha)
+    return (x <= 0).where((x / alpha).expm1() * alpha, x)
+
+
+def _leaky_relu_backward(grad: TensorExpr, x: TensorExpr, slope: Any, is_result: bool) -> TensorExpr:
+    if is_result:
+        _require_finite_constant(slope)
+    return (x > 0).where(grad, grad * slope)
+
+
 def _elu_backward(
     grad: TensorExpr, alpha: float, scale: float, input_scale: float, is_result: bool, x: TensorExpr
 ) -> TensorExpr:
+    _require_finite_constant(alpha)
     slope = x + alpha * scale if is_result else (x * input_scale).exp() * (alpha * scale)
     return (x <= 0).where(grad * input_scale * slope, grad * scale)
 
@@ -68,8 +91,8 @@ define_elementwise(
         "mish": lambda x: x * x.exp().log1p().tanh(),
         "softplus": lambda x, beta=1, threshold=20: (x * beta > threshold).where(x, (x * beta).exp().log1p() / beta),
         "leaky_relu": lambda x, slope=0.01: (x > 0).where(x, x * slope),
-        "elu": lambda x, alpha=1, scale=1, inner=1: (x <= 0).where((x * inner).expm1() * (alpha * scale), x * scale),
-        "celu": lambda x, alpha=1.0: (x <= 0).where((x / alpha).expm1() * alpha, x),
+        "elu": _elu,
+        "celu": _celu,
         "hardsigmoid": lambda x: clamp(x + 3, 0, 6) / 6,
         "hardswish": lambda x: x * clamp(x + 3, 0, 6) / 6,
         "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
@@ -79,7 +102,7 @@ define_elementwise(
         "mish_backward": _mish_backward,
         "softplus_backward": _softplus_backward,
         "elu_backward": _elu_backward,
-        "leaky_relu_backward": lambda grad, x, slope, is_result: (x > 0).where(grad, grad * slope),
+        "leaky_relu_backward": _leaky_relu_backward,
         "hardsigmoid_backward": lambda grad, x: ((x > -3) & (x < 3)).where(grad / 6, 0),
     },
     floats=True,

@@ -222,7 +222,7 @@ def _binary(builder: PrimBuilder, a: Any, b: Any, alpha: Any = 1, *, primitive: 
     elif alpha != 1:
         a, b, alpha = map(_upcast, (a, b, alpha))
         if isinstance(b, TensorExpr) and dtype.is_floating_point:
-            return add_product(a, b, alpha if primitive == "add" else -alpha)
+            return add_product(a, b, alpha if primitive == "add" else alpha * -1)
         b = b * alpha
     return builder.pointwise(primitive, a, b)
 

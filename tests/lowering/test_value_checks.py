@@ -1,5 +1,6 @@
 """What eager checks, or decides by values, although lowering sees only fake tensors and kernels replace the ops."""
 
+import contextlib
 import math
 
 import oracle
@@ -123,3 +124,85 @@ def test_values_are_found_without_their_vectors(values_of):
     for _ in range(3):
         assert torch.equal(f(x := torch.randn(40, 40)), values_of(x))
     assert jitcore.cache_info(f).hits == 2
+
+
+REFUSES_A_NUMBER = {
+    "unused_division": (lambda x, n: (1 / n, x + 1)[1], 0.0),
+    "celu": (lambda x, n: F.celu(x, n) + 1, 0.0),
+    "softshrink": (lambda x, n: (F.softshrink(x, n), x + 1)[1], -0.5),
+    "quantile": (lambda x, n: x.quantile(torch.full((1,), 0.5) * n), 3.0),
+    "nanquantile": (lambda x, n: torch.nanquantile(x, q=torch.full((), 0.5) * n), -1.0),
+}
+
+
+@pytest.mark.parametrize("executor", ["torch", FUSING[0]])
+@pytest.mark.parametrize("name", REFUSES_A_NUMBER)
+def test_a_changing_number_is_refused_where_eager_refuses_it(name, executor):
+    fn, bad = REFUSES_A_NUMBER[name]
+
+    def program(jit):
+        f = jit(fn)
+        yield [outcome(f, torch.tensor([-1.0, 2.0]), number) for number in (0.1, 0.2, 0.3, 0.4, 0.5, bad, 0.6)]
+
+    assert next(program(lambda fn: fn))[-2][0] != "nothing raised"
+    oracle.check(program, executor)
+
+
+def test_an_op_that_raised_while_recording_may_write_later():
+    def fn(x, index):
+        try:
+            x.index_add_(0, index, torch.ones(1))
+        except (IndexError, RuntimeError):
+            return "refused"
+        return "added"
+
+    def program(jit):
+        f, x = jit(fn), torch.zeros(2)
+        for index in (5, 5, 1, 1, 5, 0):
+            yield f(x, torch.tensor([index])), x.clone()
+
+    oracle.check(program)
+
+
+def test_an_op_that_raised_while_recording_may_draw_later():
+    def fn(chance):
+        try:
+            return torch.bernoulli(chance)
+        except RuntimeError:
+            return None
+
+    def program(jit):
+        f = jit(fn)
+        for chance in (2.0, 2.0, 0.5, 0.5, 2.0, 0.5):
+            yield f(torch.full((8,), chance)), torch.rand(())
+
+    oracle.check(program)
+
+
+def test_a_context_manager_may_swallow_the_error_of_a_later_call():
+    def fn(x, matrix):
+        with contextlib.suppress(torch.linalg.LinAlgError), torch.no_grad():
+            x.add_(1)
+            return torch.linalg.cholesky(matrix)
+
+    def program(jit):
+        f, x = jit(fn), torch.zeros(2)
+        for scale in (1, 2, -1, 3, -1):
+            yield f(x, torch.eye(2) * scale), x.clone()
+
+    oracle.check(program)
+
+
+@pytest.mark.parametrize("executor", FUSING)
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x, y: torch.addcmul(x, y, torch.full_like(y, 2)), lambda x, y: x.add(y, alpha=2)],
+    ids=["addcmul", "add"],
+)
+def test_a_product_inside_one_op_does_not_overflow(fn, executor):
+    def program(jit):
+        f = jit(lambda x, y: fn(x, y) / 2)
+        for size in (1.0, 2.0, 3e38):
+            yield f(torch.full((32,), -size), torch.full((32,), size))
+
+    oracle.check(program, executor)

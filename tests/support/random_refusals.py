@@ -26,7 +26,6 @@ ARGUMENTS = {
     "k": ("3", "0 ¦ -1 ¦ -7 ¦ 5 ¦ 9"),
     "big": ("7", "0 ¦ 300 ¦ -200 ¦ -1 ¦ 70000 ¦ 2**31 ¦ 2**63 ¦ 2**64 ¦ -2**63 - 1 ¦ 10**400"),
     "rate": ("0.25", "0.0 ¦ -0.5 ¦ 1.5 ¦ math.nan ¦ math.inf ¦ -math.inf"),
-    # A changing float that overflows a dtype in a kernel is a known difference, so `huge` is for unfused programs.
     "huge": ("2.5", "1e5 ¦ -1e9 ¦ 1e39 ¦ 1e300"),
 }
 TABLES = {
@@ -37,7 +36,8 @@ TABLES = {
     "d": "divisor ¦ divisor ¦ (divisor * 2) ¦ divisor.int() ¦ divisor.to(torch.uint8) ¦ divisor[1] ¦ divisor.abs()",
     "int": "index ¦ (index + 7) ¦ index.int() ¦ index.to(torch.uint8) ¦ index.to(torch.int8) ¦ index.short()",
     "p": "chance ¦ chance ¦ (chance * 1) ¦ chance.double() ¦ (chance + w * 0)",
-    "k": "k ¦ k ¦ (k + 0) ¦ int(divisor[0])",
+    # This is often a size, and running out of memory is no refusal of a value, so it has to stay small.
+    "k": "k ¦ k ¦ (k + 0) ¦ min(int(divisor[0]), 256)",
     "reduction": "'mean' ¦ 'sum' ¦ 'none'",
     "new": "buffer ¦ x.clone() ¦ (w + 1) ¦ torch.zeros(4, 5)",
     "checked": """
@@ -93,9 +93,7 @@ TABLES = {
         <int>.masked_fill(divisor > 1, rate) ¦ F.hardtanh(<int>, 0, big) ¦ F.celu(<x>, rate) ¦ F.softshrink(<x>, rate)
         F.huber_loss(<x>, x, delta=rate) ¦ F.smooth_l1_loss(<x>, x, beta=rate) ¦ F.hardtanh(<x>, 0.1, rate)
         F.leaky_relu_(<x> * 1, rate) ¦ F.elu_(<x> * 1, rate) ¦ torch.arange(0, 1, rate) ¦ <x>.renorm(2, 0, rate)
-        torch.isclose(<x>, x, rate)
-    """,
-    "overflowing": """
+        torch.isclose(<x>, x, rate) ¦ <x>.nanquantile(chance[0], 1) ¦ <x>.nanquantile(rate)
         x.half().masked_fill(x > 0, huge) ¦ <x>.masked_fill(x > 0, huge) ¦ torch.full((2,), huge) ¦ <new>.fill_(huge)
         <x>.clamp(max=huge) ¦ torch.where(x > 0, x.half(), huge) ¦ torch.add(<x>, x, alpha=huge)
         torch.full_like(<int>, huge) ¦ F.threshold(<x>, 0, huge)
@@ -173,12 +171,11 @@ def _spoiling_step(rng, name):
 
 def generate(rng, executor="torch"):
     dynamic = rng.choice([None, None, True, False])
-    grammar = GRAMMAR | {"op": GRAMMAR["checked"] + GRAMMAR["overflowing"] * (executor == "torch" or dynamic is False)}
     while True:
         # The op is chosen apart from the rest, so that all ops are equally likely.
-        ops = [expand(rng, grammar, rng.choice(grammar["op"])) for _ in range(rng.choice([1, 1, 2]))]
-        statements = [expand(rng, grammar | {"op": [f"({op})"]}, "<risk>") for op in ops]
-        statements += [expand(rng, grammar, "<effect>") for _ in range(rng.randint(0, 3))]
+        ops = [expand(rng, GRAMMAR, rng.choice(GRAMMAR["checked"])) for _ in range(rng.choice([1, 1, 2]))]
+        statements = [expand(rng, GRAMMAR | {"op": [f"({op})"]}, "<risk>") for op in ops]
+        statements += [expand(rng, GRAMMAR, "<effect>") for _ in range(rng.randint(0, 3))]
         rng.shuffle(statements)
         source = _function(statements)
         if not _observe(_define(source)["program"], "pass", 0)["raised"]:

@@ -69,7 +69,7 @@ def _may_raise_on_host(node: Node) -> bool:
         return False  # it reads a size, or it was added to the trace to serve a check
     if node.op.fn in (streams.order, streams.switch):
         return False
-    if is_opaque and _takes_run_time_numbers(node):
+    if (is_opaque or traits.has(node, Trait.REJECTS_NUMBERS)) and _takes_run_time_numbers(node):
         return True
     tensors = [value for value in node.inputs if isinstance(value, Proxy)]
     if any(tensor.device.type != "cpu" for tensor in tensors):

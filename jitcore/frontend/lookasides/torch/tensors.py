@@ -23,7 +23,7 @@ from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import family, lookaside
 from jitcore.frontend.lookasides.torch import patches, stale_reads, switches, transfers
-from jitcore.frontend.lookasides.torch.writes import first_tensor, silent_writes
+from jitcore.frontend.lookasides.torch.writes import attempted_writes, first_tensor, silent_writes
 from jitcore.interpreter import MISSING
 from jitcore.ir import rnn, traits
 from jitcore.ir.trace import Kind, Node, Op
@@ -193,6 +193,7 @@ def _record_op(rec: TensorContext, fn: Any, name: str, arguments: Any, args: Any
     except Exception as error:
         if any(type(t) is _torch.FakeTensor or t.is_meta for t in tensors) and _needs_values(error):
             rec.stop(f"{name or fn} needs the values of a meta or fake tensor")
+        rec.builder.note_attempted_writes(attempted_writes(fn, *arguments), tensors)
         raise
     transfers.keep_in_order(rec, op)
     if edits_graph and rec.sources.get(first_tensor(*arguments)):

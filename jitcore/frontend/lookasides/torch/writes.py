@@ -38,6 +38,12 @@ def silent_writes(fn: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     return declared
 
 
+def attempted_writes(fn: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Return the tensors that a call which raised may have written in part, and may write whole with other values."""
+    tensors = [leaf for leaf in leaves((args, kwargs)) if kinds.is_tensor(leaf)]
+    return silent_writes(fn, args, kwargs) + _conventional_writes(fn, args, kwargs, tensors) if tensors else []
+
+
 def _may_be_training(args: Any, kwargs: dict[str, Any]) -> bool:
     """Return False if a normalisation was given `training=False`, by keyword or as its sixth argument."""
     return not any(flag is False for flag in (kwargs.get("training"), *args[5:6]))
