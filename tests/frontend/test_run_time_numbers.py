@@ -31,6 +31,15 @@ def test_every_int_has_a_distinct_copy():
     assert_copies_ints()
 
 
+def test_a_subclass_of_int_can_be_made_from_a_copy_of_zero():
+    class Tagged(int):
+        pass
+
+    for _ in range(100):
+        del [int("7" * 5) for _ in range(10)][:]  # leaves digits in the memory that the copy gets
+        assert vars(Tagged(distinct_copy(0))) == {}
+
+
 @pytest.mark.parametrize("value", [0.0, -0.0, math.nan, math.inf, 1j, "ab"])
 def test_other_scalars_have_distinct_copies(value):
     copy = distinct_copy(value)

@@ -69,6 +69,9 @@ def _copies_all_shared_ints(copier: Callable[[int], int]) -> bool:
 
 def _unmarshal_small_int(value: int) -> int:
     """Load a small int from marshal's format for long ints. Up to Python 3.13, the result is a new object."""
+    # Python 3.11 leaves the digit of such a zero uninitialised, and a subclass of int copies it over its `__dict__`.
+    if not value and sys.version_info < (3, 12):
+        return _overwrite_new_int(0) if _has_expected_int_layout() else 0
     digits = struct.pack("<H", abs(value)) if value else b""
     signed_digit_count = (value > 0) - (value < 0)
     return marshal.loads(b"l" + struct.pack("<i", signed_digit_count) + digits)
