@@ -120,7 +120,7 @@ def _opened(block: _Block) -> Iterator[None]:
 
 
 def _close_where(is_stale: Callable[[_Block], bool]) -> None:
-    _open_blocks.difference_update(filter(is_stale, list(_open_blocks)))
+    _open_blocks.difference_update([block for block in list(_open_blocks) if is_stale(block)])
     _update()
 
 

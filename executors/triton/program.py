@@ -63,7 +63,7 @@ class TritonProgram(Program):
         return self.binary_for(inputs)(*inputs)
 
     @cached_property
-    def convention(self) -> Convention | None:  # type: ignore[override]
+    def convention(self) -> Convention | None:
         """How linked code launches the kernel, or None in the interpreter or if an integer depends on a float.
 
         The integers decide the binary and the grid, so they are bound in advance. Floats are passed on each call.

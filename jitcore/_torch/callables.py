@@ -18,7 +18,7 @@ TENSOR_VERSION = "_version"
 
 OpNamespace = torch._ops._OpNamespace
 # The classes of `torch.ops`, of its namespaces and of their operators, whose `__getattr__` makes attributes on demand.
-OP_CONTAINERS = (torch._ops._Ops, OpNamespace, torch._ops.OpOverloadPacket)
+OP_CONTAINERS = (torch._ops._Ops, OpNamespace, type(torch.ops.higher_order), torch._ops.OpOverloadPacket)
 
 
 def loads_lazily(module: ModuleType, name: str) -> bool:

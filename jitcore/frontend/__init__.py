@@ -6,8 +6,9 @@ inputs of the trace; and the epilogue, which repeats the call's side effects and
 be compiled, it finishes in eager and the recording holds a `FallbackReason`.
 
 Start reading at `Recorder.call` in `recorder.py`, through which every call of the program passes. `builder.py` makes
-the trace, `guards/` the prologue, and `effects.py` and `epilogue.py` the epilogue. `dynamic/` decides which sizes and
-numbers may differ between calls. `lookasides/` records the callables that are not interpreted.
+the trace, `guards/` the prologue, and `effects.py` and `epilogue.py` the epilogue. `updates.py` and `places.py` keep
+the epilogue from losing another thread's writes. `dynamic/` decides which sizes and numbers may differ between calls.
+`lookasides/` records the callables that are not interpreted.
 """
 
 from jitcore.frontend import lookasides

@@ -5,6 +5,7 @@ Each effect really happens during the recording. The epilogue repeats the log on
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
@@ -13,12 +14,15 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from jitcore import _torch
-from jitcore.frontend import kinds
+from jitcore.frontend import kinds, places
 from jitcore.frontend.builder import Builder
-from jitcore.frontend.guards.sources import GuardSources
+from jitcore.frontend.guards.sources import GuardSource, GuardSources, is_assignable
+from jitcore.frontend.updates import Update, Updates
 from jitcore.interpreter import MISSING
 from jitcore.ir import modes
 from jitcore.ir.trace import Mode
+
+_KEYED_METHODS = ("__delitem__", "pop", "setdefault")
 
 
 class Effect(NamedTuple):
@@ -52,6 +56,14 @@ def set_slot(descriptor: Any, obj: Any, value: Any) -> None:
         descriptor.__set__(obj, value)
 
 
+def set_class_attribute(cls: type, name: str, value: Any) -> None:
+    """Set an attribute of a class without asking its metaclass, or delete it if `value` is `MISSING`."""
+    if value is MISSING:
+        type.__delattr__(cls, name)
+    else:
+        type.__setattr__(cls, name, value)
+
+
 def _restore_contents(container: Any, original: Any) -> None:
     """Refill a container from an earlier result of `kinds.contents`, without running overridden methods."""
     base = kinds.container_base(container)
@@ -72,6 +84,7 @@ class Effects:
         self.undo: list[Callable[[], Any]] = []  # `roll_back` calls these, the last one first
         self.context: dict[ContextVar[Any], Any] = {}  # the context variables that were set, with their initial values
         self.copied: dict[int, Any] = {}  # by id, the new containers of which a Function's `ctx` gets a copy on replay
+        self.updates = Updates(builder.values)
 
     def outlives(self, obj: Any) -> bool:
         """Return whether `obj` exists before the epilogue runs, so that the epilogue has to repeat writes to it.
@@ -104,11 +117,50 @@ class Effects:
         self.stop_if_copied(container)
         if not self.outlives(container):
             return method(container, *args, **kwargs)
-        source = self._sources.get(container)
-        if source and source.original is None:
+        if (source := self._sources.get(container)) is None:
+            return self.perform(method, container, *args, **kwargs)
+        if source.original is None:
             source.original = kinds.contents(container)
             self.undo.append(partial(_restore_contents, container, source.original))
-        return self.perform(method, container, *args, **kwargs)
+        if method.__name__ == "__setitem__" and type(args[0]) is not slice:
+            result = self._set_item(source, method, *args)
+        elif method.__name__ in _KEYED_METHODS and kinds.is_a(container, dict):
+            result = self._edit_entry(source, method, *args, **kwargs)
+        else:
+            result = self.perform(method, container, *args, **kwargs)
+            source.seen.clear()
+        source.writes.append((method, args, kwargs))
+        return result
+
+    def _set_item(self, source: GuardSource, method: Any, key: Any, value: Any) -> None:
+        container, read = source.value, (dict.get, source.value, key, MISSING)
+        if not kinds.is_a(container, dict):
+            read, size = None, kinds.container_base(container).__len__(container)
+            key += size if type(key) is int and -size <= key < 0 else 0
+        if update := self.updates.note_write(source, key, value, read):
+            self._update(places.item, container, key, source.seen[key], value, update)
+        else:
+            self.perform(method, container, key, value)
+        source.seen[key] = value
+
+    def _edit_entry(self, source: GuardSource, method: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
+        """Call a method that removes an entry of a dict or, as `setdefault` does, adds one that was absent."""
+        before, is_adding = source.seen.get(key, MISSING), method.__name__ == "setdefault"
+        added = next(iter((*args, *kwargs.values())), None) if is_adding else MISSING
+        self.updates.note_write(source, key, added, (dict.get, source.value, key, MISSING))
+        result = self.perform(method, source.value, key, *args, **kwargs)
+        is_known = is_adding or before is not MISSING
+        if method.__name__ != "__delitem__" and is_known and result is not (added if is_adding else before):
+            self._sources.note_change(source, key)
+        source.seen[key] = added
+        return result
+
+    def _update(self, place: Any, first: Any, second: Any, old: Any, new: Any, update: Update) -> None:
+        """Store the result `new` of an update of `place(first, second)`, and log the update and not its result."""
+        self.stop_if_forbidden()
+        if not place(first, second).replace(old, new):
+            places.update(place, first, second, *update)
+        self.log.append(Effect(partial(places.update, place), (first, second, *update), {}))
 
     def write_slot(self, obj: Any, descriptor: Any, value: Any) -> None:
         """Write a field of `obj` through a C descriptor, or delete it if `value` is `MISSING`, and log the write."""
@@ -117,10 +169,30 @@ class Effects:
             return
         # A deletion raises if the field is absent, so it has to guard the old value.
         before = self._sources.slot(obj, descriptor) if value is MISSING else kinds.slot_value(descriptor, obj)
-        self.perform(set_slot, descriptor, obj, value)
+        source = self._sources.get(obj)
+        watched = source if is_assignable(obj, descriptor) else None
+        update = watched and self.updates.note_write(watched, descriptor, value, (kinds.slot_value, descriptor, obj))
+        if watched and update:
+            self._update(places.slot, descriptor, obj, watched.seen[descriptor], value, update)
+        else:
+            self.perform(set_slot, descriptor, obj, value)
         self.undo.append(partial(set_slot, descriptor, obj, before))
-        if source := self._sources.get(obj):
+        if source:
             source.covered.add(descriptor)
+        if watched:
+            watched.seen[descriptor] = value
+
+    def write_class(self, cls: type, name: str, value: Any) -> None:
+        """Set an attribute of an older class, or delete it if `value` is `MISSING`, and log the write."""
+        view = self._sources.namespace_of(cls)
+        source = self._sources.by_id[id(view)]
+        before = source.seen[name] if name in source.seen else self._sources.entry(view, name)
+        if update := self.updates.note_write(source, name, value, (types.MappingProxyType.get, view, name, MISSING)):
+            self._update(places.class_attribute, cls, name, before, value, update)
+        else:
+            self.perform(set_class_attribute, cls, name, value)
+        self.undo.append(partial(set_class_attribute, cls, name, before))
+        source.seen[name] = value
 
     def log_thread_state(self) -> None:
         """Log the context variables and the grad mode that the finished call has left changed."""

@@ -23,21 +23,23 @@ from typing import Any, NamedTuple
 import torch
 
 from jitcore import errors
+from jitcore._process import extra_threads
 from jitcore.frontend import kinds, process_state
 from jitcore.frontend.builder import Builder
 from jitcore.frontend.dynamic.profile import ShapeProfile
 from jitcore.frontend.dynamic.values import DynamicValues
 from jitcore.frontend.effects import Effects
 from jitcore.frontend.epilogue import Rebuilder
-from jitcore.frontend.guards import aliasing, overrides
+from jitcore.frontend.guards import aliasing, consistency, overrides
 from jitcore.frontend.guards.prologue import compile_prologue
 from jitcore.frontend.guards.sources import GuardSources
 from jitcore.frontend.guards.state_guard import state_guard
 from jitcore.frontend.guards.tracker import Guard
 from jitcore.frontend.lookasides import registry
 from jitcore.frontend.lookasides.context import CallFlags
+from jitcore.frontend.updates import conflict_finder
 from jitcore.frontend.value_table import ValueTable
-from jitcore.interpreter import MISSING, Frame, Interpreter, introspection, patterns, unsupported
+from jitcore.interpreter import MISSING, Frame, Interpreter, exceptions, introspection, patterns, unsupported
 from jitcore.interpreter.stack import MAX_DEPTH, deep_stack
 from jitcore.ir import modes
 from jitcore.ir.printer import tuple_source
@@ -71,7 +73,11 @@ class Recording:
 
     `prologue(fn, args, kwargs)` returns the index in `guards` of a guard that fails. If all pass, it returns two
     tuples: the inputs of the trace, and the older objects that the epilogue needs. `epilogue` takes those objects
-    followed by the outputs of the trace, repeats the side effects, and returns the result of the call.
+    followed by the outputs of the trace, repeats the side effects, and returns the result of the call. If the call
+    depends on something that it overwrites, `find_conflict` takes the same arguments, and returns the path of such a
+    thing that has changed since the prologue ran, or None.
+
+    If `changed` is not empty, it is the path of something that changed during the recording, which is then of no use.
     """
 
     prologue: Callable[..., Any]
@@ -80,6 +86,8 @@ class Recording:
     trace: Trace | None = None
     epilogue: Any = None
     has_effects: bool = False
+    find_conflict: Callable[..., str | None] | None = None
+    changed: str = ""
 
 
 def _is_library(frame: Frame) -> bool:
@@ -102,7 +110,7 @@ class Recorder(Interpreter):
     When the recorder meets something that it cannot record, it stops, and the rest of the call runs in eager.
     """
 
-    ambient: Mode  # the grad mode, autocast state and attention backends at the start of the call; `run` sets it
+    ambient: Mode  # the grad mode, autocast state and attention backends at the start of the call
 
     def __init__(
         self, *, strict: bool = False, dry: bool = False, pure: bool = False, profile: ShapeProfile | None = None
@@ -117,6 +125,7 @@ class Recorder(Interpreter):
         self.strict = strict or dry or pure
         self.dry = dry
         self.pure = pure
+        self.ambient = modes.current()
         # Reading a number from an older object may make it a dynamic value, whose type is then guarded in turn.
         self.sources: GuardSources = GuardSources(
             self.location,
@@ -131,6 +140,7 @@ class Recorder(Interpreter):
         self.flags = CallFlags()
         self.fallback: FallbackReason | None = None  # set when the recording stops
         self.finished = False  # set by `release`
+        self.was_interrupted = False  # whether the program has met an exception that did not follow from its inputs
         self._entry_point: Location | None = None  # the definition of the first of the user's functions that was called
         self._parameters = [self.sources.script.names.fresh(name) for name in ("fn", "args", "kwargs")]
         self._prologue_length_at_stop = 0
@@ -191,13 +201,18 @@ class Recorder(Interpreter):
         for effect in self.effects.log:
             rebuilder.replay(effect)
         returned = rebuilder.expression(result)
+        sources = [*self.sources.by_id.values()]
+        tests = self.effects.updates.conflict_tests(sources, self.builder.nodes, rebuilder)
         aliasing.guard_overlaps(self.sources, self.builder.inputs, self.builder.extents, self.builder.nodes, self.stop)
         if self.fallback:  # each of the steps above may have stopped the recording
             return self._fallback_recording()
         aliasing.guard_distinct(self.sources)
         state_test = state_guard(self._state, attention=self.builder.touched_attention)
         self.sources.script.namespace[self._state_test_name] = state_test
-        recording = self._assemble(rebuilder, returned)
+        recording = self._assemble(rebuilder, returned, tests)
+        recording.changed = self.sources.changed
+        if extra_threads() and not recording.changed:
+            recording.changed = consistency.find_changed_container(sources, self.sources.originals)
         if self.dynamic.observer:
             self.dynamic.observer.commit()
         return recording
@@ -212,12 +227,14 @@ class Recorder(Interpreter):
             if not definition.is_current():  # lowering is about to call the function again
                 self.stop(f"it patches or restores something that {kinds.describe(fn)} reads, after calling it")
 
-    def _assemble(self, rebuilder: Rebuilder, returned: str) -> Recording:
-        """Compile the prologue and the epilogue, which returns the expression `returned`, and make the trace."""
+    def _assemble(self, rebuilder: Rebuilder, returned: str, conflict_tests: list[tuple[str, str]]) -> Recording:
+        """Make the trace, and compile the prologue, the conflict tests and the epilogue that returns `returned`."""
         builder, sources = self.builder, self.sources
-        # The epilogue gets the older objects from the prologue, and its other parameters from the trace.
+        # The epilogue gets older objects and input numbers from the prologue, and its other parameters from the trace.
         needed = rebuilder.parameters
         from_prologue = {name: source.variable for name, obj in needed.items() if (source := sources.get(obj))}
+        numbers = {name: self.dynamic.variables.get(builder.known(obj)) for name, obj in needed.items()}
+        from_prologue |= {name: variable for name, variable in numbers.items() if variable}
         from_trace = {name: builder.known(obj) for name, obj in needed.items() if name not in from_prologue}
         inputs = [self.dynamic.variables.get(value) or sources.expression(obj) for value, obj in builder.inputs.items()]
         prologue_result = f"{tuple_source(inputs)}, {tuple_source([*from_prologue.values()])}"
@@ -228,7 +245,8 @@ class Recorder(Interpreter):
         trace = Trace(name, tuple(builder.inputs), builder.nodes, tuple(from_trace.values()), builder.names)
         trace.ambient, trace.prologue, trace.epilogue = self.ambient, prologue_source, epilogue_source
         trace.dynamic_values, trace.frozen = self.dynamic.values, self.dynamic.frozen
-        return Recording(prologue, sources.guards, None, trace, epilogue, bool(self.effects.log))
+        find_conflict = conflict_finder(rebuilder.script, [*from_prologue, *from_trace], conflict_tests)
+        return Recording(prologue, sources.guards, None, trace, epilogue, bool(self.effects.log), find_conflict)
 
     def _fallback_recording(self) -> Recording:
         """Return a recording without a trace, whose guards pass for calls that would fall back at the same point."""
@@ -392,6 +410,9 @@ class Recorder(Interpreter):
 
     def write_cell(self, cell: types.CellType, value: Any) -> None:
         self.effects.write_slot(cell, _CELL_CONTENTS, value)
+
+    def raised(self, error: BaseException) -> None:
+        self.was_interrupted |= exceptions.is_interrupt(error)
 
     def assigned(self, frame: Frame, name: str, value: Any) -> None:
         if id(value) in self._values.by_id and not _is_library(frame):

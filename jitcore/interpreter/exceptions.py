@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from functools import lru_cache
 from types import CodeType, FunctionType, TracebackType
@@ -47,6 +49,20 @@ def blame(error: BaseException, caller: Callable[..., Any] | None, *, reraised: 
         if rest is None or rest.tb_frame.f_code is not frame.f_code:
             rest = TracebackType(rest, frame, frame.f_lasti, frame.f_code.co_firstlineno)
     error.__traceback__ = rest
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Return whether an exception came from a signal, and so says nothing about the code that it arrived in."""
+    if isinstance(error, KeyboardInterrupt):
+        return True
+    # A signal handler is the one function that is passed the frame which appears to have called it.
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for outer, inner in itertools.pairwise(frames):
+        if not inner.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+            groups = (value if type(value) is tuple else (value,) for value in inner.f_locals.values())
+            if any(item is outer for group in groups for item in group):
+                return True
+    return False
 
 
 def matches(error: BaseException, expected: Any) -> bool:

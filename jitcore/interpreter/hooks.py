@@ -62,6 +62,9 @@ class Hooks:
     def assigned(self, frame: Frame, name: str, value: Any) -> None:
         """Observe the assignment of a value to a local variable. By default this does nothing."""
 
+    def raised(self, error: BaseException) -> None:
+        """Observe an exception that has reached a frame, before the frame handles it. By default this does nothing."""
+
     # The remaining methods are helpers that are built on the hooks above.
 
     def special(self, obj: Any, name: str) -> Any:

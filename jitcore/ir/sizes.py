@@ -193,7 +193,7 @@ class Sym(Expression):
         return tuple(dict.fromkeys(factor for factors in self.terms for factor in factors))
 
     @cached_property
-    def symbols(self) -> tuple[Symbol, ...]:  # type: ignore[override]
+    def symbols(self) -> tuple[Symbol, ...]:
         return symbols_of(self.factors)
 
     @cached_property

@@ -8,6 +8,7 @@ Start reading at `cache.py`, which makes that choice, and go on to `entry.py`, w
 - `function.py` and `module.py` define the objects that `jit` returns.
 - `compiling.py` calls the compiler, with the runtime's autograd node and CUDA graphs plugged in.
 - `reasons.py` tells the user why a call missed.
+- `contention.py` turns to eager while other threads keep interfering.
 - `rng.py` saves and restores random number generators.
 - `rollback/` undoes a run that failed half way.
 - `backward/` connects compiled code to autograd.

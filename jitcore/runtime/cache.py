@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
+import sys
 import time
+import traceback
 import warnings
 import weakref
 from collections import deque
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jitcore._process import closes_its_blocks, collector_paused
+from jitcore._process import closes_its_blocks, collector_paused, extra_threads
 from jitcore.compiler.compilation import Compilation
 from jitcore.errors import FallbackWarning, KernelWarning, TraceError
 from jitcore.executors.selection import Selection
 from jitcore.frontend import FallbackReason, Recorder, Recording, ShapeProfile, Stopped
-from jitcore.interpreter import exceptions
+from jitcore.interpreter import MISSING, exceptions
 from jitcore.ir.trace import Trace, specialize_trace
 from jitcore.ir.verifier import InvalidTrace
 from jitcore.options import Options
 from jitcore.runtime import reasons
 from jitcore.runtime.compiling import compile_trace
+from jitcore.runtime.contention import Contention
 from jitcore.runtime.entry import Entry, Failure, Rejection
 from jitcore.runtime.rollback.collectives import CollectiveLog
+from jitcore.runtime.rollback.draws import Drawer
 
 MAX_ENTRIES = 64
 Rejections = tuple[tuple[Entry, Rejection], ...]  # each entry that was tried, and why it did not serve the call
@@ -58,6 +64,9 @@ class Cache:
         self.shape_profile = ShapeProfile(options.dynamic)
         self._executors = Selection(options)
         self._hold_inputs = True  # see `compile_trace`
+        self._contention = Contention()
+        # The generators that failed runs have drawn from. Calls that are not compiled announce that they use them too.
+        self._generators: tuple[Any, ...] = ()
         self._warned: set[FallbackReason] = set()
 
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -65,6 +74,8 @@ class Cache:
 
         The loop is the path of every hit. It is written out in one function because each Python call would add to it.
         """
+        if self._contention.reason and (contended := self._contention.lasts()):
+            return self._run_in_eager(contended, fn, args, kwargs, None)
         rejections: Rejections = ()
         collectives = None  # the log of the collectives that failed attempts have run
         for entry in self.entries:
@@ -87,14 +98,54 @@ class Cache:
             if type(outputs) is Failure:
                 rejections += ((entry, outputs),)
                 collectives = outputs.collectives or collectives
+                if outputs.generators and (contended := self._note_draws(outputs)):
+                    return self._run_in_eager(contended, fn, args, kwargs, collectives)
                 continue
-            result = entry.epilogue(*objects + outputs)
+            if entry.find_conflict is None:
+                result = entry.epilogue(*objects + outputs)
+            elif (result := self._commit(entry, objects + outputs)) is MISSING:
+                return self.call(fn, args, kwargs)
             self.hits += 1
             self.last = entry.compilation
             if rejections:
                 self.entries = (entry, *(other for other in self.entries if other is not entry))
             return result
+        return self._miss(fn, args, kwargs, rejections, collectives)
 
+    def _note_draws(self, failure: Failure) -> FallbackReason | None:
+        """Note a failed run that has drawn random numbers. Return a reason if the call now has to run in eager.
+
+        Another attempt would draw new numbers, and could fail on them in turn. That would favour some branches.
+        """
+        self._generators = failure.generators
+        if not failure.kept_draws:
+            return None
+        reason = FallbackReason(
+            "it checks values after drawing random numbers, as another thread draws", failure.location
+        )
+        self._contention.note(reason, self.hits, can_retry=False)
+        return reason
+
+    def _commit(self, entry: Entry, values: tuple[Any, ...]) -> Any:
+        """Return the result of a call that depends on what it overwrites, or `MISSING` to make the call again."""
+        changed, result = entry.commit(values)
+        if changed is not None:
+            self._note_change(changed, can_retry=result is MISSING)
+        return result
+
+    def _note_change(self, path: str, *, can_retry: bool) -> None:
+        reason = FallbackReason(f"{path} changes while it runs, as it does when threads share it", None)
+        self._contention.note(reason, self.hits, can_retry=can_retry)
+
+    def _miss(
+        self,
+        fn: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        rejections: Rejections,
+        collectives: CollectiveLog | None,
+    ) -> Any:
+        """Make a call that no compiled entry has served, by recording it or in eager."""
         if is_disabled():
             return fn(*args, **kwargs)
         for entry in self.fallback_entries:
@@ -116,10 +167,14 @@ class Cache:
         """Make the call without compiled code, or raise if the options are strict."""
         if self.options.strict:
             raise self._strict_error(fallback)
-        with collectives.rewind().replaying() if collectives else nullcontext():
+        with self._drawing(), collectives.rewind().replaying() if collectives else nullcontext():
             result = fn(*args, **kwargs)
         self._report_fallback(fallback)
         return result
+
+    def _drawing(self) -> AbstractContextManager[None]:
+        """Return a context that keeps other threads from rewinding the generators that this function draws from."""
+        return Drawer(self._generators) if self._generators else nullcontext()
 
     def _strict_error(self, fallback: FallbackReason) -> TraceError:
         return TraceError(f"{self.name} cannot be compiled: {fallback}")
@@ -135,7 +190,7 @@ class Cache:
             if fallback.location:
                 warnings.warn_explicit(message, FallbackWarning, fallback.location.file, fallback.location.line)
             else:
-                warnings.warn(message, FallbackWarning, stacklevel=5)  # the caller of the jitted function
+                warnings.warn(message, FallbackWarning, stacklevel=_frames_of_ours() + 1)
 
     def _record(
         self,
@@ -157,7 +212,8 @@ class Cache:
         if collectives:
             recorder.builder.around = collectives.rewind().replaying
         try:
-            result = closes_its_blocks(recorder.run)(fn, args, kwargs)
+            with self._drawing():
+                result = closes_its_blocks(recorder.run)(fn, args, kwargs)
             recording = recorder.finish(result)
         except BaseException as error:
             # As Stopped unwinds the program, cleanup code that was not meant to run yet may raise another exception.
@@ -168,6 +224,12 @@ class Cache:
         finally:
             recorder.release()
 
+        if changed := recording.changed or _changed_generator(recording, failures):
+            self._note_change(changed, can_retry=True)
+        if changed or recorder.was_interrupted:
+            self.events.append(f"recorded, but was disturbed and not kept: {reason}")
+            self.misses, self.last = self.misses + 1, None
+            return result
         recorded = time.perf_counter()
         entry = self._make_entry(recording, failures)
         if entry.fallback:
@@ -191,12 +253,11 @@ class Cache:
         trace = recording.trace
         if trace is None:
             return Entry(recording, None)
-        for failed, failure in failures:
+        for failed, failure in _failed_on(trace, failures):
             # Eager has just run the very trace that this entry failed on, so the fault is in the compiled code.
-            if not failure.on_numbers and failed.compilation and _same_trace(failed.compilation.source, trace):
-                self.entries = tuple(entry for entry in self.entries if entry is not failed)
-                fallback = FallbackReason(f"its compiled code failed with {failure.error}", failure.location)
-                return Entry(recording, None, fallback)
+            self.entries = tuple(entry for entry in self.entries if entry is not failed)
+            fallback = FallbackReason(f"its compiled code failed with {failure.error}", failure.location)
+            return Entry(recording, None, fallback)
         entry = self._compile(recording, trace)
         if entry.fallback and trace.dynamic_values and not trace.frozen:  # it may still compile without symbolic sizes
             self.events.append(f"kept its sizes fixed: {entry.fallback}")
@@ -231,6 +292,12 @@ class Cache:
         self._hold_inputs, self.entries = False, ()
 
 
+def _frames_of_ours() -> int:
+    """Return how many frames lie between the caller and the program's call of the jitted function, both included."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return sum(1 for _ in itertools.takewhile(lambda frame: frame.f_globals.get("__package__") == __package__, frames))
+
+
 def _guards_pass(entry: Entry, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     try:
         return type(entry.prologue(fn, args, kwargs)) is tuple
@@ -242,6 +309,19 @@ def _progress(rejection: tuple[Entry, Rejection]) -> float:
     """Return how far a rejected entry got: the share of its guards that passed, or 2 if its trace began to run."""
     entry, why = rejection
     return 2 if isinstance(why, Failure) else (why or 0) / len(entry.guards)
+
+
+def _failed_on(trace: Trace, failures: list[tuple[Entry, Failure]]) -> Iterator[tuple[Entry, Failure]]:
+    """Yield those of `failures` whose entry was compiled from a trace like `trace`."""
+    for failed, failure in failures:
+        if not failure.on_numbers and failed.compilation and _same_trace(failed.compilation.source, trace):
+            yield failed, failure
+
+
+def _changed_generator(recording: Recording, failures: list[tuple[Entry, Failure]]) -> str:
+    """Return a phrase for the generator if a recording may repeat a failed entry only because it drew other numbers."""
+    drew = [(entry, failure) for entry, failure in failures if failure.generators and extra_threads()]
+    return "the random number generator" if recording.trace and any(_failed_on(recording.trace, drew)) else ""
 
 
 def _same_trace(first: Trace, second: Trace) -> bool:

@@ -6,12 +6,12 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 from jitcore import _torch
-from jitcore._process import cached_property
+from jitcore._process import cached_property, new_lock
 from jitcore.compiler import Linker, RecoverableError
 from jitcore.compiler.compilation import Compilation
 from jitcore.errors import KernelWarning
 from jitcore.frontend import FallbackReason, Recording
-from jitcore.interpreter import exceptions
+from jitcore.interpreter import MISSING, exceptions
 from jitcore.ir import checks, codegen, prims, rnn, streams, traits
 from jitcore.ir.printer import Printer
 from jitcore.ir.trace import Location, Node, Trace
@@ -19,6 +19,9 @@ from jitcore.ir.traits import Trait
 from jitcore.runtime import rng
 from jitcore.runtime.rollback import undo
 from jitcore.runtime.rollback.collectives import CollectiveLog
+
+# Held from the test for conflicts to the end of the epilogue. Entries of different functions may write the same places.
+_COMMIT_LOCK = new_lock()
 
 
 class Failure(NamedTuple):
@@ -28,6 +31,8 @@ class Failure(NamedTuple):
     location: Location | None
     on_numbers: bool = False  # a guard on sizes or numbers failed; the recorded trace does not show such guards
     collectives: CollectiveLog | None = None  # the collectives that the run made, which must not be made again
+    generators: tuple[Any, ...] = ()  # the generators that the trace draws from
+    kept_draws: bool = False  # another thread has drawn from one of them meanwhile, so that it could not be rewound
 
 
 # Why an entry did not serve a call: its run failed, the guard with this number failed, or (None) its prologue raised.
@@ -57,11 +62,19 @@ class Executable:
 
     def __call__(self, inputs: tuple[Any, ...], *extra_inputs: Any) -> tuple[Any, ...] | Failure:
         snapshot = self._rollback.snapshot(inputs) if self.takes_snapshot else None
+        if snapshot and self._rollback.has_journal:
+            inputs += (snapshot.journal,)
+        if snapshot and self._rollback.has_draw_log:
+            inputs += (snapshot.draws,)
+        if snapshot and snapshot.draws:
+            with snapshot.draws:
+                return self._run(inputs + extra_inputs, snapshot)
+        return self._run(inputs + extra_inputs, snapshot)
+
+    def _run(self, inputs: tuple[Any, ...], snapshot: undo.Snapshot | None) -> tuple[Any, ...] | Failure:
         position = streams.Position() if self._rollback.switches_streams else None
         try:
-            if snapshot and self._rollback.has_journal:
-                return self.function(*inputs, snapshot[-1], *extra_inputs)  # the journal ends the snapshot
-            return self.function(*inputs, *extra_inputs)
+            return self.function(*inputs)
         except BaseException as error:
             if position:
                 position.restore()
@@ -77,13 +90,18 @@ class Executable:
         if not isinstance(error, RecoverableError):
             self._point_at_users_line(error)
             raise
+        draws = snapshot.draws if snapshot else None
+        kept_draws = draws is not None and not draws.rewind()
         if snapshot:
-            undo.restore(*snapshot)
+            undo.restore(snapshot.tensors, snapshot.journal)
         if isinstance(cause := error.args[0], KernelWarning):  # the user's filter has made the warning an error
             raise cause from cause.__cause__
         node = _node_at(cause.__traceback__, self._nodes_by_line)
         on_numbers = bool(node and self._is_symbolic and node.op.fn in checks.TESTS)
-        return _failure(cause, cause.__traceback__, node, on_numbers=on_numbers)
+        failure = _failure(cause, cause.__traceback__, node, on_numbers=on_numbers)
+        return (
+            failure._replace(generators=tuple(draws.generators.values()), kept_draws=kept_draws) if draws else failure
+        )
 
     def _point_at_users_line(self, error: Exception) -> None:
         """Make an error's traceback show the user's line, and below it only the frames that the op itself ran."""
@@ -135,6 +153,7 @@ class Entry:
         self, recording: Recording, compilation: Compilation | None, fallback: FallbackReason | None = None
     ) -> None:
         self.prologue, self.guards, self.epilogue = recording.prologue, recording.guards, recording.epilogue
+        self.find_conflict = recording.find_conflict
         self.compilation, self.fallback = compilation, fallback or recording.fallback
         if compilation is None:
             return
@@ -146,7 +165,7 @@ class Entry:
             self.compilation, self.fallback = None, _cannot_roll_back(node)
             return
 
-        compilation.executed = self._rollback.executed
+        compilation.executed, self.is_repeatable = self._rollback.executed, self._rollback.is_repeatable
         self.run = Executable(compilation.executed, compilation.linker, self._rollback)
         self._size_guards = compilation.guards and SizeGuards(compilation.guards)
         self._uses_autograd = any(node.observed and node.observed.tracked_results for node in compilation.source.nodes)
@@ -174,6 +193,16 @@ class Entry:
         elif not self._is_warm or self._seeds_on_host:
             run = self._capture_safe_executable()
         return run.with_collectives(inputs, collectives) if collectives or run.takes_collective_log else run(inputs)
+
+    def commit(self, values: tuple[Any, ...]) -> tuple[str | None, Any]:
+        """Run the epilogue, unless `find_conflict` finds a conflict and the run can be repeated.
+
+        Return the path of the place that has changed or None, and the call's result or `MISSING`.
+        """
+        assert self.find_conflict
+        with _COMMIT_LOCK:
+            changed = self.find_conflict(*values)
+            return changed, MISSING if changed is not None and self.is_repeatable else self.epilogue(*values)
 
     def _capture_safe_executable(self) -> Executable:
         """Return the compiled trace, or the source trace if the caller is capturing a CUDA graph.

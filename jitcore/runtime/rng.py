@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -34,7 +35,12 @@ def _may_draw_anywhere(node: Node) -> bool:
         return True
     if node.op.kind is not Kind.OPAQUE or not node.observed or node.op.fn in (streams.order, streams.switch):
         return False
-    return not traits.only_computes_numbers(node)
+    return not (traits.only_computes_numbers(node) or traits.has(node, Trait.DATA_DEPENDENT_SIZES))
+
+
+def may_draw(node: Node) -> bool:
+    """Return whether a node may change the state of any generator."""
+    return any(map(_may_draw_anywhere, walk([node]))) or any(True for _ in _devices_drawn_on([node]))
 
 
 def _devices_drawn_on(nodes: Iterable[Node]) -> Iterator[torch.device]:
@@ -51,6 +57,11 @@ def drawn_from(nodes: list[Node], candidates: Iterable[torch.Generator]) -> list
         return [torch.default_generator, *torch.cuda.default_generators]
     if any(map(_may_draw_anywhere, walk(nodes))):
         return list(candidates)
+    return certainly_drawn_from(nodes, candidates)
+
+
+def certainly_drawn_from(nodes: list[Node], candidates: Iterable[torch.Generator]) -> list[torch.Generator]:
+    """Return the generators among `candidates` on whose device one of these nodes runs a random op."""
     devices = set(_devices_drawn_on(nodes))
     return [generator for generator in candidates if generator.device in devices]
 
@@ -71,6 +82,19 @@ def _state(generator: Any) -> Any:
 
 def save(generators: Iterable[Any]) -> States:
     return [(generator, _state(generator)) for generator in generators]
+
+
+def changed(states: States) -> list[Any]:
+    """Return the generators that are no longer in these states. One whose state cannot be read is left out."""
+    pairs = ((generator, state, _state(generator)) for generator, state in states if state is not None)
+    return [generator for generator, state, now in pairs if now is not None and not _is_same_state(state, now)]
+
+
+def _is_same_state(first: Any, second: Any) -> bool:
+    # Comparing tensors would release the GIL, and so let another thread draw before the caller acts on the answer.
+    if isinstance(first, torch.Tensor):
+        first, second = (ctypes.string_at(state.data_ptr(), state.nbytes) for state in (first, second))
+    return first == second
 
 
 def can_restore(states: States) -> bool:

@@ -6,6 +6,7 @@ which says in words what was assumed.
 
 Start reading at `tracker.py`, which defines guard sources, and `sources.py`, which reads attributes and containers.
 `tensor_guard.py`, `state_guard.py`, `overrides.py` and `aliasing.py` each write one more kind of guard.
+`consistency.py` notices an object that another thread changes during the recording.
 
 The other modules make a long prologue cheap, by skipping the guards on dicts that have not changed since they last
 passed. Start at `prologue.py`. `facts.py` describes the lines, `pruning.py` and `variables.py` rewrite them,

@@ -12,10 +12,11 @@ from collections import OrderedDict, defaultdict, deque
 from functools import partial
 from typing import Any
 
-from jitcore.frontend import kinds
+from jitcore.frontend import kinds, places
 from jitcore.frontend.guards import facts
+from jitcore.frontend.guards.consistency import is_unchanged
 from jitcore.frontend.guards.facts import DICT, DictRead, DictTest, Fact, PlainRead, PlainTest, Read
-from jitcore.frontend.guards.tracker import Guard, GuardSource, SourceTracker, path_to
+from jitcore.frontend.guards.tracker import Guard, GuardSource, SourceTracker, path_to, step_for
 from jitcore.frontend.guards.versions import dict_behind
 from jitcore.interpreter import MISSING
 
@@ -36,7 +37,7 @@ def _is_versioned(source: GuardSource) -> bool:
     return kinds.is_a(source.value, dict)
 
 
-def _is_assignable(obj: Any, descriptor: Any) -> bool:
+def is_assignable(obj: Any, descriptor: Any) -> bool:
     """Return whether a field is a cell's contents or one of a class's `__slots__`, which can hold a dynamic number."""
     if type(descriptor) is types.MemberDescriptorType and not kinds.is_builtin_type(descriptor.__objclass__):
         return True
@@ -45,6 +46,18 @@ def _is_assignable(obj: Any, descriptor: Any) -> bool:
 
 class GuardSources(SourceTracker):
     """The guard sources of one recording, with a guarded read for each kind of place that can hold an object."""
+
+    def _read_again(self, source: GuardSource, key: Any, value: Any) -> Any:
+        """Return what the program gets from a place that it has seen before and that now holds `value`."""
+        if is_unchanged(value, before := source.seen[key]):
+            return before  # it may be a run-time number, which another thread's recording has replaced with its own
+        self.note_change(source, key)
+        source.seen[key] = value
+        return value
+
+    def note_change(self, source: GuardSource, key: Any) -> None:
+        """Note that something other than the call has written to a place since the call last saw it."""
+        self.changed = self.changed or path_to(source, step_for(key)) or "a variable"
 
     # Fields that are stored in C
 
@@ -61,10 +74,15 @@ class GuardSources(SourceTracker):
     def slot(self, obj: Any, descriptor: Any) -> Any:
         """Return and guard the field of `obj` that a C descriptor stands for. An empty field gives `MISSING`."""
         value, source = kinds.slot_value(descriptor, obj), self.get(obj)
+        if source and descriptor in source.seen:
+            return self._read_again(source, descriptor, value)
         if source is None or descriptor in source.covered:
             return value
         if type(obj) is types.CodeType and source.identity_guarded and kinds.is_atom(value):  # code is immutable
             return value
+        if is_assignable(obj, descriptor):
+            source.seen[descriptor] = self._track_slot(source, descriptor, value)
+            return source.seen[descriptor]
         if descriptor not in source.cached_reads:  # some descriptors make a new object each time
             source.cached_reads[descriptor] = self._track_slot(source, descriptor, value)
         return source.cached_reads[descriptor]
@@ -83,7 +101,7 @@ class GuardSources(SourceTracker):
             cheaper = f"{getter}.__get__({source.variable})"
         is_plain = holds_variables or type(descriptor) is types.MemberDescriptorType or type(obj) in kinds.PLAIN_TENSORS
         read = PlainRead(cheaper) if is_plain else None
-        store = partial(descriptor.__set__, obj) if _is_assignable(obj, descriptor) else None
+        store = partial(places.slot(descriptor, obj).replace, value) if is_assignable(obj, descriptor) else None
         return self.track(value, expression, source, "" if holds_variables else name, store, read)
 
     def _has_builtin_getattribute(self, obj: Any) -> bool:
@@ -143,6 +161,8 @@ class GuardSources(SourceTracker):
         is_view = type(mapping) is types.MappingProxyType
         value = mapping.get(key, MISSING) if is_view else dict.get(mapping, key, MISSING)
         source = self.by_id.get(id(mapping))
+        if source and key in source.seen:
+            return self._read_again(source, key, value)
         if source and not source.contents_guarded and key not in source.covered:
             if self.reachable(key):
                 return self._track_entry(source, key, value)
@@ -152,6 +172,10 @@ class GuardSources(SourceTracker):
 
     def _track_entry(self, source: GuardSource, key: Any, value: Any) -> Any:
         source.covered.add(key)
+        source.seen[key] = found = self._guard_entry(source, key, value)
+        return found
+
+    def _guard_entry(self, source: GuardSource, key: Any, value: Any) -> Any:
         mapping, variable, key_text = source.value, source.variable, self.expression(key)
         is_exact_type = type(mapping) in (dict, types.MappingProxyType)
         step = key if type(key) is str else key_text
@@ -163,8 +187,9 @@ class GuardSources(SourceTracker):
                 f"{key_text} in {variable}", f"{path_to(source, step)} is absent", f"{variable}[{key_text}]", fact
             )
             return value
-        is_still_there = kinds.is_a(mapping, dict) and dict.get(mapping, key, MISSING) is value
-        store = partial(dict.__setitem__, mapping, key) if is_still_there else None
+        # The call itself may have replaced the value, and then the program cannot be given a run-time number for it.
+        is_there = kinds.is_a(mapping, dict) and (source.original is None or dict.get(mapping, key, MISSING) is value)
+        store = partial(places.dict_entry(mapping, key).replace, value) if is_there else None
         lookup = "{}.get({}, MISSING)" if is_exact_type else "dict.get({}, {}, MISSING)"
         expression = lookup.format(variable, key_text)
         read: Read | None = None
@@ -174,18 +199,21 @@ class GuardSources(SourceTracker):
             read = PlainRead(expression)
         return self.track(value, expression, source, step, store, read)
 
-    def item(self, sequence: Any, index: int) -> None:
-        """Guard the length of a sequence, and its item at `index` if there is one."""
-        source = self.by_id.get(id(sequence))
+    def item(self, sequence: Any, index: int) -> Any:
+        """Return and guard the item of a sequence at `index`, and guard the length. Raise if there is no such item."""
+        source, base = self.by_id.get(id(sequence)), kinds.container_base(sequence)
         if source is None or source.contents_guarded:
-            return
-        base, size = kinds.container_base(sequence), self.length(sequence)
+            return base.__getitem__(sequence, index)
+        size = self.length(sequence)
         # `length` guards all the contents of a sequence that the call has written to.
         if not source.contents_guarded and -size <= index < size and (index := index % size) not in source.covered:
             source.covered.add(index)
-            store = partial(base.__setitem__, sequence, index) if base is not tuple else None
+            value = base.__getitem__(sequence, index)
+            store = partial(places.item(sequence, index).replace, value) if base is not tuple else None
             expression = self._builtin_call(source, "__getitem__", index)
-            self.track(base.__getitem__(sequence, index), expression, source, str(index), store, PlainRead(expression))
+            source.seen[index] = self.track(value, expression, source, str(index), store, PlainRead(expression))
+            return source.seen[index]
+        return base.__getitem__(sequence, index)
 
     def _builtin_call(self, source: GuardSource, method: str, *args: Any) -> str:
         """Return an expression that calls a container's builtin `__len__` or `__getitem__`, bypassing overrides."""
@@ -223,10 +251,12 @@ class GuardSources(SourceTracker):
             self.slot(container, descriptor)
         contents = kinds.contents(container) if source.original is None else source.original
         self._guard_iteration(source, tuple(contents))
+        source.contents = contents
         if type(contents) is dict:
+            # The values that become dynamic are replaced by their copies, here as in the dict itself.
             for key, value in contents.items():
                 if key not in source.covered:
-                    self._track_entry(source, key, value)
+                    contents[key] = self._track_entry(source, key, value)
 
     def _guard_iteration(self, source: GuardSource, items: tuple[Any, ...]) -> None:
         """Guard that iterating over a container gives `items`, which for a mapping are its keys."""

@@ -7,6 +7,7 @@ start of the call.
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -58,6 +59,9 @@ class GuardSource:
     # The keys, indices, attributes and slots that need no further guard, because they have one or were overwritten.
     covered: set[Any] = field(default_factory=set)
     cached_reads: dict[Any, Any] = field(default_factory=dict)  # the results of reads that may make a new object
+    seen: dict[Any, Any] = field(default_factory=dict)  # what the call last read or wrote, by key, index or slot
+    contents: Any = None  # if `contents_guarded`, the container's contents at the start of the call
+    writes: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)  # calls of its methods
 
     @property
     def path(self) -> str:
@@ -74,6 +78,13 @@ def path_to(parent: GuardSource | None, step: str) -> str:
     """Return the dotted path, for messages, of the object that `step` leads to from `parent`."""
     steps = (parent.path if parent else "", "" if step in _HIDDEN_STEPS else step)
     return ".".join(filter(None, steps))
+
+
+def step_for(key: Any) -> str:
+    """Return the step of a path that stands for a key, an index or the descriptor of a slot."""
+    if type(key) in kinds.C_SLOTS:
+        return "" if key.__objclass__ is types.CellType else key.__name__
+    return str(key) if kinds.is_atom(key) else f"<{type(key).__name__}>"
 
 
 def _is_short_number_tuple(value: Any) -> bool:
@@ -103,6 +114,7 @@ class SourceTracker:
         # By the id of each dynamic number or tuple that the program got: that copy, and the object that it replaced.
         self.originals: dict[int, tuple[Any, Any]] = {}
         self._failures: set[str] = set()
+        self.changed = ""  # the path of the first place that the call found changed when it read it again
 
     def get(self, value: Any) -> GuardSource | None:
         """Return the guard source of `value`, or None if the call made it.

@@ -5,6 +5,6 @@ has written to an input. A source trace and its compiled form enter. A `Rollback
 before each run, and holds the compiled trace with nodes added that save more on the way.
 
 Start reading at `undo.py`, which makes the plan from the facts that `analysis.py` finds. `journal.py` saves parts of
-large buffers, and `collectives.py` deals with collectives, which cannot be undone. `dry_run.py` undoes a whole
-recording, for `jitcore.plan`.
+large buffers, `draws.py` rewinds generators that other threads may share, and `collectives.py` deals with collectives,
+which cannot be undone. `dry_run.py` undoes a whole recording, for `jitcore.plan`.
 """

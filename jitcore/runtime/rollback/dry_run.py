@@ -74,13 +74,14 @@ class DryRun:
             self._recorder.stop("planning cannot undo an in-place op on an argument that has a history")
         if not tensor.is_meta and not isinstance(tensor, _torch.FakeTensor):
             with _torch.below_autograd():
-                self._copies.append((alias := memory_of(tensor), alias.clone(), 0))
+                self._copies.append((alias := memory_of(tensor), undo.keep(alias), 0))
 
     def __exit__(self, *exception: Any) -> None:
         if self._position:
             self._position.restore()
         with _torch.without_modes():
-            undo.restore(self._states, self._copies)
+            rng.restore(self._states)
+            undo.restore(self._copies)
         for metadata in self._inputs.values():
             metadata.restore()
         self._recorder.effects.roll_back()

@@ -78,11 +78,14 @@ def _saves_for(node: Node, target: Proxy) -> list[_Save]:
 
 
 def _budgets(trace: Trace, storages: Collection[Storage]) -> dict[Storage, int]:
-    """Return how many bytes a journal may save of each input among `storages`, which is half of a whole copy."""
+    """Return how many bytes a journal may save of each input among `storages`, which is as many as a whole copy.
+
+    Where the two cost the same, the journal is better: it leaves alone the elements that other threads may be writing.
+    """
     budgets: dict[Storage, int] = defaultdict(int)
     for value in trace.inputs:
         if isinstance(value, Proxy) and value.storage in storages:
-            budgets[value.storage] += value.nbytes // 2
+            budgets[value.storage] += value.nbytes
     return budgets
 
 

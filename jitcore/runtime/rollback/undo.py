@@ -2,34 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from jitcore import _torch
-from jitcore.ir import checks, streams, traits, wrapping
+from jitcore.ir import checks, layout, streams, traits, wrapping
 from jitcore.ir.checks import memory_of
-from jitcore.ir.nesting import calls
+from jitcore.ir.nesting import calls, walk
 from jitcore.ir.trace import Node, Trace
+from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Storage, storages_of
 from jitcore.runtime import rng
 from jitcore.runtime.rollback import analysis
 from jitcore.runtime.rollback.collectives import add_collective_log
+from jitcore.runtime.rollback.draws import DrawLog, add_draw_log
 from jitcore.runtime.rollback.journal import Journal, add_journal
 
-# A tensor, a copy of its memory or None if the journal covers it, and its version.
-SavedTensor = tuple[Tensor, Tensor | None, int]
-# The arguments of `restore`.
-Snapshot = tuple[rng.States, list[SavedTensor], Journal]
+# A tensor, a function that puts back its elements or None if the journal covers them, and its version.
+SavedTensor = tuple[Tensor, Callable[[], Any] | None, int]
+
+
+class Snapshot(NamedTuple):
+    """What one run has saved. The run itself adds to the journal and to the log of draws."""
+
+    tensors: list[SavedTensor]
+    journal: Journal
+    draws: DrawLog | None
 
 
 class RollbackPlan:
     """What one cache entry saves in each run, and up to which node a run can be rolled back.
 
-    `executed` is the trace that has to run. After its own inputs it takes a journal if `has_journal`, and then a
-    collective log if `has_collective_log`. If there is an `irreversible_node`, the trace must not run at all.
+    `executed` is the trace that has to run. After its own inputs it takes a journal if `has_journal`, a log of
+    draws if `has_draw_log`, and a collective log if `has_collective_log`. If there is an `irreversible_node`, the trace
+    must not run at all.
     """
 
     def __init__(self, source: Trace, compiled: Trace, generators: list[torch.Generator], has_effects: bool) -> None:
@@ -48,18 +58,37 @@ class RollbackPlan:
         written = _written_tensors(source, undoable)
         self.executed, journalled = add_journal(compiled, set(written.values()))
         self.has_journal = bool(journalled)
+        self._log_draws(compiled, generators, can_fail=bool(undoable))
         self._log_collectives(source)
 
-        self._generators = rng.drawn_from(compiled.nodes, generators)
         # The position of each tensor to save, and whether it needs a whole copy.
         self._tensors = [(position, storage not in journalled) for position, storage in written.items()]
+        self._with_gaps = any(traits.has(node, Trait.ADDRESSES_STORAGE) for node in walk(undoable))
         self._wrappers = _rebound_wrappers(source, undoable)
         # Any input that is not a tensor may be a generator.
         self._objects = [position for position, value in enumerate(source.inputs) if not isinstance(value, Proxy)]
         self.needs_snapshot = any(
-            (self._generators, self._tensors, self._wrappers, self._objects, self.switches_streams)
+            (
+                self._certain,
+                self._possible,
+                self.has_draw_log,
+                self._tensors,
+                self._wrappers,
+                self._objects,
+                self.switches_streams,
+            )
         )
         self._unsaved = storages_of(source.inputs) - set(written.values())
+        # Whether a run that has ended can be made again without rolling anything back.
+        self.is_repeatable = not any(map(partial(_leaves_a_mark, storages_of(source.inputs)), walk(source.nodes)))
+
+    def _log_draws(self, compiled: Trace, generators: list[torch.Generator], *, can_fail: bool) -> None:
+        """Find the generators to save. If values can make the run fail, have `executed` say when it draws."""
+        self._certain = rng.certainly_drawn_from(compiled.nodes, generators)
+        self._possible = [each for each in rng.drawn_from(compiled.nodes, generators) if each not in self._certain]
+        self.has_draw_log = can_fail and any(map(rng.may_draw, compiled.nodes))
+        if self.has_draw_log:
+            self.executed = add_draw_log(self.executed, len(analysis.through_last_check(self.executed)))
 
     def _log_collectives(self, source: Trace) -> None:
         """Have `executed` log the collectives that precede its last check, or all if the program catches errors."""
@@ -85,11 +114,24 @@ class RollbackPlan:
         passed_generators = [inputs[n] for n in self._objects if isinstance(inputs[n], rng.GENERATOR_TYPES)]
         with _torch.below_autograd():
             tensors = [
-                (inputs[n], memory_of(inputs[n]).clone() if needs_copy else None, _torch.version(inputs[n]))
+                (
+                    inputs[n],
+                    keep(inputs[n], with_gaps=self._with_gaps) if needs_copy else None,
+                    _torch.version(inputs[n]),
+                )
                 for n, needs_copy in self._tensors
             ]
-        states = rng.save([*self._generators, *passed_generators])
-        return states, tensors, [wrapping.snapshot(inputs[n]) for n in self._wrappers]
+        draws = None
+        if (certain := [*self._certain, *passed_generators]) or self._possible or self.has_draw_log:
+            draws = DrawLog(certain, self._possible, is_bracketed=self.has_draw_log)
+        return Snapshot(tensors, [wrapping.snapshot(inputs[n]) for n in self._wrappers], draws)
+
+
+def _leaves_a_mark(inputs: Collection[Storage], node: Node) -> bool:
+    """Return whether a node writes to one of these storages, or has another effect that must not happen twice."""
+    if traits.has(node, Trait.CUSTOM) or traits.communicates(node) or analysis.is_marked_irreversible(node):
+        return True
+    return not storages_of(node.writes).isdisjoint(inputs)
 
 
 def _written_tensors(source: Trace, nodes: Sequence[Node]) -> dict[int, Storage]:
@@ -111,15 +153,24 @@ def _rebound_wrappers(source: Trace, nodes: Sequence[Node]) -> list[int]:
     return [position for position, value in enumerate(source.inputs) if value in rebound]
 
 
-def restore(states: rng.States, tensors: Sequence[SavedTensor], journal: Sequence[Any] = ()) -> None:
-    """Put back the states of generators, undo the journal's writes, and put back the values and versions of tensors."""
-    rng.restore(states)
+def keep(tensor: Tensor, *, with_gaps: bool = False) -> Callable[[], Any]:
+    """Copy a tensor's elements, and return a function that puts them back. Both must happen below autograd.
+
+    The memory between the elements may be another thread's to write, so it is left alone unless `with_gaps`.
+    """
+    is_whole = with_gaps or (not tensor.is_contiguous() and layout.may_overlap(tuple(tensor.shape), tensor.stride()))
+    target = memory_of(tensor) if is_whole else tensor.as_strided(tensor.shape, tensor.stride())
+    return partial(target.copy_, target.clone())
+
+
+def restore(tensors: Sequence[SavedTensor], journal: Sequence[Any] = ()) -> None:
+    """Undo the journal's writes, and put back the values and versions of tensors."""
     with _torch.below_autograd():
         for undo_write in reversed(journal):
             undo_write()
-    for tensor, copy, version in reversed(tensors):
-        if copy is not None:
+    for tensor, put_back, version in reversed(tensors):
+        if put_back is not None:
             with _torch.below_autograd():
-                memory_of(tensor).copy_(copy)
+                put_back()
         if not tensor.is_inference():
             _torch.set_versions((tensor,), (version,))

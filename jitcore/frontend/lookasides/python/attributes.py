@@ -279,14 +279,6 @@ def _set_attribute(rec: PythonContext, fn: Any, obj: Any, name: str, /, *value: 
     )
 
 
-def _write_class(cls: type, name: str, value: Any) -> None:
-    """Set an attribute of a class without asking its metaclass, or delete it if `value` is `MISSING`."""
-    if value is MISSING:
-        type.__delattr__(cls, name)
-    else:
-        type.__setattr__(cls, name, value)
-
-
 @family(partial(_is_slot_wrapper, ("__setattr__", "__delattr__")))
 def _setattr(rec: PythonContext, fn: Any, obj: Any, name: str, /, *value: Any) -> None:
     """Record the `__setattr__` or `__delattr__` of any C class. `value` is empty for a deletion."""
@@ -310,9 +302,7 @@ def _write_namespace(rec: PythonContext, fn: Any, obj: Any, name: str, /, *value
     """Store `value` in the `__dict__` of an instance or a class, or delete the entry if no value is given."""
     sources, effects = rec.sources, rec.effects
     if kinds.is_a(obj, type) and (source := sources.get(obj)) and not kinds.is_builtin_type(source.value):
-        before = sources.entry(sources.namespace_of(obj), name)
-        effects.perform(_write_class, obj, name, *(value or [MISSING]))
-        effects.undo.append(partial(_write_class, obj, name, before))
+        effects.write_class(obj, name, *(value or [MISSING]))
     elif kinds.is_a(obj, type) or (namespace := instance_dict(rec, obj)) is None:
         fn(obj, name, *value)  # it writes to a class that the call made, or raises
     elif not value and sources.entry(namespace, name) is MISSING:

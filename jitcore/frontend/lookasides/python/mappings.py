@@ -32,10 +32,14 @@ def _entry(rec: PythonContext, mapping: Any, key: Any) -> Any:
     return rec.sources.entry(mapping, data.guard_lookup(rec, mapping, key))
 
 
-@lookaside(dict.get, dict.__contains__)
-def _look_up(rec: PythonContext, fn: Any, mapping: Any, key: Any, /, *default: Any) -> Any:
-    _entry(rec, mapping, key)
-    return fn(mapping, key, *default)
+@lookaside(dict.get)
+def _look_up(rec: PythonContext, fn: Any, mapping: Any, key: Any, default: Any = None, /) -> Any:
+    return default if (value := _entry(rec, mapping, key)) is MISSING else value
+
+
+@lookaside(dict.__contains__)
+def _has_key(rec: PythonContext, fn: Any, mapping: Any, key: Any, /) -> bool:
+    return _entry(rec, mapping, key) is not MISSING
 
 
 @lookaside(dict.__getitem__)

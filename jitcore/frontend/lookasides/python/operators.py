@@ -133,6 +133,7 @@ def _arithmetic(rec: TensorContext, fn: Any, a: Any, b: Any, /) -> Any:
         return tensors.call(rec, fn, a, b)
     if kinds.is_atom(a) and kinds.is_atom(b) and not any(kinds.is_a(x, tuple) for x in (a, b)):
         result = data.call_pure(rec, fn, a, b)
+        rec.effects.updates.note_arithmetic(fn, a, b, result)
         if name.endswith("pow"):  # a negative exponent gives a float, and a negative base a complex number
             rec.builder.check_type(result)
         return result

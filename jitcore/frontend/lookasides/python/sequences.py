@@ -98,9 +98,8 @@ def _repeat(rec: PythonContext, fn: Any, sequence: Any, count: Any, /) -> Any:
 def _item(rec: PythonContext, fn: Any, sequence: Any, index: Any, /) -> Any:
     index = data.as_index(rec, index) if fn.__objclass__ is deque else data.as_subscript(rec, index)
     if isinstance(index, int):
-        rec.sources.item(sequence, index)
-    else:
-        rec.sources.guard_contents(sequence)
+        return rec.sources.item(sequence, index)
+    rec.sources.guard_contents(sequence)
     return fn(sequence, index)
 
 
