@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,16 +23,19 @@ from triton.runtime import interpreter
 from jitcore._process import without_warnings
 
 
-def _fmod(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """Return the exact remainder, as libdevice does. Torch's vector code gives NaN if the quotient overflows."""
-    return torch.from_numpy(np.array(np.fmod(a.numpy(), b.numpy())))
+def _in_numpy(name: str, *args: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(np.array(getattr(np, name)(*(arg.numpy() for arg in args))))
+
+
+# Torch's vector code for these is less exact than libdevice near overflow or underflow.
+_FROM_NUMPY = {name: partial(_in_numpy, name) for name in ("fmod", "log1p", "sinh", "cosh")}
 
 
 class Libdevice:
     """A stand-in for Triton's `libdevice` module, which computes each function with torch."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = {"rint": torch.ops.aten.round, "fmod": _fmod}.get(name) or getattr(torch.ops.aten, name)
+        function = _FROM_NUMPY.get(name) or getattr(torch.ops.aten, "round" if name == "rint" else name)
 
         def call(*args: Any) -> Any:
             widest = max(args, key=lambda arg: len(arg.shape))

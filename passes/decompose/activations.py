@@ -12,6 +12,7 @@ from jitcore.passes.decompose.pointwise import clamp, define_elementwise
 from jitcore.passes.decompose.rules import require, rule
 
 _KAPPA, _BETA = 0.044715, math.sqrt(2 / math.pi)  # the constants of GELU's tanh approximation
+_ONE_SIXTH = 0.1666666716337204  # eager's kernels round it to float32, even for float64
 
 
 def sigmoid(x: TensorExpr) -> TensorExpr:
@@ -47,6 +48,10 @@ def _mish_backward(grad: TensorExpr, x: TensorExpr) -> TensorExpr:
 def _softplus_backward(grad: TensorExpr, x: TensorExpr, beta: float, threshold: float) -> TensorExpr:
     z = (x * beta).exp()
     return (x * beta > threshold).where(grad, grad * z / (z + 1))
+
+
+def _sixth(x: TensorExpr) -> TensorExpr:
+    return x * _ONE_SIXTH if x.builder.out.device.type == "cuda" else x / 6
 
 
 def _require_finite_constant(number: Any) -> None:
@@ -93,8 +98,8 @@ define_elementwise(
         "leaky_relu": lambda x, slope=0.01: (x > 0).where(x, x * slope),
         "elu": _elu,
         "celu": _celu,
-        "hardsigmoid": lambda x: clamp(x + 3, 0, 6) / 6,
-        "hardswish": lambda x: x * clamp(x + 3, 0, 6) / 6,
+        "hardsigmoid": lambda x: _sixth(clamp(x + 3, 0, 6)),
+        "hardswish": lambda x: _sixth(x * clamp(x + 3, 0, 6)),
         "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
         "tanh_backward": lambda grad, y: grad * (1 - y * y),
         "silu_backward": _silu_backward,
@@ -103,7 +108,7 @@ define_elementwise(
         "softplus_backward": _softplus_backward,
         "elu_backward": _elu_backward,
         "leaky_relu_backward": _leaky_relu_backward,
-        "hardsigmoid_backward": lambda grad, x: ((x > -3) & (x < 3)).where(grad / 6, 0),
+        "hardsigmoid_backward": lambda grad, x: ((x > -3) & (x < 3)).where(grad * _ONE_SIXTH, 0),
     },
     floats=True,
 )

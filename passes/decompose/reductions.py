@@ -131,8 +131,8 @@ def _variance(
     dims = x.dims(dim)
     degrees_of_freedom = x.count(dims) - (1 if correction is None else correction)
     require(degrees_of_freedom > 0)  # otherwise eager warns
-    # The CPU takes the variance of float32 values in float64, where the mean is exact enough and no square overflows.
-    x = x.to(torch.float64) if builder.for_cpu and x.dtype is torch.float32 else x
+    # The CPU takes a variance in float64, where the mean is exact enough and no square overflows.
+    x = x.to(torch.float64) if builder.for_cpu else x
     mean, _, squares = moments(x, dims)
     variance = squares / degrees_of_freedom
     spread = variance.sqrt() if root else variance

@@ -67,3 +67,14 @@ def test_long_rows_of_equal_values_are_normalised_to_zeros():
 
     f = compiled(fn, (torch.randn(2, 4, 700),), (torch.randn(2, 4, 700),))
     assert not any(result.any() for result in f(torch.full((2, 4, 700), 1e6 + 0.3)))
+
+
+def test_the_squares_of_large_bfloat16_values_do_not_overflow():
+    x = torch.randn(20, 3, dtype=torch.bfloat16)
+    torch.testing.assert_close(compiled(lambda x: x.std(0), (x,), (x,))(x * 1e30), (x * 1e30).std(0))
+
+
+def test_hardsigmoid_has_eagers_slope_in_float64():
+    f, x = compiled(F.hardsigmoid), torch.zeros(3, dtype=torch.float64, requires_grad=True)
+    for _ in range(2):
+        assert torch.equal(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (f, F.hardsigmoid)))

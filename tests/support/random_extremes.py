@@ -7,6 +7,7 @@ A program has a few independent lanes, each with its own arguments, and is run f
   against float64 is bounded by eager's own error, as `_is_accurate` says.
 """
 
+import functools
 import math
 import re
 import textwrap
@@ -105,6 +106,8 @@ _LANE = re.compile(r"out\[(\d+)\] = (.*)  # (\w+)")
 def generate(rng, executor="torch"):
     dtype = rng.choice(FLOATS * 3 + INTEGERS)
     grammar = GRAMMAR | {"c": GRAMMAR["c"] + CPU_NUMBERS * (executor != "triton")}
+    if executor == "triton" and dtype == "float16":  # CUDA takes a root for an exponent of a half, and the CPU a power
+        grammar["elementwise"] = [text for text in grammar["elementwise"] if not re.search(r"\*\* -?[01].5", text)]
     kinds = ["integers"] if dtype in INTEGERS else ["floats", "floats", "elementwise", "elementwise", "rowwise"]
     lanes = []
     while len(lanes) < (1 if executor == "torch" else 3):
@@ -160,21 +163,34 @@ def _extreme_elements(dtype):
     return choices[torch.randint(len(choices), SHAPE)]
 
 
-def _extreme_rows(dtype):
+def _extreme_rows(dtype, squares_fit=False):
     """Return rows of which each is extreme in one way, so that no result depends on the order of a sum."""
     info, rows = torch.finfo(dtype), torch.randn(SHAPE, dtype=torch.float64)
+    huge, tiny = (info.max**0.25, info.tiny**0.25) if squares_fit else (info.max, info.tiny / 4)
+    large_mean = 1e8 if dtype is torch.float64 else 1 / (16 * info.eps)  # no wider type could judge a larger one
     for row in rows:
         way, some = int(torch.randint(13, ())), torch.randperm(len(row))
         if way < 5:
-            row[some[0]] = [math.inf, -math.inf, math.nan, info.max, -info.max][way]
+            row[some[0]] = [math.inf, -math.inf, math.nan, huge, -huge][way]
         elif way < 7:
             row[some[: len(row) - way + 5]] = -math.inf
         elif way == 7:
             row[some[:2]] = torch.tensor([math.inf, -math.inf], dtype=row.dtype)
         else:
-            scale, mean = [(0, 0), (0, 1000), (1, 1 / (16 * info.eps)), (info.tiny / 4, 0), (100, 0)][way - 8]
+            scale, mean = [(0, 0), (0, 1000), (1, large_mean), (tiny, 0), (100, 0)][way - 8]
             row.mul_(scale).add_(mean)
     return rows.to(dtype)
+
+
+def _maker(program, dtype, lane):
+    """Return the function that makes a lane's extreme values."""
+    if lane[-1] != "rowwise":
+        return _extreme_elements
+    # A CPU takes moments in float64. So it is no oracle for their range under Triton, or in float64 itself.
+    # Whether the squares of its batch norm overflow depends on the layout.
+    lacks_oracle = program.executor == "triton" or dtype is torch.float64 or "batch_norm" in lane[1]
+    takes_moments = re.search("var|std|(layer|group|batch)_norm", lane[1])
+    return functools.partial(_extreme_rows, squares_fit=bool(takes_moments and lacks_oracle))
 
 
 def _run(function, lanes, cotangents=None, convert=torch.clone):
@@ -229,10 +245,11 @@ def _compare(program, lane, inputs, got, references):
             continue
         good = _is_identical(have, want) | _is_identical(have, scalar)
         if kind in ("elementwise", "rowwise"):
-            # On a CPU, eager's variances accumulate in float64, so they lose nothing to a large mean.
-            is_variance = re.search("var|std", text) and not position and program.executor != "triton"
+            # On a CPU, eager's variances accumulate in float64, so narrower types lose nothing to a large mean.
+            is_wider = program.executor != "triton" and have.dtype is not torch.float64
+            is_variance = re.search("var|std", text) and not position and is_wider
             good |= _is_accurate(have, want, precise, [] if is_variance else nearby, kind == "rowwise")
-            if re.search("tanh|sigmoid|elu|silu|mish|softplus|glu|logit|logadd|softmax|entropy|logsumexp", text):
+            if re.search("tanh|sigmoid|elu|silu|mish|softplus|glu|logit|logadd|softmax|entropy|logsumexp|expm1", text):
                 good |= (have - precise).abs() <= 16 * torch.finfo(have.dtype).eps  # these subtract from 1
         if not good.all():
             where = tuple((~good).nonzero()[0].tolist())
@@ -254,7 +271,7 @@ def check(program):
     wide = torch.Tensor.double if dtype.is_floating_point else torch.clone
     for step in (None, None, *program.steps):
         torch.manual_seed(int(step.split()[-1]) if step else 0)
-        makers = [_extreme_rows if lanes.get(n, "-")[-1] == "rowwise" else _extreme_elements for n in range(3)]
+        makers = [_maker(program, dtype, lanes.get(n, "-")) for n in range(3)]
         inputs = [[(make if step else _mild)(dtype) for _ in range(count)] for make, count in zip(makers, counts)]
         cotangents = torch.randint(-4, 5, (math.prod(SHAPE),)) / 2
         shifts = torch.randn(2, *SHAPE).sign().double() * (2 * torch.finfo(dtype).eps if dtype.is_floating_point else 0)
