@@ -196,7 +196,7 @@ def watching_calls(on_call: Callable[[Any], None]) -> Iterator[None]:
         yield
         return
     try:
-        sys.setprofile(lambda frame, event, _: event == "call" and on_call(frame))
+        sys.setprofile(lambda frame, event, _: on_call(frame) if event == "call" else None)
         yield
     finally:
         sys.setprofile(None)

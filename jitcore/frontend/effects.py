@@ -122,8 +122,9 @@ class Effects:
         if source.original is None:
             source.original = kinds.contents(container)
             self.undo.append(partial(_restore_contents, container, source.original))
+        result = None
         if method.__name__ == "__setitem__" and type(args[0]) is not slice:
-            result = self._set_item(source, method, *args)
+            self._set_item(source, method, *args)
         elif method.__name__ in _KEYED_METHODS and kinds.is_a(container, dict):
             result = self._edit_entry(source, method, *args, **kwargs)
         else:
@@ -133,10 +134,11 @@ class Effects:
         return result
 
     def _set_item(self, source: GuardSource, method: Any, key: Any, value: Any) -> None:
-        container, read = source.value, (dict.get, source.value, key, MISSING)
-        if not kinds.is_a(container, dict):
-            read, size = None, kinds.container_base(container).__len__(container)
-            key += size if type(key) is int and -size <= key < 0 else 0
+        container, read = source.value, None
+        if kinds.is_a(container, dict):
+            read = self._read_of_entry(container, key)
+        elif type(key) is int and -(size := kinds.container_base(container).__len__(container)) <= key < 0:
+            key += size
         if update := self.updates.note_write(source, key, value, read):
             self._update(places.item, container, key, source.seen[key], value, update)
         else:
@@ -147,13 +149,17 @@ class Effects:
         """Call a method that removes an entry of a dict or, as `setdefault` does, adds one that was absent."""
         before, is_adding = source.seen.get(key, MISSING), method.__name__ == "setdefault"
         added = next(iter((*args, *kwargs.values())), None) if is_adding else MISSING
-        self.updates.note_write(source, key, added, (dict.get, source.value, key, MISSING))
+        self.updates.note_write(source, key, added, self._read_of_entry(source.value, key))
         result = self.perform(method, source.value, key, *args, **kwargs)
         is_known = is_adding or before is not MISSING
         if method.__name__ != "__delitem__" and is_known and result is not (added if is_adding else before):
             self._sources.note_change(source, key)
         source.seen[key] = added
         return result
+
+    def _read_of_entry(self, mapping: Any, key: Any) -> tuple[Any, ...] | None:
+        """Return the call that reads an entry of a dict, or None if its key does not exist until the epilogue runs."""
+        return (dict.get, mapping, key, MISSING) if self._sources.reachable(key) else None
 
     def _update(self, place: Any, first: Any, second: Any, old: Any, new: Any, update: Update) -> None:
         """Store the result `new` of an update of `place(first, second)`, and log the update and not its result."""

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -219,6 +220,8 @@ class Recorder(Interpreter):
 
     def _stop_if_unfinished(self) -> None:
         """Stop if the call has left a change in place that its trace relies on not being there."""
+        if self.has_pending_cleanup():
+            self.stop("it leaves a generator suspended inside a `try` or `with` block")
         if self.flags.open_ranges:
             self.stop("it leaves a profiler's range open")
         if any(read(*args) != before for (read, *args), before in self.flags.autocast_settings.items()):
@@ -413,6 +416,10 @@ class Recorder(Interpreter):
 
     def raised(self, error: BaseException) -> None:
         self.was_interrupted |= exceptions.is_interrupt(error)
+        if self.sources.get(error) and not self.fallback:  # raising it has made the handled exception its context
+            self.depend_on_handled(handled := sys.exception())
+            if handled is not None and error.__context__ is handled:
+                self.effects.write_slot(error, vars(BaseException)["__context__"], handled)
 
     def assigned(self, frame: Frame, name: str, value: Any) -> None:
         if id(value) in self._values.by_id and not _is_library(frame):

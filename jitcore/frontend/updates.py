@@ -66,7 +66,7 @@ class Updates:
     def __init__(self, values: ValueTable) -> None:
         self._values = values
         self._operations: deque[_Operation] = deque(maxlen=_REMEMBERED_OPERATIONS)
-        self._places: dict[tuple[GuardSource, Any], _Overwritten | None] = {}  # None if the first access was a write
+        self._places: dict[tuple[GuardSource, Any], _Overwritten | None] = {}  # None if it needs no test
 
     def note_arithmetic(self, fn: Any, left: Any, right: Any, result: Any) -> None:
         """Remember that the program has applied a binary operator to two atoms."""
@@ -76,16 +76,16 @@ class Updates:
     def note_write(self, source: GuardSource, key: Any, value: Any, read: tuple[Any, ...] | None) -> Update | None:
         """Note that the call is about to write `value` to a place, and return the write as an update if it is one.
 
-        `read` holds a function that reads the place, followed by its arguments. It is None for an item of a sequence,
-        which is tested as a whole.
+        `read` holds a function that reads the place, followed by its arguments. It is None for a place that gets no
+        test of its own, such as an item of a sequence, which is tested as a whole.
         """
         if key not in source.seen:
             self._places.setdefault((source, key), None)
             return None
         before = source.seen[key]
-        if read and (source, key) not in self._places:
+        if (source, key) not in self._places:
             path = path_to(source, step_for(key))
-            self._places[source, key] = _Overwritten(path, read, before, [before])
+            self._places[source, key] = _Overwritten(path, read, before, [before]) if read else None
         update = self._as_update(before, value)
         if place := self._places.get((source, key)):
             place.numbers = [*place.numbers, value] if update and place.numbers else []

@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from functools import lru_cache
-from types import CodeType, FunctionType, TracebackType
+from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -46,9 +46,17 @@ def blame(error: BaseException, caller: Callable[..., Any] | None, *, reraised: 
         rest = rest.tb_next
     if caller is not None and not reraised:
         frame = caller(sys._getframe)
-        if rest is None or rest.tb_frame.f_code is not frame.f_code:
-            rest = TracebackType(rest, frame, frame.f_lasti, frame.f_code.co_firstlineno)
+        if rest is not None and _is_frame_of_native_call(rest.tb_frame, frame.f_code):
+            rest = rest.tb_next  # it would keep the arguments of that call alive
+        rest = TracebackType(rest, frame, frame.f_lasti, frame.f_code.co_firstlineno)
     error.__traceback__ = rest
+    # The new frame links back to this one. A cycle through it would keep the program's variables alive too long.
+    error = rest = frame = None  # type: ignore[assignment]
+
+
+def _is_frame_of_native_call(frame: FrameType, code: CodeType) -> bool:
+    """Return whether `frame` ran `code` to make a call, and is not one that `blame` has made only to name a line."""
+    return frame.f_code is code and (frame.f_back is None or frame.f_back.f_code is not blame.__code__)
 
 
 def is_interrupt(error: BaseException) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections.abc import Generator
 from types import FunctionType, GeneratorType, MethodType
 from typing import Any
@@ -14,6 +15,10 @@ from jitcore.interpreter.hooks import Hooks
 
 class Interpreter(Hooks):
     """An interpreter that runs Python functions one instruction at a time. A subclass overrides `Hooks` to watch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generators: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Interpret a call of a supported Python function, and make any other call natively."""
@@ -38,7 +43,13 @@ class Interpreter(Hooks):
             return self._run(frame).value
         generator: Any = self._generator(frame)
         generator.__name__, generator.__qualname__ = function.__name__, function.__qualname__
+        self._generators.add(generator)
         return generator
+
+    def has_pending_cleanup(self) -> bool:
+        """Return whether a generator is still suspended inside a `try` or `with`, and so runs code when it is freed."""
+        frames = filter(None, map(self.frame_of, self._generators))
+        return any(frame.pc and frame.may_catch(lambda _: False) for frame in frames)
 
     @staticmethod
     def owns(generator: Any) -> bool:
@@ -49,13 +60,15 @@ class Interpreter(Hooks):
         """Run a generator's frame inside a real generator, so that CPython handles `send`, `throw` and `close`."""
         thrown: BaseException | None = None
         while True:
-            outcome = self._run(frame, thrown)
+            try:
+                outcome = self._run(frame, thrown)
+            finally:
+                thrown = None  # its traceback leads back to this frame
             if outcome.returned:
                 return outcome.value
             exceptions.set_handled(frame.handled)
             try:
                 frame.stack.append((yield outcome.value))
-                thrown = None
             except BaseException as error:
                 thrown = error
                 # The argument of the next instruction, RESUME, says whether the frame is suspended in `yield from`.
@@ -103,6 +116,7 @@ class Interpreter(Hooks):
         exceptions.blame(error, self.caller(), reraised=reraised)
         handler = frame.code.instructions[frame.pc - 1].handler
         if handler is None:
+            frame.stack.clear()  # this closes a generator that a loop was advancing
             context = error.__context__
             try:
                 raise error
@@ -112,3 +126,4 @@ class Interpreter(Hooks):
         del frame.stack[handler.depth :]
         frame.stack += [frame.pc, error] if handler.pushes_position else [error]
         frame.pc = handler.target
+        del error  # its traceback leads back to this frame

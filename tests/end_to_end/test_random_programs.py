@@ -1,6 +1,9 @@
 import pytest
 import random_histories
 import random_programs
+import random_widened
+
+from jitcore.frontend.guards.tracker import SourceTracker
 
 hypothesis = pytest.importorskip("hypothesis")
 
@@ -32,3 +35,29 @@ def test_a_random_program_matches_eager_as_cpp(rng):
 @pytest.mark.long
 def test_random_histories_match_eager():
     assert random_histories.main(150) == 0
+
+
+widened = pytest.mark.filterwarnings("ignore")  # many of these programs fall back, or make torch warn
+on_cpu = pytest.mark.skipif(not random_programs.ON_CPU, reason="the programs are made on the CPU")
+
+
+@widened
+@on_cpu
+@pytest.mark.parametrize("kind, count", [("objects", 40), ("refusals", 12), ("extremes", 8)])
+def test_widened_programs_match_eager(kind, count):
+    assert random_widened.run((seed, kind, "torch") for seed in range(count)) == 0
+
+
+@widened
+@on_cpu
+@pytest.mark.long
+def test_more_widened_programs_match_eager():
+    assert random_widened.run(random_widened.jobs(400)) == 0
+
+
+@widened
+@on_cpu
+def test_the_widened_programs_notice_a_missing_guard(monkeypatch):
+    monkeypatch.setattr(SourceTracker, "guard_value", lambda *args, **kwargs: None)
+    monkeypatch.setattr(random_widened, "MOST_SHRUNK", 0)
+    assert random_widened.run((seed, "objects", "torch") for seed in range(10)) == 1

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -292,6 +293,22 @@ def test_a_job_is_taken_by_one_thread(take, elsewhere):
     with at_the_first("sin", lambda: taken.append(elsewhere(lambda: take(jobs)))):
         (taken := []).append(f(x)[0])
     assert taken == expected
+
+
+def test_an_entry_whose_key_the_call_makes_is_written_by_hits():
+    table, key = weakref.WeakKeyDictionary(), Slotted
+
+    def remember(x):
+        if key not in table:
+            table[key] = "seen"
+        return x.sin()
+
+    f = jitcore.jit(remember, strict=True)
+    for _ in range(3):
+        table.clear()
+        f(torch.ones(2))
+        assert dict(table) == {key: "seen"}
+    assert jitcore.cache_info(f).hits == 2
 
 
 def test_threads_that_keep_conflicting_run_in_eager():

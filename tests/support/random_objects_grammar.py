@@ -47,7 +47,9 @@ def setting(owner, name, value):
     try: yield owner
     except Worse: note("swallowed")
     finally: setattr(owner, name, old)
-def fail(error): raise error
+def fail(error):
+    try: raise error
+    finally: del error  # a cycle would leave it to the collector when generators are closed
 def install(cls, patch):
     for name, member in vars(patch).items():
         if name not in ("__dict__", "__weakref__", "__module__", "__doc__") and "static_attr" not in name:

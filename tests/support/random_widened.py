@@ -69,11 +69,11 @@ def run(jobs):
     return int(failures > 0 or bool(idle))
 
 
-def main(count, first=0, step=1):
-    gc.freeze()  # so that collections skip the objects of torch's modules
+def jobs(count, first=0, step=1):
     # The factor is coprime with the length of the schedule, so that a short run has some of each kind.
-    return run((seed, *SCHEDULE[seed * 77 % len(SCHEDULE)]) for seed in range(first, first + count * step, step))
+    return ((seed, *SCHEDULE[seed * 77 % len(SCHEDULE)]) for seed in range(first, first + count * step, step))
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    gc.freeze()  # so that collections skip the objects of torch's modules
+    sys.exit(run(jobs(*map(int, sys.argv[1:]))))

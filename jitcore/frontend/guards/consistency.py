@@ -71,9 +71,11 @@ def _with_own_writes(source: GuardSource, base: Any) -> Any:
     """Return the contents that a container would have if only the call had written to it."""
     if not source.writes:
         return source.contents
-    copy = base(source.contents, base.maxlen.__get__(source.value)) if base is deque else base()
-    if base is not deque:
-        (base.extend if base is list else base.update)(copy, source.contents)
+    copy: Any = base()
+    if base is deque:
+        copy = deque(source.contents, vars(deque)["maxlen"].__get__(source.value))
+    else:
+        (copy.extend if base is list else copy.update)(source.contents)
     for method, args, kwargs in source.writes:
         method(copy, *args, **kwargs)
     return kinds.contents(copy)

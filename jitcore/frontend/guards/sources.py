@@ -147,7 +147,8 @@ class GuardSources(SourceTracker):
             source.covered.add("__mro__")
             failure = f"{source.variable}.__mro__ is not {self.script.global_name(order, 'bases')}"
             self.guard(failure, f"{source.path} has its bases", fact=PlainTest(failure))
-        for base in order[order.index(after) + 1 :] if after else order:
+        start = 0 if after is None else [*map(id, order)].index(id(after)) + 1  # a metaclass may define `==`
+        for base in order[start:]:
             is_builtin = kinds.is_builtin_type(base)
             found = vars(base).get(name, MISSING) if is_builtin else self.entry(self.namespace_of(base), name)
             if found is not MISSING:

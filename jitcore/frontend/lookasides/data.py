@@ -76,8 +76,8 @@ def plain_value(rec: PythonContext, value: Any) -> Any:
     """Return and guard the number or str in an instance of a subclass of one. Return any other object as it is."""
     if type(value) in kinds.ATOMS or not kinds.is_a(value, kinds.SCALARS):
         return value
-    base = next(base for base in kinds.SCALARS if kinds.is_a(value, base))
-    read: Any = base.__getnewargs__
+    base: Any = next(base for base in kinds.SCALARS if kinds.is_a(value, base))
+    read = base.__getnewargs__
     may_differ = not kinds.is_atom(value) and not kinds.is_singleton(value) and rec.sources.get(value)
     parts = rec.sources.read_call(read, value) if may_differ else read(value)
     return complex(*parts) if base is complex else parts[0]

@@ -162,8 +162,7 @@ class BackwardState:
         is_observed = self._is_observed()
         creates_graph = torch.is_grad_enabled() and (steps or any(grad.requires_grad for grad in present))
         backward, cotangents = None, present
-        # Anomaly mode has to see the gradient of each op, to name the one that makes a NaN.
-        seeks_nan = torch.is_anomaly_enabled() and _torch.checks_for_nan() and self._can_rerun()
+        seeks_nan = torch.is_anomaly_enabled() and self._needs_rerun_for_anomalies()
         if not (is_observed or creates_graph or seeks_nan) and all(map(_suits_compiled_code, present)):
             backward, cotangents = compiled.backward_for_tensors(grads, self.numbers)
         if backward is None or (_torch.any_autocast() and self._needs_rerun_for_autocast(backward)):
@@ -179,6 +178,10 @@ class BackwardState:
         self._free_saved(steps)
         with _torch.below_autograd():
             return backward.run(boxed, *self.numbers)
+
+    def _needs_rerun_for_anomalies(self) -> bool:
+        """Return whether anomaly mode has to see the gradient of each op, to name the one that makes a NaN."""
+        return _torch.checks_for_nan() and self._can_rerun()
 
     def upstream_gradients(self, index: int, grad: Tensor | None) -> Grads:
         """Return the gradients that one output passes to the outputs that it was computed from.

@@ -237,11 +237,24 @@ def _new_dataclass(rec: PythonContext, fn: Any, cls: Any, /, *args: Any) -> Any:
     return cls
 
 
+def _has_plain_slots(rec: PythonContext, obj: Any) -> bool:
+    """Return whether `getattr` reads each of an object's `__slots__` without running the program's code."""
+    cls = type(obj)
+    members = (member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    for slot in (member for member in members if type(member) is types.MemberDescriptorType):
+        hooks = ["__getattribute__", "__getattr__"] if rec.sources.slot(obj, slot) is MISSING else ["__getattribute__"]
+        if type(rec.class_attribute(cls, slot.__name__)) is not type(slot) or data.overrides(rec, cls, *hooks):
+            return False
+    return True
+
+
 @lookaside(object.__getstate__, *methods((types.SimpleNamespace, OrderedDict, defaultdict, deque, set), "__reduce__"))
 def _get_state(rec: PythonContext, fn: Any, obj: Any, /) -> Any:
     """Guard every field and item of an object, and then return its state for `copy` or `pickle`."""
     if fn is not object.__getstate__ and data.overrides(rec, type(obj), "__getstate__", "__iter__", "items"):
         return rec.fall_back(f"it copies {kinds.describe(obj)}", fn, obj)
+    if not _has_plain_slots(rec, obj):
+        return rec.fall_back(f"it copies {kinds.describe(obj)}, whose slots are read by its own code", fn, obj)
     for descriptor in (d for cls in type(obj).__mro__ for d in vars(cls).values()):
         if type(descriptor) is types.MemberDescriptorType:
             rec.sources.slot(obj, descriptor)

@@ -16,7 +16,7 @@ from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext
 from jitcore.frontend.lookasides.python.attributes import instance_dict
-from jitcore.frontend.lookasides.python.stand_ins import equal, iterate
+from jitcore.frontend.lookasides.python.stand_ins import equal, gather, iterate
 from jitcore.frontend.lookasides.registry import family, lookaside, methods, refuse
 from jitcore.interpreter import MISSING
 
@@ -102,7 +102,7 @@ def _set_default(rec: PythonContext, fn: Any, mapping: Any, /, key: Any, default
     if fn is dict.setdefault:
         contains, read, store = dict.__contains__, dict.__getitem__, dict.__setitem__
     else:
-        contains, read, store = operator.contains, operator.getitem, operator.setitem  # type: ignore[assignment]
+        contains, read, store = operator.contains, operator.getitem, operator.setitem
     if rec.call(contains, mapping, key):
         return rec.call(read, mapping, key)
     rec.call(store, mapping, key, default)
@@ -114,7 +114,7 @@ def _set_default(rec: PythonContext, fn: Any, mapping: Any, /, key: Any, default
 
 def _store_pairs(rec: PythonContext, pairs: Any, store: _Store) -> None:
     for position, pair in enumerate(iterate(rec, pairs)):
-        if len(pair := rec.call(tuple, pair)) != 2:
+        if len(pair := gather(rec, pair)) != 2:
             raise ValueError(f"dictionary update sequence element #{position} has length {len(pair)}; 2 is required")
         store(*pair)
 
@@ -126,7 +126,7 @@ def _merge(rec: PythonContext, source: Any, store: _Store) -> None:
         for key, value in list(dict.items(source)):
             store(key, value)
     elif rec.call(hasattr, source, "keys"):
-        _store_by_keys(rec, source, rec.call(list, _call_method(rec, source, "keys")), store)
+        _store_by_keys(rec, source, gather(rec, _call_method(rec, source, "keys")), store)
     else:
         _store_pairs(rec, source, store)
 

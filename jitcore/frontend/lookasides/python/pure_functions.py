@@ -131,7 +131,8 @@ def _is_inherited_parser(fn: Any) -> bool:
     """Return whether `fn` is `int.from_bytes` or `float.fromhex`, as a class method of a subclass."""
     if type(fn) is not types.BuiltinFunctionType or fn.__name__ not in ("from_bytes", "fromhex"):
         return False
-    return kinds.is_a(cls := fn.__self__, type) and issubclass(cls, (int, float)) and cls not in (int, float)
+    cls: Any = fn.__self__
+    return kinds.is_a(cls, type) and issubclass(cls, (int, float)) and cls not in (int, float)
 
 
 @family(_is_inherited_parser)

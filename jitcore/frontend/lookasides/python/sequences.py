@@ -12,7 +12,7 @@ from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext
 from jitcore.frontend.lookasides.python import iteration
-from jitcore.frontend.lookasides.python.stand_ins import Iterable, equal, iterate, option
+from jitcore.frontend.lookasides.python.stand_ins import Iterable, equal, gather, iterate, option
 from jitcore.frontend.lookasides.registry import lookaside, methods, refuse
 
 _SEQUENCES = (list, tuple, deque, torch.Size)
@@ -36,7 +36,7 @@ def _items(rec: PythonContext, sequence: Any) -> tuple[Any, ...]:
 @lookaside(list, tuple)
 def _new_sequence(rec: PythonContext, cls: Any, iterable: Any = (), /) -> Any:
     if type(iterable) is not tuple and type(iterable) is not list:
-        return cls(iterate(rec, iterable))
+        return cls(Iterable(rec, iterable))
     rec.sources.guard_contents(iterable)
     return cls(iterable)
 
@@ -141,7 +141,7 @@ def _compare_sequences(rec: PythonContext, fn: Any, a: Any, b: Any, /) -> Any:
         return compare is operator.eq
     if is_equality and base is not tuple and rec.sources.length(a) != rec.sources.length(b):
         return compare is operator.ne
-    ours, theirs = (rec.call(tuple, each) if base is deque else _items(rec, each) for each in (a, b))
+    ours, theirs = (gather(rec, each) if base is deque else _items(rec, each) for each in (a, b))
     for x, y in zip(ours, theirs):
         if not equal(rec, x, y):
             if is_equality:
@@ -169,7 +169,10 @@ def _extend(rec: PythonContext, fn: Any, sequence: Any, items: Any, /) -> Any:
             rec.sources.slot(sequence, _MAXLEN)
         return rec.effects.mutate(fn, sequence, rec.call(tuple, items))
     append = base.appendleft if fn.__name__ == "extendleft" else base.append
-    for item in iterate(rec, items):
+    iterator = iterate(rec, items)
+    if base is list:
+        operator.length_hint(Iterable(rec, items))
+    for item in iterator:
         _append(rec, append, sequence, item)
     return sequence if fn.__name__ == "__iadd__" else None
 
@@ -181,7 +184,7 @@ def _edit_at(rec: PythonContext, fn: Any, sequence: Any, /, *args: Any) -> Any:
         return refuse(rec, fn, sequence, *args)
     takes_slices = fn is list.__setitem__ or fn is list.__delitem__
     position = [(data.as_subscript if takes_slices else data.as_index)(rec, arg) for arg in args[:1]]
-    values = [rec.call(tuple, value) if takes_slices and type(position[0]) is slice else value for value in args[1:]]
+    values = [gather(rec, value) if takes_slices and type(position[0]) is slice else value for value in args[1:]]
     rec.sources.guard_contents(sequence)
     return rec.effects.mutate(fn, sequence, *position, *values)
 

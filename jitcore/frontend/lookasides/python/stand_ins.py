@@ -21,6 +21,11 @@ def iterate(rec: PythonContext, iterable: Any) -> Iterator[Any]:
     return iterator if is_safe else _Iterator(rec, iterator)
 
 
+def gather(rec: PythonContext, iterable: Any) -> tuple[Any, ...]:
+    """Return the items of an iterable as CPython's `PySequence_Fast` finds them, without asking for its length."""
+    return rec.call(tuple, iterable if type(iterable) in (list, tuple) else rec.call(iter, iterable))
+
+
 def equal(rec: PythonContext, a: Any, b: Any) -> bool:
     """Return whether two items are equal as containers test it, that is, by identity first."""
     return a is b or rec.truth(rec.call(operator.eq, a, b))
@@ -40,10 +45,26 @@ class _Iterator(_StandIn):
 
 
 class Iterable(_StandIn):
-    """A stand-in for an iterable."""
+    """A stand-in for an iterable. C code may ask for its length in order to allocate, which can run a hook too."""
+
+    def __new__(cls, rec: PythonContext, value: Any) -> Iterable:
+        has_hook = not kinds.is_tensor(value) and data.overrides(rec, type(value), "__len__")
+        return object.__new__(_SizedIterable if has_hook else cls)
 
     def __iter__(self) -> Iterator[Any]:
         return iterate(self.rec, self.value)
+
+    def __length_hint__(self) -> Any:
+        if type(self.value) is reversed and not self.rec.sources.get(self.value):  # it asks its own stand-in
+            return operator.length_hint(self.value)
+        if not data.overrides(self.rec, type(self.value), "__length_hint__"):
+            return NotImplemented
+        return self.rec.call(self.rec.special(self.value, "__length_hint__"))
+
+
+class _SizedIterable(Iterable):
+    def __len__(self) -> int:
+        return self.rec.call(len, self.value)
 
 
 class Truths(_StandIn):

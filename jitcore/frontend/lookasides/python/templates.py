@@ -16,6 +16,7 @@ from typing import Any
 from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext
+from jitcore.frontend.lookasides.python.stand_ins import gather
 from jitcore.frontend.lookasides.registry import lookaside, refuse
 from jitcore.interpreter import MISSING
 
@@ -35,7 +36,7 @@ def _constant(rec: PythonContext, text: str) -> str:
 
 @lookaside(str.join)
 def _join(rec: PythonContext, fn: Any, separator: str, parts: Any, /) -> str:
-    parts = rec.call(list, parts)
+    parts = gather(rec, parts)
     if not all(kinds.is_a(part, str) for part in parts):
         return refuse(rec, fn, separator, parts)
     return data.call_pure(rec, fn, data.plain_value(rec, separator), [data.plain_value(rec, part) for part in parts])
