@@ -6,6 +6,7 @@ On a cache hit the program does not run, so the epilogue has to make each new ob
 from __future__ import annotations
 
 import functools
+import random
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -21,8 +22,10 @@ from jitcore.frontend.script import Script
 from jitcore.frontend.value_table import ValueTable
 from jitcore.interpreter import MISSING
 from jitcore.ir.printer import keyword_source, tuple_source
+from jitcore.ir.values import leaves
 
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+_MEMBERS_TO_TRY = 20_000  # bounds the search in `_ordered_members` to some milliseconds
 
 
 class RebuilderHost(Protocol):
@@ -139,6 +142,17 @@ class Rebuilder:
     def _dict_display(self, items: dict[Any, Any]) -> str:
         return f"{{{', '.join(f'{self.expression(k)}: {self.expression(v)}' for k, v in items.items())}}}"
 
+    def _constructor_argument(self, collection: Any) -> Any:
+        """Return the items of a collection in a form from which its class makes one with the same order."""
+        items = kinds.contents(collection)
+        if not kinds.is_a(collection, (set, frozenset)) or not kinds.is_atom(items):
+            return items
+        ordered = _ordered_members(items)
+        # Strings have another order in each process, so no program can rely on theirs.
+        if ordered is None and not any(isinstance(leaf, str | bytes) for leaf in leaves(items)):
+            self._host.stop("a set that it made outlives the call, and cannot be made again in the same order")
+        return ordered or items
+
     # Constructors. Each copies the part of `obj` that belongs to `base`, the builtin base of its class `cls`, and
     # returns the copy's name. None of them runs the program's own `__new__` or `__init__`.
 
@@ -158,13 +172,13 @@ class Rebuilder:
         if base is deque:
             self._emit_call(base.__init__, obj, kinds.contents(obj), obj.maxlen)
         else:
-            self._emit_call(base.__init__, obj, kinds.contents(obj))
+            self._emit_call(base.__init__, obj, self._constructor_argument(obj))
         return name
 
     def _new_immutable_collection(self, obj: Any, cls: type, base: Any) -> str:
         # A struct sequence, such as the result of `torch.max`, has a constructor of its own.
         new = cls.__new__ if hasattr(cls, "n_fields") else base.__new__
-        return self._construct(obj, new, cls, kinds.contents(obj))
+        return self._construct(obj, new, cls, self._constructor_argument(obj))
 
     def _new_scalar(self, obj: Any, cls: type, base: Any) -> str:
         return self._construct(obj, base.__new__, cls, *base.__getnewargs__(obj))
@@ -202,6 +216,21 @@ class Rebuilder:
         name = self._construct(obj, base.__new__, cls, obj.func, *obj.args)
         self.script.lines.append(f"{name}.keywords.update({self._dict_display(obj.keywords)})")
         return name
+
+
+def _ordered_members(members: tuple[Any, ...]) -> Any:
+    """Return an iterable from which `set` makes a set that has `members` in this order, or None if none is found.
+
+    The order depends on the size of the set's table, and on the order in which colliding members were added. Python
+    reveals neither, so this tries some. A dict makes a smaller table than a tuple does.
+    """
+    order, rng = list(members), random.Random(0)
+    for _ in range(1 + _MEMBERS_TO_TRY // (len(members) + 1)):
+        for candidate in (tuple(order), dict.fromkeys(order)):
+            if tuple(set(candidate)) == members:
+                return candidate
+        rng.shuffle(order)
+    return None
 
 
 _Constructor = Callable[[Rebuilder, Any, Any, Any], str]

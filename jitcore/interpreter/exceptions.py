@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import itertools
 import os
-import sys
 import traceback
 from collections.abc import Callable
 from functools import lru_cache
@@ -22,9 +21,9 @@ set_handled: Callable[[BaseException | None], None] = ctypes.PYFUNCTYPE(None, ct
 
 
 @lru_cache(maxsize=4096)
-def _relocated(file: str, line: int, name: str) -> CodeType:
-    """Return the code of a function that calls its first argument, and claims to be at the given place."""
-    code = eval(compile("lambda fn, /, *args, **kwargs: fn(*args, **kwargs)", file, "eval", dont_inherit=True)).__code__
+def _relocated(source: str, file: str, line: int, name: str) -> CodeType:
+    """Return the code of the lambda in `source`, changed so that it claims to be at the given place."""
+    code = eval(compile(source, file, "eval", dont_inherit=True)).__code__
     # Each two-byte entry of the line table covers up to eight code units, and gives them the first line and no columns.
     units = len(code.co_code) // 2
     table = b"".join(bytes((0xE8 | min(units - start, 8) - 1, 0)) for start in range(0, units, 8))
@@ -33,30 +32,39 @@ def _relocated(file: str, line: int, name: str) -> CodeType:
 
 def caller_at(file: str, line: int, name: str, namespace: dict[str, Any]) -> Callable[..., Any]:
     """Return a function that calls its first argument from a real frame with the given file, line, name and globals."""
-    return FunctionType(_relocated(file, line, name), namespace)
+    return FunctionType(_relocated("lambda fn, /, *args, **kwargs: fn(*args, **kwargs)", file, line, name), namespace)
 
 
-def blame(error: BaseException, caller: Callable[..., Any] | None, *, reraised: bool = False) -> None:
+def _detached_frame(caller: Callable[..., Any], keep_alive: Any) -> FrameType:
+    """Return a frame for the line of `caller` that refers to `keep_alive`, and to none of the frames that are running.
+
+    Those hold the arguments of every call, so an exception that was passed to a function would be part of a cycle. The
+    frame of a generator that has not started is the only kind that has no caller.
+    """
+    place = caller.__code__
+    code = _relocated("lambda: (yield)", place.co_filename, place.co_firstlineno, place.co_name)
+    frame = FunctionType(code, caller.__globals__)().gi_frame
+    frame.f_locals["interpreted_frames"] = keep_alive
+    return frame
+
+
+def blame(
+    error: BaseException, caller: Callable[..., Any] | None, *, reraised: bool = False, keep_alive: Any = None
+) -> None:
     """Replace jitcore's frames at the head of an error's traceback with one frame for the line of `caller`.
 
-    `caller` comes from `caller_at`. No frame is added if it is None, or if the error is only being `reraised`.
+    `caller` comes from `caller_at`. No frame is added if it is None, or if the error is only being `reraised`. The new
+    frame refers to `keep_alive`, as a real one refers to the program's variables.
     """
     rest = error.__traceback__
     while rest is not None and rest.tb_frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         rest = rest.tb_next
     if caller is not None and not reraised:
-        frame = caller(sys._getframe)
-        if rest is not None and _is_frame_of_native_call(rest.tb_frame, frame.f_code):
-            rest = rest.tb_next  # it would keep the arguments of that call alive
+        if rest is not None and rest.tb_frame.f_code is caller.__code__:
+            rest = rest.tb_next  # the frame of a native call would keep the arguments of that call alive
+        frame = _detached_frame(caller, keep_alive)
         rest = TracebackType(rest, frame, frame.f_lasti, frame.f_code.co_firstlineno)
     error.__traceback__ = rest
-    # The new frame links back to this one. A cycle through it would keep the program's variables alive too long.
-    error = rest = frame = None  # type: ignore[assignment]
-
-
-def _is_frame_of_native_call(frame: FrameType, code: CodeType) -> bool:
-    """Return whether `frame` ran `code` to make a call, and is not one that `blame` has made only to name a line."""
-    return frame.f_code is code and (frame.f_back is None or frame.f_back.f_code is not blame.__code__)
 
 
 def is_interrupt(error: BaseException) -> bool:

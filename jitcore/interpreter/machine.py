@@ -113,7 +113,7 @@ class Interpreter(Hooks):
     def _unwind(self, frame: Frame, error: BaseException, reraised: bool) -> None:
         """Jump to the current instruction's exception handler, or raise `error` out of the frame if it has none."""
         self.raised(error)
-        exceptions.blame(error, self.caller(), reraised=reraised)
+        exceptions.blame(error, self.caller(), reraised=reraised, keep_alive=tuple(self.frames))
         handler = frame.code.instructions[frame.pc - 1].handler
         if handler is None:
             frame.stack.clear()  # this closes a generator that a loop was advancing

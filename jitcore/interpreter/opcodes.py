@@ -344,7 +344,8 @@ def call_unpacked(vm: Hooks, frame: Frame, kwargs: Any) -> None:
     """Replace a callable and its iterable of arguments with the result. `kwargs` is a mapping or MISSING."""
     first, second, args = frame.pop_many(3)
     keywords = {} if kwargs is MISSING else vm.call(dict, kwargs)
-    frame.stack.append(vm.call(second if first is MISSING else first, *vm.call(tuple, args), **keywords))
+    args = vm.call(tuple, args)  # this drops the iterable before the call, which may close a generator
+    frame.stack.append(vm.call(second if first is MISSING else first, *args, **keywords))
 
 
 COMMON["CALL_FUNCTION_EX"] = lambda vm, frame, instr: call_unpacked(

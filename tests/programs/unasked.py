@@ -1,5 +1,6 @@
 """What CPython does without being asked: closing a generator, chaining an exception, and asking for a length."""
 
+import collections
 import contextlib
 import copy
 import gc
@@ -125,3 +126,72 @@ def a_copy_reads_slots_through_getattribute(jit):
     f, numbers, counting = jit(lambda obj: copy.copy(obj)), itertools.count(), Counting()
     for _ in range(3):
         yield Counting.n.__get__(f(counting))
+
+
+@case
+def an_exception_that_was_an_argument_holds_no_generator_open(jit):
+    def fail(error):
+        try:
+            raise error
+        finally:
+            del error
+
+    def fn(log):
+        next(stream := logging_generator(log))
+        with contextlib.suppress(KeyError):
+            fail(KeyError())
+        return stream is None
+
+    f = jit(fn)
+    for _ in range(3):
+        yield f(log := []), [*log]
+
+
+@case
+def unpacked_arguments_are_dropped_before_the_call(jit):
+    f = jit(lambda log: log.append(*itertools.islice(logging_generator(log), 1)))
+    for _ in range(3):
+        f(log := [])
+        yield log
+
+
+@case(may_fall_back=True)
+def sequences_read_themselves_as_cpython_does(jit):
+    log = []
+
+    class Items(list):
+        def __iter__(self):
+            log.append("iter")
+            return super().__iter__()
+
+    class Queue(collections.deque):
+        def __len__(self):
+            log.append("len")
+            return super().__len__()
+
+    assign, repeat = jit(lambda xs: xs.__setitem__(slice(1, None), xs)), jit(lambda xs: [*(xs * 2)])
+    for _ in range(3):
+        assign(items := Items([2, 1]))
+        yield items[:], repeat(Queue([1, 2])), [*log]
+
+
+@case(may_fall_back=True)
+def a_new_set_keeps_its_order(jit):
+    for fn in (lambda: {n * 8 for n in (3, 0, 2, 7)}, lambda: {1, 2} ^ set([1, 9]), lambda: frozenset([15, 7, 23])):
+        f = jit(fn)
+        for _ in range(3):
+            yield [*f()]
+
+
+@case(may_fall_back=True)
+def a_list_that_contains_itself_is_refused_by_torch(jit):
+    def fn(items):
+        try:
+            return torch.tensor(items)
+        except (TypeError, ValueError) as error:
+            return type(error).__name__
+
+    f, items = jit(fn), [1.0]
+    items.append(items)
+    for _ in range(2):
+        yield f(items)

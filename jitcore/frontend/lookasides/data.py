@@ -259,13 +259,18 @@ def call_pure(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
             rec.builder.specialize(number)
 
 
-def unpack(rec: PythonContext, tree: Any) -> Any:
+def unpack(rec: PythonContext, tree: Any, enclosing: tuple[int, ...] = ()) -> Any:
     """Copy nested sequences and dicts into plain tuples, lists and dicts, and guard their contents."""
     cls = type(tree)
     if cls is slice:
         return slice(*_slice_fields(rec, tree))
     if cls in kinds.ATOMS or cls is torch.Size or (base := kinds.container_base(tree)) not in (tuple, list, dict):
         return tree
+    if id(tree) in enclosing:
+        rec.stop(f"it passes torch {kinds.describe(tree)} that contains itself")
+        return object()  # no op takes this, so the caller does not look at the arguments any further
     rec.sources.guard_contents(tree)
-    held = kinds.contents(tree)
-    return {k: unpack(rec, v) for k, v in held.items()} if base is dict else base(unpack(rec, v) for v in held)
+    held, enclosing = kinds.contents(tree), (*enclosing, id(tree))
+    if base is dict:
+        return {key: unpack(rec, value, enclosing) for key, value in held.items()}
+    return base(unpack(rec, item, enclosing) for item in held)

@@ -182,9 +182,13 @@ def _edit_at(rec: PythonContext, fn: Any, sequence: Any, /, *args: Any) -> Any:
     """Run a method that changes a sequence and whose first argument, if any, is a position or a count."""
     if fn is deque.pop and args:
         return refuse(rec, fn, sequence, *args)
+    if fn is deque.__imul__ and data.overrides(rec, type(sequence), "__iter__", "__len__"):
+        return rec.fall_back(f"it repeats {kinds.describe(sequence)}, which calls its methods", fn, sequence, *args)
     takes_slices = fn is list.__setitem__ or fn is list.__delitem__
     position = [(data.as_subscript if takes_slices else data.as_index)(rec, arg) for arg in args[:1]]
-    values = [gather(rec, value) if takes_slices and type(position[0]) is slice else value for value in args[1:]]
+    values = args[1:]
+    if takes_slices and position and type(position[0]) is slice:  # a list copies itself without asking `__iter__`
+        values = tuple(_items(rec, value) if value is sequence else gather(rec, value) for value in values)
     rec.sources.guard_contents(sequence)
     return rec.effects.mutate(fn, sequence, *position, *values)
 
