@@ -24,6 +24,13 @@ _FIELDS = {
 }
 
 
+MOST_LINES = 20_000
+
+
+class TooLarge(Exception):
+    """There are too many paths to describe. Nesting one tuple twice in the next doubles them."""
+
+
 def _name(cls):
     return type.__dict__["__qualname__"].__get__(cls)
 
@@ -68,6 +75,8 @@ def describe(roots):
     lines, first_paths, storages = [], {}, {}
 
     def walk(path, value):
+        if len(lines) > MOST_LINES:
+            raise TooLarge
         cls = type(value)
         if cls is str:
             return lines.append(f"{path} = {_ADDRESS.sub('0x', value)!r}")

@@ -10,7 +10,7 @@ import functools
 import re
 import textwrap
 
-from object_graphs import describe, first_difference
+from object_graphs import TooLarge, describe, first_difference
 from random_objects_grammar import DEFINITIONS, GRAMMAR, PRELUDE
 from random_sources import Mismatch, Program, expand
 
@@ -173,8 +173,11 @@ def check(program):
         _take(eager, step), _take(compiled, step)
         data_steps += [step] * step.endswith("data")
         for repeat in range(2 if number else 3):
-            expected, got = _observe(eager, eager["program"], data_steps), _observe(compiled, jitted, data_steps)
-            if difference := first_difference(expected, got):
+            try:
+                expected = _observe(eager, eager["program"], data_steps)
+            except TooLarge:  # data that grow with each call, which have been compared up to here
+                return jitted
+            if difference := first_difference(expected, _observe(compiled, jitted, data_steps)):
                 raise Mismatch(f"in call {repeat} after step {number}, {difference}")
             calls += 1
         if calls - jitcore.cache_info(jitted).hits >= MOST_RECORDINGS:
