@@ -24,7 +24,7 @@ _SPREADS = 4  # an element may be off by this many times as much as a nudge move
 # How far the result of each inexact primitive is nudged, in units in the last place. Arithmetic is correctly rounded,
 # but may round the other way once its operands have moved.
 _PRIMITIVE_ULPS = {
-    **dict.fromkeys((*prims.TRANSCENDENTAL, "sum"), 16),
+    **dict.fromkeys((*prims.TRANSCENDENTAL, "logistic2", "sum"), 16),
     **dict.fromkeys(("add", "sub", "mul", "fma", "div", "sqrt"), 1),
 }
 _INPUT_ULPS = 16  # how far the inputs of a claimed op are nudged

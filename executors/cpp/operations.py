@@ -61,7 +61,7 @@ def _floating(suffix: str) -> dict[str, str]:
 
 
 _TABLES = {
-    "float": _floating("f") | {"exp": "exponential({0})"},
+    "float": _floating("f") | {"exp": "exponential({0})", "logistic2": "1 / (1 + exp2f(-{0}))"},
     "double": _floating(""),
     "bool": _INTEGER | {"bitwise_not": "!{0}"},
 }

@@ -57,6 +57,10 @@ def _fma(fd: Definition, a: Any, b: Any, c: Any) -> Val:
     return op(fd, "add", op(fd, "mul", a, b), c)
 
 
+def _logistic2(fd: Definition, x: Val) -> Val:
+    return op(fd, "truediv", 1.0, op(fd, "add", op(fd, "exp2", op(fd, "neg", x)), 1.0))
+
+
 def _missing(fd: Definition, *operands: Any) -> Val:
     raise Unsupported("it has no such op")
 
@@ -72,6 +76,7 @@ _SPECIAL: dict[str, Callable[..., Val]] = {
     "abs": _abs,
     "copysign": _copysign,
     "fma": _fma,
+    "logistic2": _logistic2,
     "hypot": _missing,
 }
 

@@ -8,14 +8,14 @@ from contextlib import contextmanager, nullcontext
 from jitcore.executors.common.index_printer import Parameters
 from jitcore.executors.common.subkernels import classify_stores, group_sums, reduction_rounds
 from jitcore.executors.triton import operations
-from jitcore.executors.triton.reductions import Reduction, one_pass
+from jitcore.executors.triton.reductions import Reduction, one_hot_sum, one_hot_test, one_pass
 from jitcore.executors.triton.schedule import Blocks, Extents, Schedule, blocks_in, programs
-from jitcore.executors.triton.writer import Writer
+from jitcore.executors.triton.writer import INDEX_LIMIT, Writer
 from jitcore.ir.sizes import Size, divides
 from jitcore.ir.values import Proxy
 from jitcore.kernel.description import Kernel, Store, distinct_bytes
 from jitcore.kernel.index import Index, Variable
-from jitcore.kernel.scalars import Scalar
+from jitcore.kernel.scalars import Scalar, in_order
 
 _LARGEST_BLOCK = 1 << 14  # how far the masked lanes of a block can lie past the end of a dimension
 
@@ -37,7 +37,7 @@ def index_extremes(kernel: Kernel) -> list[Size]:
 
 
 def needs_64_bits(extremes: Iterable[int]) -> bool:
-    return max(map(abs, extremes)) >= 2**31
+    return max(map(abs, extremes)) >= INDEX_LIMIT
 
 
 class _SubKernelEmitter:
@@ -99,22 +99,37 @@ class _SubKernelEmitter:
         kind, operand = one_pass(self.subkernel, scalar) if self.looped else (Reduction, scalar.operands[0])
         return kind(self.writer, self.blocks, scalar, operand)
 
-    def _reduce(self, reductions: list[Reduction]) -> None:
-        """Write one round of reductions, which share a pass over the row."""
+    def _reduce(self, reductions: list[Reduction], stores: list[Store]) -> None:
+        """Write one round of reductions, which share a pass over the row with each other and with `stores`."""
         running = reductions if self.looped else []
         for reduction in running:
             reduction.start()
-        with self._over_row([reduction.operand for reduction in reductions]) as start:
+        roots = [reduction.operand for reduction in reductions] + [store.value for store in stores]
+        with self._over_row(roots) as start:
+            self._store(stores)
             for reduction in running:
                 reduction.step(start)
         for reduction in reductions:
             result = reduction.finish() if running else reduction.at_once()
             self.writer.names[reduction.scalar] = self.writer.assign(result)
 
+    def _overwrites(self, stores: list[Store], scalars: Iterable[Scalar]) -> bool:
+        """Return whether one of `stores` writes to memory that one of `scalars` loads."""
+        overwritten = {self.reuse.get(store.tensor, store.tensor) for store in stores}
+        return any(scalar.tensor in overwritten for scalar in scalars)
+
+    def _can_store_during(self, last_round: list[Scalar]) -> bool:
+        """Return whether the last round of reductions can make the stores along the row, which saves a pass over it."""
+        stores = self.stores
+        if not self.looped or self.group_sums:
+            return False
+        needed = self.writer.missing([store.value for store in stores.per_element])
+        afterwards = in_order([store.value for store in stores.per_row], {*self.writer.names, *last_round})
+        return set(last_round).isdisjoint(needed) and not self._overwrites(stores.per_element, afterwards)
+
     def _store(self, stores: list[Store]) -> None:
         # Several threads may hold one element, and all must have loaded it before one stores it.
-        overwritten = {self.reuse.get(store.tensor, store.tensor) for store in stores}
-        if any(load.tensor in overwritten for load in self.subkernel.loads):
+        if self._overwrites(stores, self.subkernel.loads):
             self.writer.line("tl.debug_barrier()")
         for store in stores:
             self.writer.store(store, self.writer.names[store.value])
@@ -132,15 +147,27 @@ class _SubKernelEmitter:
         writer.compute(writer.missing([store.value for store in stores]))
         self._store(stores)
 
+    def _reduce_all(self) -> list[Store]:
+        """Write every round of reductions, and return the stores along the row that remain to be made."""
+        writer, late = self.writer, self.stores.per_element
+        rounds = reduction_rounds(self.subkernel, lambda scalar: self._reduction(scalar).operand)
+        for scalars in rounds:
+            for scalar in scalars:
+                if self.looped and (test := one_hot_test(self.subkernel, scalar)):
+                    writer.names[scalar] = writer.assign(one_hot_sum(writer, scalar, test))
+            if passing := [scalar for scalar in scalars if scalar not in writer.names]:
+                early, late = (late, []) if scalars is rounds[-1] and self._can_store_during(passing) else ([], late)
+                self._reduce([self._reduction(scalar) for scalar in passing], early)
+        return late
+
     def _rows(self, totals: dict[Scalar, str]) -> None:
         """Write all the work for one block of rows. Sums across rows go to `totals`, or to memory if that is empty."""
         writer, stores = self.writer, self.stores
-        for scalars in reduction_rounds(self.subkernel, lambda scalar: self._reduction(scalar).operand):
-            self._reduce([self._reduction(scalar) for scalar in scalars])
+        late = self._reduce_all()
         writer.compute(writer.missing([store.value for store in stores.per_row]))
-        if roots := [store.value for store in stores.per_element] + [s.operands[0] for s in self.group_sums]:
+        if roots := [store.value for store in late] + [s.operands[0] for s in self.group_sums]:
             with self._over_row(roots):
-                self._store(stores.per_element)
+                self._store(late)
                 for across, total in totals.items():
                     writer.line(f"{total} = {total} + {self._summand(across)}")
                 if not totals:

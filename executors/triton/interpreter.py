@@ -1,7 +1,7 @@
 """Makes Triton's interpreter run the same source as a GPU, so that kernels can be tested on a CPU.
 
-The interpreter lacks libdevice, asserts and rounding to bfloat16, and has a few bugs. It has no hooks for mending
-those, so `like_a_gpu` patches it for the length of one launch. This module is the only one that patches the
+The interpreter lacks libdevice, inline PTX, asserts and rounding to bfloat16, and has a few bugs. It has no hooks for
+mending those, so `like_a_gpu` patches it for the length of one launch. This module is the only one that patches the
 interpreter, and it is imported only when TRITON_INTERPRET is set.
 
 `standalone.py` copies this module's source into reproducers, so it may import only `_process` from jitcore.
@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,42 @@ class Libdevice:
             return tl.tensor(interpreter.TensorHandle(data, widest.dtype), kind)
 
         return call
+
+
+def prepare(kernel: Any) -> None:
+    """Give a kernel the stand-in for libdevice, and let it call its helpers as plain Python functions.
+
+    The interpreter would patch the whole language again for each call of a helper.
+    """
+    namespace = kernel.fn.__globals__
+    jitted = {name: value for name, value in namespace.items() if isinstance(value, interpreter.InterpretedFunction)}
+    namespace.update({name: helper.fn for name, helper in jitted.items() if helper is not kernel})
+    namespace["libdevice"] = Libdevice()
+
+
+def _flushed(x: torch.Tensor) -> torch.Tensor:
+    """Return `x` with zeros in place of its denormals."""
+    return torch.ops.aten.where(x.abs() < torch.finfo(x.dtype).tiny, x * 0, x)
+
+
+# The instructions that helpers use, each from one float32 to another.
+PTX: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;": lambda x: x.bfloat16().float(),
+    "ex2.approx.ftz.f32 $0, $1;": lambda x: _flushed(torch.ops.aten.exp2(x)),
+    "rcp.approx.ftz.f32 $0, $1;": lambda x: _flushed(torch.ops.aten.reciprocal(_flushed(x))),
+}
+
+
+def _inline_ptx(text: str, constraints: str, values: list[Any], *options: Any) -> Any:
+    (operand,) = values
+    result = interpreter.TensorHandle(PTX[text](torch.from_numpy(np.array(operand.data))).numpy(), tl.float32)
+    return SimpleNamespace(get_result=lambda position: result)
+
+
+def _reduce(self: Any, operands: Any, general: Callable[..., Any] = interpreter.ReduceOps.generic_reduce) -> Any:
+    """Reduce with a helper as the combining function. The interpreter would call it once for each element."""
+    extreme = {"max_or_nan": np.max, "min_or_nan": np.min}.get(getattr(self.combine_fn, "__name__", ""))
+    return self.min_max(operands[0], extreme) if extreme else general(self, operands)
 
 
 def _cast(source: Any, target: Any) -> Any:
@@ -101,11 +138,12 @@ def like_a_gpu() -> Iterator[None]:
         before = dict(vars(builder))
         builder.options = replace(builder.options, debug=True, sanitize_overflow=False)
         builder.cast_impl, builder.binary_op, builder.create_assert = _cast, _binary, _assert
-        builder.create_fma = _fma
+        builder.create_fma, builder.create_inline_asm = _fma, _inline_ptx
+        reduce, interpreter.ReduceOps.generic_reduce = interpreter.ReduceOps.generic_reduce, _reduce
         convert, interpreter._implicit_cvt = interpreter._implicit_cvt, _argument
         patch, interpreter._patch_lang_tensor = interpreter._patch_lang_tensor, _patch_tensor
         try:
             yield
         finally:
             interpreter._implicit_cvt, interpreter._patch_lang_tensor = convert, patch
-            builder.__dict__ = before
+            interpreter.ReduceOps.generic_reduce, builder.__dict__ = reduce, before

@@ -50,9 +50,11 @@ _FLOAT32 = {
     **_FLOAT64,
     "div": "tl.div_rn({0}, {1})",
     "sqrt": "tl.sqrt_rn({0})",
+    "logistic2": "logistic2({0})",
     "signbit": "{0}.to(tl.int32, bitcast=True) < 0",
 }
 _TABLES = {torch.float32: _FLOAT32, torch.float64: _FLOAT64}
+_SELECTING = ("where", "maximum", "minimum", "abs", "neg")  # apart from its sign, the result is one of the operands
 
 
 def constant(value: float | str, dtype: torch.dtype, shape: str = "[]") -> str:
@@ -79,16 +81,31 @@ def _cast(operand: str, source: torch.dtype, target: torch.dtype) -> str:
     return operand + "".join(f".to({TYPES[step]})" for step in steps)
 
 
-def apply(scalar: Scalar, operands: list[str]) -> str:
-    """Return the text of a primitive on the named operands, rounded if its result has a half type."""
+def unrounded(scalar: Scalar, operands: list[str]) -> str:
+    """Return the text of a primitive on the named operands, in the type in which its result is computed."""
     source = scalar.operands[-1].dtype
     if scalar.op == "cast":
-        text = _cast(operands[0], source, scalar.dtype)
-    elif scalar.op == "bitwise_not" and source is torch.uint8:  # the interpreter cannot make an unsigned -1
-        text = f"{operands[0]} ^ {constant(255, source)}"
-    else:
-        text = _TABLES.get(prims.compute_dtype(source), _INTEGER)[scalar.op].format(*operands, all=", ".join(operands))
-    already_rounded = scalar.op == "where" and all(choice.dtype in prims.HALVES for choice in scalar.operands[1:])
-    if scalar.dtype in prims.HALVES and not already_rounded:
-        return f"{text if text.isidentifier() else f'({text})'}.to({TYPES[scalar.dtype]}).to(tl.float32)"
-    return text
+        return _cast(operands[0], source, scalar.dtype)
+    if scalar.op == "bitwise_not" and source is torch.uint8:  # the interpreter cannot make an unsigned -1
+        return f"{operands[0]} ^ {constant(255, source)}"
+    return _TABLES.get(prims.compute_dtype(source), _INTEGER)[scalar.op].format(*operands, all=", ".join(operands))
+
+
+def needs_rounding(scalar: Scalar) -> bool:
+    """Return whether a primitive has a half type, and may compute a value which that type does not hold."""
+    if scalar.dtype not in prims.HALVES:
+        return False
+    choices = scalar.operands[1:] if scalar.op == "where" else scalar.operands
+    return scalar.op not in _SELECTING or not all(_is_held(choice, scalar.dtype) for choice in choices)
+
+
+def _is_held(scalar: Scalar, dtype: torch.dtype) -> bool:
+    """Return whether every value of an expression is one of the half type `dtype`."""
+    if scalar.op == "constant" and scalar.dtype is not dtype:
+        return type(scalar.value) is float and scalar.value in (0, 1, -1, math.inf, -math.inf)
+    return scalar.dtype is dtype
+
+
+def rounded(name: str, dtype: torch.dtype) -> str:
+    """Return the text that rounds a float32 variable to a half type, and leaves it a float32."""
+    return f"round_to_bfloat16({name})" if dtype is torch.bfloat16 else f"{name}.to({TYPES[dtype]}).to(tl.float32)"

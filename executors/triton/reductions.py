@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from jitcore.executors.common.subkernels import COMBINING_OPS
 from jitcore.executors.triton import operations
 from jitcore.executors.triton.schedule import Blocks
 from jitcore.executors.triton.writer import Writer
+from jitcore.kernel import index
 from jitcore.kernel.description import SubKernel
-from jitcore.kernel.scalars import Scalar, identity
+from jitcore.kernel.scalars import Scalar, identity, in_order
 
 
 class Reduction:
@@ -25,7 +28,7 @@ class Reduction:
 
     def apply(self, op: str, *operands: str) -> str:
         """Return the text of a primitive on values of the reduction's type."""
-        return operations.apply(Scalar(op, self.scalar.dtype, (self.operand,)), list(operands))
+        return operations.unrounded(Scalar(op, self.scalar.dtype, (self.operand,)), list(operands))
 
     def constant(self, value: float | str, shape: str = "[]") -> str:
         return operations.constant(value, self.scalar.dtype, shape)
@@ -37,11 +40,10 @@ class Reduction:
 
     def collapse(self, op: str, block: str) -> str:
         """Return the text that reduces each row of a block to one value."""
-        result = f"tl.{op.removeprefix('a')}({block}, 1)[:, None]"
+        name = op.removeprefix("a")
         if op == "sum" or not self.scalar.dtype.is_floating_point:
-            return result
-        has_nan = f"tl.max(({block} != {block}).to(tl.int32), 1)[:, None] != 0"  # `tl.max` skips NaN
-        return f"tl.where({has_nan}, {self.constant(math.nan)}, {result})"
+            return f"tl.{name}({block}, 1)[:, None]"
+        return f"tl.reduce({block}, 1, {name}_or_nan)[:, None]"
 
     def at_once(self) -> str:
         """Return the text of the result for a row that is a single block."""
@@ -63,25 +65,36 @@ class Reduction:
 
 
 class OnlineSoftmax(Reduction):
-    """Computes sum(exp(a - amax(a))) in the pass that finds the maximum, rescaling the total when that grows."""
+    """Computes sum(exp(a - amax(a))) in the pass that finds the maximum.
+
+    Each lane keeps its own maximum, so that threads need not wait for each other. Of an element and the maximum so far,
+    the larger adds exp(0), so one exponential is enough: it is either the new term or the factor for the old total.
+    """
+
+    def _exp(self, exponent: str) -> str:
+        # The product's rounding error grows with the exponent's size, and so only where the term adds little.
+        if self.scalar.dtype is torch.float32:
+            return f"libdevice.exp2({exponent} * {self.constant(math.log2(math.e))})"
+        return f"libdevice.exp({exponent})"
 
     def start(self) -> None:
         super().start()
-        self.maximum = self.writer.assign(self.constant(-math.inf, f"[{self.blocks.x}, 1]"), "peak")
+        # It starts finite, so that an element of -inf adds zero and not NaN.
+        self.maximum = self.writer.assign(self.constant(torch.finfo(self.scalar.dtype).min, self.shape), "peak")
 
     def step(self, start: str) -> None:
-        writer, lowest = self.writer, self.constant(-math.inf)
-        block = writer.assign(self.block(lowest))
-        maximum = writer.assign(f"tl.maximum({self.maximum}, tl.max({block}, 1)[:, None])")
-        shift = writer.assign(f"tl.where({maximum} == {lowest}, {self.constant(0.0)}, {maximum})")
-        rescaled = f"{self.total} * libdevice.exp({self.maximum} - {shift})"
-        writer.line(f"{self.total} = {rescaled} + libdevice.exp({block} - {shift})")
-        writer.line(f"{self.maximum} = {maximum}")
+        writer, total = self.writer, self.total
+        block = writer.assign(self.block(self.constant(-math.inf)))
+        rise = writer.assign(f"{block} - {self.maximum}")
+        term = writer.assign(self._exp(f"tl.abs({rise}) * -1.0"))
+        writer.line(f"{total} = tl.where({rise} > 0, tl.fma({total}, {term}, {self.constant(1.0)}), {total} + {term})")
+        writer.line(f"{self.maximum} = tl.maximum({self.maximum}, {block})")
 
     def finish(self) -> str:
-        # A row of -inf gives NaN, as -inf - -inf does.
-        lowest, nan = self.constant(-math.inf), self.constant(math.nan)
-        return f"tl.where({self.maximum} == {lowest}, {nan}, {super().finish()})"
+        factor = f"libdevice.exp({self.maximum} - tl.max({self.maximum}, 1)[:, None])"
+        total = self.writer.assign(self.collapse("sum", f"{self.total} * {factor}"))
+        # Only a row of -inf adds up to zero. It gives NaN, as -inf - -inf does.
+        return f"tl.where({total} == 0, {self.constant(math.nan)}, {total})"
 
 
 class Welford(Reduction):
@@ -98,8 +111,8 @@ class Welford(Reduction):
         weight = writer.assign(
             self.apply("div", self.constant(1.0), f"({self.constant(1.0)} + {start} // {self.blocks.r})")
         )
-        writer.line(f"{self.mean} = {self.mean} + {delta} * {weight}")
-        writer.line(f"{self.total} = {self.total} + {delta} * ({block} - {self.mean})")
+        writer.line(f"{self.mean} = tl.fma({delta}, {weight}, {self.mean})")
+        writer.line(f"{self.total} = tl.fma({delta}, {block} - {self.mean}, {self.total})")
 
     def finish(self) -> str:
         writer, size, width = self.writer, self.writer.subkernel.r.size, self.blocks.r
@@ -108,6 +121,42 @@ class Welford(Reduction):
         mean = self.apply("div", self.collapse("sum", f"{self.mean} * {counts}"), self.constant(writer.value(size)))
         between = writer.assign(f"{self.mean} - {mean}")
         return self.collapse("sum", f"{self.total} + {counts} * {between} * {between}")
+
+
+def one_hot_test(subkernel: SubKernel, scalar: Scalar) -> Scalar | None:
+    """Return the test `r == label` if a sum's terms depend on their position `r` through that test alone, or else None.
+
+    The gradient of a lookup in each row, as in a cross entropy, is such a row of terms.
+    """
+    if scalar.op != "sum":
+        return None
+    position, depends = index.of(subkernel.r), subkernel.depends
+
+    def is_test(s: Scalar) -> bool:
+        varying = [operand for operand in s.operands if subkernel.r in depends[operand]]
+        return s.op == "eq" and len(varying) == 1 and (varying[0].op, varying[0].index) == ("index", position)
+
+    constant = {s for s in subkernel.scalars if subkernel.r not in depends[s]}
+    test = next(filter(is_test, in_order(scalar.operands, constant)), None)
+    return None if any(s.index.terms for s in in_order(scalar.operands, {test, *constant})) else test
+
+
+def one_hot_sum(writer: Writer, scalar: Scalar, test: Scalar) -> str:
+    """Return the text of a sum whose `one_hot_test` is `test`. Its terms have two values, so it needs no loop."""
+    subkernel, (term,) = writer.subkernel, scalar.operands
+    (label,) = (operand for operand in test.operands if subkernel.r not in subkernel.depends[operand])
+    writer.compute(s for s in writer.missing([term]) if subkernel.r not in subkernel.depends[s])
+    outside, values = writer.names, []
+    for holds in (True, False):
+        writer.names = outside | {test: operations.constant(holds, torch.bool)}
+        writer.compute(writer.missing([term]))
+        values.append(writer.names[term])
+    writer.names = outside
+    (hit, miss), size = values, subkernel.r.size
+    found = f"({outside[label]} >= 0) & ({outside[label]} < {writer.size(size)})"
+    others = f"{miss} * {operations.constant(writer.value(size - 1), scalar.dtype)}"
+    # A sum starts from zero, so it is never -0.
+    return f"tl.where({found}, {hit}, {miss}) + {others} + {operations.constant(0, scalar.dtype)}"
 
 
 def _is(scalar: Scalar, op: str, *operands: Scalar) -> bool:

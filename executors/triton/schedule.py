@@ -90,12 +90,23 @@ def _blocks(subkernel: SubKernel, sizes: tuple[int, int], limit: int, machine: M
     return Blocks(min(rows, max(1, 256 // r_block, min(spread, min(limit, 2048) // r_block))), r_block)
 
 
+def _per_warp(subkernel: SubKernel, sizes: tuple[int, int], block: int, machine: Machine) -> int:
+    """Return how many elements of a block each warp should take, if a row is taken in blocks of `block` elements.
+
+    A thread pays for each reduction across threads, however few elements it has. So it takes more of a row that is in
+    registers, as long as there are programs enough to fill the chip.
+    """
+    in_registers = subkernel.reduces and not subkernel.group and not subkernel.by_columns and block >= sizes[1]
+    fills_chip = sizes[0] >= machine.processors * machine.resident
+    return _MAX_PER_WARP if in_registers and fills_chip else _MAX_PER_WARP // 2
+
+
 def choose(kernel: Kernel, sizes: Extents = ()) -> Schedule:
     """Return a kernel's schedule. The largest subkernel sets the number of warps, which all the others share."""
     subkernels = list(zip(kernel.subkernels, sizes or recorded_extents(kernel)))
     largest = max(subkernels, key=lambda pair: pair[1][0] * pair[1][1])
     x, r = _blocks(*largest, _MAX_WARPS * _MAX_PER_WARP, kernel.machine)
-    warps = min(_MAX_WARPS, max(1, min(4, x * r // 32), x * r // 256))
+    warps = min(_MAX_WARPS, max(1, min(4, x * r // 32), x * r // _per_warp(*largest, r, kernel.machine)))
     return Schedule(warps, tuple(_blocks(*pair, warps * _MAX_PER_WARP, kernel.machine) for pair in subkernels))
 
 

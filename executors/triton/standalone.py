@@ -47,5 +47,5 @@ def script(variant: Variant, values: Sequence[Any]) -> str:
         options=variant.options,
     )
     if variant.interpreted:
-        return f"{_interpreter_support()}{variant.source}\n\nlibdevice = Libdevice()\n{launch}"
+        return f"{_interpreter_support()}{variant.source}\n\nprepare({variant.name})\n{launch}"
     return f"import torch\n{variant.source}{launch}"

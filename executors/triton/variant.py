@@ -14,7 +14,7 @@ from jitcore._process import cached_property
 from jitcore._torch import cuda
 from jitcore.executors.common.index_printer import size_evaluator
 from jitcore.executors.protocol import Program
-from jitcore.executors.triton import binaries, launching, schedule
+from jitcore.executors.triton import binaries, helpers, launching, schedule
 from jitcore.executors.triton.emitter import KernelEmitter
 from jitcore.ir import codegen
 from jitcore.ir.sizes import hint
@@ -43,7 +43,7 @@ def _define(name: str, source: str) -> Any:
     if interpreting():
         from jitcore.executors.triton import interpreter
 
-        function.fn.__globals__["libdevice"] = interpreter.Libdevice()
+        interpreter.prepare(function)
     return function
 
 
@@ -65,7 +65,7 @@ class Variant:
     def __init__(self, kernel: Kernel, chosen: schedule.Schedule, extents: schedule.Extents, wide: bool) -> None:
         self.kernel, self.name, self.emitter = kernel, kernel.name, KernelEmitter(kernel, chosen, extents, wide)
         self.schedule, self.extents, self.wide = chosen, extents, wide
-        self.source = _HEADER + self.emitter.source
+        self.source = _HEADER + helpers.definitions(self.emitter.source) + self.emitter.source
         # `debug` keeps the asserts on indices. Without `sanitize_overflow=False` it would add one to every integer op.
         self.requested_options = {
             **_OPTIONS,

@@ -15,6 +15,8 @@ from jitcore.kernel.description import Store, SubKernel
 from jitcore.kernel.index import Index, Variable
 from jitcore.kernel.scalars import REDUCTIONS, Scalar
 
+INDEX_LIMIT = 2**31 - 1  # a kernel whose indices all stay below this computes them in 32 bits
+
 Condition = tuple[Scalar, bool]  # a test of position, and the outcome that it must have
 
 
@@ -41,6 +43,7 @@ class Writer(SourceWriter):
         self.widen = ".to(tl.int64)" if wide else ""
         self.ragged: set[Variable] = set()  # the variables whose blocks can run past the end, and so have a mask
         self._conditions = _guarding_conditions(subkernel)
+        self._operands = {operand for scalar in subkernel.scalars for operand in scalar.operands}
 
     def assign(self, text: str, stem: str = "v") -> str:
         """Assign `text` to a new variable, and return its name."""
@@ -114,23 +117,43 @@ class Writer(SourceWriter):
         wrapped = f"tl.where({index} < 0, {index} + {size}, {index})" if low != "0" else index
         return f"tl.where({valid}, {wrapped}, 0)"  # an invalid index must not read outside the tensor
 
-    def _expression(self, scalar: Scalar) -> str:
-        if scalar.op in _SPECIAL:
-            return _SPECIAL[scalar.op](self, scalar)
-        return operations.apply(scalar, [self.names[operand] for operand in scalar.operands])
+    def _compares_positions(self, scalar: Scalar) -> bool:
+        """Return whether a scalar compares a position with another, or with a value that varies less, like a label."""
+        depends = self.subkernel.depends
+        others = [operand for operand in scalar.operands if operand.op != "index" or not operand.index.terms]
+        has_position = len(others) < len(scalar.operands)
+        return scalar.op in prims.PREDICATES and has_position and all(depends[s] < depends[scalar] for s in others)
+
+    def _in_32_bits(self, scalar: Scalar) -> str:
+        """Return the text of an int32 that compares with every position as the int64 `scalar` does."""
+        if scalar.op == "index" and scalar.index.terms:
+            return self._index_value(scalar)
+        return f"tl.minimum(tl.maximum({self.names[scalar]}, {-INDEX_LIMIT}), {INDEX_LIMIT}).to(tl.int32)"
+
+    def _primitive(self, scalar: Scalar) -> str:
+        """Write a primitive, and return the name of its result."""
+        narrows = not self.widen and self._compares_positions(scalar)
+        operands = [self._in_32_bits(operand) if narrows else self.names[operand] for operand in scalar.operands]
+        name = text if (text := operations.unrounded(scalar, operands)).isidentifier() else self.assign(text)
+        # A value that is only stored is rounded by its store.
+        if operations.needs_rounding(scalar) and scalar in self._operands:
+            return self.assign(operations.rounded(name, scalar.dtype))
+        return name
 
     def compute(self, scalars: Iterable[Scalar]) -> None:
         """Assign each expression to a variable. Its operands must be in scope, or come before it."""
         for scalar in scalars:
-            self.names[scalar] = self.assign(self._expression(scalar))
+            special = _SPECIAL.get(scalar.op)
+            self.names[scalar] = self.assign(special(self, scalar)) if special else self._primitive(scalar)
 
     def store(self, store: Store, value: str) -> None:
         subkernel, variables = self.subkernel, store.index.variables()
         address = self._address(store.tensor, store.index)
         if subkernel.x.size == 1:  # `x` is always 0, but it gives the address the shape of the value
             address, variables = f"{address} + {self.variable(subkernel.x)}", variables | {subkernel.x}
-        narrow = f".to({operations.TYPES[store.tensor.dtype]})" if store.tensor.dtype in prims.HALVES else ""
-        self.line(f"tl.store({address}, {value}{narrow}{_mask_argument(self.mask(variables))})")
+        if store.tensor.dtype in prims.HALVES:
+            value = f"{value}.to({operations.TYPES[store.tensor.dtype]})"
+        self.line(f"tl.store({address}, {value}{_mask_argument(self.mask(variables))})")
 
 
 def _mask_argument(masks: list[str]) -> str:

@@ -115,6 +115,8 @@ _REFERENCES: dict[Kind, dict[str, Callable[..., Any]]] = {
         "quotient": partial(_pointwise, partial(torch.div, rounding_mode="trunc")),
         # `a * b + c` with one rounding, for floats. Torch has no such op, but its `addcmul` is compiled to one.
         "fma": partial(_pointwise, lambda a, b, c: torch.addcmul(c, a, b)),
+        # `1 / (1 + 2 ** -x)` in float32, within a few units in the last place. A GPU has instructions for both steps.
+        "logistic2": partial(_pointwise, lambda x: _functions.reciprocal(_functions.exp2(-x) + 1)),
         "where": lambda test, a, b: _pointwise(lambda x, y: _functions.where(test, x, y), a, b),
         "cast": lambda x, dtype: _methods.to(x, dtype, copy=True),
         # A copy of `x` broadcast to `shape`, which gives a result its final layout.

@@ -31,10 +31,11 @@ from jitcore.kernel.scalars import Scalar, ScalarTable, in_order
 
 # An inlined expression is at most this many primitives deep, and loads at most this many tensors.
 _MAX_DEPTH, _MAX_LOADS = 48, 16
-# A costly primitive is not inlined into a user that would exceed both of these limits.
-_RECOMPUTE_LIMIT = 4  # evaluations for each element of the primitive's result
-_WORTH_A_LAUNCH = 1 << 20  # evaluations in all
-_COSTLY = frozenset(prims.TRANSCENDENTAL) - {"rsqrt"}
+# A value that takes a costly primitive is not inlined into a user that would exceed both of these limits.
+_RECOMPUTE_LIMIT = 4  # evaluations for each element of the value
+_WORTH_A_LAUNCH = 1 << 24  # instructions in all
+# About how many instructions the costly primitives take.
+_INSTRUCTIONS = dict.fromkeys(set(prims.TRANSCENDENTAL) - {"rsqrt"}, 16) | {"div": 10, "sqrt": 10, "logistic2": 8}
 _LOOP_KINDS = (Kind.POINTWISE, Kind.REDUCTION, Kind.WRITE)
 
 Coordinates = tuple[Index, ...]  # one index for each dimension of a tensor
@@ -121,6 +122,7 @@ class TraceLoops:
         checks_indices: set[Proxy] = set()
         loads: dict[Proxy, set[Proxy]] = {}  # the tensors that the expression of each inlined value loads
         depth: dict[Proxy, int] = {}
+        instructions: dict[Proxy, int] = {}  # those of the costly primitives on the longest path to each inlined value
         for node in pointwise:
             out, bases = node.result, [self.base(value) for value in node.inputs]
             read = set().union(*(loads.get(base, {base}) for base in bases))
@@ -134,8 +136,9 @@ class TraceLoops:
                 if out in partly_read:  # every index must be checked, whether or not its result is used
                     continue
                 checks_indices.add(out)
-            if level <= _MAX_DEPTH and len(read) <= _MAX_LOADS and _cheaper_inlined(node, read, users[out]):
-                loads[out], depth[out] = read, level
+            work = _instructions(node, [instructions.get(base, 0) for base in bases])
+            if level <= _MAX_DEPTH and len(read) <= _MAX_LOADS and _cheaper_inlined(node, read, users[out], work):
+                loads[out], depth[out], instructions[out] = read, level, work
         return set(loads)
 
     def _users(self) -> dict[Proxy, list[Node]]:
@@ -185,19 +188,26 @@ def _shows_every_element(view: Proxy, base: Proxy) -> bool:
     return prod(shape) == base.numel and layout.is_dense(shape, strides)
 
 
-def _cheaper_inlined(node: Node, loads: set[Proxy], users: list[Node]) -> bool:
+def _instructions(node: Node, of_operands: list[int]) -> int:
+    """Return the costly instructions for each element of a node's result. A scalar is computed once in each thread."""
+    if hint(node.result.numel) == 1:
+        return 0
+    return _INSTRUCTIONS.get(prims.short_name(node.op), 0) + max(of_operands, default=0)
+
+
+def _cheaper_inlined(node: Node, loads: set[Proxy], users: list[Node], instructions: int) -> bool:
     """Return whether it is cheaper to compute a node in each of its users than to give the node a loop.
 
-    Inlined, the node reads `loads` again in every user. A loop of its own costs nothing if it is later fused with the
-    users, and otherwise costs a store and a load for each user.
+    Inlined, the node reads `loads` again in every user, and repeats its costly `instructions` for each element of a
+    user that broadcasts it. A loop of its own costs nothing if it is later fused with the users, and otherwise costs a
+    store and a load for each user.
     """
     out, count = node.result, hint(node.result.numel)
     if count == 1:
         return True
-    if prims.short_name(node.op) in _COSTLY:
-        limit = max(_RECOMPUTE_LIMIT * count, _WORTH_A_LAUNCH)
-        if any(hint((user.result or user.args[0]).numel) > limit for user in users):
-            return False
+    evaluations = max((hint((user.result or user.args[0]).numel) for user in users), default=0)
+    if evaluations > _RECOMPUTE_LIMIT * count and evaluations * instructions > _WORTH_A_LAUNCH:
+        return False
     return len(users) < 2 or sum(min(t.nbytes, count * t.dtype.itemsize) for t in loads) <= 2 * out.nbytes
 
 

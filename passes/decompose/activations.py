@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
+
+from jitcore.ir import prims
 from jitcore.ir.sizes import Expression
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr, rounded
 from jitcore.passes.decompose.indexing import concatenate
@@ -12,11 +15,35 @@ from jitcore.passes.decompose.pointwise import clamp, define_elementwise
 from jitcore.passes.decompose.rules import require, rule
 
 _KAPPA, _BETA = 0.044715, math.sqrt(2 / math.pi)  # the constants of GELU's tanh approximation
+_LOG2_E = math.log2(math.e)
 _ONE_SIXTH = 0.1666666716337204  # eager's kernels round it to float32, even for float64
 
 
-def sigmoid(x: TensorExpr) -> TensorExpr:
+def _may_approximate(x: TensorExpr, *, cancels: bool = False) -> bool:
+    """Return whether an op may use a GPU's approximate instructions, because its result has a half type.
+
+    Such a kernel moves so few bytes that an exact division and exponential would take longer than its loads. A
+    formula that `cancels` near a root needs more spare digits than float32 has over float16.
+    """
+    return not x.builder.for_cpu and x.builder.out.dtype in ((torch.bfloat16,) if cancels else prims.HALVES)
+
+
+def _exact_sigmoid(x: TensorExpr) -> TensorExpr:
     return 1 / (1 + (-x).exp())
+
+
+def sigmoid(x: TensorExpr, *, cancels: bool = False) -> TensorExpr:
+    return (x * _LOG2_E).logistic2() if _may_approximate(x, cancels=cancels) else _exact_sigmoid(x)
+
+
+def _silu(x: TensorExpr) -> TensorExpr:
+    return x * sigmoid(x) if _may_approximate(x) else x / (1 + (-x).exp())
+
+
+def _gelu_gate(x: TensorExpr) -> TensorExpr:
+    """Return `(1 + _gelu_tanh(x)) / 2` as the logistic function that it equals."""
+    exponent = x * (x * x).fma(2 * _LOG2_E * _BETA * _KAPPA, 2 * _LOG2_E * _BETA)
+    return (exponent < -26).where(0, exponent.logistic2())  # there eager's tanh has reached -1
 
 
 def _gelu_tanh(x: TensorExpr) -> TensorExpr:
@@ -24,10 +51,15 @@ def _gelu_tanh(x: TensorExpr) -> TensorExpr:
 
 
 def _gelu(x: TensorExpr, *, approximate: str = "none") -> TensorExpr:
+    if approximate == "tanh" and _may_approximate(x):
+        return x * _gelu_gate(x)
     return 0.5 * x * (1 + (_gelu_tanh(x) if approximate == "tanh" else (x * math.sqrt(0.5)).erf()))
 
 
 def _gelu_backward(grad: TensorExpr, x: TensorExpr, *, approximate: str = "none") -> TensorExpr:
+    if approximate == "tanh" and _may_approximate(x, cancels=True):
+        gate, slope = _gelu_gate(x), (x * x).fma(6 * _BETA * _KAPPA, 2 * _BETA)
+        return grad * (x * (gate * (1 - gate))).fma(slope, gate)
     if approximate == "tanh":
         inner = _gelu_tanh(x)
         return grad * (0.5 * (1 + inner) + 0.5 * x * (1 - inner * inner) * (_BETA * (1 + 3 * _KAPPA * (x * x))))
@@ -36,13 +68,13 @@ def _gelu_backward(grad: TensorExpr, x: TensorExpr, *, approximate: str = "none"
 
 
 def _silu_backward(grad: TensorExpr, x: TensorExpr) -> TensorExpr:
-    gate = sigmoid(x)
-    return grad * gate * (1 + x * (1 - gate))
+    gate = sigmoid(x, cancels=True)
+    return grad * gate * x.fma(1 - gate, 1)
 
 
 def _mish_backward(grad: TensorExpr, x: TensorExpr) -> TensorExpr:
     gate = x.exp().log1p().tanh()
-    return grad * (gate + x * sigmoid(x) * (1 - gate * gate))
+    return grad * (gate + x * sigmoid(x, cancels=True) * (1 - gate * gate))
 
 
 def _softplus_backward(grad: TensorExpr, x: TensorExpr, beta: float, threshold: float) -> TensorExpr:
@@ -91,7 +123,7 @@ define_elementwise({"relu": lambda x: x.maximum(0), "hardtanh": _hardtanh}, upca
 define_elementwise(
     {
         "sigmoid": sigmoid,
-        "silu": lambda x: x / (1 + (-x).exp()),
+        "silu": _silu,
         "gelu": _gelu,
         "mish": lambda x: x * x.exp().log1p().tanh(),
         "softplus": lambda x, beta=1, threshold=20: (x * beta > threshold).where(x, (x * beta).exp().log1p() / beta),
@@ -160,5 +192,5 @@ def _glu(builder: PrimBuilder, x: TensorExpr, dim: int = -1) -> TensorExpr:
 @rule("glu_backward")
 def _glu_backward(builder: PrimBuilder, grad: TensorExpr, x: TensorExpr, dim: int) -> TensorExpr:
     value, gate = _value_and_gate(x, dim % x.ndim)
-    activated, grad = sigmoid(gate), grad.upcast()
+    activated, grad = _exact_sigmoid(gate), grad.upcast()
     return concatenate(builder, [activated * grad, (1 - activated) * activated * grad * value], dim)

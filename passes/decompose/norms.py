@@ -148,9 +148,12 @@ def _group_norm_backward(
     grad, x = (_by_group(t, groups, rank).upcast() for t in (grad, x))
     mean, rstd = (t.to(x.dtype).reshape([n, groups, *[1] * len(dims)]) for t in (mean, rstd))
     normalised = (x - mean) * rstd
-    grad_x = _input_gradient(_affine(grad, _by_group(weight, groups, rank), None), normalised, rstd, dims)
-    others = [0, *dims[1:]]
-    return _masked(mask, _ungrouped(grad_x, builder.out), (grad * normalised).sum(others), grad.sum(others))
+    weight = _by_group(weight, groups, rank)
+    # One pass sums each channel of each sample. The sums over a group and over the batch both follow from those.
+    products, totals = (grad * normalised).sum(dims[1:]), grad.sum(dims[1:])
+    slope, offset = (_affine(sums, weight, None).sum(dims[:1]) / x.count(dims) for sums in (products, totals))
+    grad_x = (_affine(grad, weight, None) - normalised.fma(slope, offset)) * rstd
+    return _masked(mask, _ungrouped(grad_x, builder.out), products.sum([0]), totals.sum([0]))
 
 
 def _by_channel(vector: Any, x: TensorExpr) -> Any:

@@ -163,7 +163,7 @@ def _softmax(x: TensorExpr, dim: int, logarithm: bool) -> TensorExpr:
     shifted = x - x.reduce("amax", dims, whole_rows=True)
     weights = shifted.exp()
     total = weights.sum(dims, whole_rows=True)
-    return shifted - total.log() if logarithm else weights / total
+    return shifted - total.log() if logarithm else weights * (1 / total)
 
 
 @rule("_safe_softmax")

@@ -43,6 +43,66 @@ def test_long_rows_take_an_online_softmax():
     assert step.programs == 6 and step.source.count("for ") == 2 and step.bytes_reread == step.bytes_read
 
 
+def test_an_online_softmax_in_float64_and_along_columns():
+    def arguments():
+        x = randn(300, 40, dtype=torch.float64) * 30
+        x[:, 0], x[:290, 1], x[5, 2], x[299, 3], x[:, 4] = -math.inf, -math.inf, math.inf, math.nan, -1.7e308
+        return (x,)
+
+    (step,) = fused(lambda x: x.softmax(0), arguments)
+    assert "peak" in step.source
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_store_that_needs_no_sum_shares_the_pass_of_the_sums(in_place):
+    def body(x):
+        y = x.sin_() if in_place else x.sin()
+        return y, y.sum(1)
+
+    (step,) = fused(body, lambda: (randn(3, 9001),))
+    assert step.source.count("for ") == 1 and not step.bytes_reread
+
+
+def test_a_store_waits_for_the_loads_of_what_it_overwrites():
+    def body(x, y):
+        total = (x * y).sum(1) + x[:, 0]
+        x.copy_(y)
+        return total
+
+    fused(body, lambda: (randn(3, 9001), randn(3, 9001)))
+
+
+@pytest.mark.parametrize("elsewhere", [0.0, 0.25, math.inf])
+def test_a_sum_of_a_one_hot_row_takes_no_pass(elsewhere):
+    def body(x, labels, values):
+        row = torch.where(torch.arange(x.shape[1], device=DEVICE) == labels, values, elsewhere)
+        return x * (row * 2).sum(1, keepdim=True)
+
+    def arguments():
+        labels = torch.tensor([[0], [9000], [9001], [-1], [2**32 + 5], [17]], device=DEVICE)
+        return randn(6, 9001), labels, randn(6, 1)
+
+    (step,) = fused(body, arguments)
+    assert step.source.count("for ") == 1
+
+
+@pytest.mark.parametrize("compare", [torch.eq, torch.ne, torch.lt, torch.ge])
+def test_a_label_that_32_bits_do_not_hold_compares_with_positions(compare):
+    def body(x, labels):
+        return x.where(compare(torch.arange(x.shape[1], device=DEVICE), labels), 0).amax(1)
+
+    labels = torch.tensor([[5], [2**32 + 5], [-(2**32) + 5], [2**63 - 1], [-(2**63)]], device=DEVICE)
+    (step,) = fused(body, lambda: (randn(5, 70).abs(), labels))
+    assert ".to(tl.int32)" in step.source
+
+
+def test_constants_of_a_channel_are_computed_once():
+    x = torch.empty(64, 256, 28, 28, device="meta").to(memory_format=torch.channels_last)
+    f = jit(lambda x: F.batch_norm(x, None, None, training=True).relu(), executors=["triton"])
+    last = plan(f, x).forward[-1]
+    assert last.bytes_written == x.nbytes and "div" not in last.source and "rsqrt" not in last.source
+
+
 def test_long_rows_take_welfords_variance():
     (step,) = fused(lambda x: torch.var_mean(x, 1), lambda: (randn(3, 9001, dtype=torch.float64) + 1e6,))
     assert step.programs == 3 and step.source.count("for ") == 1 and not step.bytes_reread

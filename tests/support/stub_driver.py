@@ -28,7 +28,7 @@ from triton.runtime import interpreter as triton_interpreter
 
 from jitcore._torch import cuda
 from jitcore.executors.common import background
-from jitcore.executors.triton import TritonExecutor, interpreter
+from jitcore.executors.triton import TritonExecutor, helpers, interpreter
 
 _POINTER = ctypes.c_void_p
 _OnLaunch = ctypes.CFUNCTYPE(ctypes.c_int, _POINTER, ctypes.c_uint, ctypes.c_uint, _POINTER, ctypes.POINTER(_POINTER))
@@ -84,6 +84,7 @@ def _read(address, dtype):
 @functools.cache
 def _interpreted(fn):
     scope = fn.__globals__ | {"libdevice": interpreter.Libdevice()}
+    scope |= {name: value.fn for name, value in scope.items() if name in helpers.SOURCES}
     return triton_interpreter.InterpretedFunction(types.FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__))
 
 

@@ -1,0 +1,41 @@
+"""The Triton functions that kernels call for what the language has no word for.
+
+They are text, so that a kernel's source is complete by itself, in a reproducer too.
+"""
+
+from __future__ import annotations
+
+import re
+
+SOURCES = {
+    # `tl.max` and `tl.min` skip NaN, which torch's reductions return.
+    "max_or_nan": """
+def max_or_nan(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+""",
+    "min_or_nan": """
+def min_or_nan(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+""",
+    # This packs two rounded values. With zero in the low half, the pair is the float32 that is wanted. A cast there and
+    # back takes two instructions, of which one runs on the special-function unit.
+    "round_to_bfloat16": """
+def round_to_bfloat16(x):
+    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1)
+""",
+    # Both instructions flush denormals. That is harmless for a power that is added to 1, and the reciprocal is taken of
+    # a quarter so that it stays normal. PTX does not promise that the reciprocal of 1 is exact, and callers subtract
+    # the result from 1.
+    "logistic2": """
+def logistic2(x):
+    power = tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x * -1.0], tl.float32, True, 1)
+    quarter = tl.fma(power, 0.25, 0.25)
+    inverse = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [quarter], tl.float32, True, 1)
+    return tl.where(x > 24.0, 1.0, inverse * 0.25)
+""",
+}
+
+
+def definitions(source: str) -> str:
+    """Return the source of the helpers that a kernel's `source` uses."""
+    return "".join(f"@triton.jit{text}\n\n" for name, text in SOURCES.items() if re.search(rf"\b{name}\b", source))
