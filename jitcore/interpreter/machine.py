@@ -110,10 +110,15 @@ class Interpreter(Hooks):
             self.frames.pop()
             error = signal = None  # a traceback must not keep its own exception alive
 
+    def _linked_frames(self) -> list[Frame]:
+        """Return the frames that a traceback's entry keeps alive: its own and its callers', up to a generator's."""
+        generators = [position for position, frame in enumerate(self.frames) if frame.code.is_generator]
+        return self.frames[max(generators, default=0) :]
+
     def _unwind(self, frame: Frame, error: BaseException, reraised: bool) -> None:
         """Jump to the current instruction's exception handler, or raise `error` out of the frame if it has none."""
         self.raised(error)
-        exceptions.blame(error, self.caller(), reraised=reraised, keep_alive=tuple(self.frames))
+        exceptions.blame(error, self.caller(), reraised=reraised, keep_alive=self._linked_frames())
         handler = frame.code.instructions[frame.pc - 1].handler
         if handler is None:
             frame.stack.clear()  # this closes a generator that a loop was advancing

@@ -195,3 +195,23 @@ def a_list_that_contains_itself_is_refused_by_torch(jit):
     items.append(items)
     for _ in range(2):
         yield f(items)
+
+
+@case
+def a_generator_that_handles_an_exception_is_closed_with_its_caller(jit):
+    def handling(log):
+        try:
+            yield
+        except KeyError:
+            yield
+        finally:
+            log.append("closed")
+
+    def fn(log):
+        next(stream := handling(log))
+        stream.throw(KeyError())
+
+    f = jit(fn)
+    for _ in range(3):
+        f(log := [])
+        yield [*log]

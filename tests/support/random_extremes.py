@@ -140,7 +140,7 @@ def _mild(dtype):
     return torch.randint(1, 8, SHAPE).to(dtype) / 8 if dtype.is_floating_point else torch.randint(1, 5, SHAPE).to(dtype)
 
 
-def _extreme_elements(dtype):
+def _extreme_elements(dtype, past_overflow=0.5):
     if not dtype.is_floating_point:
         info = torch.iinfo(dtype)
         root = math.isqrt(info.max)
@@ -156,7 +156,7 @@ def _extreme_elements(dtype):
             info.eps / 4,
             1 - info.eps / 2,
             1 / info.eps + 1,
-            math.log(info.max) + 0.5,
+            math.log(info.max) + past_overflow,
         ]
         values += [0.0, math.inf, 0.5, 0.7, 1.0, 2.5, 3.0, 6.0, 20.0, 50.0, 104.0, 1e4, 65520.0]
         choices = torch.tensor(values + [-value for value in values], dtype=torch.float64).to(dtype)
@@ -184,6 +184,9 @@ def _extreme_rows(dtype, squares_fit=False):
 
 def _maker(program, dtype, lane):
     """Return the function that makes a lane's extreme values."""
+    if lane[-1] != "rowwise" and dtype is torch.float64 and re.search(r"\.(sinh|cosh)", lane[1]):
+        # The CPU's vector code overflows where exp does, before the true value, and no wider type can show that.
+        return functools.partial(_extreme_elements, past_overflow=1)
     if lane[-1] != "rowwise":
         return _extreme_elements
     # A CPU takes moments in float64. So it is no oracle for their range under Triton, or in float64 itself.
