@@ -138,7 +138,7 @@ def one_hot_test(subkernel: SubKernel, scalar: Scalar) -> Scalar | None:
 
     constant = {s for s in subkernel.scalars if subkernel.r not in depends[s]}
     test = next(filter(is_test, in_order(scalar.operands, constant)), None)
-    return None if any(s.index.terms for s in in_order(scalar.operands, {test, *constant})) else test
+    return test if test and not any(s.index.terms for s in in_order(scalar.operands, {test, *constant})) else None
 
 
 def one_hot_sum(writer: Writer, scalar: Scalar, test: Scalar) -> str:

@@ -40,6 +40,8 @@ def _launches(node: Node) -> bool:
         return False  # it is a check, or other bookkeeping
     if node.op is prims.SEED or node.op.name == MARKER or traits.has(node, Trait.ALLOCATES_ONLY):
         return False
+    if (made := _tensors((*node.outputs, *node.writes))) and all(tensor.numel == 0 for tensor in made):
+        return False
     return bool(node.writes) or not is_view(node)
 
 

@@ -61,6 +61,7 @@ from jitcore.passes.decompose import (  # noqa: F401  (importing them registers 
     random,
     rearranging,
     reductions,
+    resampling,
 )
 from jitcore.passes.decompose.builder import PrimBuilder
 from jitcore.passes.decompose.foreach import per_tensor
@@ -105,7 +106,8 @@ def _rewrite(trace: Trace, machines: Machines, rules: dict[str, Rule], used: set
 
     def rewritten(node: Node) -> list[Node]:
         nodes: list[Node] = []
-        for part in per_tensor(node) or [node]:  # a foreach op is decomposed for all of its tensors or for none
+        # A foreach op is decomposed for all of its tensors or for none.
+        for part in per_tensor(node) or [indexing.without_empty_pieces(node)]:
             if (found := primitives(part)) is None:
                 return [node]
             nodes += found

@@ -115,6 +115,19 @@ def _elu_backward(
     return (x <= 0).where(grad * input_scale * slope, grad * scale)
 
 
+def is_on_cpu(x: TensorExpr) -> bool:
+    return x.builder.out.device.type == "cpu"
+
+
+def _hardswish_backward(grad: TensorExpr, x: TensorExpr) -> TensorExpr:
+    require(not is_on_cpu(x))  # there the result for NaN depends on whether the element is in a whole vector
+    return (x <= -3).where(0, (x < 3).where(grad * (x / 3 + 0.5), grad))
+
+
+def _prelu_backward(grad: TensorExpr, x: TensorExpr, slope: TensorExpr) -> tuple[TensorExpr, TensorExpr]:
+    return (x > 0).where(grad, slope * grad), (x > 0).where(0, x * grad)
+
+
 def _hardtanh(x: TensorExpr, low: Any = -1, high: Any = 1) -> TensorExpr:
     return clamp(x, low, high)
 
@@ -128,6 +141,7 @@ define_elementwise(
         "mish": lambda x: x * x.exp().log1p().tanh(),
         "softplus": lambda x, beta=1, threshold=20: (x * beta > threshold).where(x, (x * beta).exp().log1p() / beta),
         "leaky_relu": lambda x, slope=0.01: (x > 0).where(x, x * slope),
+        "_prelu_kernel": lambda x, slope: (x > 0).where(x, slope * x),
         "elu": _elu,
         "celu": _celu,
         "hardsigmoid": lambda x: _sixth(clamp(x + 3, 0, 6)),
@@ -138,6 +152,8 @@ define_elementwise(
         "gelu_backward": _gelu_backward,
         "mish_backward": _mish_backward,
         "softplus_backward": _softplus_backward,
+        "hardswish_backward": _hardswish_backward,
+        "_prelu_kernel_backward": _prelu_backward,
         "elu_backward": _elu_backward,
         "leaky_relu_backward": _leaky_relu_backward,
         "hardsigmoid_backward": lambda grad, x: ((x > -3) & (x < 3)).where(grad * _ONE_SIXTH, 0),

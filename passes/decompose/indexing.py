@@ -1,4 +1,4 @@
-"""Rules for concatenation, padding and lookups.
+"""Rules for concatenation, padding, lookups and scatters.
 
 The first two are built from the `embed` primitive, which places a tensor inside a larger shape. A lookup is a `take`,
 whose indices have passed through `in_range`, so that a bad index raises as it does in eager.
@@ -7,17 +7,26 @@ whose indices have passed through `in_range`, so that a bad index raises as it d
 from __future__ import annotations
 
 import itertools
+import math
+import operator
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import torch
 
-from jitcore.ir.sizes import Size, divides
+from jitcore.ir import layout, traits
+from jitcore.ir.sizes import Size, divides, hint
+from jitcore.ir.trace import Node
+from jitcore.ir.traits import Trait
+from jitcore.ir.values import Proxy
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr, as_element, rounded
 from jitcore.passes.decompose.losses import MEAN, NO_REDUCTION
+from jitcore.passes.decompose.pointwise import scaled
 from jitcore.passes.decompose.rules import LOOKUP_RULES, require, rule
 
-_MAX_PIECES = 8  # a kernel evaluates every piece of a concatenation for each element of the result
+_MAX_PIECES = 8  # a kernel evaluates every piece of a concatenation, or index of a scatter, for each element
 
 
 def _embed(builder: PrimBuilder, x: TensorExpr, rest: Any, starts: Sequence[Size]) -> TensorExpr:
@@ -34,6 +43,14 @@ def _starts_along(builder: PrimBuilder, dim: int, start: Size) -> list[Size]:
 def _unsqueeze(x: TensorExpr, dim: int) -> TensorExpr:
     dim %= x.ndim + 1
     return x.reshape([*x.shape[:dim], 1, *x.shape[dim:]])
+
+
+def without_empty_pieces(node: Node) -> Node:
+    """Return a `cat` without its empty pieces, such as a cache before its first step, and any other node as it is."""
+    if not traits.has(node, Trait.ATEN) or traits.name(node) != "cat":
+        return node
+    pieces = [piece for piece in node.args[0] if not isinstance(piece, Proxy) or piece.numel != 0]
+    return replace(node, args=(pieces, *node.args[1:]))
 
 
 @rule("cat")
@@ -75,11 +92,16 @@ def _select_backward(builder: PrimBuilder, grad: TensorExpr, sizes: Any, dim: in
     )
 
 
+def _checked(index: TensorExpr, size: Size, *, wraps: bool = False) -> TensorExpr:
+    """Return indices into a dimension of this size, checked. With `wraps`, negative ones count from the end."""
+    require(index.dtype in (torch.int32, torch.int64))
+    return index.builder.emit("in_range", index.to(torch.int64).proxy, -size if wraps else 0, size)
+
+
 def _take(builder: PrimBuilder, x: TensorExpr, index: TensorExpr, dim: int, *, wraps: bool = False) -> TensorExpr:
     """Return `x` gathered along `dim` at checked indices. With `wraps`, negative indices count from the end."""
-    require(index.dtype in (torch.int32, torch.int64) and x.ndim and x.shape[dim] > 1)
-    checked = builder.emit("in_range", index.to(torch.int64).proxy, -x.shape[dim] if wraps else 0, x.shape[dim])
-    return builder.emit("take", x.proxy, checked.proxy, dim % x.ndim)
+    require(x.ndim and x.shape[dim] > 1)
+    return builder.emit("take", x.proxy, _checked(index, x.shape[dim], wraps=wraps).proxy, dim % x.ndim)
 
 
 def _take_rows(builder: PrimBuilder, x: TensorExpr, index: TensorExpr, dim: int, *, wraps: bool = False) -> TensorExpr:
@@ -103,8 +125,21 @@ def _index_select(builder: PrimBuilder, x: TensorExpr, dim: int, index: TensorEx
 @rule("index", table=LOOKUP_RULES)
 def _index(builder: PrimBuilder, x: TensorExpr, indices: list[Any]) -> TensorExpr:
     given = [dim for dim, index in enumerate(indices) if index is not None]
-    require(len(given) == 1)
-    return _take_rows(builder, x, indices[given[0]], given[0], wraps=True)
+    require(given)
+    first, last = given[0], given[-1]
+    if first == last:
+        return _take_rows(builder, x, indices[first], first, wraps=True)
+    # Adjacent dimensions are looked up as one, if that takes no copy of `x`.
+    shape, strides = (part[first : last + 1] for part in x.proxy.layout)
+    unit = next((stride for size, stride in zip(shape[::-1], strides[::-1]) if size != 1), 1)
+    steps = layout.contiguous_strides(shape)
+    require(len(given) == len(shape) and layout.equivalent(shape, strides, tuple(step * unit for step in steps)))
+    terms = (scaled(_checked(indices[dim], x.shape[dim], wraps=True), step) for dim, step in zip(given, steps))
+    merged = x.view(
+        (*x.shape[:first], math.prod(shape), *x.shape[last + 1 :]),
+        (*x.proxy.strides[:first], unit, *x.proxy.strides[last + 1 :]),
+    )
+    return _take_rows(builder, merged, reduce(operator.add, terms), first)
 
 
 @rule("gather", table=LOOKUP_RULES)
@@ -116,12 +151,26 @@ def _gather(
     return _take(builder, x if tuple(shape) == x.shape else x.view(shape, x.proxy.strides), index, dim)
 
 
-@rule("scatter", table=LOOKUP_RULES)
-def _scatter(builder: PrimBuilder, x: TensorExpr, dim: int, index: TensorExpr, value: Any) -> TensorExpr:
-    """Decompose the scatter of a number to one place in each row, which is what `one_hot` becomes."""
-    require(x.ndim and not isinstance(value, TensorExpr) and index.shape == tuple(x.reduced_shape(x.dims(dim))))
-    checked = builder.emit("in_range", index.to(torch.int64).proxy, 0, x.shape[dim])
-    return checked.eq(builder.iota(x.shape, dim % x.ndim)).where(value, x)
+@rule("scatter", table=LOOKUP_RULES, adds=False)
+@rule("scatter_add", table=LOOKUP_RULES, adds=True)
+def _scatter(builder: PrimBuilder, x: TensorExpr, dim: int, index: TensorExpr, value: Any, *, adds: bool) -> TensorExpr:
+    """Decompose a scatter to a few places in each row, as in `one_hot` and the backward of `gather` and `topk`.
+
+    Each element compares its own position with the row's indices, so that no two programs write to one place.
+    """
+    require(x.ndim == index.ndim > 0 and not (adds and x.dtype is torch.bool))
+    dim %= x.ndim
+    count = index.shape[dim]
+    require(type(count) is int and count <= _MAX_PIECES and index.reduced_shape([dim]) == x.reduced_shape([dim]))
+    require(not isinstance(value, TensorExpr) or (value.ndim == x.ndim and value.dtype is x.dtype))
+    positions = builder.iota(x.shape, dim)
+    for n in range(hint(count)):
+        column = index.narrow(dim, n, 1) if count > 1 else index
+        new = value
+        if isinstance(value, TensorExpr):  # it may be larger than `index`
+            new = value.view(column.shape, value.proxy.strides, n * value.proxy.strides[dim])
+        x = _checked(column, x.shape[dim]).eq(positions).where(x + new if adds else new, x)
+    return x
 
 
 def _targets(x: TensorExpr, target: TensorExpr, ignored: int) -> tuple[TensorExpr, TensorExpr]:

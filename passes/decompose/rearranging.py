@@ -48,3 +48,12 @@ def _roll(builder: PrimBuilder, x: TensorExpr, shifts: list[Size], dims: Sequenc
             moved = builder.emit("embed", x.narrow(dim, 0, size - shift).proxy, as_element(0, x.dtype), x.shape, starts)
             x = builder.emit("embed", x.narrow(dim, size - shift, shift).proxy, moved.proxy, x.shape, (0,) * x.ndim)
     return x
+
+
+@rule("flip")
+def _flip(builder: PrimBuilder, x: TensorExpr, dims: Sequence[int]) -> TensorExpr:
+    """Decompose `flip` as a lookup, since a stride cannot be negative."""
+    for dim in x.dims(dims) if dims else ():
+        if x.shape[dim] != 1:
+            x = builder.emit("take", x.proxy, (x.shape[dim] - 1 - builder.iota(x.shape, dim)).proxy, dim)
+    return x
