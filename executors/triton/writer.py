@@ -9,13 +9,15 @@ from jitcore.executors.common.index_printer import Parameters
 from jitcore.executors.common.source_writer import SourceWriter
 from jitcore.executors.triton import operations
 from jitcore.ir import prims
-from jitcore.ir.sizes import below
+from jitcore.ir.sizes import below, divides
 from jitcore.ir.values import Proxy
+from jitcore.kernel import index as indices
 from jitcore.kernel.description import Store, SubKernel
 from jitcore.kernel.index import Index, Variable
 from jitcore.kernel.scalars import REDUCTIONS, Scalar
 
 INDEX_LIMIT = 2**31 - 1  # a kernel whose indices all stay below this computes them in 32 bits
+VECTOR = 8  # the elements of a half type in one 128-bit access
 
 Condition = tuple[Scalar, bool]  # a test of position, and the outcome that it must have
 
@@ -42,6 +44,7 @@ class Writer(SourceWriter):
         super().__init__(subkernel, parameters, lines, suffix)
         self.widen = ".to(tl.int64)" if wide else ""
         self.ragged: set[Variable] = set()  # the variables whose blocks can run past the end, and so have a mask
+        self._starts_at_vector = False
         self._conditions = _guarding_conditions(subkernel)
         self._operands = {operand for scalar in subkernel.scalars for operand in scalar.operands}
 
@@ -57,6 +60,26 @@ class Writer(SourceWriter):
         self.line(header)
         with self.scope():
             yield
+
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """Forget afterwards the expressions that are computed inside."""
+        names = dict(self.names)
+        yield
+        self.names = names
+
+    @contextmanager
+    def in_whole_vectors(self) -> Iterator[None]:
+        """Promise, for the accesses inside, that a block of a contiguous row starts at a multiple of `VECTOR`."""
+        self._starts_at_vector = True
+        yield
+        self._starts_at_vector = False
+
+    def is_row(self, index: Index) -> bool:
+        """Return whether an index counts through contiguous rows, from a multiple of `VECTOR`."""
+        x, r = self.subkernel.x, self.subkernel.r
+        rows = indices.combine([indices.of(x), indices.of(r)], [r.size, 1])
+        return index.terms == rows.terms and divides(VECTOR, index.constant)
 
     def define(self, variable: Variable, text: str, valid: str | None) -> None:
         """Define a loop variable. If its block can run past the end, `valid` is the text of the mask of real lanes."""
@@ -78,6 +101,8 @@ class Writer(SourceWriter):
         return self.parameters.index(index, self.variable)
 
     def _address(self, tensor: Proxy, index: Index) -> str:
+        if self._starts_at_vector and self.is_row(index):
+            return f"{self.parameters.tensors[tensor]} + tl.multiple_of({self.index(index)}, [1, {VECTOR}])"
         return self.parameters.tensors[tensor] + (f" + ({self.index(index)})" if index != Index() else "")
 
     def _load(self, scalar: Scalar) -> str:

@@ -10,7 +10,7 @@ from kernel_cases import fused, randn
 from oracle import DEVICE
 
 from jitcore import cache_info, jit, plan
-from jitcore.executors.triton import operations, tuning, variant
+from jitcore.executors.triton import operations, traversal, tuning, variant
 
 
 def steps_of(fn, make_args):
@@ -101,6 +101,33 @@ def test_constants_of_a_channel_are_computed_once():
     f = jit(lambda x: F.batch_norm(x, None, None, training=True).relu(), executors=["triton"])
     last = plan(f, x).forward[-1]
     assert last.bytes_written == x.nbytes and "div" not in last.source and "rsqrt" not in last.source
+
+
+@pytest.mark.parametrize(("rows", "length"), [(9, 16_385), (3, 16_390), (1, 18_439)])
+def test_long_rows_of_odd_length_have_their_ends_in_a_block_of_their_own(rows, length):
+    def body(x, bias, labels):
+        return F.cross_entropy(y := x + bias, labels, reduction="none"), y.softmax(-1), y.amin(-1)
+
+    def arguments():
+        x = randn(rows, length)
+        x[:, :8], x[:, -8:] = randn(rows, 8) + 9, randn(rows, 8) + 9  # an end that is missed or repeated would show
+        labels = torch.arange(-4, rows - 4, device=DEVICE) % length
+        return x.requires_grad_(), randn(length), labels
+
+    assert "tl.multiple_of" in steps_of(body, arguments).forward[0].source
+
+
+def test_long_rows_of_a_symbolic_length_have_such_a_block_too():
+    arguments = [lambda length=length: (randn(3, length) * 3,) for length in (16_387, 16_400, 16_389, 17_001)]
+    (f,) = oracle.check(oracle.calling(lambda x: x.log_softmax(-1), arguments), "triton")
+    (kernel,) = oracle.kernels(f)[0].values()
+    assert "tl.multiple_of" in kernel and "size0" in kernel and cache_info(f).hits == 2
+
+
+def test_only_the_last_block_of_a_large_odd_tensor_has_a_mask(monkeypatch):
+    monkeypatch.setattr(traversal, "_ELEMENTS_WORTH_PEELING", 1000)
+    (step,) = fused(lambda x, y, z: (x.sin() + y, z.mul_(2)), lambda: (randn(37, 41), randn(41), randn(1025)))
+    assert step.source.count("else:") == 2 and step.source.count("tl.store") == 2 * step.source.count("_mask = ")
 
 
 def test_long_rows_take_welfords_variance():
