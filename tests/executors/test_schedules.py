@@ -103,7 +103,9 @@ def test_constants_of_a_channel_are_computed_once():
     assert last.bytes_written == x.nbytes and "div" not in last.source and "rsqrt" not in last.source
 
 
-@pytest.mark.parametrize(("rows", "length"), [(9, 16_385), (3, 16_390), (1, 18_439)])
+@pytest.mark.parametrize(
+    ("rows", "length"), [pytest.param(9, 16_385, marks=pytest.mark.long), (3, 16_390), (1, 18_439)]
+)
 def test_long_rows_of_odd_length_have_their_ends_in_a_block_of_their_own(rows, length):
     def body(x, bias, labels):
         return F.cross_entropy(y := x + bias, labels, reduction="none"), y.softmax(-1), y.amin(-1)

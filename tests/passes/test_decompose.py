@@ -73,6 +73,7 @@ def test_an_op_is_fused(name, executor, device):
     assert {step.executor for step in steps.forward} == {executor}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("executor", "device"), EXECUTORS)
 @pytest.mark.parametrize("name", [name for name in (*FUSED, *FUSED_FORWARD) if "nearest" not in name])
 def test_an_op_follows_sizes_that_change(name, executor, device):

@@ -184,7 +184,7 @@ def _extreme_rows(dtype, squares_fit=False):
 
 def _maker(program, dtype, lane):
     """Return the function that makes a lane's extreme values."""
-    if lane[-1] != "rowwise" and dtype is torch.float64 and re.search(r"\.(sinh|cosh)", lane[1]):
+    if lane[-1] == "elementwise" and dtype is torch.float64 and re.search(r"\.(sinh|cosh)", lane[1]):
         # The CPU's vector code overflows where exp does, before the true value, and no wider type can show that.
         return functools.partial(_extreme_elements, past_overflow=1)
     if lane[-1] != "rowwise":
