@@ -40,12 +40,20 @@ class SourceWriter:
         return f"{stem}{next(self._serial)}{self.suffix}"
 
     @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """Forget afterwards the expressions that are computed inside."""
+        names = dict(self.names)
+        yield
+        self.names = names
+
+    @contextmanager
     def scope(self) -> Iterator[None]:
         """Indent the lines written inside, and forget afterwards the expressions that they computed."""
-        names, indent = dict(self.names), self.indent
+        indent = self.indent
         self.indent += "    "
-        yield
-        self.names, self.indent = names, indent
+        with self.forgetting():
+            yield
+        self.indent = indent
 
     def variable(self, variable: Variable) -> str:
         """Return the name of a loop variable, or of the value that an indirect index has loaded."""

@@ -146,14 +146,15 @@ def one_hot_sum(writer: Writer, scalar: Scalar, test: Scalar) -> str:
     subkernel, (term,) = writer.subkernel, scalar.operands
     (label,) = (operand for operand in test.operands if subkernel.r not in subkernel.depends[operand])
     writer.compute(s for s in writer.missing([term]) if subkernel.r not in subkernel.depends[s])
-    outside, values = writer.names, []
-    for holds in (True, False):
-        writer.names = outside | {test: operations.constant(holds, torch.bool)}
-        writer.compute(writer.missing([term]))
-        values.append(writer.names[term])
-    writer.names = outside
-    (hit, miss), size = values, subkernel.r.size
-    found = f"({outside[label]} >= 0) & ({outside[label]} < {writer.size(size)})"
+
+    def term_if(holds: bool) -> str:
+        with writer.forgetting():
+            writer.names[test] = operations.constant(holds, torch.bool)
+            writer.compute(writer.missing([term]))
+            return writer.names[term]
+
+    hit, miss, size = term_if(True), term_if(False), subkernel.r.size
+    found = f"({writer.names[label]} >= 0) & ({writer.names[label]} < {writer.size(size)})"
     others = f"{miss} * {operations.constant(writer.value(size - 1), scalar.dtype)}"
     # A sum starts from zero, so it is never -0.
     return f"tl.where({found}, {hit}, {miss}) + {others} + {operations.constant(0, scalar.dtype)}"

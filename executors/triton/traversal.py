@@ -166,16 +166,21 @@ class SubKernelEmitter:
 
     def _reduce_all(self) -> list[Store]:
         """Write every round of reductions, and return the stores along the row that remain to be made."""
-        writer, late = self.writer, self.stores.per_element
+        writer, stores = self.writer, self.stores.per_element
         rounds = reduction_rounds(self.subkernel, lambda scalar: self._reduction(scalar).operand)
         for scalars in rounds:
             for scalar in scalars:
                 if self.looped and (test := one_hot_test(self.subkernel, scalar)):
                     writer.names[scalar] = writer.assign(one_hot_sum(writer, scalar, test))
-            if passing := [scalar for scalar in scalars if scalar not in writer.names]:
-                early, late = (late, []) if scalars is rounds[-1] and self._can_store_during(passing) else ([], late)
-                self._reduce([self._reduction(scalar) for scalar in passing], early)
-        return late
+            passing = [scalar for scalar in scalars if scalar not in writer.names]
+            if not passing:
+                continue
+            reductions = [self._reduction(scalar) for scalar in passing]
+            if scalars is rounds[-1] and self._can_store_during(passing):
+                self._reduce(reductions, stores)
+                return []
+            self._reduce(reductions, [])
+        return stores
 
     def _rows(self, totals: dict[Scalar, str]) -> None:
         """Write all the work for one block of rows. Sums across rows go to `totals`, or to memory if that is empty."""
@@ -191,10 +196,10 @@ class SubKernelEmitter:
                     self._finish_group({across: self._summand(across) for across in self.group_sums})
         self._store(stores.per_row)
 
-    def _group(self, program: str) -> None:
+    def _group(self) -> None:
         """Write the work of a program that takes one group of rows, with a loop if the group is several blocks."""
         writer, subkernel, blocks = self.writer, self.subkernel, self.blocks
-        writer.define(Variable("p", 0), program, None)
+        writer.define(Variable("p", 0), self._program, None)
         first_row, several = f"p{writer.suffix} * {subkernel.group}", subkernel.group > blocks.x
         totals = {}
         if several:
@@ -228,7 +233,7 @@ class SubKernelEmitter:
             self._define(subkernel.r, f"{program} % {tiles} * {blocks.r} + " if tiles != "1" else "", blocks.r)
         is_large = self._row_count >= _ELEMENTS_WORTH_PEELING
         if subkernel.group:
-            self._group(program)
+            self._group()
         elif subkernel.r.size == 1 and is_large and not divides(VECTOR, subkernel.x.size):
             self._whole_blocks_and_last()
         else:

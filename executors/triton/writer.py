@@ -62,13 +62,6 @@ class Writer(SourceWriter):
             yield
 
     @contextmanager
-    def forgetting(self) -> Iterator[None]:
-        """Forget afterwards the expressions that are computed inside."""
-        names = dict(self.names)
-        yield
-        self.names = names
-
-    @contextmanager
     def in_whole_vectors(self) -> Iterator[None]:
         """Promise, for the accesses inside, that a block of a contiguous row starts at a multiple of `VECTOR`."""
         self._starts_at_vector = True
@@ -144,14 +137,14 @@ class Writer(SourceWriter):
 
     def _compares_positions(self, scalar: Scalar) -> bool:
         """Return whether a scalar compares a position with another, or with a value that varies less, like a label."""
+        if scalar.op not in prims.PREDICATES or not any(map(_is_position, scalar.operands)):
+            return False
         depends = self.subkernel.depends
-        others = [operand for operand in scalar.operands if operand.op != "index" or not operand.index.terms]
-        has_position = len(others) < len(scalar.operands)
-        return scalar.op in prims.PREDICATES and has_position and all(depends[s] < depends[scalar] for s in others)
+        return all(_is_position(operand) or depends[operand] < depends[scalar] for operand in scalar.operands)
 
     def _in_32_bits(self, scalar: Scalar) -> str:
         """Return the text of an int32 that compares with every position as the int64 `scalar` does."""
-        if scalar.op == "index" and scalar.index.terms:
+        if _is_position(scalar):
             return self._index_value(scalar)
         return f"tl.minimum(tl.maximum({self.names[scalar]}, {-INDEX_LIMIT}), {INDEX_LIMIT}).to(tl.int32)"
 
@@ -179,6 +172,11 @@ class Writer(SourceWriter):
         if store.tensor.dtype in prims.HALVES:
             value = f"{value}.to({operations.TYPES[store.tensor.dtype]})"
         self.line(f"tl.store({address}, {value}{_mask_argument(self.mask(variables))})")
+
+
+def _is_position(scalar: Scalar) -> bool:
+    """Return whether a scalar is the value of an index that is not constant."""
+    return scalar.op == "index" and bool(scalar.index.terms)
 
 
 def _mask_argument(masks: list[str]) -> str:

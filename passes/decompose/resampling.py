@@ -13,6 +13,7 @@ from functools import reduce
 from typing import Any
 
 from jitcore.ir.layout import Shape
+from jitcore.ir.sizes import hint
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr
 from jitcore.passes.decompose.rules import require, rule
 
@@ -42,7 +43,7 @@ def _factors(small: Shape, large: Shape, scales: Sequence[float | None]) -> list
     Eager multiplies each position by the reciprocal in float32, which is sure to be exact only for a power of two.
     """
     require(all(type(size) is int and size < 1 << 22 for size in (*small[2:], *large[2:])))
-    factors = [int(after // before) for before, after in zip(small[2:], large[2:])]  # type: ignore[arg-type]
+    factors = [hint(after // before) for before, after in zip(small[2:], large[2:])]
     for before, after, factor, scale in itertools.zip_longest(small[2:], large[2:], factors, scales):
         require(before * factor == after and factor.bit_count() == 1 and scale in (None, factor))
     return factors
