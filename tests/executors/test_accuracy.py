@@ -109,14 +109,18 @@ LONG_ROWS = {
 }
 
 
+def long_rows(dtype):
+    torch.manual_seed(0)
+    return torch.stack([make(20_011) for make in LONG_ROWS.values()]).to(DEVICE, dtype)
+
+
 def test_an_online_softmax_of_a_half_type(worst_instructions):
-    rows = torch.stack([make(20_011) for make in LONG_ROWS.values()]).to(DEVICE, torch.bfloat16)
-    assert_accurate(lambda x: x.softmax(-1), rows)
+    assert_accurate(lambda x: x.softmax(-1), long_rows(torch.bfloat16))
 
 
 def test_the_sum_of_an_online_softmax_in_float32(worst_instructions):
     """The largest log-probability shows the sum's error. Eager's is chance for any one row, so the worst rows count."""
-    rows = torch.stack([make(20_011) for make in LONG_ROWS.values()]).to(DEVICE)
+    rows = long_rows(torch.float32)
 
     def fn(x):
         return x.log_softmax(-1)
