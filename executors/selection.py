@@ -11,7 +11,7 @@ from jitcore.errors import KernelWarning
 from jitcore.executors.protocol import Claim, Executor
 from jitcore.executors.registry import EXECUTORS, resolve
 from jitcore.ir.values import Allocator, Proxy
-from jitcore.kernel import machines
+from jitcore.kernel import eager_draws, machines
 from jitcore.kernel.machines import Machine
 from jitcore.options import Options
 
@@ -57,6 +57,14 @@ class Selection:
     def fused_for(self, device: torch.device) -> Machine | None:
         """Return the machine that ops on this device are fused for, or None if they are not fused."""
         return self.machine(device) if self.fuses(device) else None
+
+    def draw_rule(self, draw: eager_draws.Draw, machine: Machine, device: torch.device) -> eager_draws.Rule | None:
+        """Return the rule by which kernels draw eager's numbers on a device, or None if torch is to draw them."""
+        if self.chain(device)[0] is not EXECUTORS["triton"]:  # only its kernels share a call of Philox among elements
+            return None
+        if self.planning and device.type != "cpu":  # a plan is for a GPU that follows the rules
+            return next(eager_draws.candidates(draw, machine))
+        return eager_draws.checked_rule(draw, machine, device)
 
     def allocator(self, result: Proxy) -> Allocator | None:
         """Return the first executor's Allocator for this result of a library op, or None to let torch allocate."""

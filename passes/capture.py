@@ -35,7 +35,11 @@ def _capture_device(node: Node) -> torch.device | None:
 def _involves_host(node: Node) -> bool:
     """Return whether a node does work on the host, or waits for the device. A replay would do neither."""
     # A custom op may run Python, and an op with neither results nor writes reads values in order to check them.
-    if node.op is prims.SEED or traits.has(node, Trait.CUSTOM) or not (node.outputs or node.writes):
+    if (
+        node.op in (prims.SEED, prims.DEVICE_RESERVE)
+        or traits.has(node, Trait.CUSTOM)
+        or not (node.outputs or node.writes)
+    ):
         return True
     # A constant tensor would be copied from the host.
     has_constant = any(isinstance(leaf, torch.Tensor) for leaf in leaves((node.args, node.kwargs)))

@@ -1,19 +1,37 @@
-"""Has torch draw the seeds of `fast_random` on the device, so that each replay of a CUDA graph draws new ones."""
+"""Moves the seeds and offsets of kernels to the device, so that each replay of a CUDA graph draws new numbers.
+
+Torch draws a seed of `fast_random` inside the graph. An offset for eager's numbers has to be reserved before the
+replay. So each reservation moves up as far as the last draw that torch makes, and those that meet there become one.
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from jitcore.ir import prims
-from jitcore.ir.trace import Renaming, Trace
+from jitcore.ir import prims, traits
+from jitcore.ir.trace import Node, Renaming, Trace
 
 
 def device_seeds(trace: Trace) -> Trace:
-    """Return the trace with each seed on the host replaced by a tensor of one element on the device."""
-    renaming, nodes = Renaming(), []
+    """Return the trace with each seed and offset on the host replaced by a tensor of one element on the device."""
+    renaming, nodes = Renaming(), list[Node]()
+    start = 0  # the position after torch's last draw
     for node in trace.nodes:
+        if node.op not in (prims.SEED, prims.RESERVE):
+            nodes.append(renaming.node(node))
+            start = len(nodes) if traits.may_draw_in_fragment(node) else start
+            continue
+        moved = [replace(out, device=node.args[0], shape=(1,), strides=(1,)) for out in node.outputs]
+        earlier = nodes[start] if start < len(nodes) else None
         if node.op is prims.SEED:
-            renaming.add(node.result, replace(node.result, device=node.args[0], shape=(1,), strides=(1,)))
-            node = replace(node, op=prims.DEVICE_SEED)
-        nodes.append(renaming.node(node))
+            nodes.append(replace(node, op=prims.DEVICE_SEED, result=moved[0]))
+            start = len(nodes)
+        elif earlier and earlier.op is prims.DEVICE_RESERVE and earlier.args[0] == node.args[0]:
+            (device, taken), (moved[0], offset) = earlier.args, earlier.outputs
+            nodes[start] = replace(earlier, args=(device, taken + node.args[1]))
+            nodes.append(Node(prims.OPS["add"], (offset, taken), {}, moved[1], (), node.location))
+        else:
+            nodes.insert(start, replace(node, op=prims.DEVICE_RESERVE, result=tuple(moved)))
+        for old, new in zip(node.outputs, moved):
+            renaming.add(old, new)
     return trace.derive("device seeds", nodes, renaming)

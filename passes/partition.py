@@ -3,8 +3,9 @@
 The values that the backward reads are its residuals. Eager saves them all, but it is often cheaper to save an earlier
 value and recompute the residuals from it inside a backward kernel. For `x.sin().cos()`, eager saves both `x` and
 `x.sin()`, although `x` is enough. The cheapest set of values to save is a minimum cut of the forward's data flow,
-between the values that cannot be recomputed and the residuals. `partition` finds that cut, and `recompute` rewrites the
-backward to start from it. Both call their stage "cut".
+between the values that cannot be recomputed and the residuals. It counts the bytes of each value that is saved, and the
+instructions of each that is recomputed. `partition` finds that cut, and `recompute` rewrites the backward to start from
+it. Both call their stage "cut".
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import networkx as nx
 from jitcore.ir import prims
 from jitcore.ir.trace import Kind, Node, Trace, free_values, is_view
 from jitcore.ir.values import Proxy, Storage
+from jitcore.kernel.arithmetic import recomputing_cost
 
 # Saving an input that eager would not save forbids the caller to overwrite it, so it has to spare this many bytes.
 _HOLDING_PREMIUM = 1 << 20
@@ -99,8 +101,9 @@ def _saving_cost(
 def _minimum_cut(residuals: list[Proxy], producers: Producers, cost: SavingCost) -> list[Proxy]:
     """Return the cheapest set of values from which all the residuals can be recomputed.
 
-    Each value is an edge from its entry vertex to its exit vertex, whose capacity is the cost of saving the value. All
-    other edges have no capacity, which NetworkX takes to be infinite, so a cut consists of values alone.
+    Each value is an edge from its entry vertex to its exit vertex, whose capacity is the cost of saving the value. A
+    value is recomputed if its entry lies beyond the cut, so an edge from the source to there has the cost of that. All
+    other edges have no capacity, which NetworkX takes to be infinite.
     """
     values = _ancestors(residuals, producers)
     roots = [value for value in values if value not in producers]
@@ -112,6 +115,8 @@ def _minimum_cut(residuals: list[Proxy], producers: Producers, cost: SavingCost)
         graph.add_edge(entry, entry + 1, **({} if (price := cost(value)) is None else {"capacity": price}))
         if value in producers:
             graph.add_edges_from((entries[operand] + 1, entry) for operand in producers[value].inputs)
+            if work := recomputing_cost(producers[value]):
+                graph.add_edge(_SOURCE, entry, capacity=work)
         else:
             graph.add_edge(_SOURCE, entry)
     graph.add_edges_from((entries[value] + 1, _SINK) for value in residuals)

@@ -210,9 +210,13 @@ class Tiles:
         name, out = prims.short_name(node.op), node.result
         if name == "full":
             return torch.full((), node.args[1], dtype=out.dtype, device=self.device)
-        steps = node.args[1] if name == "iota" else layout.contiguous_strides(out.shape)
-        positions = torch.as_tensor(_dot(at, steps), device=self.device)
-        return positions if name == "iota" else prims.uniform_at(self.whole[node.args[0]], positions)
+        return torch.as_tensor(_dot(at, node.args[1]), device=self.device)
+
+    def _uniform(self, node: Node, at: Coordinates) -> _Steps:
+        seed, offset, _, steps, pattern, _ = node.args
+        if isinstance(offset, Proxy):  # it may be computed in the region
+            offset = yield self._operand(node, offset, (0,))
+        return prims.uniform_at(self.whole[seed], offset, torch.as_tensor(_dot(at, steps), device=self.device), pattern)
 
     def _embed(self, node: Node, at: Coordinates) -> _Steps:
         """Compute a piece that is placed in a larger tensor, as in padding and concatenation."""
@@ -238,5 +242,6 @@ _MOVEMENTS: dict[str, Callable[[Tiles, Node, Coordinates], _Steps]] = {
     "copy": Tiles._copy,
     "embed": Tiles._embed,
     "take": Tiles._take,
-    **dict.fromkeys(("full", "iota", "uniform"), Tiles._generated),
+    "uniform": Tiles._uniform,
+    **dict.fromkeys(("full", "iota"), Tiles._generated),
 }

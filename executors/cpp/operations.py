@@ -42,7 +42,6 @@ _INTEGER = {
     "abs": "{0} < 0 ? -{0} : {0}",
     "bitwise_not": "~{0}",
     "fmod": "{0} % {1}",
-    "uniform": "uniform({0}, {1})",
 }
 LIBRARY = tuple(name for name in prims.TRANSCENDENTAL if name != "rsqrt")  # the primitives that call libm
 _BUILTIN = {"abs": "fabs", "round": "rint", **{n: n for n in ("sqrt", "floor", "ceil", "trunc", "fmod", "copysign")}}
@@ -99,11 +98,30 @@ template <class T> {_INLINE} T blend(int mask, T a, T b) {{
         return __builtin_bit_cast(T, blend(mask, __builtin_bit_cast(Bits, a), __builtin_bit_cast(Bits, b)));
     }}
 }}""",
-    "uniform": f"""\
-{_INLINE} float uniform(u64 seed, u64 counter) {{
-    unsigned a = counter, b = counter >> 32, c = 0, d = 0, low = seed, high = seed >> 32;
+    # This is `philox.uniform`. `uniform_run` draws a run of the pattern `CONSECUTIVE`, with one call for four numbers.
+    "uniform(?:_run)?": f"""\
+{_INLINE} float to_unit(unsigned bits) {{ return float(bits) * 0x1p-32f + 0x1p-33f; }}
+{_INLINE} void philox(u64 seed, u64 call, unsigned& a, unsigned& b, unsigned& c, unsigned& d) {{
+    unsigned low = seed, high = seed >> 32;
     u64 first, second;
-{_PHILOX_ROUND * 10}    return int(a >> 8) * 0x1p-24f;
+    a = call, b = call >> 32, d = 0;
+{_PHILOX_ROUND * 10}}}
+{_INLINE} float uniform(u64 seed, u64 offset, u64 position, u64 threads, u64 vector, u64 words) {{
+    const u64 ordinal = position / (vector * threads) * vector + position % vector;
+    unsigned a, b, c = position / vector % threads, d, word = ordinal % words;
+    philox(seed, (offset >> 2) + ordinal / words, a, b, c, d);
+    return to_unit(word < 2 ? (word == 0 ? a : b) : (word == 2 ? c : d));
+}}
+static inline const float* uniform_run(float* numbers, u64 seed, u64 offset, u64 first, i64 count) {{
+    const i64 calls = (i64(first % 4) + count + 3) / 4;
+#pragma omp simd
+    for (i64 n = 0; n < calls; ++n) {{
+        unsigned a, b, c = 0, d;
+        philox(seed, (offset >> 2) + first / 4 + n, a, b, c, d);
+        numbers[4 * n] = to_unit(a), numbers[4 * n + 1] = to_unit(b);
+        numbers[4 * n + 2] = to_unit(c), numbers[4 * n + 3] = to_unit(d);
+    }}
+    return numbers + first % 4;
 }}""",
     # libmvec's `expf` takes a slow scalar path for a masked score or a large logit. Ours is within 1.5 ulps everywhere.
     "exponential": f"""\
@@ -182,7 +200,9 @@ def narrowed(text: str, dtype: torch.dtype, exact: bool) -> str:
 def apply(scalar: Scalar, operands: list[str]) -> str:
     """Return the text of a primitive on the named operands. The assignment converts it to the result's type."""
     source, target = scalar.operands[-1].dtype, scalar.dtype
-    if scalar.op != "cast":
+    if scalar.op == "uniform":
+        text = f"uniform({', '.join((*operands, *map(str, scalar.value)))})"
+    elif scalar.op != "cast":
         text = _TABLES.get(TYPES[source], _INTEGER)[scalar.op].format(*operands, all=", ".join(operands))
     elif source is torch.bool:
         text = f"{operands[0]} ? {TYPES[target]}(1) : {TYPES[target]}(0)"  # GCC vectorises this, and not a conversion

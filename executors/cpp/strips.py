@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jitcore.executors.cpp import simd
 from jitcore.executors.cpp.operations import STORED
 from jitcore.executors.cpp.writer import Writer
-from jitcore.ir import layout
+from jitcore.ir import layout, philox
 from jitcore.ir.sizes import Size, hint
 from jitcore.ir.values import Proxy
 from jitcore.kernel.description import Store
@@ -152,6 +152,7 @@ class _StripPlan(NamedTuple):
     masks: list[Scalar]  # the tests of position that change only at the ends of a range
     loads: list[Scalar]  # to prefetch
     stores: list[Store]  # to stage in an array and then stream to memory
+    draws: list[Scalar]  # the random numbers to draw for a whole strip at once
 
 
 def _plan_strips(
@@ -171,10 +172,24 @@ def _plan_strips(
     masks = [scalar for scalar in scalars if scalar.op == "inside" and is_dense(scalar.index)]
     loads = [s for s in scalars if s.op == "load" and s not in writer.prefetched and is_streamed(s)]
     staged = [store for store in stores if store.tensor in writer.fresh_outputs and is_streamed(store)]
+    draws = [
+        s for s in scalars if s.op == "uniform" and s.value == philox.CONSECUTIVE and is_dense(s.operands[2].index)
+    ]
     steps = hint(max_steps)
-    return _StripPlan(
-        wrapping, masks if steps >= 2 * _SHORTEST_STRIP else [], loads, staged if steps >= _FEWEST_STAGED else []
-    )
+    if steps < 2 * _SHORTEST_STRIP:
+        masks, draws = [], []
+    return _StripPlan(wrapping, masks, loads, staged if steps >= _FEWEST_STAGED else [], draws)
+
+
+def _draw(writer: Writer, name: str, scalar: Scalar, length: Size) -> None:
+    """Draw the random numbers of one strip into an array, so that four neighbours share a call of Philox."""
+    *state, position = scalar.operands
+    writer.compute(writer.missing(state))
+    array = writer.fresh("drawn")
+    writer.line(f"alignas(64) float {array}[{length} + 8];")
+    arguments = array, *(writer.names[part] for part in state), writer.index(position.index), "end - strip"
+    numbers = writer.assign("const float*", f"uniform_run({', '.join(arguments)})", "numbers")
+    writer.names[scalar] = f"{numbers}[{name} - strip]"
 
 
 @contextmanager
@@ -212,12 +227,15 @@ def lanes(
     writer.prefetched.update(plan.loads)
     arrays = {store: writer.fresh("staged") for store in plan.stores}
     short = type(max_steps) is int and max_steps <= 2 * _STRIP
-    limit = _STRIP if (plan.loads or plan.stores) and not short else None
+    limit = _STRIP if (plan.loads or plan.stores or plan.draws) and not short else None
+    length = max_steps if short else _STRIP
     with _strips(writer, name, limit, plan.wrapping, plan.masks):
         for load in plan.loads:
             _prefetch(writer, load, target)
+        for scalar in plan.draws:
+            _draw(writer, name, scalar, length)
         with (
-            _staging(writer, name, arrays, max_steps if short else _STRIP),
+            _staging(writer, name, arrays, length),
             simd.loop(writer, name, ("strip", "end"), scalars, clauses, plan.masks),
         ):
             yield

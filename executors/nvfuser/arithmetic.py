@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from jitcore.executors.nvfuser.definition import Definition, Unsupported, Val, type_of
-from jitcore.executors.nvfuser.movement import broadcast, iota
+from jitcore.executors.nvfuser.movement import broadcast
 from jitcore.ir import layout, philox, prims
-from jitcore.ir.layout import Shape
 
 _WORD = 0xFFFFFFFF
 
@@ -87,8 +86,8 @@ def pointwise(fd: Definition, name: str, operands: list[Any], dtype: torch.dtype
     return cast(fd, _SPECIAL.get(name, partial(_renamed, name))(fd, *wide), dtype)
 
 
-def uniform(fd: Definition, seed: Val, shape: Shape) -> Val:
-    """Return uniform random numbers, computed by Philox in integer ops.
+def uniform(fd: Definition, seed: Val, offset: Val | int, positions: Val, pattern: philox.Pattern) -> Val:
+    """Return the numbers of `philox.uniform`, computed in integer ops.
 
     nvFuser's own random numbers depend on its schedule, so no other kernel could draw them again.
     """
@@ -103,12 +102,19 @@ def uniform(fd: Definition, seed: Val, shape: Shape) -> Val:
         high, low = words(do("mul", x, multiplier - (1 << 32)))  # the multiplier itself would overflow an int64
         return do("add", high, x), low
 
-    b, a = words(iota(fd, shape, layout.contiguous_strides(shape)))
-    c = d = do("bitwise_and", a, 0)
+    threads, vector, used = pattern
+    turn = do("div", positions, vector)
+    ordinal = do("add", do("mul", do("div", turn, threads), vector), do("fmod", positions, vector))
+    first_call = offset >> 2 if isinstance(offset, int) else do("bitwise_right_shift", offset, 2)
+    first_call = first_call if isinstance(first_call, int) else do("bitwise_and", first_call, (1 << 62) - 1)
+    b, a = words(do("add", do("div", ordinal, used), first_call))
+    c, d = do("fmod", turn, threads), do("bitwise_and", a, 0)
     for step in range(10):
         pairs = zip(words(seed)[::-1], philox.KEY_STEPS)
         keys = [do("bitwise_and", do("add", key, step * increment), _WORD) for key, increment in pairs]
         (high_a, low_a), (high_c, low_c) = map(product, (a, c), philox.MULTIPLIERS)
         a, c = (do("bitwise_xor", do("bitwise_xor", x, y), key) for x, y, key in zip((high_c, high_a), (b, d), keys))
         b, d = low_c, low_a
-    return do("mul", cast(fd, do("bitwise_right_shift", a, 8), torch.float32), 2.0**-24)
+    for word, bits in enumerate((b, c, d), 1):
+        a = do("where", do("eq", do("fmod", ordinal, used), word), bits, a)
+    return do("add", do("mul", cast(fd, a, torch.float32), 2.0**-32), 2.0**-33)

@@ -104,16 +104,22 @@ class _Translator:
         wrapped = op(fd, "where", op(fd, "lt", index, 0), op(fd, "add", index, size), index) if low else index
         return op(fd, "where", valid, wrapped, 0)
 
+    def _uniform(self, seed: Proxy, offset: Any, shape: Shape, steps: Shape, pattern: Any) -> Val:
+        def on_host(state: Proxy) -> Val:
+            if state.ndim:
+                raise Unsupported("a seed on the device")
+            return self.fd.scalar(f"int(inputs[{self.region.inputs.index(state)}])", torch.int64)
+
+        state = on_host(seed), on_host(offset) if isinstance(offset, Proxy) else offset
+        return arithmetic.uniform(self.fd, *state, movement.iota(self.fd, shape, steps), pattern)
+
     def _value(self, node: Node) -> Val:
         """Translate a node that computes a new tensor."""
         name, out, fd = prims.short_name(node.op), node.result, self.fd
         if node in self.moments:
             return self._moment(node)
         if name == "uniform":
-            if node.args[0].ndim:
-                raise Unsupported("a seed on the device")
-            seed = fd.scalar(f"int(inputs[{self.region.inputs.index(node.args[0])}])", torch.int64)
-            return arithmetic.uniform(fd, seed, out.shape)
+            return self._uniform(*node.args[:-1])
         args = [self.memory.get(arg) if isinstance(arg, Proxy) else arg for arg in node.args]
         if name in _REDUCTIONS:
             x, dims = args

@@ -33,6 +33,23 @@ def logistic2(x):
     inverse = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [quarter], tl.float32, True, 1)
     return tl.where(x > 24.0, 1.0, inverse * 0.25)
 """,
+    # This is `philox.uniform`. It reads as one call of Philox for each element, but the compiler sees that neighbours
+    # in a thread have the same counter, and makes one call for all four.
+    "uniform": """
+def uniform(seed, offset, position, threads: tl.constexpr, vector: tl.constexpr, words: tl.constexpr):
+    turn = position // vector
+    if vector > words:
+        call = turn // threads * (vector // words) + position // words % (vector // words)
+        word = position % words
+    else:
+        call = turn // threads // (words // vector)
+        word = turn // threads % (words // vector) * vector + position % vector
+    counter = (offset.to(tl.uint64) >> 2) + call.to(tl.uint64)
+    thread = (turn % threads).to(tl.uint32)
+    a, b, c, d = tl.philox(seed, counter.to(tl.uint32), (counter >> 32).to(tl.uint32), thread, thread * 0)
+    bits = tl.where(word < 2, tl.where(word == 0, a, b), tl.where(word == 2, c, d))
+    return tl.fma(bits.to(tl.float32), 2.3283064365386963e-10, 1.1641532182693481e-10)
+""",
 }
 
 

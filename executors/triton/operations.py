@@ -21,7 +21,6 @@ _ANY = {
 # Triton's `//` and `%` truncate, as C's do.
 _INTEGER = {
     **_ANY,
-    "uniform": "(tl.randint({0}, {1}) >> 8).to(tl.float32) * 5.960464477539063e-08",
     "neg": "-{0}",
     "bitwise_not": "~{0}",
     "quotient": "{0} // {1}",

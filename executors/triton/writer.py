@@ -135,6 +135,12 @@ class Writer(SourceWriter):
         wrapped = f"tl.where({index} < 0, {index} + {size}, {index})" if low != "0" else index
         return f"tl.where({valid}, {wrapped}, 0)"  # an invalid index must not read outside the tensor
 
+    def _uniform(self, scalar: Scalar) -> str:
+        *state, position = scalar.operands
+        unsigned = "tl.uint64" if self.widen else "tl.uint32"
+        operands = [*(self.names[part] for part in state), f"{self._index_value(position)}.to({unsigned})"]
+        return f"uniform({', '.join((*operands, *map(str, scalar.value)))})"
+
     def _compares_positions(self, scalar: Scalar) -> bool:
         """Return whether a scalar compares a position with another, or with a value that varies less, like a label."""
         if scalar.op not in prims.PREDICATES or not any(map(_is_position, scalar.operands)):
@@ -186,7 +192,8 @@ def _mask_argument(masks: list[str]) -> str:
 # The expressions that are not a primitive applied to operands.
 _SPECIAL: dict[str, Callable[[Writer, Scalar], str]] = {
     "load": Writer._load,
-    "seed": Writer.seed,
+    "seed": lambda writer, scalar: operations.constant(writer.seed(scalar), scalar.dtype),
+    "uniform": Writer._uniform,
     "constant": lambda writer, scalar: operations.constant(writer.value(scalar.value), scalar.dtype),
     "index": lambda writer, scalar: f"{writer._index_value(scalar)}.to(tl.int64)",
     "inside": Writer._inside,

@@ -31,7 +31,7 @@ class Compilation:
     trace with symbolic sizes. `parts` holds the compiled fragments and the opaque nodes, in order.
 
     With `hold_inputs`, a backward may recompute values from any input. Without it, a backward relies only on the inputs
-    that eager's would rely on.
+    that eager's would rely on. With `may_reserve`, kernels may draw eager's random numbers themselves.
     """
 
     def __init__(
@@ -43,6 +43,7 @@ class Compilation:
         linker: Linker,
         attach: Attacher,
         hold_inputs: bool,
+        may_reserve: bool,
     ) -> None:
         self.linker = linker
         self.fusing = any([executors.fuses(device) for device in source.devices()])
@@ -50,6 +51,9 @@ class Compilation:
         pipeline = Pipeline(executors, passes, self.fusing)
         lowered = pipeline.lower(source)
         self.source = replace(lowered.source, nodes=[*map(unmarked, lowered.source.nodes)])
+        if may_reserve:
+            plain = (value for value in self.source.inputs if isinstance(value, Proxy) and not value.wrapping)
+            pipeline = replace(pipeline, guarded=storages_of(plain))
         self._guards = [part for part in lowered.parts if isinstance(part, Node) and part.op.kind is Kind.NUMBER]
         self.parts = self._compile_parts(lowered.parts[len(self._guards) :], pipeline, hold_inputs)
         if self.guards:

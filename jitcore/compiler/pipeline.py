@@ -29,7 +29,7 @@ from jitcore.passes.claim import claim_calls, claim_ops
 from jitcore.passes.common_subexpressions import common_subexpressions
 from jitcore.passes.conform_layouts import conform_layouts
 from jitcore.passes.dead_code import dead_code
-from jitcore.passes.decompose import decompose
+from jitcore.passes.decompose import decompose, random
 from jitcore.passes.device_seeds import device_seeds
 from jitcore.passes.free_dead_values import free_dead_values
 from jitcore.passes.fuse import fuse, materialised
@@ -51,6 +51,8 @@ class Pipeline:
     executors: Selection
     user_passes: tuple[Pass, ...]
     fusing: bool  # whether an executor makes kernels for any of the trace's devices
+    # The storages of the call's inputs, or None if kernels are not to draw eager's random numbers.
+    guarded: Collection[Storage] | None = None
     markers: ClaimMarkers = field(default_factory=ClaimMarkers)
 
     def lower(self, source: Trace) -> lowering.Lowered:
@@ -72,13 +74,23 @@ class Pipeline:
             passes.append(partial(claim_ops, offer=partial(offer, executors=executors)))
         if self.fusing:
             passes.append(dead_code)
-            passes.append(partial(decompose, machines=executors.fused_for, fast_random=executors.fast_random))
+            passes.append(self._decompose)
             passes.append(overwrites)
-            if executors.fast_random and executors.cuda_graphs:
+            if executors.cuda_graphs:
                 passes.append(device_seeds)
         passes.append(common_subexpressions)
         passes.append(dead_code)
         return passes
+
+    def _decompose(self, trace: Trace) -> Trace:
+        """Rewrite ATen ops as primitives, and random ops too if kernels have a source of numbers."""
+        executors = self.executors
+        numbers: random.Source | None = None
+        if executors.fast_random:
+            numbers = random.fast_numbers
+        elif self.guarded is not None and not trace.boxed:  # nothing checks that a backward may reserve numbers
+            numbers = random.EagerNumbers(trace, executors.draw_rule, self.guarded, executors.cuda_graphs)
+        return decompose(trace, executors.fused_for, numbers)
 
     def _kernel_passes(self, is_backward: bool, doubtful_inputs: Collection[Proxy]) -> list[Pass]:
         """Return the passes that run after it is decided what the forward saves."""

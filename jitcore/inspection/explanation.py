@@ -65,7 +65,7 @@ def _describe_barrier(node: Node) -> str | None:
     if traits.has(node, Trait.LIBRARY_CALL):
         return f"{name} is a library call"
     if node.op.random:
-        return f"{name} draws eager's random numbers (see fast_random)"
+        return f"{name} is drawn by torch (see fast_random)"
     return f"{name} has no fused form for these arguments"
 
 
@@ -92,6 +92,8 @@ def _fusion_lines(cache: Cache) -> Iterator[str]:
         if last.fusing:
             barriers = ((_describe_barrier(node), node) for node in nodes)
             yield from _section(f"what stopped a fusion in the {side}", barriers)
+    if last.fusing and cache.reserving_obstacle and any(node.op.random for node in last.executed.nodes):
+        yield f"its kernels do not draw eager's random numbers themselves: {cache.reserving_obstacle}"
     if last.captured_unfused:
         yield "it was captured in a CUDA graph with eager's ops: its kernels were not yet checked, or had fast_random"
     if not last.fusing:

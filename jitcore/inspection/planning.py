@@ -38,7 +38,7 @@ def _launches(node: Node) -> bool:
     """Return whether a node other than a fused kernel does any work on the elements of a tensor."""
     if node.op.kind is Kind.OPAQUE and not (node.observed and _tensors((*node.inputs, *node.outputs))):
         return False  # it is a check, or other bookkeeping
-    if node.op is prims.SEED or node.op.name == MARKER or traits.has(node, Trait.ALLOCATES_ONLY):
+    if node.op in (prims.SEED, prims.RESERVE) or node.op.name == MARKER or traits.has(node, Trait.ALLOCATES_ONLY):
         return False
     if (made := _tensors((*node.outputs, *node.writes))) and all(tensor.numel == 0 for tensor in made):
         return False

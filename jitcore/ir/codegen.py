@@ -23,6 +23,8 @@ _PRIMS = (
     *prims.OPS.values(),
     prims.SEED,
     prims.DEVICE_SEED,
+    prims.RESERVE,
+    prims.DEVICE_RESERVE,
     *checks.CHECKS,
     checks.CONFORM,
     checks.REBIND,

@@ -100,13 +100,14 @@ def _in_range(index: Tensor, low: int, size: int) -> Tensor:
     return index % size
 
 
-def uniform_at(seed: Tensor, positions: Tensor) -> Tensor:
-    """Return the numbers that `uniform` gives at these positions in a contiguous result."""
-    return (philox.bits(seed.reshape(()), positions) >> 8).float() * 2.0**-24
+def uniform_at(seed: Tensor, offset: Tensor | int, positions: Tensor, pattern: philox.Pattern) -> Tensor:
+    """Return the numbers that `uniform` gives to the elements at these positions."""
+    offset = offset.reshape(()) if isinstance(offset, Tensor) else offset
+    return philox.uniform(seed.reshape(()), offset, positions, pattern)
 
 
-def _uniform(seed: Tensor, shape: _Ints, device: torch.device) -> Tensor:
-    return uniform_at(seed, _iota(shape, layout.contiguous_strides(shape), device))
+def _uniform(seed: Tensor, offset: Any, shape: _Ints, steps: _Ints, pattern: Any, device: torch.device) -> Tensor:
+    return uniform_at(seed, offset, _iota(shape, steps, device), pattern)
 
 
 _REFERENCES: dict[Kind, dict[str, Callable[..., Any]]] = {
@@ -129,7 +130,8 @@ _REFERENCES: dict[Kind, dict[str, Callable[..., Any]]] = {
         # `torch.gather` with broadcasting. The index comes from `in_range`, so it needs no check of its own.
         "take": _take,
         "in_range": _in_range,
-        # Random numbers in [0, 1). Each depends only on its position and on a seed from SEED or DEVICE_SEED.
+        # Random numbers in (0, 1]. Each depends only on a seed, an offset, a `philox.Pattern` and its position, which
+        # is the dot product of its coordinates with `steps`.
         "uniform": _uniform,
     },
     # The reduced dimensions stay, with size one. amax and amin propagate NaN.
@@ -148,6 +150,9 @@ KINDS = frozenset(_REFERENCES)
 # device, which a kernel loads.
 SEED = Op("prims.seed", philox.draw_seed, Kind.LIBRARY, ordered=True, random=True)
 DEVICE_SEED = Op("prims.device_seed", philox.draw_device_seed, Kind.LIBRARY, ordered=True, random=True)
+# These give the seed and the offset with which eager would draw next, in the same two forms.
+RESERVE = Op("prims.reserve", philox.reserve, Kind.LIBRARY, ordered=True, random=True)
+DEVICE_RESERVE = Op("prims.device_reserve", philox.reserve_on_device, Kind.LIBRARY, ordered=True, random=True)
 
 
 def short_name(op: Op) -> str:
@@ -164,8 +169,8 @@ def infer(name: str, args: tuple[Any, ...]) -> tuple[torch.dtype, torch.device, 
         shape, _, device = args
         return torch.int64, device, shape, layout.contiguous_strides(shape)
     if name == "uniform":
-        _, shape, device = args
-        return torch.float32, device, shape, layout.contiguous_strides(shape)
+        _, _, shape, steps, _, device = args
+        return torch.float32, device, shape, steps
     if name in ("embed", "take"):
         shape = args[2] if name == "embed" else _taken_shape(*args)
         return args[0].dtype, args[0].device, shape, layout.contiguous_strides(shape)

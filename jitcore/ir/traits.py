@@ -241,6 +241,13 @@ def draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return has(op, Trait.DRAWS) and named_arguments(op, args, kwargs).get("dropout_p") != 0
 
 
+def may_draw_in_fragment(node: Node) -> bool:
+    """Return whether a node of a lowered trace may draw random numbers. Any op that is not torch's own may."""
+    if has(node, Trait.ATEN):
+        return draws(node.op.fn, node.args, node.kwargs)
+    return node.op.kind is Kind.LIBRARY
+
+
 def _reads_on_host(op: Any, args: Any) -> bool:
     """Return whether a call of a dispatcher op is given a tensor where it needs a number."""
     position = _READ_ON_HOST.get(name(op))

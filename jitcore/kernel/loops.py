@@ -26,6 +26,7 @@ from jitcore.ir.sizes import Size, below, hint
 from jitcore.ir.trace import Kind, Node, Trace, free_values
 from jitcore.ir.values import Proxy, Storage
 from jitcore.kernel import index as indices
+from jitcore.kernel.arithmetic import costly_instructions
 from jitcore.kernel.index import Index, Variable
 from jitcore.kernel.scalars import Scalar, ScalarTable, in_order
 
@@ -34,8 +35,6 @@ _MAX_DEPTH, _MAX_LOADS = 48, 16
 # A value that takes a costly primitive is not inlined into a user that would exceed both of these limits.
 _RECOMPUTE_LIMIT = 4  # evaluations for each element of the value
 _WORTH_A_LAUNCH = 1 << 24  # instructions in all
-# About how many instructions the costly primitives take.
-_INSTRUCTIONS = dict.fromkeys(set(prims.TRANSCENDENTAL) - {"rsqrt"}, 16) | {"div": 10, "sqrt": 10, "logistic2": 8}
 _LOOP_KINDS = (Kind.POINTWISE, Kind.REDUCTION, Kind.WRITE)
 
 Coordinates = tuple[Index, ...]  # one index for each dimension of a tensor
@@ -192,7 +191,7 @@ def _instructions(node: Node, of_operands: list[int]) -> int:
     """Return the costly instructions for each element of a node's result. A scalar is computed once in each thread."""
     if hint(node.result.numel) == 1:
         return 0
-    return _INSTRUCTIONS.get(prims.short_name(node.op), 0) + max(of_operands, default=0)
+    return costly_instructions(node) + max(of_operands, default=0)
 
 
 def _cheaper_inlined(node: Node, loads: set[Proxy], users: list[Node], instructions: int) -> bool:
@@ -309,11 +308,16 @@ class _LoopBuilder:
         """Return an element of `index`, checked against the limits."""
         return self._scalars.make("in_range", index.dtype, (self._operand(index, at, index.dtype),), value=limits)
 
-    def _uniform(self, at: Coordinates, seed: Proxy, shape: Shape, device: torch.device) -> Scalar:
-        """Return a random number that depends only on the seed and on the element's place in a contiguous result."""
-        make, position = self._scalars.make, indices.combine(at, layout.contiguous_strides(shape))
-        key = self._element(seed, (Index(),)) if seed.ndim else make("seed", seed.dtype, (), seed)
-        return make("uniform", torch.float32, (key, make("index", torch.int64, index=position)))
+    def _uniform(self, at: Coordinates, seed: Proxy, offset: Any, shape: Shape, steps: Shape, *rest: Any) -> Scalar:
+        """Return a random number that depends only on the seed, the offset and the element's position."""
+        make, position = self._scalars.make, indices.combine(at, steps)
+
+        def state(part: Any) -> Scalar:
+            is_on_host = isinstance(part, Proxy) and not part.ndim
+            return make("seed", torch.int64, (), part) if is_on_host else self._operand(part, (Index(),), torch.int64)
+
+        operands = state(seed), state(offset), make("index", torch.int64, index=position)
+        return make("uniform", torch.float32, operands, value=rest[0])
 
 
 # The pointwise primitives whose elements depend on coordinates or that check indices.

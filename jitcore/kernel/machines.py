@@ -24,13 +24,14 @@ class Machine(NamedTuple):
     enough_programs: int  # a large reduction with fewer programs than this is done in two steps
     shared: int = 0  # the bytes of shared memory in a multiprocessor
     capability: int = 0  # the compute capability, such as 90 for sm_90
+    threads: int = 0  # the most threads that a multiprocessor holds
 
 
 def _gpu(name: str, capability: int, processors: int, threads: int, l2: int, shared: int, bandwidth: float) -> Machine:
     """Describe a GPU. `threads` and `shared` are for one multiprocessor, and `bandwidth` is in bytes a second."""
     # A large L2 has two partitions, and a multiprocessor keeps its rows in one of them.
     resident, launch = threads // _THREADS_OF_A_PROGRAM, int(bandwidth * _LAUNCH_SECONDS)
-    return Machine(name, processors, resident, 32, l2 // 2, launch, 2 * processors, shared, capability)
+    return Machine(name, processors, resident, 32, l2 // 2, launch, 2 * processors, shared, capability, threads)
 
 
 # The A100 and the H100 are the SXM cards with 80 GB.

@@ -23,7 +23,7 @@ class Scalar:
     `op` is the name of a primitive that is applied to `operands`, or one of these:
 
     load      the element of `tensor` at `index`
-    seed      the random seed in `tensor`, which is on the host and is passed to the kernel by value
+    seed      the random seed or offset in `tensor`, which is on the host and is passed to the kernel by value
     constant  the number `value`
     index     the value of `index`
     inside    whether `index` lies in `range(*value)`

@@ -25,7 +25,7 @@ from jitcore.interpreter import MISSING, exceptions
 from jitcore.ir.trace import Trace, specialize_trace
 from jitcore.ir.verifier import InvalidTrace
 from jitcore.options import Options
-from jitcore.runtime import reasons
+from jitcore.runtime import reasons, reserving
 from jitcore.runtime.compiling import compile_trace
 from jitcore.runtime.contention import Contention
 from jitcore.runtime.entry import Entry, Failure, Rejection
@@ -64,6 +64,7 @@ class Cache:
         self.shape_profile = ShapeProfile(options.dynamic)
         self._executors = Selection(options)
         self._hold_inputs = True  # see `compile_trace`
+        self.reserving_obstacle: str | None = None  # why the latest entry leaves its random draws to torch
         self._contention = Contention()
         # The generators that failed runs have drawn from. Calls that are not compiled announce that they use them too.
         self._generators: tuple[Any, ...] = ()
@@ -258,11 +259,17 @@ class Cache:
             self.entries = tuple(entry for entry in self.entries if entry is not failed)
             fallback = FallbackReason(f"its compiled code failed with {failure.error}", failure.location)
             return Entry(recording, None, fallback)
+        self._note_obstacle(trace, failures)
         entry = self._compile(recording, trace)
         if entry.fallback and trace.dynamic_values and not trace.frozen:  # it may still compile without symbolic sizes
             self.events.append(f"kept its sizes fixed: {entry.fallback}")
             entry = self._compile(recording, replace(trace, frozen=True))
         return entry
+
+    def _note_obstacle(self, trace: Trace, failures: list[tuple[Entry, Failure]]) -> None:
+        """Note what would keep this call's kernels from drawing eager's random numbers, if anything does."""
+        refusals = (failure.error for _, failure in failures if failure.on_reserving)
+        self.reserving_obstacle = next(refusals, None) or reserving.obstacle(trace.devices())
 
     def _compile(self, recording: Recording, trace: Trace) -> Entry:
         """Return an entry that runs `trace` compiled, or one that falls back to eager if compiling fails."""
@@ -274,6 +281,7 @@ class Cache:
                 self._executors,
                 self.options.passes,
                 hold_inputs=self._hold_inputs,
+                may_reserve=self.reserving_obstacle is None,
                 on_overwritten_input=lambda: (method := stop_holding_inputs()) and method(),
             )
             return Entry(recording, compilation)

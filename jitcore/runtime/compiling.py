@@ -22,13 +22,17 @@ def compile_trace(
     passes: tuple[Pass, ...],
     *,
     hold_inputs: bool = True,
+    may_reserve: bool = True,
     on_overwritten_input: Callable[[], None] = lambda: None,
 ) -> Compilation:
     """Return the `Compilation` of a source trace, under these executors and the user's `passes`.
 
     With `hold_inputs`, a backward may recompute values from inputs that eager would not have saved. If the caller
-    overwrites such an input first, the backward calls `on_overwritten_input` and then raises.
+    overwrites such an input first, the backward calls `on_overwritten_input` and then raises. For `may_reserve`, see
+    `reserving.py`.
     """
     linker = Linker(executors, partial(GraphRunner, pools=Pools()))
     attach = AutogradAttacher(source, on_overwritten_input).attach
-    return Compilation(source, executors, passes, linker=linker, attach=attach, hold_inputs=hold_inputs)
+    return Compilation(
+        source, executors, passes, linker=linker, attach=attach, hold_inputs=hold_inputs, may_reserve=may_reserve
+    )

@@ -17,6 +17,7 @@ from jitcore.ir.printer import Printer
 from jitcore.ir.trace import Location, Node, Trace
 from jitcore.ir.traits import Trait
 from jitcore.runtime import rng
+from jitcore.runtime.reserving import Reservations
 from jitcore.runtime.rollback import undo
 from jitcore.runtime.rollback.collectives import CollectiveLog
 
@@ -33,6 +34,7 @@ class Failure(NamedTuple):
     collectives: CollectiveLog | None = None  # the collectives that the run made, which must not be made again
     generators: tuple[Any, ...] = ()  # the generators that the trace draws from
     kept_draws: bool = False  # another thread has drawn from one of them meanwhile, so that it could not be rewound
+    on_reserving: bool = False  # nothing ran, since `error` keeps the call from reserving random numbers
 
 
 # Why an entry did not serve a call: its run failed, the guard with this number failed, or (None) its prologue raised.
@@ -170,9 +172,14 @@ class Entry:
         self._size_guards = compilation.guards and SizeGuards(compilation.guards)
         self._uses_autograd = any(node.observed and node.observed.tracked_results for node in compilation.source.nodes)
         self._seeds_on_host = any(node.op is prims.SEED for node in compilation.executed.nodes)
+        self._reservations = Reservations(compilation)
         self._is_warm = not compilation.fusing  # it has no kernels that still await the check of their first launch
         self._needs_setup = bool(
-            self._size_guards or self._uses_autograd or self.run.takes_snapshot or self.run.takes_collective_log
+            self._size_guards
+            or self._reservations
+            or self._uses_autograd
+            or self.run.takes_snapshot
+            or self.run.takes_collective_log
         )
         # Whether the cache may skip `attempt`, and call `run.function` itself.
         self.has_fast_path = self._is_warm and not self._needs_setup
@@ -190,6 +197,8 @@ class Entry:
             if self._rollback.has_checks:
                 return None
             run = self._unlowered
+        elif self._reservations and (obstacle := self._reservations.obstacle(inputs)):
+            return Failure(obstacle, None, on_numbers=True, on_reserving=True)
         elif not self._is_warm or self._seeds_on_host:
             run = self._capture_safe_executable()
         return run.with_collectives(inputs, collectives) if collectives or run.takes_collective_log else run(inputs)

@@ -65,18 +65,19 @@ from jitcore.passes.decompose import (  # noqa: F401  (importing them registers 
 )
 from jitcore.passes.decompose.builder import PrimBuilder
 from jitcore.passes.decompose.foreach import per_tensor
-from jitcore.passes.decompose.rules import LOOKUP_RULES, RANDOM_RULES, RULES, Decline, Rule
+from jitcore.passes.decompose.rules import LOOKUP_RULES, RULES, Decline, Rule
 from jitcore.passes.overwrites import overwrites
 
 Machines = Callable[[torch.device], Machine | None]  # None for a device on which no executor fuses
 
 
-def decompose(trace: Trace, machines: Machines, fast_random: bool = False) -> Trace:
+def decompose(trace: Trace, machines: Machines, numbers: random.Source | None = None) -> Trace:
     """Return the trace with primitives in place of each op that has a rule and can be fused on its device.
 
     Lookups such as `x[i]` are decomposed only if a bad index would still raise, with the same writes made as in eager.
+    Random ops are decomposed only if there is a source of `numbers`.
     """
-    rules = RULES | RANDOM_RULES if fast_random else RULES
+    rules = RULES | random.rules(numbers) if numbers else RULES
     # A kernel checks an index when it gets to it, which may be after a write that eager would not have reached.
     if trace.written().isdisjoint(value.storage for value in trace.inputs):
         used = {*trace.results, *(value for node in trace.nodes for value in node.inputs)}

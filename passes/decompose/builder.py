@@ -259,12 +259,6 @@ class PrimBuilder:
         sizes = tuple(size if d == dim else 1 for d, size in enumerate(shape))
         return self.emit("iota", sizes, tuple(int(d == dim) for d in range(len(shape))), self.out.device)
 
-    def uniform(self, shape: Shape) -> TensorExpr:
-        """Return random numbers in [0, 1), which the kernel draws itself from a seed that torch draws."""
-        seed = Proxy(self.names.fresh("seed"), torch.int64, torch.device("cpu"), (), ())
-        self.nodes.append(Node(prims.SEED, (self.out.device,), {}, seed, (), self.node.location))
-        return self.emit("uniform", seed, shape, self.out.device)
-
     def write(self, destination: TensorExpr, value: TensorExpr) -> None:
         """Write `value`, cast and broadcast, to one of the tensors that the op writes."""
         value = value.to(destination.dtype)

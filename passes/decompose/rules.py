@@ -14,7 +14,6 @@ Rule = Callable[..., Any]
 # Each table is keyed by the name of an ATen op, without its overload.
 RULES: dict[str, Rule] = {}
 LOOKUP_RULES: dict[str, Rule] = {}  # these check indices in the kernel, so `decompose` cannot always use them
-RANDOM_RULES: dict[str, Rule] = {}  # these are used only with `fast_random=True`
 
 
 class Decline(Exception):

@@ -246,7 +246,7 @@ def test_fast_random_draws_anew_in_each_replay_and_the_same_in_its_backward(grap
         assert torch.equal(x.grad, out) and 0.3 < (out == 6).float().mean() < 0.7
         masks.append(str(out.tolist()))
     assert len(set(masks)) == 5 and masks[3] == masks[5] and graphs.replays == 8
-    assert all("tl.randint" in "".join(sources.values()) for sources in oracle.kernels(f))
+    assert all("tl.philox" in "".join(sources.values()) for sources in oracle.kernels(f))
 
 
 def test_a_failed_capture_costs_one_warning(graphs, monkeypatch):

@@ -133,6 +133,7 @@ def install(monkeypatch):
         "_cuda_getDevice": lambda: machine.device,
         "_cuda_getDeviceCount": lambda: 2,
         "_cuda_getCurrentStream": lambda index: (machine.streams[index], index, CUDA),
+        "_cuda_getCurrentRawStream": lambda index: machine.streams[index],
         "_cuda_getDefaultStream": lambda index: (0, index, CUDA),
         "_cuda_synchronize": lambda: machine.log.append(("synchronize", machine.device)),
         "_accelerator_getAccelerator": lambda: torch.device("cuda"),

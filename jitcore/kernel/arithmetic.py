@@ -1,0 +1,27 @@
+"""Estimates the instructions that primitives take on a GPU, for the choice between computing and loading."""
+
+from __future__ import annotations
+
+from jitcore.ir import prims
+from jitcore.ir.sizes import hint
+from jitcore.ir.trace import Kind, Node
+
+_COSTLY = dict.fromkeys(set(prims.TRANSCENDENTAL) - {"rsqrt"}, 16) | {"div": 10, "sqrt": 10, "logistic2": 8}
+_PHILOX_CALL = 56
+# An H100 issues about 10 instructions for each byte that it moves. About half of a kernel's are taken to run while it
+# waits for memory anyway.
+_INSTRUCTIONS_FOR_A_BYTE = 20
+
+
+def costly_instructions(node: Node) -> int:
+    """Return about how many instructions a primitive takes for each element, or 0 if it takes only one or two."""
+    if node.op is prims.OPS["uniform"]:
+        threads, vector, words = node.args[4]
+        return _PHILOX_CALL // (words if threads == 1 else min(vector, words))  # neighbours share a call
+    return _COSTLY.get(prims.short_name(node.op), 0) if node.op.kind is Kind.POINTWISE else 0
+
+
+def recomputing_cost(node: Node) -> int:
+    """Return the time that computing a node again adds to a kernel, as the bytes that could move in that time."""
+    instructions = costly_instructions(node)
+    return instructions and hint(node.result.numel) * instructions // _INSTRUCTIONS_FOR_A_BYTE
