@@ -50,6 +50,9 @@ class Selection:
         """Return whether any executor besides torch takes regions on this device."""
         return len(self.chain(device)) > 1
 
+    def prefers_triton(self, device: torch.device) -> bool:
+        return self.chain(device)[0] is EXECUTORS["triton"]
+
     def machine(self, device: torch.device) -> Machine:
         """Return the description of the machine that kernels on this device are made for."""
         return self.chain(device)[0].machine or self.planned_for or machines.of_device(device)
@@ -60,7 +63,7 @@ class Selection:
 
     def draw_rule(self, draw: eager_draws.Draw, machine: Machine, device: torch.device) -> eager_draws.Rule | None:
         """Return the rule by which kernels draw eager's numbers on a device, or None if torch is to draw them."""
-        if self.chain(device)[0] is not EXECUTORS["triton"]:  # only its kernels share a call of Philox among elements
+        if not self.prefers_triton(device):  # only its kernels share a call of Philox among elements
             return None
         if self.planning and device.type != "cpu":  # a plan is for a GPU that follows the rules
             return next(eager_draws.candidates(draw, machine))

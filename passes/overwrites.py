@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from jitcore.ir import layout, prims
-from jitcore.ir.trace import Kind, Renaming, Trace, is_view
+from jitcore.ir.trace import Renaming, Trace, is_view
 from jitcore.ir.values import Proxy, Storage
 
 
@@ -23,7 +23,7 @@ def overwrites(trace: Trace) -> Trace:
     renaming, nodes = Renaming(), []
     for index, original in enumerate(trace.nodes):
         node = renaming.node(original)
-        if node.op.kind is Kind.WRITE and (target := original.args[0]) in owners:
+        if node.op is prims.OPS["copy_"] and (target := original.args[0]) in owners:
             shared = any(last_use.get(alias, -1) > index for alias in aliases[target.storage] if alias is not target)
             if not shared:
                 new = replace(target, name=trace.names.fresh(target.name), storage=Storage())

@@ -24,7 +24,7 @@ _SPREADS = 4  # an element may be off by this many times as much as a nudge move
 # How far the result of each inexact primitive is nudged, in units in the last place. Arithmetic is correctly rounded,
 # but may round the other way once its operands have moved.
 _PRIMITIVE_ULPS = {
-    **dict.fromkeys((*prims.TRANSCENDENTAL, "logistic2", "sum"), 16),
+    **dict.fromkeys((*prims.TRANSCENDENTAL, "logistic2", "sum", "cumsum"), 16),
     **dict.fromkeys(("add", "sub", "mul", "fma", "div", "sqrt"), 1),
 }
 _INPUT_ULPS = 16  # how far the inputs of a claimed op are nudged
@@ -143,8 +143,8 @@ def nudge_primitives(trial: int) -> Adjust:
         if not result.is_floating_point() or name not in _PRIMITIVE_ULPS:
             return result
         # Adding in another order gives an error in proportion to the terms, and not to their sum.
-        if name == "sum":
-            scale = args[0].abs().sum(args[1], keepdim=True)
+        if name in ("sum", "cumsum"):
+            scale = node.op.fn(args[0].abs(), args[1])
         elif name in ("add", "sub"):
             scale = abs(args[0]) + abs(args[1])
         elif name == "fma":

@@ -19,8 +19,9 @@ from jitcore.executors.common.comparison import KernelBounds, Mismatch, compare,
 from jitcore.executors.common.tiles import Tiles, Untileable
 from jitcore.executors.protocol import Program
 from jitcore.executors.torch_eager import Adjust, concrete, evaluate
-from jitcore.ir import layout
+from jitcore.ir import layout, prims
 from jitcore.ir.checks import memory_of
+from jitcore.ir.sizes import hints
 from jitcore.ir.trace import Node, Trace
 from jitcore.ir.values import Proxy, Storage
 from jitcore.kernel.description import Kernel
@@ -69,14 +70,31 @@ def _results(run: Callable[..., Any], region: Trace, inputs: Sequence[Any]) -> l
     return [*run(*copies), *(copies[position] for position in written_positions(region))]
 
 
+def _contested(region: Trace, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Return, for each result, which elements a `put_` writes more than once. No value there is the right one."""
+
+    def marked_with(mark: int) -> list[Tensor]:
+        def put(destination: Tensor, source: Tensor, index: Tensor, dim: int) -> None:
+            index = index.expand(hints(prims.taken_shape(destination, index, dim)))
+            counts = torch.zeros_like(destination, dtype=torch.int32)
+            destination.masked_fill_(counts.scatter_add_(dim, index, counts.new_ones(()).expand_as(index)) > 1, mark)
+
+        nodes = [replace(n, op=replace(n.op, fn=put)) if n.op is prims.OPS["put_"] else n for n in region.nodes]
+        return _results(lambda *args: evaluate(replace(region, nodes=nodes), args), region, inputs)
+
+    return [(first == 0) & (second == 1) for first, second in zip(marked_with(0), marked_with(1))]
+
+
 def _compare_whole(got: Sequence[Tensor], region: Trace, inputs: Sequence[Tensor]) -> None:
     """Compare a launch's results with torch's, which are computed on whole tensors."""
 
     def reference(adjust: Adjust | None) -> list[Tensor]:
         return _results(lambda *args: evaluate(region, args, adjust), region, inputs)
 
-    trials = (reference(nudge_primitives(trial)) for trial in range(_BOUNDS.TRIALS))
-    compare(got, reference(None), trials, _BOUNDS)
+    want = reference(None)
+    if any(node.op is prims.OPS["put_"] for node in region.nodes):
+        got = [*map(torch.where, _contested(region, inputs), want, got)]
+    compare(got, want, (reference(nudge_primitives(trial)) for trial in range(_BOUNDS.TRIALS)), _BOUNDS)
 
 
 def _compare_in_tiles(pairs: Sequence[tuple[Proxy, Tensor]], region: Trace, inputs: Sequence[Tensor]) -> None:

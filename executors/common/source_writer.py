@@ -13,6 +13,7 @@ from jitcore.kernel.scalars import Scalar, in_order
 
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^",
+    "bitwise_left_shift": "<<", "bitwise_right_shift": ">>",
     "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
 }  # fmt: skip
 # Format strings for the primitives that both languages write as the same infix operator.

@@ -43,7 +43,7 @@ def classify_stores(subkernel: SubKernel) -> Stores:
     for store in subkernel.stores:
         if store.per_group:
             stores.per_group.append(store)
-        elif subkernel.r in store.index.variables():
+        elif subkernel.r in subkernel.store_variables(store):
             stores.per_element.append(store)
         else:
             stores.per_row.append(store)

@@ -82,6 +82,8 @@ class Tiles:
         self.writes: dict[Storage, list[Node]] = defaultdict(list)
         self.writes_before: dict[tuple[Node, Proxy], int] = {}
         for node in region.nodes:
+            if prims.short_name(node.op) in ("cumsum", "put_"):
+                raise Untileable("one of its elements may depend on any other")
             self.writes_before.update({(node, value): len(self.writes[value.storage]) for value in node.inputs})
             if node.op.kind is Kind.WRITE:
                 self.writes[node.args[0].storage].append(node)

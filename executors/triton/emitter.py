@@ -56,11 +56,11 @@ class KernelEmitter:
     def _emit_subkernel(self, number: int, blocks: Blocks, extents: tuple[int, int]) -> None:
         """Write a subkernel for the next range of the grid."""
         subkernel, size, alone = self._kernel.subkernels[number], self._printer.size, len(self._kernel.subkernels) == 1
-        writer = Writer(subkernel, self._printer, self._lines, "" if alone else f"_{number}", self._wide)
+        writer = Writer(subkernel, blocks, self._printer, self._lines, "" if alone else f"_{number}", self._wide)
         first = size(self.programs)
         self.programs += programs(subkernel, blocks)
         program = (f"(tl.program_id(0) - {first})" if number else "tl.program_id(0)") + writer.widen
-        emitter = SubKernelEmitter(writer, blocks, extents, self._kernel.reuse, program)
+        emitter = SubKernelEmitter(writer, extents, self._kernel.reuse, program)
         if alone:
             emitter.emit()
         else:

@@ -8,7 +8,6 @@ import torch
 
 from jitcore.executors.common.subkernels import COMBINING_OPS
 from jitcore.executors.triton import operations
-from jitcore.executors.triton.schedule import Blocks
 from jitcore.executors.triton.writer import Writer
 from jitcore.kernel import index
 from jitcore.kernel.description import SubKernel
@@ -22,9 +21,9 @@ class Reduction:
     `step` the code inside it, and `finish` the code after it.
     """
 
-    def __init__(self, writer: Writer, blocks: Blocks, scalar: Scalar, operand: Scalar) -> None:
-        self.writer, self.blocks, self.scalar, self.operand = writer, blocks, scalar, operand
-        self.shape, self.total = f"[{blocks.x}, {blocks.r}]", ""
+    def __init__(self, writer: Writer, scalar: Scalar, operand: Scalar) -> None:
+        self.writer, self.blocks, self.scalar, self.operand = writer, writer.blocks, scalar, operand
+        self.shape, self.total = str(list(self.blocks)), ""
 
     def apply(self, op: str, *operands: str) -> str:
         """Return the text of a primitive on values of the reduction's type."""
@@ -138,7 +137,8 @@ def one_hot_test(subkernel: SubKernel, scalar: Scalar) -> Scalar | None:
 
     constant = {s for s in subkernel.scalars if subkernel.r not in depends[s]}
     test = next(filter(is_test, in_order(scalar.operands, constant)), None)
-    return test if test and not any(s.index.terms for s in in_order(scalar.operands, {test, *constant})) else None
+    others = in_order(scalar.operands, {test, *constant}) if test else []
+    return None if any(s.index.terms or s.op == "cumsum" for s in others) else test
 
 
 def one_hot_sum(writer: Writer, scalar: Scalar, test: Scalar) -> str:

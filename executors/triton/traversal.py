@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from jitcore.executors.common.subkernels import classify_stores, group_sums, reduction_rounds
 from jitcore.executors.triton import operations
 from jitcore.executors.triton.reductions import Reduction, Welford, one_hot_sum, one_hot_test, one_pass
-from jitcore.executors.triton.schedule import Blocks, blocks_in
+from jitcore.executors.triton.schedule import blocks_in
 from jitcore.executors.triton.writer import VECTOR, Writer
 from jitcore.ir.sizes import Size, divides
 from jitcore.ir.values import Proxy
@@ -26,12 +26,10 @@ class SubKernelEmitter:
     `program` is the text of the program's number in the subkernel's part of the grid.
     """
 
-    def __init__(
-        self, writer: Writer, blocks: Blocks, extents: tuple[int, int], reuse: dict[Proxy, Proxy], program: str
-    ) -> None:
+    def __init__(self, writer: Writer, extents: tuple[int, int], reuse: dict[Proxy, Proxy], program: str) -> None:
         self.reuse, self._program, (self._row_count, self._row_length) = reuse, program, extents
-        self.writer, self.subkernel, self.blocks = writer, writer.subkernel, blocks
-        self.looped = self.subkernel.reduces and blocks.r < self._row_length  # a row takes several blocks
+        self.writer, self.subkernel, self.blocks = writer, writer.subkernel, writer.blocks
+        self.looped = self.subkernel.reduces and self.blocks.r < self._row_length  # a row takes several blocks
         self.bytes_loaded = 0  # by the loops over `r`, with each loop counted separately
         self.stores, self.group_sums = classify_stores(self.subkernel), group_sums(self.subkernel)
         self._loops = 0
@@ -68,10 +66,12 @@ class SubKernelEmitter:
         """Return whether rows are long and start between vectors, so that their ends are worth a block of their own.
 
         Triton loads a vector only if it is aligned and its mask is the same in all lanes. Welford's update cannot take
-        such a block, since it counts on each lane having had every block before.
+        such a block, since it counts on each lane having had every block before, and neither can a `cumsum`.
         """
         subkernel, (rows, width) = self.subkernel, self.blocks
         if subkernel.group or rows != 1 or self._row_length <= _BLOCKS_WORTH_PEELING * width:
+            return False
+        if any(scalar.op == "cumsum" for scalar in subkernel.scalars):
             return False
         reductions = (one_pass(subkernel, scalar)[0] for scalar in subkernel.scalars if scalar.op == "sum")
         is_ragged = not divides(VECTOR, subkernel.r.size)
@@ -107,6 +107,8 @@ class SubKernelEmitter:
         writer.compute(s for s in writer.missing(roots) if not self.looped or subkernel.r not in subkernel.depends[s])
         needed = writer.missing(roots)
         self.bytes_loaded += distinct_bytes(subkernel.traffic(s for s in needed if s.op == "load"))
+        for scan in (scalar for scalar in needed if scalar.op == "cumsum" and self.looped):
+            writer.carried[scan] = writer.assign(operations.constant(0, scan.dtype, f"[{self.blocks.x}, 1]"), "carried")
         for start in self._row_blocks() if self.looped else [""]:
             writer.compute(needed)
             yield start
@@ -114,7 +116,7 @@ class SubKernelEmitter:
     def _reduction(self, scalar: Scalar) -> Reduction:
         """Return the writer for one of the subkernel's reductions."""
         kind, operand = one_pass(self.subkernel, scalar) if self.looped else (Reduction, scalar.operands[0])
-        return kind(self.writer, self.blocks, scalar, operand)
+        return kind(self.writer, scalar, operand)
 
     def _reduce(self, reductions: list[Reduction], stores: list[Store]) -> None:
         """Write one round of reductions, which share a pass over the row with each other and with `stores`."""

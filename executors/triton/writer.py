@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from jitcore.executors.common.index_printer import Parameters
 from jitcore.executors.common.source_writer import SourceWriter
 from jitcore.executors.triton import operations
+from jitcore.executors.triton.schedule import Blocks
 from jitcore.ir import prims
 from jitcore.ir.sizes import below, divides
 from jitcore.ir.values import Proxy
@@ -29,7 +30,7 @@ def _guarding_conditions(subkernel: SubKernel) -> dict[Scalar, frozenset[Conditi
     """
     found: dict[Scalar, frozenset[Condition]] = {store.value: frozenset() for store in subkernel.stores}
     for scalar in reversed(subkernel.scalars):
-        inherited = frozenset() if scalar.op in (*REDUCTIONS, "across", "in_range") else found[scalar]
+        inherited = frozenset() if scalar.op in (*REDUCTIONS, "across", "cumsum", "in_range") else found[scalar]
         selects = scalar.op == "where" and scalar.operands[0].op == "inside" and not scalar.operands[0].operands
         for position, operand in enumerate(scalar.operands):
             own = inherited | {(scalar.operands[0], position == 1)} if selects and position else inherited
@@ -40,9 +41,12 @@ def _guarding_conditions(subkernel: SubKernel) -> dict[Scalar, frozenset[Conditi
 class Writer(SourceWriter):
     """Writes the statements of one subkernel in Triton. With `wide`, indices have 64 bits."""
 
-    def __init__(self, subkernel: SubKernel, parameters: Parameters, lines: list[str], suffix: str, wide: bool) -> None:
+    def __init__(
+        self, subkernel: SubKernel, blocks: Blocks, parameters: Parameters, lines: list[str], suffix: str, wide: bool
+    ) -> None:
         super().__init__(subkernel, parameters, lines, suffix)
-        self.widen = ".to(tl.int64)" if wide else ""
+        self.blocks, self.widen = blocks, ".to(tl.int64)" if wide else ""
+        self.carried: dict[Scalar, str] = {}  # for each `cumsum` in a loop, the total of the blocks before this one
         self.ragged: set[Variable] = set()  # the variables whose blocks can run past the end, and so have a mask
         self._starts_at_vector = False
         self._conditions = _guarding_conditions(subkernel)
@@ -164,6 +168,15 @@ class Writer(SourceWriter):
             return self.assign(operations.rounded(name, scalar.dtype))
         return name
 
+    def _cumsum(self, scalar: Scalar) -> str:
+        """Return the text of the running totals of a block, and add the block to the total that is carried along."""
+        block = self.assign(f"tl.broadcast_to({self.names[scalar.operands[0]]}, {list(self.blocks)})")
+        if (carried := self.carried.get(scalar)) is None:
+            return f"tl.cumsum({block}, 1) + {operations.constant(0, scalar.dtype)}"  # a sum is never -0
+        totals = self.assign(f"tl.cumsum({block}, 1) + {carried}")
+        self.line(f"{carried} = {carried} + tl.sum({block}, 1)[:, None]")
+        return totals
+
     def compute(self, scalars: Iterable[Scalar]) -> None:
         """Assign each expression to a variable. Its operands must be in scope, or come before it."""
         for scalar in scalars:
@@ -171,12 +184,14 @@ class Writer(SourceWriter):
             self.names[scalar] = self.assign(special(self, scalar)) if special else self._primitive(scalar)
 
     def store(self, store: Store, value: str) -> None:
-        subkernel, variables = self.subkernel, store.index.variables()
+        subkernel, variables = self.subkernel, self.subkernel.store_variables(store)
         address = self._address(store.tensor, store.index)
         if subkernel.x.size == 1:  # `x` is always 0, but it gives the address the shape of the value
             address, variables = f"{address} + {self.variable(subkernel.x)}", variables | {subkernel.x}
         if store.tensor.dtype in prims.HALVES:
             value = f"{value}.to({operations.TYPES[store.tensor.dtype]})"
+        if store.index.is_indirect:  # the index may be the same for several values
+            address = f"tl.broadcast({address}, {value})[0]"
         self.line(f"tl.store({address}, {value}{_mask_argument(self.mask(variables))})")
 
 
@@ -196,6 +211,8 @@ _SPECIAL: dict[str, Callable[[Writer, Scalar], str]] = {
     "uniform": Writer._uniform,
     "constant": lambda writer, scalar: operations.constant(writer.value(scalar.value), scalar.dtype),
     "index": lambda writer, scalar: f"{writer._index_value(scalar)}.to(tl.int64)",
+    "put": lambda writer, scalar: writer.names[scalar.operands[0]],
     "inside": Writer._inside,
     "in_range": Writer._in_range,
+    "cumsum": Writer._cumsum,
 }

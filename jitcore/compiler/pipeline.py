@@ -90,7 +90,7 @@ class Pipeline:
             numbers = random.fast_numbers
         elif self.guarded is not None and not trace.boxed:  # nothing checks that a backward may reserve numbers
             numbers = random.EagerNumbers(trace, executors.draw_rule, self.guarded, executors.cuda_graphs)
-        return decompose(trace, executors.fused_for, numbers)
+        return decompose(trace, executors.fused_for, executors.prefers_triton, numbers)
 
     def _kernel_passes(self, is_backward: bool, doubtful_inputs: Collection[Proxy]) -> list[Pass]:
         """Return the passes that run after it is decided what the forward saves."""

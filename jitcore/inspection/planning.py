@@ -34,10 +34,17 @@ def _tensors(values: Iterable[Any]) -> list[Proxy]:
     return [value for value in values if isinstance(value, Proxy)]
 
 
+def _reads_one_element(node: Node) -> bool:
+    """Return whether a node only fetches a number, as `if t:` and `t.item()` do. That waits, but launches nothing."""
+    return [tensor.numel for tensor in _tensors(node.inputs)] == [1]
+
+
 def _launches(node: Node) -> bool:
     """Return whether a node other than a fused kernel does any work on the elements of a tensor."""
     if node.op.kind is Kind.OPAQUE and not (node.observed and _tensors((*node.inputs, *node.outputs))):
         return False  # it is a check, or other bookkeeping
+    if node.op.kind is Kind.OPAQUE and not _tensors((*node.outputs, *node.writes)) and _reads_one_element(node):
+        return False
     if node.op in (prims.SEED, prims.RESERVE) or node.op.name == MARKER or traits.has(node, Trait.ALLOCATES_ONLY):
         return False
     if (made := _tensors((*node.outputs, *node.writes))) and all(tensor.numel == 0 for tensor in made):

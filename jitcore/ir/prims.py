@@ -39,6 +39,7 @@ PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "signbit")
 _EXACT = (
     "add", "sub", "mul", "div", "neg", "abs", "sqrt", "floor", "ceil", "trunc", "round", "fmod", "copysign",
     "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not",
+    "bitwise_left_shift", "bitwise_right_shift",  # by less than the width of the type
 )  # fmt: skip
 
 
@@ -79,14 +80,19 @@ def _embed(x: Tensor, rest: Any, shape: _Ints, starts: _Ints) -> Tensor:
     return result
 
 
-def _taken_shape(x: Tensor | Proxy, index: Tensor | Proxy, dim: int) -> Shape:
-    """Return the shape of the result of `take`."""
+def taken_shape(x: Tensor | Proxy, index: Tensor | Proxy, dim: int) -> Shape:
+    """Return the shape of the result of `take`, which is also that of the values that `put_` writes."""
     return layout.broadcast_shape((*x.shape[:dim], 1, *x.shape[dim + 1 :]), tuple(index.shape))
 
 
 def _take(x: Tensor, index: Tensor, dim: int) -> Tensor:
-    shape = hints(_taken_shape(x, index, dim))
+    shape = hints(taken_shape(x, index, dim))
     return _methods.gather(x.expand((*shape[:dim], -1, *shape[dim + 1 :])), dim, index.expand(shape))
+
+
+def _put(destination: Tensor, source: Tensor, index: Tensor, dim: int) -> Tensor:
+    shape = hints(taken_shape(destination, index, dim))
+    return _methods.scatter_(destination, dim, index.expand(shape), source.expand(shape))
 
 
 def _in_range(index: Tensor, low: int, size: int) -> Tensor:
@@ -134,18 +140,25 @@ _REFERENCES: dict[Kind, dict[str, Callable[..., Any]]] = {
         # is the dot product of its coordinates with `steps`.
         "uniform": _uniform,
     },
-    # The reduced dimensions stay, with size one. amax and amin propagate NaN.
+    # The reduced dimensions stay, with size one. amax and amin propagate NaN. `cumsum` takes one
+    # dimension, and keeps every running total along it.
     Kind.REDUCTION: {
         "sum": lambda x, dims: _methods.sum(x, dims, keepdim=True, dtype=x.dtype),
         "amax": lambda x, dims: _methods.amax(x, dims, keepdim=True),
         "amin": lambda x, dims: _methods.amin(x, dims, keepdim=True),
+        "cumsum": lambda x, dims: _methods.cumsum(x, dims[0], dtype=x.dtype),
     },
     # This expresses every view: new sizes and strides over x's memory, starting `shift` elements after x's first.
     Kind.VIEW: {"strided": _strided},
-    Kind.WRITE: {"copy_": lambda destination, source: destination.copy_(source)},
+    Kind.WRITE: {
+        "copy_": lambda destination, source: destination.copy_(source),
+        # The inverse of `take`. If an index occurs twice, either value may be the one that stays.
+        "put_": _put,
+    },
 }
 OPS = {name: Op(f"prims.{name}", fn, kind) for kind, table in _REFERENCES.items() for name, fn in table.items()}
 KINDS = frozenset(_REFERENCES)
+ONLY_IN_TRITON = ("cumsum", "put_")  # rules emit these only if Triton is the first executor for the device
 # SEED gives a scalar tensor on the host, which a kernel takes by value. DEVICE_SEED gives a tensor of shape (1,) on the
 # device, which a kernel loads.
 SEED = Op("prims.seed", philox.draw_seed, Kind.LIBRARY, ordered=True, random=True)
@@ -172,7 +185,7 @@ def infer(name: str, args: tuple[Any, ...]) -> tuple[torch.dtype, torch.device, 
         _, _, shape, steps, _, device = args
         return torch.float32, device, shape, steps
     if name in ("embed", "take"):
-        shape = args[2] if name == "embed" else _taken_shape(*args)
+        shape = args[2] if name == "embed" else taken_shape(*args)
         return args[0].dtype, args[0].device, shape, layout.contiguous_strides(shape)
     return _infer_from_operands(name, args)
 
@@ -182,7 +195,7 @@ def _infer_from_operands(name: str, args: tuple[Any, ...]) -> tuple[torch.dtype,
     tensors = [arg for arg in args if isinstance(arg, Proxy)]
     last = tensors[-1]
     if OPS[name].kind is Kind.REDUCTION:
-        shape = tuple(1 if dim in args[1] else size for dim, size in enumerate(last.shape))
+        shape = tuple(1 if dim in args[1] and name != "cumsum" else size for dim, size in enumerate(last.shape))
         return last.dtype, last.device, shape, layout.contiguous_strides(shape)
     if name == "cast":
         return args[1], last.device, last.shape, layout.preserved_strides(*last.layout)

@@ -31,8 +31,9 @@ def _view_fault(node: Node) -> str | None:
 
 def _write_fault(node: Node) -> str | None:
     """Return what is wrong with the node of a write, or None."""
-    destination, source = node.args
-    fits = layout.broadcast_shape(destination.shape, source.shape) == destination.shape
+    destination, source, *lookup = node.args
+    shape = prims.taken_shape(destination, *lookup) if lookup else destination.shape
+    fits = layout.broadcast_shape(shape, source.shape) == shape
     return None if fits and source.dtype is destination.dtype and node.writes == (destination,) else "is a bad write"
 
 

@@ -7,6 +7,7 @@ from jitcore.ir.sizes import hint
 from jitcore.ir.trace import Kind, Node
 
 _COSTLY = dict.fromkeys(set(prims.TRANSCENDENTAL) - {"rsqrt"}, 16) | {"div": 10, "sqrt": 10, "logistic2": 8}
+_FREE = ("copy", "full", "cast")
 _PHILOX_CALL = 56
 # An H100 issues about 10 instructions for each byte that it moves. About half of a kernel's are taken to run while it
 # waits for memory anyway.
@@ -23,5 +24,6 @@ def costly_instructions(node: Node) -> int:
 
 def recomputing_cost(node: Node) -> int:
     """Return the time that computing a node again adds to a kernel, as the bytes that could move in that time."""
-    instructions = costly_instructions(node)
-    return instructions and hint(node.result.numel) * instructions // _INSTRUCTIONS_FOR_A_BYTE
+    if node.op.kind is not Kind.POINTWISE or prims.short_name(node.op) in _FREE:
+        return 0
+    return hint(node.result.numel) * (costly_instructions(node) or 1) // _INSTRUCTIONS_FOR_A_BYTE

@@ -70,8 +70,8 @@ class SubKernel:
     @cached_property
     def reduces(self) -> bool:
         """Return whether a row has to stay in one program, because of a reduction or a store made once for the row."""
-        once = self.r.size != 1 and any(self.r not in store.index.variables() for store in self.stores)
-        return once or bool(self.group) or any(scalar.op in REDUCTIONS for scalar in self.scalars)
+        once = self.r.size != 1 and any(self.r not in self.store_variables(store) for store in self.stores)
+        return once or bool(self.group) or any(scalar.op in (*REDUCTIONS, "cumsum") for scalar in self.scalars)
 
     @cached_property
     def depends(self) -> dict[Scalar, frozenset[Variable]]:
@@ -80,9 +80,18 @@ class SubKernel:
         for scalar in self.scalars:
             own = frozenset(scalar.index.variables() & {self.x, self.r}).union(*map(found.__getitem__, scalar.operands))
             found[scalar] = frozenset([self.x]) if scalar.op in REDUCTIONS else own
-            if scalar.op == "across":
+            if scalar.op in ("across", "cumsum"):
                 found[scalar] = frozenset([self.x, self.r])
         return found
+
+    def store_variables(self, store: Store) -> set[Variable]:
+        """Return the variables for each of whose values a store is made."""
+        return store.index.variables() | (self.depends[store.value] if store.index.is_indirect else set())
+
+    def stored_elements(self, store: Store) -> int:
+        """Return how many distinct elements a store writes. For an indirect store that is a bound."""
+        points = prod(hint(variable.size) for variable in self.store_variables(store) if not variable.source)
+        return min(store.index.distinct(), points)
 
     @cached_property
     def by_columns(self) -> bool:
@@ -145,7 +154,7 @@ class Kernel:
 
     @property
     def bytes_written(self) -> int:
-        return distinct_bytes((s.tensor, s.index.distinct()) for subkernel in self.subkernels for s in subkernel.stores)
+        return distinct_bytes((s.tensor, sub.stored_elements(s)) for sub in self.subkernels for s in sub.stores)
 
 
 def distinct_bytes(accesses: Iterable[tuple[Proxy, int]]) -> int:

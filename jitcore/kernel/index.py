@@ -54,6 +54,10 @@ class Index(NamedTuple):
         """Return whether the base of every term is a variable, and none is a nested index."""
         return all(type(modular.base) is Variable for modular, _ in self.terms)
 
+    @property
+    def is_indirect(self) -> bool:
+        return bool(self.sources())
+
     def variables(self) -> set[Variable]:
         """Return the variables in this index, including those of nested indices."""
         found = (({m.base} if type(m.base) is Variable else m.base.variables()) for m, _ in self.terms)

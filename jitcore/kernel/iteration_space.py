@@ -130,6 +130,9 @@ def _strides(access: Access) -> dict[Variable, Size]:
 
 def _largest_access(loop: Loop) -> Access:
     """Return the access that touches most elements, which decides the order of traversal. The store wins a tie."""
+    if loop.store.index.is_indirect:  # it has no stride along the indices, so a load that is as large knows better
+        whole = (load for load in loop.loads if len(_strides(load)) == len(loop.variables))
+        return next(whole, loop.store)
     return max(reversed(loop.accesses), key=lambda access: access.index.distinct())
 
 
@@ -287,8 +290,10 @@ def _can_share_a_kernel(a: Access, b: Access) -> bool:
     """Return whether two accesses are safe in one kernel, where a program cannot see what another one stores."""
     if a.tensor.storage is not b.tensor.storage or not (a.stores or b.stores):
         return True
+    # At an indirect index, two points may meet in one element.
+    is_same_element = a.index == b.index and not a.index.is_indirect
     return a.tensor is b.tensor and (
-        a.index == b.index or below(a.index.largest, b.index.constant) or below(b.index.largest, a.index.constant)
+        is_same_element or below(a.index.largest, b.index.constant) or below(b.index.largest, a.index.constant)
     )
 
 

@@ -210,6 +210,13 @@ def _cheaper_inlined(node: Node, loads: set[Proxy], users: list[Node], instructi
     return len(users) < 2 or sum(min(t.nbytes, count * t.dtype.itemsize) for t in loads) <= 2 * out.nbytes
 
 
+def _loop_shape(node: Node) -> Shape:
+    """Return the sizes of the loop of a primitive."""
+    if node.op is prims.OPS["put_"]:
+        return prims.taken_shape(node.args[0], *node.args[2:])
+    return node.result.shape if node.op.kind is Kind.POINTWISE else node.args[0].shape
+
+
 class _LoopBuilder:
     """Builds loops and their scalar expressions. In each method, `at` is the coordinates of the element wanted."""
 
@@ -220,17 +227,21 @@ class _LoopBuilder:
 
     def loop(self, node: Node) -> Loop:
         """Return the loop that stores the result of a primitive, or makes its write."""
-        kind = node.op.kind
-        shape = node.result.shape if kind is Kind.POINTWISE else node.args[0].shape
+        name, shape = prims.short_name(node.op), _loop_shape(node)
         variables = tuple(Variable(f"d{dim}", size) for dim, size in enumerate(shape))
-        at = tuple(map(indices.of, variables))
-        reduced_dims = node.args[1] if kind is Kind.REDUCTION else ()
-        if kind is Kind.POINTWISE:
+        stored_at = at = tuple(map(indices.of, variables))
+        reduced_dims = node.args[1] if node.op.kind is Kind.REDUCTION else ()
+        if node.op.kind is Kind.POINTWISE:
             body = self._compute(node, at)
         else:
-            source = node.args[1] if kind is Kind.WRITE else node.args[0]
+            source = node.args[1] if node.op.kind is Kind.WRITE else node.args[0]
             body = self._operand(source, at, source.dtype)
-        stored_at = tuple(Index() if dim in reduced_dims else index for dim, index in enumerate(at))
+        if name == "put_":
+            _, stored_at = self._looked_up(at, node.args[0], *node.args[2:])
+            place = self._scalars.make("index", torch.int64, index=stored_at[node.args[3]])
+            body = self._scalars.make("put", body.dtype, (body, place))
+        elif name != "cumsum":
+            stored_at = tuple(Index() if dim in reduced_dims else index for dim, index in enumerate(at))
         store = self._access(node.result or node.args[0], stored_at)._replace(stores=True)
         loads = [Access(scalar.tensor, scalar.index) for scalar in in_order([body]) if scalar.tensor]
         varying = tuple(variable for variable in variables if variable.size != 1)
@@ -294,11 +305,15 @@ class _LoopBuilder:
                 value = self._scalars.make("where", x.dtype, (test, value, other))
         return value
 
+    def _looked_up(self, at: Coordinates, x: Proxy, index: Proxy, dim: int) -> tuple[Scalar, Coordinates]:
+        """Return an element of the tensor `index`, and coordinates in `x` that have it in place of the one at `dim`."""
+        position = self._operand(index, at, index.dtype)
+        return position, (*at[:dim], indices.of(Variable("i", x.shape[dim], position)), *at[dim + 1 :])
+
     def _take(self, at: Coordinates, x: Proxy, index: Proxy, dim: int) -> Scalar:
         """Return the element of `x` whose coordinate along `dim` is read from the tensor `index`."""
-        position, make = self._operand(index, at, index.dtype), self._scalars.make
-        chosen = indices.of(Variable("i", x.shape[dim], position))
-        value = self._operand(x, (*at[:dim], chosen, *at[dim + 1 :]), x.dtype)
+        (position, there), make = self._looked_up(at, x, index, dim), self._scalars.make
+        value = self._operand(x, there, x.dtype)
         if position in in_order([value]):
             return value
         # `x` is the same all along `dim`, but the index still has to be computed, since that is what checks it.

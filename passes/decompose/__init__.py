@@ -58,12 +58,15 @@ from jitcore.passes.decompose import (  # noqa: F401  (importing them registers 
     losses,
     norms,
     pointwise,
+    pooling,
     random,
     rearranging,
     reductions,
     resampling,
+    scatters,
 )
 from jitcore.passes.decompose.builder import PrimBuilder
+from jitcore.passes.decompose.complex_numbers import ComplexAsPairs
 from jitcore.passes.decompose.foreach import per_tensor
 from jitcore.passes.decompose.rules import LOOKUP_RULES, RULES, Decline, Rule
 from jitcore.passes.overwrites import overwrites
@@ -71,50 +74,82 @@ from jitcore.passes.overwrites import overwrites
 Machines = Callable[[torch.device], Machine | None]  # None for a device on which no executor fuses
 
 
-def decompose(trace: Trace, machines: Machines, numbers: random.Source | None = None) -> Trace:
+def decompose(
+    trace: Trace, machines: Machines, in_triton: Callable[[torch.device], bool], numbers: random.Source | None
+) -> Trace:
     """Return the trace with primitives in place of each op that has a rule and can be fused on its device.
 
     Lookups such as `x[i]` are decomposed only if a bad index would still raise, with the same writes made as in eager.
     Random ops are decomposed only if there is a source of `numbers`.
     """
     rules = RULES | random.rules(numbers) if numbers else RULES
-    # A kernel checks an index when it gets to it, which may be after a write that eager would not have reached.
-    if trace.written().isdisjoint(value.storage for value in trace.inputs):
+    # A kernel checks an index when it gets to it, which may be after a write that eager would not have reached. On a
+    # GPU nobody can see that, since a bad index ends the process's use of the device.
+    written = trace.written()
+    if not any(value.storage in written and value.device.type == "cpu" for value in trace.inputs):
         used = {*trace.results, *(value for node in trace.nodes for value in node.inputs)}
-        with_lookups = _rewrite(trace, machines, rules, used)
+        with_lookups = _Rewriter(trace, machines, in_triton, rules, used).run()
         # A lookup whose values turn out not to matter, as in `zeros_like(x[i])`, would lose its check as dead code.
         checks = _count_index_checks(with_lookups)
         if checks == 0 or checks == _count_index_checks(dead_code(overwrites(with_lookups))):
             return with_lookups
-    return _rewrite(trace, machines, rules, set())
+    return _Rewriter(trace, machines, in_triton, rules, set()).run()
 
 
 def _count_index_checks(trace: Trace) -> int:
     return sum(node.op is prims.OPS["in_range"] for node in trace.nodes)
 
 
-def _rewrite(trace: Trace, machines: Machines, rules: dict[str, Rule], used: set[Proxy]) -> Trace:
-    """Return the trace with `rules` applied, and with the lookups decomposed whose results are in `used`."""
-    with_lookups = rules | LOOKUP_RULES
-    bases: dict[Proxy, Proxy] = {}
+class _Rewriter:
+    """Applies `rules` to a trace, and also the rules for the lookups whose results or destinations are in `used`."""
 
-    def primitives(node: Node) -> list[Node] | None:
-        if (machine := _machine_for(node, machines)) is None:
-            return None
-        if is_view(node) and not node.writes:
-            return _as_strided_views(node, bases)
-        return _apply_rule(node, trace, rules if used.isdisjoint(node.outputs[:1]) else with_lookups, machine)
+    def __init__(
+        self,
+        trace: Trace,
+        machines: Machines,
+        in_triton: Callable[[torch.device], bool],
+        rules: dict[str, Rule],
+        used: set[Proxy],
+    ) -> None:
+        self._trace, self._machines, self._in_triton, self._used = trace, machines, in_triton, used
+        self._rules, self._with_lookups = rules, rules | LOOKUP_RULES
+        self._bases: dict[Proxy, Proxy] = {}
+        self._complex = ComplexAsPairs(trace, self._primitives)
 
-    def rewritten(node: Node) -> list[Node]:
+    def run(self) -> Trace:
+        return self._trace.derive("decompose", [new for node in self._trace.nodes for new in self._rewritten(node)])
+
+    def _rewritten(self, node: Node) -> list[Node]:
+        if any(isinstance(value, Proxy) and value.dtype.is_complex for value in (*node.inputs, *node.outputs)):
+            return self._complex.rewritten(node)
+        if traits.name(node) == "cudnn_batch_norm_backward" and self._machines(node.args[0].device):
+            node = norms.without_workspace(node)
         nodes: list[Node] = []
         # A foreach op is decomposed for all of its tensors or for none.
         for part in per_tensor(node) or [indexing.without_empty_pieces(node)]:
-            if (found := primitives(part)) is None:
+            if (found := self._primitives(part)) is None:
                 return [node]
             nodes += found
         return nodes
 
-    return trace.derive("decompose", [new for node in trace.nodes for new in rewritten(node)])
+    def _primitives(self, node: Node, rule: Rule | None = None) -> list[Node] | None:
+        """Return the primitives that `rule` or else the node's own rule gives, or None if torch has to run the node."""
+        if (machine := _machine_for(node, self._machines)) is None:
+            return None
+        if is_view(node) and not node.writes:
+            return _as_strided_views(node, self._bases)
+        name = traits.name(node)
+        rules = self._rules if self._used.isdisjoint((*node.outputs, *node.writes)[:1]) else self._with_lookups
+        # An op such as `add_` uses the rule of `add`, and the builder writes that rule's result to the first argument.
+        in_place = name not in rules and traits.has(node, Trait.IN_PLACE) and node.writes == node.args[:1]
+        rule = rule or rules.get(name.removesuffix("_") if in_place else name)
+        if rule is None or not _suits_a_rule(node):
+            return None
+        in_triton = self._in_triton((*node.inputs, *node.outputs)[0].device)
+        try:
+            return PrimBuilder(node, self._trace.names, machine, in_place=in_place, in_triton=in_triton).apply(rule)
+        except (Decline, Undecided):
+            return None
 
 
 def _machine_for(node: Node, machines: Machines) -> Machine | None:
@@ -156,23 +191,12 @@ def _as_strided_views(node: Node, bases: dict[Proxy, Proxy]) -> list[Node] | Non
     ]
 
 
-def _apply_rule(node: Node, trace: Trace, rules: dict[str, Rule], machine: Machine) -> list[Node] | None:
-    """Return the primitives that a node's rule gives, or None if there is no rule or the rule declines."""
-    name = traits.name(node)
-    # An op such as `add_` uses the rule of `add`, and the builder writes that rule's result to the first argument.
-    in_place = name not in rules and traits.has(node, Trait.IN_PLACE) and node.writes == node.args[:1]
-    rule = rules.get(name.removesuffix("_") if in_place else name)
-    if rule is None or any(layout.may_overlap(*t.layout) for t in (*node.outputs, *node.writes)):
-        return None
-    if _takes_numbers_for_tensors(node):
-        return None
+def _suits_a_rule(node: Node) -> bool:
+    """Return whether a call is of the ordinary kind that rules are written for."""
+    if any(layout.may_overlap(*t.layout) for t in (*node.outputs, *node.writes)) or _takes_numbers_for_tensors(node):
+        return False
     has_out_argument = any(leaf in node.writes for leaf in leaves(node.kwargs))
-    if has_out_argument or any(out.offset != 0 for out in node.outputs):
-        return None
-    try:
-        return PrimBuilder(node, trace.names, machine, in_place=in_place).apply(rule)
-    except (Decline, Undecided):
-        return None
+    return not has_out_argument and all(out.offset == 0 for out in node.outputs)
 
 
 def _takes_numbers_for_tensors(node: Node) -> bool:

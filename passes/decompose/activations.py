@@ -11,7 +11,7 @@ from jitcore.ir import prims
 from jitcore.ir.sizes import Expression
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr, rounded
 from jitcore.passes.decompose.indexing import concatenate
-from jitcore.passes.decompose.pointwise import clamp, define_elementwise
+from jitcore.passes.decompose.pointwise import clamp, define_elementwise, is_nan
 from jitcore.passes.decompose.rules import require, rule
 
 _KAPPA, _BETA = 0.044715, math.sqrt(2 / math.pi)  # the constants of GELU's tanh approximation
@@ -186,6 +186,52 @@ def _threshold_backward(builder: PrimBuilder, grad: TensorExpr, x: TensorExpr, t
 def _hardtanh_backward(builder: PrimBuilder, grad: TensorExpr, x: TensorExpr, low: Any, high: Any) -> TensorExpr:
     _require_exact(x, low, high)
     return ((x <= low) | (x >= high)).where(0, grad)
+
+
+@rule("hardshrink")
+def _hardshrink(builder: PrimBuilder, x: TensorExpr, limit: Any = 0.5) -> TensorExpr:
+    return _shrink_backward(builder, x, x, limit)
+
+
+@rule("softshrink")
+def _softshrink(builder: PrimBuilder, x: TensorExpr, limit: Any = 0.5) -> TensorExpr:
+    _require_finite_constant(limit)
+    _require_exact(x, limit)
+    # The CPU multiplies by zero, which keeps the sign. Both keep a NaN.
+    between = x * 0 if is_on_cpu(x) else is_nan(x).where(x, 0)
+    return (x > limit).where(x - limit, (x < -limit).where(x + limit, between))
+
+
+@rule("hardshrink_backward", "softshrink_backward")
+def _shrink_backward(builder: PrimBuilder, grad: TensorExpr, x: TensorExpr, limit: Any) -> TensorExpr:
+    _require_exact(x, limit)
+    return (x.abs() <= limit).where(0, grad)
+
+
+@rule("log_sigmoid_forward")
+def _log_sigmoid(builder: PrimBuilder, x: TensorExpr) -> tuple[TensorExpr, TensorExpr]:
+    """Decompose `log_sigmoid`. Its second result is for the CPU's backward, and is empty on a GPU."""
+    x = x.upcast()
+    tail = (-x.abs()).exp()
+    return x.minimum(0) - tail.log1p(), tail
+
+
+@rule("log_sigmoid_backward")
+def _log_sigmoid_backward(builder: PrimBuilder, grad: TensorExpr, x: TensorExpr, buffer: Any) -> TensorExpr:
+    x = x.upcast()
+    tail = (-x.abs()).exp()
+    share = tail / (1 + tail)
+    return grad.upcast() * (x < 0).where(1 - share, share)
+
+
+@rule("logit_backward")
+def _logit_backward(builder: PrimBuilder, grad: TensorExpr, x: TensorExpr, eps: Any = None) -> TensorExpr:
+    require(x.dtype is grad.dtype and x.dtype not in prims.HALVES and not isinstance(eps, Expression))
+    slope = grad / (x * (1 - x))
+    if eps is None or eps < 0:
+        return ((x < 0) | (x > 1)).where(math.nan, slope)
+    require(not is_on_cpu(x))  # there the result for NaN depends on whether the element is in a whole vector
+    return ((x < eps) | (x > 1 - x.full(eps))).where(0, slope)
 
 
 @rule("native_dropout_backward")

@@ -219,12 +219,15 @@ class PrimBuilder:
     `out` is the node's first result, or the tensor that it writes if it is `in_place`. Rules read the result's dtype,
     shape and device from it. Where eager's kernels differ by device, a rule follows those of the CPU if `for_cpu`, and
     otherwise CUDA's. Triton's interpreter stands in for a GPU, so it gets CUDA's although its tensors are on the CPU.
+    A rule may emit the primitives in `prims.ONLY_IN_TRITON` only if `in_triton` is true.
     """
 
-    def __init__(self, node: Node, names: Names, machine: Machine, *, in_place: bool) -> None:
+    def __init__(
+        self, node: Node, names: Names, machine: Machine, *, in_place: bool = False, in_triton: bool = False
+    ) -> None:
         self.node, self.names, self.machine, self.in_place = node, names, machine, in_place
         self.out: Proxy = (node.writes if in_place else node.outputs or node.writes)[0]
-        self.for_cpu = machine == CPU
+        self.for_cpu, self.in_triton = machine == CPU, in_triton
         self.nodes: list[Node] = []
         self._origin = traits.name(node)
         self._unwritten = set(node.writes)
@@ -259,11 +262,14 @@ class PrimBuilder:
         sizes = tuple(size if d == dim else 1 for d, size in enumerate(shape))
         return self.emit("iota", sizes, tuple(int(d == dim) for d in range(len(shape))), self.out.device)
 
+    def apart_from(self, destination: TensorExpr, value: TensorExpr) -> TensorExpr:
+        """Return `value`, or a copy if it shares memory with `destination`, so that it is read before the write."""
+        is_shared = value.proxy.storage is destination.proxy.storage
+        return self.emit("copy", value.proxy, value.shape) if is_shared else value
+
     def write(self, destination: TensorExpr, value: TensorExpr) -> None:
         """Write `value`, cast and broadcast, to one of the tensors that the op writes."""
-        value = value.to(destination.dtype)
-        if value.proxy.storage is destination.proxy.storage:  # the two may overlap, so the value is read first
-            value = self.emit("copy", value.proxy, value.shape)
+        value = self.apart_from(destination, value.to(destination.dtype))
         require(layout.broadcast_shape(value.shape, destination.shape) == destination.shape)
         self.append("copy_", (destination.proxy, value.proxy), None, (destination.proxy,))
         self._unwritten.discard(destination.proxy)
@@ -275,7 +281,9 @@ class PrimBuilder:
         )
         require_signature(rule, self, *args, **kwargs)
         results = rule(self, *args, **kwargs)
-        if self.in_place:
+        if self.in_place and results is args[0]:  # the rule has made the write itself
+            self._unwritten.discard(self.out)
+        elif self.in_place:
             self.write(args[0], results)
         else:
             for out, value in zip(leaves(self.node.result), leaves(results), strict=True):

@@ -1,4 +1,4 @@
-"""Rules for concatenation, padding, lookups and scatters.
+"""Rules for concatenation, padding and lookups.
 
 The first two are built from the `embed` primitive, which places a tensor inside a larger shape. A lookup is a `take`,
 whose indices have passed through `in_range`, so that a bad index raises as it does in eager.
@@ -17,16 +17,15 @@ from typing import Any
 import torch
 
 from jitcore.ir import layout, traits
-from jitcore.ir.sizes import Size, divides, hint
+from jitcore.ir.sizes import Size, divides
 from jitcore.ir.trace import Node
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr, as_element, rounded
-from jitcore.passes.decompose.losses import MEAN, NO_REDUCTION
 from jitcore.passes.decompose.pointwise import scaled
 from jitcore.passes.decompose.rules import LOOKUP_RULES, require, rule
 
-_MAX_PIECES = 8  # a kernel evaluates every piece of a concatenation, or index of a scatter, for each element
+_MAX_PIECES = 16  # a kernel evaluates every piece of a concatenation for each element
 
 
 def _embed(builder: PrimBuilder, x: TensorExpr, rest: Any, starts: Sequence[Size]) -> TensorExpr:
@@ -46,8 +45,13 @@ def _unsqueeze(x: TensorExpr, dim: int) -> TensorExpr:
 
 
 def without_empty_pieces(node: Node) -> Node:
-    """Return a `cat` without its empty pieces, such as a cache before its first step, and any other node as it is."""
-    if not traits.has(node, Trait.ATEN) or traits.name(node) != "cat":
+    """Return a node without the empty tensors that its rule can do without, such as a cache before its first step."""
+    name = traits.name(node) if traits.has(node, Trait.ATEN) else None
+    if name == "slice_backward" and node.args[0].numel == 0:
+        return replace(node, op=replace(node.op, fn=torch.ops.aten.zeros.default), args=node.args[1:2])
+    if name == "log_sigmoid_backward":  # its rule needs no buffer, and a GPU's is empty
+        return replace(node, args=(*node.args[:2], None))
+    if name != "cat":
         return node
     pieces = [piece for piece in node.args[0] if not isinstance(piece, Proxy) or piece.numel != 0]
     return replace(node, args=(pieces, *node.args[1:]))
@@ -67,8 +71,14 @@ def concatenate(builder: PrimBuilder, pieces: list[TensorExpr], dim: int = 0, *,
 
 @rule("constant_pad_nd")
 def _pad(builder: PrimBuilder, x: TensorExpr, pad: list[int], value: Any = 0) -> TensorExpr:
-    require(all(amount >= 0 for amount in pad))
-    return _embed(builder, x, value, [*[0] * (x.ndim - len(pad) // 2), *pad[::2][::-1]])
+    starts = [0] * x.ndim
+    for dim, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2]):
+        if before < 0 or after < 0:  # a negative amount crops, as in the backward of a padding
+            length = x.shape[dim] + min(before, 0) + min(after, 0)
+            require(length > 0)
+            x = x.narrow(dim, -min(before, 0), length)
+        starts[dim] = max(before, 0)
+    return _embed(builder, x, value, starts)
 
 
 @rule("slice_backward")
@@ -92,54 +102,59 @@ def _select_backward(builder: PrimBuilder, grad: TensorExpr, sizes: Any, dim: in
     )
 
 
-def _checked(index: TensorExpr, size: Size, *, wraps: bool = False) -> TensorExpr:
+def checked(index: TensorExpr, size: Size, *, wraps: bool = False) -> TensorExpr:
     """Return indices into a dimension of this size, checked. With `wraps`, negative ones count from the end."""
     require(index.dtype in (torch.int32, torch.int64))
     return index.builder.emit("in_range", index.to(torch.int64).proxy, -size if wraps else 0, size)
 
 
-def _take(builder: PrimBuilder, x: TensorExpr, index: TensorExpr, dim: int, *, wraps: bool = False) -> TensorExpr:
-    """Return `x` gathered along `dim` at checked indices. With `wraps`, negative indices count from the end."""
-    require(x.ndim and x.shape[dim] > 1)
-    return builder.emit("take", x.proxy, _checked(index, x.shape[dim], wraps=wraps).proxy, dim % x.ndim)
+def take(x: TensorExpr, index: TensorExpr, dim: int) -> TensorExpr:
+    """Return `x` gathered along `dim` at indices that are known to be valid."""
+    return x.builder.emit("take", x.proxy, index.proxy, dim % x.ndim)
 
 
-def _take_rows(builder: PrimBuilder, x: TensorExpr, index: TensorExpr, dim: int, *, wraps: bool = False) -> TensorExpr:
+def _take_rows(x: TensorExpr, index: TensorExpr, dim: int) -> TensorExpr:
     """Return the slices of `x` that `index` selects along `dim`. The dimensions of `index` replace that dimension."""
     after = x.shape[dim + 1 :]
     spread = x.reshape([*x.shape[: dim + 1], *[1] * (index.ndim - 1), *after])
-    return _take(builder, spread, index.reshape([*(index.shape or [1]), *[1] * len(after)]), dim, wraps=wraps)
+    return take(spread, index.reshape([*(index.shape or [1]), *[1] * len(after)]), dim)
 
 
 @rule("embedding", table=LOOKUP_RULES)
 def _embedding(builder: PrimBuilder, table: TensorExpr, index: TensorExpr, *options: Any) -> TensorExpr:
-    return _take_rows(builder, table, index, 0)
+    return _take_rows(table, checked(index, table.shape[0]), 0)
 
 
 @rule("index_select", table=LOOKUP_RULES)
 def _index_select(builder: PrimBuilder, x: TensorExpr, dim: int, index: TensorExpr) -> TensorExpr:
     require(x.ndim)
-    return _take_rows(builder, x, index, dim % x.ndim)
+    return _take_rows(x, checked(index, x.shape[dim]), dim % x.ndim)
 
 
-@rule("index", table=LOOKUP_RULES)
-def _index(builder: PrimBuilder, x: TensorExpr, indices: list[Any]) -> TensorExpr:
+def as_one_index(x: TensorExpr, indices: list[Any]) -> tuple[TensorExpr, TensorExpr, int]:
+    """Return a view of `x`, one checked index into it and that index's dimension, which stand for a subscript.
+
+    Several indices must be for adjacent dimensions that can be viewed as one.
+    """
     given = [dim for dim, index in enumerate(indices) if index is not None]
     require(given)
     first, last = given[0], given[-1]
-    if first == last:
-        return _take_rows(builder, x, indices[first], first, wraps=True)
-    # Adjacent dimensions are looked up as one, if that takes no copy of `x`.
     shape, strides = (part[first : last + 1] for part in x.proxy.layout)
     unit = next((stride for size, stride in zip(shape[::-1], strides[::-1]) if size != 1), 1)
     steps = layout.contiguous_strides(shape)
     require(len(given) == len(shape) and layout.equivalent(shape, strides, tuple(step * unit for step in steps)))
-    terms = (scaled(_checked(indices[dim], x.shape[dim], wraps=True), step) for dim, step in zip(given, steps))
-    merged = x.view(
-        (*x.shape[:first], math.prod(shape), *x.shape[last + 1 :]),
-        (*x.proxy.strides[:first], unit, *x.proxy.strides[last + 1 :]),
-    )
-    return _take_rows(builder, merged, reduce(operator.add, terms), first)
+    terms = [scaled(checked(indices[dim], x.shape[dim], wraps=True), step) for dim, step in zip(given, steps)]
+    if first != last:
+        x = x.view(
+            (*x.shape[:first], math.prod(shape), *x.shape[last + 1 :]),
+            (*x.proxy.strides[:first], unit, *x.proxy.strides[last + 1 :]),
+        )
+    return x, reduce(operator.add, terms), first
+
+
+@rule("index", table=LOOKUP_RULES)
+def _index(builder: PrimBuilder, x: TensorExpr, indices: list[Any]) -> TensorExpr:
+    return _take_rows(*as_one_index(x, indices))
 
 
 @rule("gather", table=LOOKUP_RULES)
@@ -148,63 +163,4 @@ def _gather(
 ) -> TensorExpr:
     require(x.ndim == index.ndim > 0)
     shape = [x.shape[d] if d == dim % x.ndim else size for d, size in enumerate(index.shape)]
-    return _take(builder, x if tuple(shape) == x.shape else x.view(shape, x.proxy.strides), index, dim)
-
-
-@rule("scatter", table=LOOKUP_RULES, adds=False)
-@rule("scatter_add", table=LOOKUP_RULES, adds=True)
-def _scatter(builder: PrimBuilder, x: TensorExpr, dim: int, index: TensorExpr, value: Any, *, adds: bool) -> TensorExpr:
-    """Decompose a scatter to a few places in each row, as in `one_hot` and the backward of `gather` and `topk`.
-
-    Each element compares its own position with the row's indices, so that no two programs write to one place.
-    """
-    require(x.ndim == index.ndim > 0 and not (adds and x.dtype is torch.bool))
-    dim %= x.ndim
-    count = index.shape[dim]
-    require(type(count) is int and count <= _MAX_PIECES and index.reduced_shape([dim]) == x.reduced_shape([dim]))
-    require(not isinstance(value, TensorExpr) or (value.ndim == x.ndim and value.dtype is x.dtype))
-    positions = builder.iota(x.shape, dim)
-    for n in range(hint(count)):
-        column = index.narrow(dim, n, 1) if count > 1 else index
-        new = value
-        if isinstance(value, TensorExpr):  # it may be larger than `index`
-            new = value.view(column.shape, value.proxy.strides, n * value.proxy.strides[dim])
-        x = _checked(column, x.shape[dim]).eq(positions).where(x + new if adds else new, x)
-    return x
-
-
-def _targets(x: TensorExpr, target: TensorExpr, ignored: int) -> tuple[TensorExpr, TensorExpr]:
-    """Return the target classes of a negative log likelihood loss as a column, and which of them are not ignored."""
-    require(x.ndim == 2)
-    target = target.to(torch.int64).reshape([x.shape[0], 1])
-    return target, target.ne(ignored)
-
-
-@rule("nll_loss_forward", table=LOOKUP_RULES)
-def _nll_loss(
-    builder: PrimBuilder, x: TensorExpr, target: TensorExpr, weight: Any, reduction: int, ignored: int
-) -> tuple[TensorExpr, TensorExpr]:
-    require(weight is None)
-    target, counted = _targets(x, target, ignored)
-    loss = counted.where(-_take(builder, x, counted.where(target, 0), 1).upcast(), 0)
-    if reduction == NO_REDUCTION:
-        return loss, loss.full(0)
-    count = counted.to(loss.dtype).sum([0])
-    return loss.sum([0]) / count if reduction == MEAN else loss.sum([0]), count
-
-
-@rule("nll_loss_backward")
-def _nll_loss_backward(
-    builder: PrimBuilder,
-    grad: TensorExpr,
-    x: TensorExpr,
-    target: TensorExpr,
-    weight: Any,
-    reduction: int,
-    ignored: int,
-    total: TensorExpr,
-) -> TensorExpr:
-    require(weight is None)
-    target, counted = _targets(x, target, ignored)
-    grad = grad.upcast() / total.upcast() if reduction == MEAN else grad.upcast().reshape([grad.proxy.numel, 1])
-    return (target.eq(builder.iota(x.shape, 1)) & counted).where(-grad, 0)
+    return take(x if tuple(shape) == x.shape else x.view(shape, x.proxy.strides), checked(index, x.shape[dim]), dim)

@@ -1,12 +1,15 @@
-"""Rules for elementwise losses and their derivatives."""
+"""Rules for losses and their derivatives."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from jitcore.ir import prims
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr
-from jitcore.passes.decompose.rules import require, rule
+from jitcore.passes.decompose.indexing import checked, take
+from jitcore.passes.decompose.rules import LOOKUP_RULES, require, rule
 
 NO_REDUCTION, MEAN = 0, 1  # values of ATen's `reduction` argument; 2 is the sum
 
@@ -81,3 +84,66 @@ def _smooth_l1_backward(
     slope = (x - target).maximum(-knee).minimum(knee)
     slope = slope if huber else slope / knee
     return slope * (1 / x.proxy.numel if reduction == MEAN else 1) * grad
+
+
+@rule("soft_margin_loss")
+def _soft_margin(builder: PrimBuilder, x: TensorExpr, target: TensorExpr, reduction: int = MEAN) -> TensorExpr:
+    _require_same_precision(x, target)
+    return _reduced((-x * target).exp().log1p(), reduction)
+
+
+@rule("soft_margin_loss_backward")
+def _soft_margin_backward(
+    builder: PrimBuilder, grad: TensorExpr, x: TensorExpr, target: TensorExpr, reduction: int
+) -> TensorExpr:
+    _require_same_precision(x, target, grad)
+    z = (-target * x).exp()
+    return target * z * (-1 / x.proxy.numel if reduction == MEAN else -1) / (z + 1) * grad
+
+
+def _targets(x: TensorExpr, target: TensorExpr, ignored: int) -> tuple[TensorExpr, TensorExpr]:
+    """Return the target classes of a negative log likelihood loss, and which of them are not ignored.
+
+    Both have the shape of `x` with one class. The classes lie along the second dimension.
+    """
+    require(x.ndim in (2, 4))
+    target = target.to(torch.int64).reshape(x.reduced_shape([1]))
+    return target, target.ne(ignored)
+
+
+def _class_weights(weight: TensorExpr, classes: TensorExpr) -> TensorExpr:
+    return take(weight.reshape([1, weight.proxy.numel, *[1] * (classes.ndim - 2)]), classes, 1).upcast()
+
+
+@rule("nll_loss_forward", "nll_loss2d_forward", table=LOOKUP_RULES)
+def _nll_loss(
+    builder: PrimBuilder, x: TensorExpr, target: TensorExpr, weight: Any, reduction: int, ignored: int
+) -> tuple[TensorExpr, TensorExpr]:
+    target, counted = _targets(x, target, ignored)
+    classes = checked(counted.where(target, 0), x.shape[1])
+    loss = -take(x, classes, 1).upcast()
+    weights = loss.full(1) if weight is None else _class_weights(weight, classes)
+    loss = counted.where(loss if weight is None else (loss * weights).to(x.dtype).upcast(), 0)
+    if reduction == NO_REDUCTION:
+        return loss, loss.full(0)
+    total, count = loss.sum(loss.dims(None)), counted.where(weights, 0).sum(loss.dims(None))
+    return total / count if reduction == MEAN else total, count
+
+
+@rule("nll_loss_backward", "nll_loss2d_backward")
+def _nll_loss_backward(
+    builder: PrimBuilder,
+    grad: TensorExpr,
+    x: TensorExpr,
+    target: TensorExpr,
+    weight: Any,
+    reduction: int,
+    ignored: int,
+    total: TensorExpr,
+) -> TensorExpr:
+    target, counted = _targets(x, target, ignored)
+    grad = grad.upcast().reshape(target.shape) if reduction == NO_REDUCTION else grad.upcast()
+    grad = grad / total.upcast() if reduction == MEAN else grad
+    if weight is not None:  # the forward has checked the targets, but the caller may have changed them since
+        grad = grad * _class_weights(weight, target.maximum(0).minimum(x.shape[1] - 1))
+    return (target.eq(builder.iota(x.shape, 1)) & counted).where(-grad, 0)

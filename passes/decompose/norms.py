@@ -5,14 +5,18 @@ As in ATen, `rstd` is the reciprocal of the standard deviation, and a backward's
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from jitcore.ir.trace import Node
 from jitcore.ir.values import Proxy
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr
 from jitcore.passes.decompose.reductions import moments
 from jitcore.passes.decompose.rules import require, rule
+
+_NATIVE_BACKWARD = torch.ops.aten.native_batch_norm_backward.default
 
 
 def _affine(y: TensorExpr, weight: Any, bias: Any) -> TensorExpr:
@@ -197,8 +201,14 @@ def _cudnn_batch_norm(
     training: bool,
     *rest: float,
 ) -> Any:
-    require(not training)  # cuDNN's backward needs the workspace of its own forward
-    return *_batch_norm(builder, x, weight, bias, running_mean, running_var, False, *rest), None
+    return *_batch_norm(builder, x, weight, bias, running_mean, running_var, training, *rest), None
+
+
+def without_workspace(node: Node) -> Node:
+    """Return torch's own backward in place of cuDNN's, which needs a workspace that only cuDNN's forward fills."""
+    x, grad, *statistics, eps, _ = node.args
+    op = replace(node.op, name="aten.native_batch_norm_backward.default", fn=_NATIVE_BACKWARD)
+    return replace(node, op=op, args=(grad, x, *statistics, True, eps, [out is not None for out in node.result]))
 
 
 @rule("native_batch_norm_backward")

@@ -240,6 +240,19 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     rule(_name, primitive=_name)(_comparison)
 
 
+@rule("bitwise_left_shift", "__lshift__", primitive="bitwise_left_shift")
+@rule("bitwise_right_shift", "__rshift__", primitive="bitwise_right_shift")
+def _shift(builder: PrimBuilder, a: Any, b: Any, *, primitive: str) -> TensorExpr:
+    """Decompose a shift. In eager, one by a negative count or by the whole width shifts every bit out."""
+    dtype = common_dtype(a, b)
+    require(dtype in prims.INTEGERS and (builder.in_place or dtype is builder.out.dtype))
+    a, b = (x.to(dtype) if isinstance(x, TensorExpr) else builder.full(x, dtype) for x in (a, b))
+    last = dtype.itemsize * 8 - 1
+    is_within = (b >= 0) & (b <= last)
+    shifted = builder.pointwise(primitive, a, is_within.where(b, last))
+    return shifted if primitive == "bitwise_right_shift" and dtype.is_signed else is_within.where(shifted, 0)
+
+
 @rule("rsub")
 def _reversed_sub(builder: PrimBuilder, a: Any, b: Any, alpha: Any = 1) -> TensorExpr:
     return _binary(builder, b, a, alpha, primitive="sub")

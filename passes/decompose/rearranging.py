@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from jitcore.ir.sizes import Size
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr, as_element
+from jitcore.passes.decompose.indexing import take
 from jitcore.passes.decompose.rules import require, rule
 
 
@@ -55,5 +56,16 @@ def _flip(builder: PrimBuilder, x: TensorExpr, dims: Sequence[int]) -> TensorExp
     """Decompose `flip` as a lookup, since a stride cannot be negative."""
     for dim in x.dims(dims) if dims else ():
         if x.shape[dim] != 1:
-            x = builder.emit("take", x.proxy, (x.shape[dim] - 1 - builder.iota(x.shape, dim)).proxy, dim)
+            x = take(x, x.shape[dim] - 1 - builder.iota(x.shape, dim), dim)
+    return x
+
+
+@rule("reflection_pad1d", "reflection_pad2d", "reflection_pad3d", reflects=True)
+@rule("replication_pad1d", "replication_pad2d", "replication_pad3d", reflects=False)
+def _pad_from_inside(builder: PrimBuilder, x: TensorExpr, pad: Sequence[Size], *, reflects: bool) -> TensorExpr:
+    require(all(amount >= 0 for amount in pad))
+    for dim, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2]):
+        if before != 0 or after != 0:
+            position, last = builder.iota(builder.out.shape, dim) - before, x.shape[dim] - 1
+            x = take(x, last - (last - position.abs()).abs() if reflects else position.maximum(0).minimum(last), dim)
     return x

@@ -1,4 +1,4 @@
-"""Rules for reductions and softmax. Half types accumulate in float32, and small integers in int64."""
+"""Rules for reductions, scans and softmax. Half types accumulate in float32, and small integers in int64."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from jitcore.ir.sizes import below
+from jitcore.ir.sizes import below, hint
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr
 from jitcore.passes.decompose.rules import RULES, require, rule
 
 _LONG_SUM = 129  # elements; a shorter sum has few additions in each SIMD lane, and so a small error
+_LONGEST_SCAN = 1 << 15
 
 
 def _to_accumulator(builder: PrimBuilder, x: TensorExpr) -> TensorExpr:
@@ -33,6 +34,17 @@ def _mean(
     builder: PrimBuilder, x: TensorExpr, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> TensorExpr:
     return _to_accumulator(builder, x).mean(x.dims(dim))
+
+
+@rule("cumsum")
+def _cumsum(builder: PrimBuilder, x: TensorExpr, dim: int, *, dtype: Any = None) -> TensorExpr:
+    x = _to_accumulator(builder, x)
+    if not x.ndim or x.shape[dim] == 1:
+        return x + 0
+    # One program takes each row, whereas eager shares out a long one.
+    is_spread = hint(x.shape[dim]) <= _LONGEST_SCAN or hint(x.proxy.numel // x.shape[dim]) >= builder.machine.processors
+    require(builder.in_triton and is_spread)
+    return builder.emit("cumsum", x.proxy, (dim % x.ndim,))
 
 
 def _comparable(x: TensorExpr) -> TensorExpr:

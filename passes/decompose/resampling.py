@@ -1,40 +1,26 @@
-"""Rules for nearest-neighbour upsampling and average pooling, where the windows are whole and all alike.
+"""Rules for upsampling.
 
-A window is summed one strided view at a time, so that the op stays elementwise and fuses with what follows it.
+Each element of the result looks up its sources. The backward is fused for nearest neighbours and a whole factor, where
+each element sums a window of the gradient.
 """
 
 from __future__ import annotations
 
+import ctypes
 import itertools
-import math
-import operator
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
+
+import torch
 
 from jitcore.ir.layout import Shape
 from jitcore.ir.sizes import hint
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr
+from jitcore.passes.decompose.indexing import take
+from jitcore.passes.decompose.pooling import repeated, window_sums
 from jitcore.passes.decompose.rules import require, rule
 
-_LARGEST_WINDOW = 16  # each element of a window is a load of its own
 _UPSAMPLING = [name for n in (1, 2, 3) for name in (f"upsample_nearest{n}d", f"_upsample_nearest_exact{n}d")]
-
-
-def _repeated(x: TensorExpr, factors: Sequence[int], shape: Shape) -> TensorExpr:
-    """Return `x` in `shape`, with each element repeated by these factors along the last dimensions."""
-    counts = [*[1] * (x.ndim - len(factors)), *factors]
-    sizes = [size for pair in zip(x.shape, counts) for size in pair]
-    return x.view(sizes, [step for stride in x.proxy.strides for step in (stride, 0)]).reshape(shape)
-
-
-def _window_sums(x: TensorExpr, window: Sequence[int], steps: Sequence[int], shape: Shape) -> TensorExpr:
-    """Return, in `shape`, the sums of the windows that start at these steps along the last dimensions of `x`."""
-    require(x.dtype.is_floating_point and math.prod(window) <= _LARGEST_WINDOW)
-    kept, inner = x.proxy.strides[: -len(window)], x.proxy.strides[-len(window) :]
-    strides = [*kept, *map(operator.mul, inner, steps)]
-    shifts = (sum(map(operator.mul, inner, place)) for place in itertools.product(*map(range, window)))
-    return reduce(operator.add, (x.view(shape, strides, shift).upcast() for shift in shifts)) + 0.0  # never -0
 
 
 def _factors(small: Shape, large: Shape, scales: Sequence[float | None]) -> list[int]:
@@ -51,37 +37,46 @@ def _factors(small: Shape, large: Shape, scales: Sequence[float | None]) -> list
 
 @rule(*_UPSAMPLING)
 def _upsample(builder: PrimBuilder, x: TensorExpr, size: Any, *scales: Any) -> TensorExpr:
-    return _repeated(x, _factors(x.shape, builder.out.shape, scales), builder.out.shape)
+    return repeated(x, _factors(x.shape, builder.out.shape, scales), builder.out.shape)
 
 
 @rule(*(f"{name}_backward" for name in _UPSAMPLING))
 def _upsample_backward(builder: PrimBuilder, grad: TensorExpr, size: Any, input_size: Any, *scales: Any) -> TensorExpr:
     factors = _factors(builder.out.shape, grad.shape, scales)
-    return _window_sums(grad, factors, factors, builder.out.shape)
+    return window_sums(grad, factors, factors, builder.out.shape)
 
 
-def _pooling(
-    window: Any,
-    steps: Any = (),
-    padding: Any = (0,),
-    ceil_mode: bool = False,
-    pads_count: bool = True,
-    divisor: Any = None,
-) -> tuple[list[int], list[int], int]:
-    """Return the window, the steps and the divisor of an average pooling, from the op's arguments."""
-    require(all(type(n) is int for n in (*window, *steps, *padding)) and not any(padding) and not ceil_mode)
-    window, steps = ([*sizes, *sizes][:2] for sizes in (window, steps or window))  # one number stands for both
-    return window, steps, divisor or math.prod(window)
+def _neighbours(
+    x: TensorExpr, dim: int, align_corners: bool, scale: float | None
+) -> list[tuple[TensorExpr, TensorExpr]]:
+    """Return the positions and the weights of the two elements of `x` between which each result lies along `dim`."""
+    builder, before, after = x.builder, x.shape[dim], x.builder.out.shape[dim]
+    require(type(before) is int and type(after) is int and type(scale) in (float, type(None)))
+    before, after = hint(before), hint(after)
+    if align_corners:
+        ratio = (before - 1) / (after - 1) if after > 1 else 0
+    else:
+        ratio = 1 / scale if scale and scale > 0 else before / after
+    ratio = ratio if x.dtype is torch.float64 else ctypes.c_float(ratio).value
+    target = builder.iota(builder.out.shape, dim).to(x.dtype)
+    source = target * ratio if align_corners else (target + 0.5).fma(ratio, -0.5).maximum(0)
+    first = source.to(torch.int64).minimum(before - 1)
+    weight = (source - first.to(x.dtype)).minimum(1)
+    return [(first, 1 - weight), ((first + 1).minimum(before - 1), weight)]
 
 
-@rule("avg_pool2d")
-def _average_pool(builder: PrimBuilder, x: TensorExpr, *options: Any) -> TensorExpr:
-    window, steps, divisor = _pooling(*options)
-    return _window_sums(x, window, steps, builder.out.shape) / divisor
+@rule("upsample_bilinear2d")
+def _bilinear(
+    builder: PrimBuilder, x: TensorExpr, size: Any, align_corners: bool, scale_h: Any = None, scale_w: Any = None
+) -> TensorExpr:
+    # Eager only copies along a dimension that keeps its size, which shows where an element is infinite.
+    require(x.dtype.is_floating_point and all(a != b for a, b in zip(x.shape[2:], builder.out.shape[2:])))
+    x = x.upcast()
+    (left, left_weight), (right, right_weight) = _neighbours(x, 3, align_corners, scale_w)
 
+    def row(position: TensorExpr) -> TensorExpr:
+        line = take(x, position, 2)
+        return take(line, left, 3).fma(left_weight, take(line, right, 3) * right_weight)
 
-@rule("avg_pool2d_backward")
-def _average_pool_backward(builder: PrimBuilder, grad: TensorExpr, x: TensorExpr, *options: Any) -> TensorExpr:
-    window, steps, divisor = _pooling(*options)
-    require(window == steps and x.shape[-2:] == tuple(map(operator.mul, grad.shape[-2:], window)))
-    return _repeated(grad.upcast() / divisor + 0.0, window, x.shape)
+    (top, top_weight), (bottom, bottom_weight) = _neighbours(x, 2, align_corners, scale_h)
+    return row(top).fma(top_weight, row(bottom) * bottom_weight)

@@ -11,7 +11,7 @@ from oracle import DEVICE
 import jitcore
 
 transformers = pytest.importorskip("transformers")
-from hf_models import MODELS  # noqa: E402
+from benchmarks.hf_models import MODELS  # noqa: E402
 
 
 def batch(make_kwargs, padded):

@@ -36,7 +36,7 @@ def counting(owner, name):
 
 
 def train(name):
-    from hf_models import MODELS
+    from benchmarks.hf_models import MODELS
 
     driver, steps = stub(), []
 
