@@ -45,7 +45,7 @@ import torch
 from jitcore import _torch
 from jitcore.ir import layout, prims, traits
 from jitcore.ir.sizes import Undecided, below
-from jitcore.ir.trace import Kind, Node, Trace, is_view
+from jitcore.ir.trace import Kind, Node, Renaming, Trace, is_view
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, leaves
 from jitcore.kernel.machines import Machine
@@ -68,10 +68,13 @@ from jitcore.passes.decompose import (  # noqa: F401  (importing them registers 
 from jitcore.passes.decompose.builder import PrimBuilder
 from jitcore.passes.decompose.complex_numbers import ComplexAsPairs
 from jitcore.passes.decompose.foreach import per_tensor
-from jitcore.passes.decompose.rules import LOOKUP_RULES, RULES, Decline, Rule
+from jitcore.passes.decompose.ranges import Ranges
+from jitcore.passes.decompose.rules import RULES, Decline, Rule
 from jitcore.passes.overwrites import overwrites
 
 Machines = Callable[[torch.device], Machine | None]  # None for a device on which no executor fuses
+# These treat a scalar on the host like one on their device. Arithmetic does not: it rounds the two differently.
+_COPYING = ("to_copy", "copy", "fill", "where", "masked_fill", "index_put", "index_fill")
 
 
 def decompose(
@@ -90,18 +93,24 @@ def decompose(
         used = {*trace.results, *(value for node in trace.nodes for value in node.inputs)}
         with_lookups = _Rewriter(trace, machines, in_triton, rules, used).run()
         # A lookup whose values turn out not to matter, as in `zeros_like(x[i])`, would lose its check as dead code.
-        checks = _count_index_checks(with_lookups)
-        if checks == 0 or checks == _count_index_checks(dead_code(overwrites(with_lookups))):
+        checks = _count_index_checks(with_lookups.nodes)
+        if checks == 0 or checks == _count_index_checks(dead_code(overwrites(with_lookups)).nodes):
             return with_lookups
     return _Rewriter(trace, machines, in_triton, rules, set()).run()
 
 
-def _count_index_checks(trace: Trace) -> int:
-    return sum(node.op is prims.OPS["in_range"] for node in trace.nodes)
+def _count_index_checks(nodes: list[Node]) -> int:
+    return sum(node.op is prims.OPS["in_range"] for node in nodes)
+
+
+def _is_host_constant(node: Node) -> bool:
+    """Return whether a node makes a scalar on the host from a number, as `torch.tensor(2)` and `x[i] = 2` do."""
+    is_constant = traits.has(node, Trait.ATEN) and traits.name(node) in ("full", "scalar_tensor") and not node.inputs
+    return is_constant and node.result.device.type == "cpu" and not node.result.ndim
 
 
 class _Rewriter:
-    """Applies `rules` to a trace, and also the rules for the lookups whose results or destinations are in `used`."""
+    """Applies `rules` to a trace. Kernels check the indices of only those ops whose result or destination is `used`."""
 
     def __init__(
         self,
@@ -112,7 +121,10 @@ class _Rewriter:
         used: set[Proxy],
     ) -> None:
         self._trace, self._machines, self._in_triton, self._used = trace, machines, in_triton, used
-        self._rules, self._with_lookups = rules, rules | LOOKUP_RULES
+        self._rules, self._ranges = rules, Ranges(written := trace.written())
+        self._host_constants = {
+            n.result: n for n in trace.nodes if _is_host_constant(n) and n.result.storage not in written
+        }
         self._bases: dict[Proxy, Proxy] = {}
         self._complex = ComplexAsPairs(trace, self._primitives)
 
@@ -126,11 +138,22 @@ class _Rewriter:
             node = norms.without_workspace(node)
         nodes: list[Node] = []
         # A foreach op is decomposed for all of its tensors or for none.
-        for part in per_tensor(node) or [indexing.without_empty_pieces(node)]:
+        for part in per_tensor(node) or self._with_device_constants(indexing.without_empty_pieces(node)):
             if (found := self._primitives(part)) is None:
                 return [node]
             nodes += found
         return nodes
+
+    def _with_device_constants(self, node: Node) -> list[Node]:
+        """Return a node that only copies a constant from the host, after a node that makes it on the device instead."""
+        found = [value for value in node.inputs if value in self._host_constants]
+        if len(found) != 1 or not traits.has(node, Trait.ATEN) or traits.name(node).strip("_") not in _COPYING:
+            return [node]
+        (constant,), device = found, (*node.outputs, *node.writes)[0].device
+        if device == constant.device:
+            return [node]
+        moved = Proxy(self._trace.names.fresh(constant.name), constant.dtype, device, (), ())
+        return [replace(self._host_constants[constant], result=moved), Renaming([(constant, moved)]).node(node)]
 
     def _primitives(self, node: Node, rule: Rule | None = None) -> list[Node] | None:
         """Return the primitives that `rule` or else the node's own rule gives, or None if torch has to run the node."""
@@ -138,8 +161,7 @@ class _Rewriter:
             return None
         if is_view(node) and not node.writes:
             return _as_strided_views(node, self._bases)
-        name = traits.name(node)
-        rules = self._rules if self._used.isdisjoint((*node.outputs, *node.writes)[:1]) else self._with_lookups
+        name, rules = traits.name(node), self._rules
         # An op such as `add_` uses the rule of `add`, and the builder writes that rule's result to the first argument.
         in_place = name not in rules and traits.has(node, Trait.IN_PLACE) and node.writes == node.args[:1]
         rule = rule or rules.get(name.removesuffix("_") if in_place else name)
@@ -147,9 +169,15 @@ class _Rewriter:
             return None
         in_triton = self._in_triton((*node.inputs, *node.outputs)[0].device)
         try:
-            return PrimBuilder(node, self._trace.names, machine, in_place=in_place, in_triton=in_triton).apply(rule)
+            nodes = PrimBuilder(
+                node, self._trace.names, machine, self._ranges, in_place=in_place, in_triton=in_triton
+            ).apply(rule)
         except (Decline, Undecided):
             return None
+        if _count_index_checks(nodes) and self._used.isdisjoint((*node.outputs, *node.writes)[:1]):
+            return None
+        self._ranges.note(nodes)
+        return nodes
 
 
 def _machine_for(node: Node, machines: Machines) -> Machine | None:

@@ -22,6 +22,7 @@ from jitcore.ir.sizes import Expression, Size, divides, hint, hints
 from jitcore.ir.trace import Kind, Node, Op, Renaming
 from jitcore.ir.values import Names, Proxy, leaves, map_leaves
 from jitcore.kernel.machines import CPU, Machine
+from jitcore.passes.decompose.ranges import Ranges
 from jitcore.passes.decompose.rules import Rule, require, require_signature
 from jitcore.passes.decompose.split_reductions import plan_split
 
@@ -223,8 +224,9 @@ class PrimBuilder:
     """
 
     def __init__(
-        self, node: Node, names: Names, machine: Machine, *, in_place: bool = False, in_triton: bool = False
+        self, node: Node, names: Names, machine: Machine, ranges: Ranges, *, in_place: bool, in_triton: bool
     ) -> None:
+        self.ranges = ranges
         self.node, self.names, self.machine, self.in_place = node, names, machine, in_place
         self.out: Proxy = (node.writes if in_place else node.outputs or node.writes)[0]
         self.for_cpu, self.in_triton = machine == CPU, in_triton

@@ -23,7 +23,7 @@ from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr, as_element, rounded
 from jitcore.passes.decompose.pointwise import scaled
-from jitcore.passes.decompose.rules import LOOKUP_RULES, require, rule
+from jitcore.passes.decompose.rules import require, rule
 
 _MAX_PIECES = 16  # a kernel evaluates every piece of a concatenation for each element
 
@@ -105,6 +105,8 @@ def _select_backward(builder: PrimBuilder, grad: TensorExpr, sizes: Any, dim: in
 def checked(index: TensorExpr, size: Size, *, wraps: bool = False) -> TensorExpr:
     """Return indices into a dimension of this size, checked. With `wraps`, negative ones count from the end."""
     require(index.dtype in (torch.int32, torch.int64))
+    if index.builder.ranges.is_within(index.proxy, size):
+        return index
     return index.builder.emit("in_range", index.to(torch.int64).proxy, -size if wraps else 0, size)
 
 
@@ -120,12 +122,12 @@ def _take_rows(x: TensorExpr, index: TensorExpr, dim: int) -> TensorExpr:
     return take(spread, index.reshape([*(index.shape or [1]), *[1] * len(after)]), dim)
 
 
-@rule("embedding", table=LOOKUP_RULES)
+@rule("embedding")
 def _embedding(builder: PrimBuilder, table: TensorExpr, index: TensorExpr, *options: Any) -> TensorExpr:
     return _take_rows(table, checked(index, table.shape[0]), 0)
 
 
-@rule("index_select", table=LOOKUP_RULES)
+@rule("index_select")
 def _index_select(builder: PrimBuilder, x: TensorExpr, dim: int, index: TensorExpr) -> TensorExpr:
     require(x.ndim)
     return _take_rows(x, checked(index, x.shape[dim]), dim % x.ndim)
@@ -152,12 +154,12 @@ def as_one_index(x: TensorExpr, indices: list[Any]) -> tuple[TensorExpr, TensorE
     return x, reduce(operator.add, terms), first
 
 
-@rule("index", table=LOOKUP_RULES)
+@rule("index")
 def _index(builder: PrimBuilder, x: TensorExpr, indices: list[Any]) -> TensorExpr:
     return _take_rows(*as_one_index(x, indices))
 
 
-@rule("gather", table=LOOKUP_RULES)
+@rule("gather")
 def _gather(
     builder: PrimBuilder, x: TensorExpr, dim: int, index: TensorExpr, *, sparse_grad: bool = False
 ) -> TensorExpr:

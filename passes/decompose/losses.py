@@ -9,7 +9,7 @@ import torch
 from jitcore.ir import prims
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr
 from jitcore.passes.decompose.indexing import checked, take
-from jitcore.passes.decompose.rules import LOOKUP_RULES, require, rule
+from jitcore.passes.decompose.rules import require, rule
 
 NO_REDUCTION, MEAN = 0, 1  # values of ATen's `reduction` argument; 2 is the sum
 
@@ -115,7 +115,7 @@ def _class_weights(weight: TensorExpr, classes: TensorExpr) -> TensorExpr:
     return take(weight.reshape([1, weight.proxy.numel, *[1] * (classes.ndim - 2)]), classes, 1).upcast()
 
 
-@rule("nll_loss_forward", "nll_loss2d_forward", table=LOOKUP_RULES)
+@rule("nll_loss_forward", "nll_loss2d_forward")
 def _nll_loss(
     builder: PrimBuilder, x: TensorExpr, target: TensorExpr, weight: Any, reduction: int, ignored: int
 ) -> tuple[TensorExpr, TensorExpr]:

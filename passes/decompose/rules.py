@@ -1,4 +1,4 @@
-"""The tables of decomposition rules, and the means by which a rule registers itself or declines a call."""
+"""The table of decomposition rules, and the means by which a rule registers itself or declines a call."""
 
 from __future__ import annotations
 
@@ -11,9 +11,8 @@ from typing import Any
 # It returns a `TensorExpr` for each result of the op.
 Rule = Callable[..., Any]
 
-# Each table is keyed by the name of an ATen op, without its overload.
+# It is keyed by the name of an ATen op, without its overload.
 RULES: dict[str, Rule] = {}
-LOOKUP_RULES: dict[str, Rule] = {}  # these check indices in the kernel, so `decompose` cannot always use them
 
 
 class Decline(Exception):

@@ -17,7 +17,7 @@ from jitcore.ir.sizes import hint
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr
 from jitcore.passes.decompose.indexing import as_one_index, checked
 from jitcore.passes.decompose.pointwise import scaled
-from jitcore.passes.decompose.rules import LOOKUP_RULES, require, rule
+from jitcore.passes.decompose.rules import require, rule
 
 _FEW_INDICES = 8
 _SMALL = 1 << 16  # elements; an in-place op on a larger tensor must touch only those that it changes
@@ -84,8 +84,8 @@ def _number_or_scalar(x: TensorExpr, value: Any) -> TensorExpr:
     return value.reshape([1] * x.ndim) if isinstance(value, TensorExpr) else x.full(value, (1,) * x.ndim)
 
 
-@rule("scatter", table=LOOKUP_RULES, adds=False)
-@rule("scatter_add", table=LOOKUP_RULES, adds=True)
+@rule("scatter", adds=False)
+@rule("scatter_add", adds=True)
 def _scatter(builder: PrimBuilder, x: TensorExpr, dim: int, index: TensorExpr, value: Any, *, adds: bool) -> TensorExpr:
     require(x.ndim == index.ndim > 0)
     dim %= x.ndim
@@ -103,8 +103,8 @@ def _along(x: TensorExpr, index: TensorExpr, dim: int) -> TensorExpr:
     return index.reshape([index.proxy.numel if d == dim else 1 for d in range(x.ndim)])
 
 
-@rule("index_copy", table=LOOKUP_RULES, adds=False)
-@rule("index_add", table=LOOKUP_RULES, adds=True)
+@rule("index_copy", adds=False)
+@rule("index_add", adds=True)
 def _index_copy(
     builder: PrimBuilder, x: TensorExpr, dim: int, index: TensorExpr, source: TensorExpr, *, adds: bool, alpha: Any = 1
 ) -> TensorExpr:
@@ -113,14 +113,14 @@ def _index_copy(
     return _scattered(x, x, _along(x, checked(index, x.shape[dim]), dim), scaled(source, alpha), dim, adds=adds)
 
 
-@rule("index_fill", table=LOOKUP_RULES)
+@rule("index_fill")
 def _index_fill(builder: PrimBuilder, x: TensorExpr, dim: int, index: TensorExpr, value: Any) -> TensorExpr:
     require(x.ndim)
     dim %= x.ndim
     return _scattered(x, x, _along(x, checked(index, x.shape[dim], wraps=True), dim), _number_or_scalar(x, value), dim)
 
 
-@rule("index_put", table=LOOKUP_RULES)
+@rule("index_put")
 def _index_put(
     builder: PrimBuilder, whole: TensorExpr, indices: list[Any], values: TensorExpr, accumulate: bool = False
 ) -> TensorExpr:

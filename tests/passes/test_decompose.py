@@ -14,6 +14,7 @@ from jitcore.ir import prims
 from jitcore.passes.decompose import activations
 
 EXECUTORS = [("triton", oracle.DEVICE), ("cpp", "cpu")]
+on_the_cpu = pytest.mark.skipif(oracle.DEVICE == "cuda", reason="a bad index would end the use of the GPU")
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
 
 
@@ -249,3 +250,33 @@ def test_stores_at_indices_are_torchs_under_deterministic_algorithms():
         assert "aten.index_copy.default" in [step.name for step in plan(f, x, index).forward]
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(("shift", "is_checked"), [(0, False), (2, False), (3, True), (-1, True)])
+def test_an_index_that_is_a_range_is_checked_only_if_it_may_be_invalid(shift, is_checked):
+    def fn(table):
+        return F.embedding(torch.arange(6, device=table.device)[None] + shift, table)
+
+    (step,) = plan(jit(fn, executors=["triton"]), torch.empty(8, 4, device="meta")).forward
+    assert ("device_assert" in step.source) == is_checked
+
+
+@on_the_cpu
+@pytest.mark.parametrize("change", [torch.Tensor.add_, lambda index, more: index.scatter(0, index.flip(0), more)])
+def test_a_range_that_is_overwritten_is_checked(change):
+    def program(jit):
+        f = jit(lambda table, more: table[change(torch.arange(12), more)])
+        for more in (0, 1, 99):
+            yield oracle.raised(lambda: f(torch.randn(16), torch.full((12,), more)))
+
+    oracle.check(program, "triton")
+
+
+def test_a_constant_from_the_host_is_made_in_the_kernel():
+    def fn(x):
+        x = x * 2
+        x[:, 0] = 3
+        return x + torch.tensor(5).to(x.device)
+
+    steps = plan(jit(fn, executors=["triton"]), torch.empty(8, 4, device="meta")).forward
+    assert {step.executor for step in steps} == {"triton"}
