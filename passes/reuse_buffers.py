@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 
 from jitcore.ir import traits
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.traits import Trait
-from jitcore.ir.values import Proxy, Storage
+from jitcore.ir.values import Proxy, Storage, storages_of
 from jitcore.kernel.description import Kernel
 
+_LEAST_SPARE, _SPARE_SHARE = 1 << 20, 16
 
-def reuse_buffers(trace: Trace) -> Trace:
-    """Return the trace with `Kernel.reuse` filled in for each kernel that can store a result over an input."""
+
+def reuse_buffers(trace: Trace, spare: Collection[Proxy] = ()) -> Trace:
+    """Return the trace with `Kernel.reuse` filled in for each kernel that can store a result over an input.
+
+    The `spare` inputs of the trace count as temporaries.
+    """
     last_use = {value.storage: node for node in trace.nodes for value in node.inputs}
-    temporaries = _temporaries(trace)
+    kept = storages_of(trace.results)
+    temporaries = {value for value in (*_allocated(trace), *spare) if value.storage not in kept}
     nodes = []
     for node in trace.nodes:
         # When a kernel that checks indices fails, its primitives are run again on its inputs to find the bad index.
@@ -30,12 +38,21 @@ def with_reuse(node: Node, reuse: dict[Proxy, Proxy]) -> Node:
     return replace(node, op=replace(node.op, description=replace(node.op.description, reuse=reuse)))
 
 
-def _temporaries(trace: Trace) -> set[Proxy]:
-    """Return the tensors that the trace allocates and neither returns nor saves."""
-    kept = {value.storage for value in trace.results}
-    # A custom op may hand out memory that it goes on using.
+def _allocated(trace: Trace) -> list[Proxy]:
+    """Return the tensors that the trace allocates. A custom op may hand out memory that it goes on using."""
     allocating = (node for node in trace.nodes if node.op.kind is Kind.KERNEL or traits.has(node, Trait.ATEN))
-    return {out for node in allocating if not is_view(node) for out in node.outputs if out.storage not in kept}
+    return [out for node in allocating if not is_view(node) for out in node.outputs]
+
+
+def worth_overwriting(forward: Trace) -> set[Proxy]:
+    """Return the values of a fused forward that only its backward can see, and that are much of what it saves.
+
+    Memory peaks when the backward starts, so overwriting such a value, like a loss's logits, lowers the peak. Other
+    values are left alone, since a backward that keeps its graph has to copy each one that is overwritten.
+    """
+    holders = Counter(value.storage for value in (*forward.inputs, *forward.results))
+    least = max(_LEAST_SPARE, sum(value.nbytes for value in forward.saved) // _SPARE_SHARE)
+    return {v for v in _allocated(forward) if v in forward.saved and holders[v.storage] == 1 and v.nbytes >= least}
 
 
 def _dying_inputs(node: Node, temporaries: set[Proxy], last_use: dict[Storage, Node]) -> list[Proxy]:

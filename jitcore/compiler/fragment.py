@@ -14,12 +14,13 @@ from jitcore.compiler.link import Linker
 from jitcore.compiler.pipeline import Pipeline
 from jitcore.ir import prims, traits
 from jitcore.ir.sizes import Formula, Undecided, evaluate
-from jitcore.ir.trace import Renaming, Trace, symbols_in
+from jitcore.ir.trace import Kind, Renaming, Trace, symbols_in
 from jitcore.ir.traits import Trait, communicates
 from jitcore.ir.values import Proxy, Storage, map_leaves
 from jitcore.lowering import Fragment, Unlowerable
 from jitcore.lowering.tape import Cotangents, Derivative
 from jitcore.passes.conform_layouts import unverified
+from jitcore.passes.reuse_buffers import worth_overwriting
 
 _MAX_BACKWARDS = 64  # for one fragment
 
@@ -36,13 +37,21 @@ class Backward:
     conditions: list[Formula]  # what it assumes of symbols, beyond the call's guards
     gradients: tuple[Any, ...]  # a proxy or None for each differentiable input
     unverified: Collection[Proxy]  # the values of the forward whose layouts nothing has checked
+    spare: Collection[Proxy]  # the saved values that nothing else can see
 
     @cached_property
     @closes_its_blocks
     def stages(self) -> list[Trace]:
         """All the stages of this backward, ending with the one that runs."""
         with collector_paused():
-            return self.pipeline.finalise(self.joined, self.unverified)
+            return self.pipeline.finalise(self.joined, self.unverified, self.spare)
+
+    @cached_property
+    def overwritten(self) -> list[int]:
+        """The positions in `held` of the tensors that its kernels store results over."""
+        kernels = (node.op.description for node in self.stages[-1].nodes if node.op.kind is Kind.KERNEL)
+        donors = {donor for kernel in kernels for donor in kernel.reuse.values()}
+        return [position for position, proxy in enumerate(self.held) if proxy in donors]
 
     @cached_property
     def run(self) -> Callable[..., tuple[Any, ...]]:
@@ -134,6 +143,7 @@ class CompiledFragment:
             derivative.conditions,
             derivative.gradients,
             unverified(self._unpartitioned),
+            worth_overwriting(self.stages[-1]),
         )
 
     @closes_its_blocks

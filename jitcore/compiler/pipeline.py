@@ -36,6 +36,7 @@ from jitcore.passes.fuse import fuse, materialised
 from jitcore.passes.overwrites import overwrites
 from jitcore.passes.partition import partition, recompute
 from jitcore.passes.place_products import place_products
+from jitcore.passes.private_copies import private_copies
 from jitcore.passes.reuse_buffers import reuse_buffers
 from jitcore.passes.user import supervised
 
@@ -76,6 +77,7 @@ class Pipeline:
             passes.append(dead_code)
             passes.append(self._decompose)
             passes.append(overwrites)
+            passes.append(private_copies)
             if executors.cuda_graphs:
                 passes.append(device_seeds)
         passes.append(common_subexpressions)
@@ -92,13 +94,15 @@ class Pipeline:
             numbers = random.EagerNumbers(trace, executors.draw_rule, self.guarded, executors.cuda_graphs)
         return decompose(trace, executors.fused_for, executors.prefers_triton, numbers)
 
-    def _kernel_passes(self, is_backward: bool, doubtful_inputs: Collection[Proxy]) -> list[Pass]:
+    def _kernel_passes(
+        self, is_backward: bool, doubtful_inputs: Collection[Proxy], spare: Collection[Proxy]
+    ) -> list[Pass]:
         """Return the passes that run after it is decided what the forward saves."""
         executors = self.executors
         passes: list[Pass] = []
         if self.fusing:
             passes.append(partial(fuse, machines=executors.machine))
-            passes.append(reuse_buffers)
+            passes.append(partial(reuse_buffers, spare=spare))
             passes.append(partial(place_products, allocators=executors.allocator))
         passes.append(partial(conform_layouts, outputs=not is_backward, doubtful_inputs=doubtful_inputs))
         if executors.cuda_graphs:
@@ -145,9 +149,14 @@ class Pipeline:
         backward = recompute(stages[-1], forward, saved, cotangents)
         return None if backward is None else _run(stages, [lambda _: backward])
 
-    def finalise(self, stages: list[Trace], doubtful_inputs: Collection[Proxy] = ()) -> list[Trace]:
-        """Fuse a trace and make it ready to link. `doubtful_inputs` are the inputs whose layouts are unchecked."""
-        return _run(stages, self._kernel_passes(is_backward=stages[-1].boxed, doubtful_inputs=doubtful_inputs))
+    def finalise(
+        self, stages: list[Trace], doubtful_inputs: Collection[Proxy] = (), spare: Collection[Proxy] = ()
+    ) -> list[Trace]:
+        """Fuse a trace and make it ready to link.
+
+        `doubtful_inputs` are the inputs whose layouts are unchecked, and `spare` those that kernels may store over.
+        """
+        return _run(stages, self._kernel_passes(stages[-1].boxed, doubtful_inputs, spare))
 
 
 def _run(stages: list[Trace], passes: list[Pass]) -> list[Trace]:

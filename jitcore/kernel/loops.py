@@ -35,6 +35,7 @@ _MAX_DEPTH, _MAX_LOADS = 48, 16
 # A value that takes a costly primitive is not inlined into a user that would exceed both of these limits.
 _RECOMPUTE_LIMIT = 4  # evaluations for each element of the value
 _WORTH_A_LAUNCH = 1 << 24  # instructions in all
+_STENCIL, _LARGEST_STEP = 4, 16  # a stencil has at least 4 reads, and at most 16 results for each element
 _LOOP_KINDS = (Kind.POINTWISE, Kind.REDUCTION, Kind.WRITE)
 
 Coordinates = tuple[Index, ...]  # one index for each dimension of a tensor
@@ -136,9 +137,21 @@ class TraceLoops:
                     continue
                 checks_indices.add(out)
             work = _instructions(node, [instructions.get(base, 0) for base in bases])
+            if self._is_read_by_a_stencil(out, users[out]):
+                continue
             if level <= _MAX_DEPTH and len(read) <= _MAX_LOADS and _cheaper_inlined(node, read, users[out], work):
                 loads[out], depth[out], instructions[out] = read, level, work
         return set(loads)
+
+    def _is_read_by_a_stencil(self, value: Proxy, users: list[Node]) -> bool:
+        """Return whether a large value is read through so many views that each element would be computed many times."""
+        # Each lookup reads at places of its own, whereas the users of one view may share what they read.
+        reads = ((user, view) for user in users for view in user.inputs if self.base(view) is value)
+        sizes = {user if user.op is prims.OPS["take"] else view: _evaluations(user) for user, view in reads}
+        evaluations = sum(sizes.values())
+        is_repeated = len(sizes) >= _STENCIL and evaluations > _RECOMPUTE_LIMIT * hint(value.numel)
+        is_broadcast = any(size > _LARGEST_STEP * hint(value.numel) for size in sizes.values())
+        return is_repeated and not is_broadcast and evaluations > _WORTH_A_LAUNCH
 
     def _users(self) -> dict[Proxy, list[Node]]:
         """Return the nodes that read each tensor, directly or through views. A view itself is not a user."""
@@ -194,6 +207,10 @@ def _instructions(node: Node, of_operands: list[int]) -> int:
     return costly_instructions(node) + max(of_operands, default=0)
 
 
+def _evaluations(user: Node) -> int:
+    return hint((user.result or user.args[0]).numel)
+
+
 def _cheaper_inlined(node: Node, loads: set[Proxy], users: list[Node], instructions: int) -> bool:
     """Return whether it is cheaper to compute a node in each of its users than to give the node a loop.
 
@@ -204,7 +221,7 @@ def _cheaper_inlined(node: Node, loads: set[Proxy], users: list[Node], instructi
     out, count = node.result, hint(node.result.numel)
     if count == 1:
         return True
-    evaluations = max((hint((user.result or user.args[0]).numel) for user in users), default=0)
+    evaluations = max(map(_evaluations, users), default=0)
     if evaluations > _RECOMPUTE_LIMIT * count and evaluations * instructions > _WORTH_A_LAUNCH:
         return False
     return len(users) < 2 or sum(min(t.nbytes, count * t.dtype.itemsize) for t in loads) <= 2 * out.nbytes

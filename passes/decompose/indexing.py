@@ -115,7 +115,7 @@ def take(x: TensorExpr, index: TensorExpr, dim: int) -> TensorExpr:
     return x.builder.emit("take", x.proxy, index.proxy, dim % x.ndim)
 
 
-def _take_rows(x: TensorExpr, index: TensorExpr, dim: int) -> TensorExpr:
+def take_rows(x: TensorExpr, index: TensorExpr, dim: int) -> TensorExpr:
     """Return the slices of `x` that `index` selects along `dim`. The dimensions of `index` replace that dimension."""
     after = x.shape[dim + 1 :]
     spread = x.reshape([*x.shape[: dim + 1], *[1] * (index.ndim - 1), *after])
@@ -124,13 +124,13 @@ def _take_rows(x: TensorExpr, index: TensorExpr, dim: int) -> TensorExpr:
 
 @rule("embedding")
 def _embedding(builder: PrimBuilder, table: TensorExpr, index: TensorExpr, *options: Any) -> TensorExpr:
-    return _take_rows(table, checked(index, table.shape[0]), 0)
+    return take_rows(table, checked(index, table.shape[0]), 0)
 
 
 @rule("index_select")
 def _index_select(builder: PrimBuilder, x: TensorExpr, dim: int, index: TensorExpr) -> TensorExpr:
     require(x.ndim)
-    return _take_rows(x, checked(index, x.shape[dim]), dim % x.ndim)
+    return take_rows(x, checked(index, x.shape[dim]), dim % x.ndim)
 
 
 def as_one_index(x: TensorExpr, indices: list[Any]) -> tuple[TensorExpr, TensorExpr, int]:
@@ -156,7 +156,7 @@ def as_one_index(x: TensorExpr, indices: list[Any]) -> tuple[TensorExpr, TensorE
 
 @rule("index")
 def _index(builder: PrimBuilder, x: TensorExpr, indices: list[Any]) -> TensorExpr:
-    return _take_rows(*as_one_index(x, indices))
+    return take_rows(*as_one_index(x, indices))
 
 
 @rule("gather")

@@ -229,5 +229,6 @@ def _batch_norm_backward(
     rstd = _by_channel(rstd, x) if training else (_by_channel(running_var, x) + eps).rsqrt()
     normalised = (x - _by_channel(mean if training else running_mean, x)) * rstd
     grad_weight, grad_bias = (grad * normalised).sum(dims), grad.sum(dims)
-    centred = grad - (grad_bias + normalised * grad_weight) / x.count(dims) if training else grad
+    share = 1 / x.count(dims)
+    centred = grad - normalised.fma(grad_weight, grad_bias) * share if training else grad
     return _masked(mask, centred * _affine(rstd, _by_channel(weight, x), None), grad_weight, grad_bias)

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitcore.ir import layout
+from jitcore.ir import layout, prims
 from jitcore.ir.layout import Shape
 from jitcore.ir.sizes import Size, below, hint
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr, as_element
+from jitcore.passes.decompose.indexing import take_rows
 from jitcore.passes.decompose.pointwise import is_nan
 from jitcore.passes.decompose.rules import require, rule
 
@@ -57,6 +58,14 @@ def _padded(x: TensorExpr, value: Any, before: Sequence[Size], sizes: Sequence[S
     return x.builder.emit("embed", x.proxy, as_element(value, x.dtype), shape, starts, strides=strides)
 
 
+class _Window(NamedTuple):
+    """One of the windows around each element of a pooling's input."""
+
+    values: list[TensorExpr]  # those of the pooled tensors for the window
+    place: TensorExpr  # of the element in the window, counting along its rows
+    contains: TensorExpr  # whether there is such a window, and the element lies in it
+
+
 class _Windows(NamedTuple):
     """The windows of a pooling. Each field has a number for the height and one for the width."""
 
@@ -76,31 +85,34 @@ class _Windows(NamedTuple):
         reach = [(count - 1) * step + size for count, step, size in zip(shape[-2:], self.steps, self.sizes)]
         return _places(_padded(x, outside, self.padding, reach), self.sizes, self.steps, shape)
 
-    def around(self, pooled: TensorExpr, outside: Any, shape: Shape) -> Iterator[TensorExpr]:
-        """Yield, in the input's `shape`, the elements of `pooled` for the windows that may contain each element.
-
-        They come in the order of the windows. Where there is no such window, the element is `outside`.
-        """
+    def around(self, pooled: Sequence[TensorExpr], shape: Shape) -> Iterator[_Window]:
+        """Yield, in order, each of the windows that may contain an element of the input, which has this `shape`."""
+        builder, (*leading, height, width) = pooled[0].builder, pooled[0].shape
         depths = [-(-size // step) for size, step in zip(self.sizes, self.steps)]
         require(math.prod(depths) <= _LARGEST_WINDOW)
-        reach = [
-            (n + pad - 1) // step + depth for n, pad, step, depth in zip(shape[-2:], self.padding, self.steps, depths)
-        ]
-        padded = _padded(pooled, outside, [depth - 1 for depth in depths], reach)
-        spread = repeated(padded, self.steps, (*shape[:-2], *map(operator.mul, padded.shape[-2:], self.steps)))
-        for place in itertools.product(*map(range, depths)):
-            starts = (n * step + pad for n, step, pad in zip(place, self.steps, self.padding))
-            yield spread.view(shape, spread.proxy.strides, sum(map(operator.mul, starts, spread.proxy.strides[-2:])))
+
+        def along(dim: int, count: Size) -> Iterator[tuple[TensorExpr, TensorExpr, TensorExpr]]:
+            position = builder.iota(shape[-2:], dim).to(torch.int32) + self.padding[dim]
+            for back in reversed(range(depths[dim])):
+                number = position.quotient(self.steps[dim]) - back
+                offset = position - number * self.steps[dim]
+                nearest = number.maximum(0).minimum(builder.full(count - 1, torch.int64).to(torch.int32))
+                yield nearest, offset, nearest.eq(number) & (offset < self.sizes[dim])
+
+        flat = [x.reshape([*leading, height * width]) for x in pooled]
+        for (row, down, in_rows), (column, across, in_columns) in itertools.product(along(0, height), along(1, width)):
+            number = row.to(torch.int64) * width + column.to(torch.int64)
+            values = [take_rows(x, number, len(leading)) for x in flat]
+            yield _Window(values, down * self.sizes[1] + across, in_rows & in_columns)
+
+    def starts(self, builder: PrimBuilder, shape: Shape, dim: int) -> TensorExpr:
+        """Return where each window starts along the dimension -2 or -1. `shape` is that of the pooled tensor."""
+        return builder.iota(shape, len(shape) + dim) * self.steps[dim] - self.padding[dim]
 
     def coverage(self, builder: PrimBuilder, shape: Shape, dim: int, count: Size, low: int) -> TensorExpr:
         """Return how many elements of each window lie in `[low, count - low)` along the dimension -2 or -1."""
-        start = builder.iota(shape, len(shape) + dim) * self.steps[dim] - self.padding[dim]
+        start = self.starts(builder, shape, dim)
         return (start + self.sizes[dim]).minimum(count - low) - start.maximum(low)
-
-
-def _positions(builder: PrimBuilder, image: Sequence[Size]) -> TensorExpr:
-    """Return the number of each element of an image, counting along its rows."""
-    return builder.emit("iota", tuple(image), (image[1], 1), builder.out.device)
 
 
 @rule("max_pool2d_with_indices")
@@ -124,10 +136,7 @@ def _max_pool(
     # The partition can save this byte for the backward, in place of the eight of an index.
     chosen = chosen.to(torch.int8).to(torch.int32)
     within = chosen.quotient(windows.sizes[1]), chosen.fmod(windows.sizes[1])
-    row, column = (
-        builder.iota(shape, len(shape) + dim) * windows.steps[dim] - windows.padding[dim] + within[dim].to(torch.int64)
-        for dim in (-2, -1)
-    )
+    row, column = (windows.starts(builder, shape, dim) + within[dim].to(torch.int64) for dim in (-2, -1))
     return best, row * x.shape[-1] + column
 
 
@@ -144,9 +153,20 @@ def _max_pool_backward(
     indices: TensorExpr,
 ) -> TensorExpr:
     require(_Windows.of(dilation, (), 0).sizes == [1, 1] and grad.dtype is x.dtype)
-    windows, own = _Windows.of(sizes, steps, padding), _positions(builder, x.shape[-2:])
-    pairs = zip(windows.around(indices, -1, x.shape), windows.around(grad, 0, x.shape))
-    return reduce(operator.add, (index.eq(own).where(term.upcast(), 0) for index, term in pairs)) + 0.0
+    windows, width = _Windows.of(sizes, steps, padding), x.shape[-1]
+    require(math.prod(windows.sizes) <= _LARGEST_WINDOW)
+    # Each index becomes one byte, for its place in its window, since several elements have to look at it.
+    row = indices.quotient(width)
+    down, across = (
+        row - windows.starts(builder, grad.shape, -2),
+        indices - row * width - windows.starts(builder, grad.shape, -1),
+    )
+    total: Any = 0.0
+    for (chosen, term), place, contains in windows.around(
+        [(down * windows.sizes[1] + across).to(torch.int8), grad], x.shape
+    ):
+        total = total + chosen.to(torch.int32).eq(contains.where(place, -1)).where(term.upcast(), 0)
+    return total
 
 
 def _divisors(
@@ -160,6 +180,12 @@ def _divisors(
         for dim in (-2, -1)
     )
     return (height * width).to(like.dtype)
+
+
+def _divided(x: TensorExpr, divisor: Any) -> TensorExpr:
+    """Return `x / divisor`, by a reciprocal where that is exact or the result has a half type."""
+    is_close_enough = type(divisor) is int and (divisor.bit_count() == 1 or x.builder.out.dtype in prims.HALVES)
+    return x * (1 / divisor) if is_close_enough else x / divisor
 
 
 @rule("avg_pool2d")
@@ -176,7 +202,7 @@ def _average_pool(
     require(x.dtype.is_floating_point)
     windows = _Windows.of(sizes, steps, padding)
     sums = reduce(operator.add, (place.upcast() for place in windows.places(x, 0, builder.out.shape))) + 0.0
-    return sums / _divisors(sums, windows, x.shape, ceil_mode, pads_count, divisor)
+    return _divided(sums, _divisors(sums, windows, x.shape, ceil_mode, pads_count, divisor))
 
 
 @rule("avg_pool2d_backward")
@@ -184,16 +210,8 @@ def _average_pool_backward(
     builder: PrimBuilder, grad: TensorExpr, x: TensorExpr, sizes: Any, steps: Any, padding: Any, *options: Any
 ) -> TensorExpr:
     windows, grad = _Windows.of(sizes, steps, padding), grad.upcast()
-    shares = windows.around(grad / _divisors(grad, windows, x.shape, *options), 0, x.shape)
-    depths = (range(-(-size // step) - 1, -1, -1) for size, step in zip(windows.sizes, windows.steps))
-    total: Any = 0.0
-    for share, back in zip(shares, itertools.product(*depths)):
-        for dim in (-2, -1):  # the earliest window may end before the element
-            if (room := windows.sizes[dim] - back[dim] * windows.steps[dim]) < windows.steps[dim]:
-                within = (builder.iota(x.shape, x.ndim + dim) + windows.padding[dim]).fmod(windows.steps[dim])
-                share = (within < room).where(share, 0)
-        total = total + share
-    return total
+    around = windows.around([_divided(grad, _divisors(grad, windows, x.shape, *options))], x.shape)
+    return reduce(operator.add, (window.contains.where(window.values[0], 0) for window in around)) + 0.0
 
 
 def _whole_windows(small: Shape, large: Shape) -> list[int]:
@@ -205,10 +223,10 @@ def _whole_windows(small: Shape, large: Shape) -> list[int]:
 @rule("_adaptive_avg_pool2d")
 def _adaptive_pool(builder: PrimBuilder, x: TensorExpr, size: Any) -> TensorExpr:
     window = _whole_windows(builder.out.shape, x.shape)
-    return window_sums(x, window, window, builder.out.shape) / math.prod(window)
+    return _divided(window_sums(x, window, window, builder.out.shape), math.prod(window))
 
 
 @rule("_adaptive_avg_pool2d_backward")
 def _adaptive_pool_backward(builder: PrimBuilder, grad: TensorExpr, x: TensorExpr) -> TensorExpr:
     window = _whole_windows(grad.shape, x.shape)
-    return repeated(grad.upcast() / math.prod(window) + 0.0, window, x.shape)
+    return repeated(_divided(grad.upcast(), math.prod(window)) + 0.0, window, x.shape)

@@ -11,6 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jitcore.kernel.iteration_space import ROW_IN_REGISTERS
 from jitcore.kernel.machines import Machine
 
 # A reduction runs along memory if it reduces the operand's contiguous dimension, and otherwise across memory.
@@ -19,6 +20,7 @@ _SPLIT_ABOVE = 1 << 16  # a reduction of no more elements than this is never spl
 _SPLIT_WHOLE_ROWS_ABOVE = 1 << 21  # the same limit where the rows are used again, since a split has them read twice
 _PARTS = 256  # the number of parts to aim for across memory; along memory it is four times this
 _LONG_ROW = 512  # a contiguous run of this many elements is worth a part of its own
+_LEAST_ROW, _WORTH_A_STEP = 256, 1 << 22  # in elements
 _RESULTS_OF_A_PROGRAM = {_ALONG: 1, _ACROSS: 32}
 _LEAST_PART = {_ALONG: 4096, _ACROSS: 4}  # in elements
 
@@ -45,9 +47,18 @@ def plan_split(
     innermost = min((dim for dim, size in enumerate(shape) if size > 1), key=lambda dim: strides[dim] or math.inf)
     direction = _ALONG if innermost in dims else _ACROSS
     results = numel // row_length
-    if results * (4 if whole_rows else 1) >= machine.enough_programs * _RESULTS_OF_A_PROGRAM[direction]:
+    # A kernel along the rows makes a sum down the columns too, with one program for each sample of each part.
+    run = shape[innermost]
+    samples = results // run if direction == _ACROSS and _LEAST_ROW <= run <= ROW_IN_REGISTERS and not whole_rows else 0
+    has_few_samples = 0 < samples < machine.processors and numel >= _WORTH_A_STEP
+    if (
+        results * (4 if whole_rows else 1) >= machine.enough_programs * _RESULTS_OF_A_PROGRAM[direction]
+        and not has_few_samples
+    ):
         return None
-    parts = _wanted_parts(row_length, shape[innermost], direction)
+    parts = _wanted_parts(row_length, run, direction)
+    if has_few_samples:
+        parts = min(parts, -(-_PARTS // samples))
     inner, outer = sorted(dims, key=lambda dim: -strides[dim]), []
     while len(inner) > 1 and shape[inner[0]] <= parts:
         parts //= shape[inner[0]]

@@ -177,6 +177,8 @@ class BackwardState:
         boxed = [*(self.saved[spec.slots[proxy]] for proxy in backward.held), *cotangents]
         self._free_saved(steps)
         with _torch.below_autograd():
+            for position in backward.overwritten if self.saved else ():  # a later pass may need them
+                boxed[position] = boxed[position].clone()
             return backward.run(boxed, *self.numbers)
 
     def _needs_rerun_for_anomalies(self) -> bool:
