@@ -11,7 +11,7 @@ export PYTHONPATH := $(CURDIR)
 export OMP_NUM_THREADS ?= 1
 
 .PHONY: demo test lint bench test-random test-histories test-ops test-matrix test-nvfuser test-install bench-latency
-.PHONY: test-long test-gpu test-old-triton test-widened
+.PHONY: test-long test-gpu test-old-triton test-widened bench-models
 
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -37,6 +37,15 @@ lint: $(READY)
 bench: $(READY)
 	$(RUN) -m benchmarks.run
 
+# These would bring a CUDA build of torch with them, so they are installed apart and without their dependencies.
+.venv-models/ready: $(READY)
+	$(RUN) -m pip install --quiet --no-deps --upgrade --target .venv-models \
+		timm==1.0.32 diffusers==0.43.0 torchvision==0.28.0 pillow importlib_metadata zipp
+	touch $@
+
+bench-models: .venv-models/ready
+	PYTHONPATH=$(CURDIR)/.venv-models:$(CURDIR) $(RUN) -m benchmarks.models
+
 bench-latency: $(READY)
 	$(RUN) -m benchmarks.latency
 
@@ -45,7 +54,7 @@ test-gpu: $(READY)
 	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "make test-gpu needs a GPU")'
 	JITCORE_OFFLINE=1 $(RUN) -m pytest -q $$($(RUN) -c 'import xdist; print("-n 4")' 2>/dev/null) \
 		tests/gpu tests/runtime/test_graphs.py tests/executors/test_schedules.py tests/executors/test_kernels.py \
-		tests/executors/test_accuracy.py
+		tests/executors/test_accuracy.py tests/executors/test_eager_draws.py tests/passes/test_decompose.py
 
 # The oldest Triton that is supported calls its launcher in another way.
 .venv-triton3.6/ready: $(READY)

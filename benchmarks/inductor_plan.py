@@ -17,7 +17,8 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -34,19 +35,24 @@ from torch._inductor.codegen.triton_combo_kernel import ComboKernel
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 
+from benchmarks import instructions
 from benchmarks.workloads import WORKLOADS
 
 METHOD = {
     "plan": "torch.compile(fullgraph=True, dynamic=False) on fake 'cuda' tensors with H100 device properties. "
     "Dynamo, AOTAutograd, the partitioner and Inductor's CUDA scheduling and Triton codegen all run; the generated "
-    "wrapper then runs on fake tensors with each kernel replaced by a recorder. No kernel is compiled or timed.",
+    "wrapper then runs on fake tensors with each kernel replaced by a recorder. No kernel is timed.",
     "bytes": "Per launch, the distinct bytes it reads from each buffer plus the distinct bytes it writes. Library "
     "calls (matmul, attention) are counted as calls and add no bytes. A masked load counts as unmasked, clipped to "
     "its buffer; a gather counts one element per index. 8-byte RNG seed loads are left out. Caches are not modelled.",
     "bytes_with_rereads": "As bytes, but a buffer counts again for each loop of the kernel that reads it.",
+    "modelled_us": "The sum of instructions.microseconds over the launches, each for the best of the configurations "
+    "that Inductor's autotuner would try.",
     "readback_bytes": "The part of bytes that a kernel reads after writing it itself, so it may come from cache.",
     "launches": "Generated Triton kernels plus the non-library ATen ops that the wrapper calls (RNG seeds, the final "
     "sum and cast of a mix-order reduction).",
@@ -74,6 +80,7 @@ class Launch:
     written: int = 0
     reread: int = 0
     readback: int = 0
+    issue_us: float = 0.0
 
 
 def tensors(tree: Any) -> list[Tensor]:
@@ -192,6 +199,21 @@ def footprint(accesses: Iterable[Access]) -> int:
     return total
 
 
+@cache
+def least_issue_us(name: str, source: str, arguments: tuple[int | None, ...]) -> float:
+    """Return the time to issue a kernel's instructions, for the best configuration that the autotuner would try."""
+    with _disable_current_modes():
+        tuner = getattr(PyCodeCache.load(source.replace("triton_helpers.set_driver_to_gpu()", "")), name)
+    times = []
+    for choice in tuner.configs:
+        meta = tuner._create_compile_meta(choice)
+        program = ASTSource(tuner.fn, meta["signature"], meta["constants"], meta["configs"][0])
+        kernel = triton.compile(program, GPUTarget("cuda", 90, 32), tuner._create_compile_options(choice, meta))
+        grid = tuner._interpret_args_grid(arguments, choice)[1]
+        times.append(instructions.issue_us(instructions.issued(kernel, grid, arguments)))
+    return min(times)
+
+
 def hook_inductor(sources: list[str]) -> None:
     """Make Inductor return wrappers that log kernel launches; their source goes to ``sources``."""
     kernels: dict[str, Launch] = {}
@@ -230,8 +252,13 @@ def hook_inductor(sources: list[str]) -> None:
         written = footprint(stores) + workspace
         kernels[name] = Launch("triton", name, read, written, per_loop - read, footprint(readbacks))
 
-    def stub(launch: Launch) -> SimpleNamespace:
-        return SimpleNamespace(run=lambda *args, **kwargs: Recorder.launches.append(launch))
+    def stub(launch: Launch, wrapper: str) -> SimpleNamespace:
+        def note_launch(*args: Any, **_: Any) -> None:
+            source = re.search(rf"async_compile.triton\('{launch.name}', '''(.*?)'''", wrapper, re.S)[1]
+            numbers = tuple(arg if type(arg) is int else None for arg in args)
+            Recorder.launches.append(replace(launch, issue_us=least_issue_us(launch.name, source, numbers)))
+
+        return SimpleNamespace(run=note_launch)
 
     def compile_to_module(graph: GraphLowering, code: Any) -> ModuleType:
         sources.append(code.value)
@@ -242,7 +269,7 @@ def hook_inductor(sources: list[str]) -> None:
         graph.cache_linemap = []
         exec(compile(ast.Module(body, []), "wrapper", "exec"), vars(module))
         vars(module).update(
-            {name: stub(launch) for name, launch in kernels.items()},
+            {name: stub(launch, code.value) for name, launch in kernels.items()},
             get_raw_stream=lambda index: 0,
             copy_if_misaligned=lambda tensor: tensor,
             assert_alignment=lambda *args: None,
@@ -294,6 +321,9 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], backward: bool) -> tuple[
         "bytes": sum(x.read + x.written for x in launches),
         "readback_bytes": sum(x.readback for x in launches),
         "bytes_with_rereads": sum(x.read + x.written + x.reread for x in launches),
+        "modelled_us": round(
+            sum(instructions.microseconds(x.read + x.written, x.issue_us) for x in launches if x.kind != "library"), 1
+        ),
         "saved_bytes": sum(kept.values()),
         "saved_extra_bytes": sum(size for key, size in kept.items() if key not in visible),
     }

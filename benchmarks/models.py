@@ -1,7 +1,7 @@
 """Counts the launches that are left to torch in the H100 plans of real models. It needs no GPU.
 
 Matmuls, convolutions, attention, sorting and the backward of an embedding are meant to be library calls, and are left
-out. Each model is planned for inference and for training, in float32 with the default options.
+out. Each model is planned for inference and for training, with the default options.
 """
 
 from __future__ import annotations
@@ -50,8 +50,11 @@ MODELS = {
 
 def planned(name: str, training: bool) -> jitcore.Plan:
     model, make_kwargs = MODELS[name]()
+    model.train(training)
     if name == "mixtral":  # on a GPU, its grouped matmuls take only bfloat16
         model.bfloat16()
+    if name == "whisper":  # LayerDrop, although it is off, branches on a number that a fake tensor does not have
+        model.model.encoder.training = model.model.decoder.training = False
     kwargs, mode = make_kwargs(8, 64), FakeTensorMode()
 
     def on_gpu(tensor: torch.Tensor) -> torch.Tensor:
@@ -60,7 +63,7 @@ def planned(name: str, training: bool) -> jitcore.Plan:
         return torch.nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else fake
 
     moved: dict[torch.Tensor, torch.Tensor] = {}  # tied weights stay tied
-    for module in model.train(training).modules():
+    for module in model.modules():
         for key, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             setattr(module, key, moved.setdefault(tensor, on_gpu(tensor)))
     with torch.set_grad_enabled(training):

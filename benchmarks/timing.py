@@ -24,7 +24,7 @@ COMPILERS: dict[str, Compiler] = {
     "inductor": partial(torch.compile, dynamic=False),
     "reduce-overhead": partial(torch.compile, dynamic=False, mode="reduce-overhead"),
     "torch": partial(jitcore.jit, executors=["torch"], strict=True),
-    "triton": partial(jitcore.jit, executors=["triton"], strict=True, fast_random=True),
+    "triton": partial(jitcore.jit, executors=["triton"], strict=True),
     "triton+graphs": partial(jitcore.jit, executors=["triton"], strict=True, cuda_graphs=True),
 }
 ROUNDS, CALLS = 5, 10

@@ -94,6 +94,11 @@ class Program(ABC):
         return None
 
 
+def in_layout(donor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    """Return an input whose memory a result takes, with the layout of that result."""
+    return donor if (donor.shape, donor.stride()) == (shape, strides) else donor.as_strided(shape, strides)
+
+
 @dataclass(frozen=True)
 class Claim:
     """An executor's offer to run one op, as given to `Executor.claim`."""

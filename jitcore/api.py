@@ -117,7 +117,8 @@ def report(f: Any, path: str | os.PathLike[str] | None = None) -> Report:
     A notebook displays the result. If `path` is given, the page is also written to that file.
     """
     name = next((cache.name for cache in reversed(owners.caches(f))), "")
-    page = build_report(name, explain(f), last_traces(f), last_backward_traces(f))
+    launches = str(planning.of_last_call(last)) if (last := _last_compilation(f)) else ""
+    page = build_report(name, explain(f), last_traces(f), last_backward_traces(f), launches)
     if path is not None:
         page.save(path)
     return page

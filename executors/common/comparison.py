@@ -21,10 +21,11 @@ from jitcore.ir import prims
 from jitcore.ir.trace import Node
 
 _SPREADS = 4  # an element may be off by this many times as much as a nudge moves it
+_SUMS = ("sum", "cumsum", "partial_sums")
 # How far the result of each inexact primitive is nudged, in units in the last place. Arithmetic is correctly rounded,
 # but may round the other way once its operands have moved.
 _PRIMITIVE_ULPS = {
-    **dict.fromkeys((*prims.TRANSCENDENTAL, "logistic2", "sum", "cumsum"), 16),
+    **dict.fromkeys((*prims.TRANSCENDENTAL, "logistic2", *_SUMS), 16),
     **dict.fromkeys(("add", "sub", "mul", "fma", "div", "sqrt"), 1),
 }
 _INPUT_ULPS = 16  # how far the inputs of a claimed op are nudged
@@ -143,7 +144,7 @@ def nudge_primitives(trial: int) -> Adjust:
         if not result.is_floating_point() or name not in _PRIMITIVE_ULPS:
             return result
         # Adding in another order gives an error in proportion to the terms, and not to their sum.
-        if name in ("sum", "cumsum"):
+        if name in _SUMS:
             scale = node.op.fn(args[0].abs(), args[1])
         elif name in ("add", "sub"):
             scale = abs(args[0]) + abs(args[1])

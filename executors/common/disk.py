@@ -26,14 +26,17 @@ def read_note(topic: str, key: str) -> str | None:
     return None
 
 
-def write_note(topic: str, key: str, text: str) -> None:
-    store(directory(topic) / digest(key.encode()), text.encode())
+def write_note(topic: str, key: str, text: str, *, keep_existing: bool = False) -> None:
+    store(directory(topic) / digest(key.encode()), text.encode(), keep_existing=keep_existing)
 
 
-def store(file: Path, data: bytes) -> None:
+def store(file: Path, data: bytes, *, keep_existing: bool = False) -> None:
     """Write a file atomically, so that other processes never see part of it. Failures are ignored."""
     with contextlib.suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
             draft.write(data)
-        os.replace(draft.name, file)
+        try:
+            (os.link if keep_existing else os.replace)(draft.name, file)
+        finally:
+            Path(draft.name).unlink(missing_ok=True)

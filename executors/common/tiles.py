@@ -175,6 +175,8 @@ class Tiles:
 
     def _reduce(self, node: Node) -> Tensor:
         """Return the whole result of a reduction, combining its partial results over the tiles of its operand."""
+        if node.op is prims.OPS["partial_sums"]:
+            return self._partial_sums(node)
         (operand, dims), out, name = node.args, node.result, prims.short_name(node.op)
         writes = self.writes_before[node, operand]
         # When there are few results, each may have many partial sums, whose rounding errors would add up.
@@ -185,6 +187,17 @@ class Tiles:
             target = result[tuple(slice(None) if dim in dims else side for dim, side in enumerate(box))]
             target.copy_(_COMBINE[name](target, part) if any(box[dim].start for dim in dims) else part)
         return result.to(out.dtype)
+
+    def _partial_sums(self, node: Node) -> Tensor:
+        (operand, parts), writes = node.args, self.writes_before[node, node.args[0]]
+        (rows, columns), sums = operand.shape, []
+        length = -(-rows // parts)
+        for start in range(0, length * parts, length):
+            run = self._tile(
+                operand, (slice(min(start, rows), min(start + length, rows)), slice(0, columns)), writes, {}
+            )
+            sums.append(self._apply(node, [run, 1]) if len(run) else run.new_zeros(1, columns))
+        return torch.cat(sums)
 
     def _apply(self, node: Node, args: list[Any]) -> Tensor:
         result = node.op.fn(*args)

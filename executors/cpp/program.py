@@ -19,7 +19,7 @@ from jitcore.executors.cpp.columns import Columns
 from jitcore.executors.cpp.rows import Rows
 from jitcore.executors.cpp.tiles import Tiles
 from jitcore.executors.cpp.writer import Writer
-from jitcore.executors.protocol import Convention, Function, Program
+from jitcore.executors.protocol import Convention, Function, Program, in_layout
 from jitcore.ir.sizes import hint, operand
 from jitcore.ir.values import Allocator
 from jitcore.kernel.description import Kernel
@@ -188,7 +188,9 @@ class CppProgram(Program):
         """Allocate the outputs and call the kernel. With `reuse`, outputs take the memory of inputs where they may."""
         numbers, layouts = self._launch_sizes(*inputs[self._count :])
         outputs = [
-            inputs[donor] if donor is not None and reuse else self._empty(shape, strides, dtype)
+            in_layout(inputs[donor], shape, strides)
+            if donor is not None and reuse
+            else self._empty(shape, strides, dtype)
             for (dtype, donor), (shape, strides) in zip(self._outputs, layouts)
         ]
         addresses = [int(inputs[n]) if by_value else inputs[n].data_ptr() for n, by_value in self._taken]

@@ -73,6 +73,8 @@ class KernelEmitter:
         # Triton would take a bare float for a float32.
         typed = (f"{name}: tl.float64" if type(number.hint) is float else name for number, name in self.numbers)
         lines = ["@triton.jit", f"def {self._kernel.name}({', '.join((*self.parameters.values(), *typed))}):"]
+        if type(self.programs) is int:  # the compiler then knows that indices are not negative, and divides faster
+            lines.append(f"    tl.assume(tl.program_id(0) < {self.programs})")
         if self._wide:
             lines += (f"    {name} = tl.full([], {name}, tl.int64)" for name in self._printer.factors.values())
         return lines

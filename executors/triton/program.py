@@ -30,7 +30,8 @@ class TritonProgram(Program):
         self.kernel, self.device, self.interpreted = kernel, kernel.device, interpreting()
         # A GPU refuses a launch before it starts, but the interpreter can stop between two programs.
         self.atomic = not self.interpreted
-        self._count, self._tuned = len(kernel.region.inputs), False
+        self._count = len(kernel.region.inputs)
+        self._tuned: set[Any] = set()  # the keys in `_variants` that tuning has decided on
         sizes = tuple((subkernel.x.size, subkernel.r.size) for subkernel in kernel.subkernels)
         self._measure = size_evaluator(kernel, (sizes, tuple(index_extremes(kernel))))
         self._recorded = self._key(hints(kernel.region.symbols))
@@ -96,13 +97,16 @@ class TritonProgram(Program):
         return binary.loaded.bind(context, programs), arguments[: len(arguments) - len(self.convention.numbers)]
 
     def tune(self, inputs: Sequence[Any]) -> None:
-        first = self.variant
-        if self._tuned or self.variant_for(inputs[self._count :]) is not first:
+        first = self.variant_for(inputs[self._count :])
+        if (key := (first.extents, first.wide)) in self._tuned:
             return
-        self._tuned = True
-        if tuning.is_worthwhile(first) and (others := list(schedule.alternatives(self.kernel, first.schedule))):
-            variants = [first, *(Variant(self.kernel, other, first.extents, first.wide) for other in others)]
-            self._use(variants[tuning.best([variant.binary_for(inputs) for variant in variants], inputs)])
+        self._tuned.add(key)
+        if not tuning.is_worthwhile(first) or not tuning.is_allowed(first):
+            return
+        others = schedule.alternatives(self.kernel, first.schedule, first.extents)
+        variants = [first, *(Variant(self.kernel, other, *key) for other in others)]
+        self._variants[key] = variants[tuning.best([variant.binary_for(inputs) for variant in variants], inputs)]
+        self._use(self._variants[self._recorded])
 
     def prepare(self) -> None:
         # Whatever goes wrong here goes wrong again at the launch, where the next executor can take over.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from jitcore.ir.sizes import Size, hint
@@ -12,6 +12,7 @@ from jitcore.kernel.machines import Machine
 
 _MAX_PER_WARP = 512  # elements of a block; more would spill out of registers
 _MAX_WARPS = 16
+_MAX_CANDIDATES = 6
 _MIN_BLOCK, _MIN_ROWS, _MIN_ROW = 256, 16, 64  # below these, symbolic sizes get no schedule of their own
 
 
@@ -79,6 +80,8 @@ def _blocks(subkernel: SubKernel, sizes: tuple[int, int], limit: int, machine: M
     if not subkernel.reduces:
         side = _tile_side(subkernel, limit, machine)
         return Blocks(min(rows, side), min(extent, side))
+    if subkernel.parts:
+        return Blocks(max(1, 1024 // extent), extent)
     if subkernel.group > GROUP_IN_ONE_BLOCK or (subkernel.group and fits and extent * subkernel.group > 4096):
         return Blocks(min(_power_of_two(subkernel.group), max(1, 1024 // extent)), extent)
     if subkernel.group:
@@ -118,18 +121,29 @@ def blocks_in(size: Size, block: int) -> Size:
 def programs(subkernel: SubKernel, blocks: Blocks) -> Size:
     """Return how many programs of the grid a subkernel takes."""
     if subkernel.group:
-        return subkernel.x.size // subkernel.group
+        return subkernel.parts or subkernel.x.size // subkernel.group
     return blocks_in(subkernel.x.size, blocks.x) * (1 if subkernel.reduces else blocks_in(subkernel.r.size, blocks.r))
 
 
-def alternatives(kernel: Kernel, schedule: Schedule) -> Iterator[Schedule]:
-    """Yield other schedules that are worth timing.
+def _scaled(subkernel: SubKernel, blocks: Blocks, extent: int, factor: float, along_row: bool) -> Blocks:
+    """Return blocks with `factor` times the elements, if the subkernel allows that."""
+    if subkernel.group:
+        return blocks
+    if along_row and subkernel.reduces and blocks.r < extent:
+        return Blocks(blocks.x, max(1, int(blocks.r * factor)))
+    return Blocks(max(1, int(blocks.x * factor)), blocks.r)
 
-    A kernel with a reduction has none, because its order of summation must not depend on a timer.
-    """
-    if any(subkernel.reduces for subkernel in kernel.subkernels):
-        return
-    for size, warps in ((2, 1), (2, 2), (0.5, 1), (0.5, 0.5), (1, 0.5)):
-        blocks = tuple(Blocks(max(1, int(x * size)), r) for x, r in schedule.blocks)
-        if 1 <= schedule.warps * warps <= _MAX_WARPS:
-            yield Schedule(int(schedule.warps * warps), blocks)
+
+def alternatives(kernel: Kernel, schedule: Schedule, sizes: Extents) -> list[Schedule]:
+    """Return other schedules that are worth timing. They have larger or smaller blocks, or more or fewer warps."""
+    found = {schedule: None}
+    for factor, share in ((2, 1), (2, 2), (0.5, 1), (0.5, 0.5), (1, 0.5), (1, 2)):
+        # A block of columns grows across the rows, since it is contiguous that way.
+        blocks = tuple(
+            _scaled(subkernel, own, extent, factor, not subkernel.by_columns)
+            for subkernel, own, (_, extent) in zip(kernel.subkernels, schedule.blocks, sizes)
+        )
+        warps = int(schedule.warps * share)
+        if 1 <= warps <= 2 * _MAX_WARPS and max(x * r for x, r in blocks) <= 2 * _MAX_PER_WARP * warps:
+            found[Schedule(warps, blocks)] = None
+    return [*found][1:_MAX_CANDIDATES]

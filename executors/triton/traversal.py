@@ -202,16 +202,22 @@ class SubKernelEmitter:
         """Write the work of a program that takes one group of rows, with a loop if the group is several blocks."""
         writer, subkernel, blocks = self.writer, self.subkernel, self.blocks
         writer.define(Variable("p", 0), self._program, None)
-        first_row, several = f"p{writer.suffix} * {subkernel.group}", subkernel.group > blocks.x
+        length: Size = subkernel.group
+        first_row, end = f"p{writer.suffix} * {length}", str(length)
+        if subkernel.parts:  # the last groups may be short or empty
+            longest, length = writer.size(blocks_in(subkernel.x.size, subkernel.parts)), 1
+            first_row = writer.assign(f"p{writer.suffix} * {longest}", "first")
+            end = writer.assign(f"tl.minimum({longest}, {writer.size(subkernel.x.size)} - {first_row})", "rows")
+        several = bool(subkernel.parts) or subkernel.group > blocks.x
         totals = {}
         if several:
             for across in self.group_sums:
                 totals[across] = writer.assign(operations.constant(0, across.dtype, str(list(blocks))), "total")
             writer.compute(scalar for scalar in subkernel.scalars if subkernel.x not in subkernel.depends[scalar])
-        with self._loop(str(subkernel.group), blocks.x) if several else nullcontext("0") as start:
-            text, ragged = self._lanes(subkernel.x, f"{start} + ", blocks.x, subkernel.group)
+        with self._loop(end, blocks.x) if several else nullcontext("0") as start:
+            text, ragged = self._lanes(subkernel.x, f"{start} + ", blocks.x, length)
             row = writer.assign(text, "row")
-            writer.define(subkernel.x, f"{first_row} + {row}", f"{row} < {subkernel.group}" if ragged else None)
+            writer.define(subkernel.x, f"{first_row} + {row}", f"{row} < {end}" if ragged else None)
             self._rows(totals)
         if several:
             self._finish_group(totals)

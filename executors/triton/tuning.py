@@ -1,9 +1,13 @@
-"""Times a few schedules of a kernel on the device, and keeps the choice on disk."""
+"""Times a few schedules of a kernel on the device, and keeps the choice on disk.
+
+The schedule of a reduction decides its order of summation. So that results repeat from run to run, such a kernel takes
+a timed choice only from the disk, where the first process to store one decides for all.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -12,6 +16,7 @@ import torch
 from jitcore._torch import cuda
 from jitcore.executors.common import disk, first_launch
 from jitcore.executors.triton import binaries
+from jitcore.executors.triton.schedule import recorded_extents
 from jitcore.executors.triton.variant import Binary, Variant
 from jitcore.ir.checks import memory_of
 
@@ -19,13 +24,24 @@ _TUNE_ABOVE = 16 << 20  # bytes that a kernel moves
 _HEURISTIC_DISCOUNT = 0.97  # another schedule must beat this share of the heuristic's time; a smaller gain is noise
 
 
+def _reduces(variant: Variant) -> bool:
+    return any(subkernel.reduces for subkernel in variant.kernel.subkernels)
+
+
 def is_worthwhile(variant: Variant) -> bool:
-    """Return whether a kernel runs on a GPU and moves enough bytes to repay tuning."""
-    return not variant.interpreted and variant.kernel.bytes_read + variant.kernel.bytes_written >= _TUNE_ABOVE
+    """Return whether a kernel runs on a GPU and moves enough bytes, at the sizes of this variant, to repay tuning."""
+    kernel = variant.kernel
+    points, recorded = (sum(x * r for x, r in sizes) for sizes in (variant.extents, recorded_extents(kernel)))
+    return not variant.interpreted and (kernel.bytes_read + kernel.bytes_written) * points >= _TUNE_ABOVE * recorded
+
+
+def is_allowed(variant: Variant) -> bool:
+    """Return whether a kernel's schedule may depend on a timer."""
+    return not (_reduces(variant) and torch.are_deterministic_algorithms_enabled())
 
 
 def best(candidates: Sequence[Binary], inputs: Sequence[Any]) -> int:
-    """Return the position of the fastest binary on these inputs, or 0 if there is no memory to time them."""
+    """Return the position of the fastest binary on these inputs."""
     import triton
 
     variant = candidates[0].variant
@@ -44,12 +60,8 @@ def best(candidates: Sequence[Binary], inputs: Sequence[Any]) -> int:
 
     dtypes = [proxy.dtype for proxy in variant.emitter.parameters]
     key = repr((triton.__version__, kernel.machine, dtypes, [binary.identity for binary in candidates]))
-    with (
-        suppress(torch.OutOfMemoryError),
-        nullcontext() if variant.interpreted else cuda.on_device(kernel.device.index),
-    ):
-        return fastest(key, len(candidates), lambda n: _time(lambda: run(candidates[n])), prepare)
-    return 0
+    with nullcontext() if variant.interpreted else cuda.on_device(kernel.device.index):
+        return fastest(key, len(candidates), lambda n: _time(lambda: run(candidates[n])), prepare, _reduces(variant))
 
 
 def _time(run: Callable[[], Any]) -> float:
@@ -59,14 +71,30 @@ def _time(run: Callable[[], Any]) -> float:
     return do_bench(run, warmup=2, rep=10, return_mode="median")
 
 
-def fastest(key: str, count: int, measure: Callable[[int], float], prepare: Callable[[], None] = lambda: None) -> int:
+def fastest(
+    key: str,
+    count: int,
+    measure: Callable[[int], float],
+    prepare: Callable[[], None] = lambda: None,
+    must_repeat: bool = False,
+) -> int:
     """Return the position of the fastest of `count` candidates, from the note under `key` or else by timing them.
 
-    The first candidate is the heuristic's choice. `prepare` is called only if the candidates have to be timed.
+    The first candidate is the heuristic's choice. `prepare` is called only if the candidates have to be timed. With
+    `must_repeat`, the answer is the heuristic's unless the note holds another.
     """
-    if (remembered := disk.read_note("tuning", key)) in [str(n) for n in range(count)]:
+    valid = [str(n) for n in range(count)]
+    if (remembered := disk.read_note("tuning", key)) in valid:
         return int(remembered or 0)
     prepare()
-    times = [measure(0) * _HEURISTIC_DISCOUNT, *map(measure, range(1, count))]
-    disk.write_note("tuning", key, str(best := times.index(min(times))))
-    return best
+    try:
+        times = [measure(0) * _HEURISTIC_DISCOUNT, *map(measure, range(1, count))]
+        best = times.index(min(times))
+    except torch.OutOfMemoryError:
+        if not must_repeat:  # a later process may have room
+            return 0
+        best = 0
+    disk.write_note("tuning", key, str(best), keep_existing=remembered is None)
+    if (stored := disk.read_note("tuning", key)) in valid:
+        return int(stored or 0)
+    return 0 if must_repeat else best

@@ -13,7 +13,7 @@ import torch
 from jitcore._process import cached_property
 from jitcore._torch import cuda
 from jitcore.executors.common.index_printer import size_evaluator
-from jitcore.executors.protocol import Program
+from jitcore.executors.protocol import Program, in_layout
 from jitcore.executors.triton import binaries, helpers, launching, schedule
 from jitcore.executors.triton.emitter import KernelEmitter
 from jitcore.ir import codegen
@@ -159,7 +159,7 @@ class Binary(Program):
         variant, kernel = self.variant, self.variant.kernel
         programs, numbers, layouts = variant.launch_sizes(*inputs[variant.count :])
         outputs = [
-            inputs[kernel.region.inputs.index(kernel.reuse[out])]
+            in_layout(inputs[kernel.region.inputs.index(kernel.reuse[out])], *layout)
             if reuse and out in kernel.reuse
             else torch.empty_strided(*layout, dtype=out.dtype, device=out.device)
             for out, layout in zip(kernel.region.outputs, layouts)

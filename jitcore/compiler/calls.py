@@ -152,7 +152,8 @@ class LinkedPrinter(Printer):
         for formal in kernel.region.outputs:
             output = actual[formal]
             if overwritten := kernel.reuse.get(formal):
-                lines.append(f"{output.name} = {actual[overwritten].name}")
+                view = "" if overwritten.layout == formal.layout else f".as_strided{self.expression(formal.layout)}"
+                lines.append(f"{output.name} = {actual[overwritten].name}{view}")
                 continue
             shaped = self._reshapes[output].result if output in self._reshapes else formal
             donor = self._donors.get(output)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,73 +13,18 @@ from jitcore import _torch
 from jitcore.compiler import Linker
 from jitcore.compiler.compilation import Compilation
 from jitcore.errors import TraceError
-from jitcore.executors.custom.claimed import Claimed
 from jitcore.executors.selection import Selection
 from jitcore.frontend import Recorder, ShapeProfile, Stopped
-from jitcore.inspection.plans import Plan, Step
+from jitcore.inspection.plans import Plan
+from jitcore.inspection.steps import gpu_of, steps_of
 from jitcore.interpreter import exceptions
-from jitcore.ir import prims, traits
-from jitcore.ir.trace import Kind, Node, Trace, is_view
-from jitcore.ir.traits import Trait
+from jitcore.ir.trace import Trace
 from jitcore.ir.values import Proxy, leaves
 from jitcore.kernel import machines
 from jitcore.kernel.machines import Machine
-from jitcore.passes.claim import MARKER
 from jitcore.runtime.cache import Cache
 from jitcore.runtime.compiling import compile_trace
 from jitcore.runtime.rollback.dry_run import DryRun
-
-
-def _tensors(values: Iterable[Any]) -> list[Proxy]:
-    return [value for value in values if isinstance(value, Proxy)]
-
-
-def _reads_one_element(node: Node) -> bool:
-    """Return whether a node only fetches a number, as `if t:` and `t.item()` do. That waits, but launches nothing."""
-    return [tensor.numel for tensor in _tensors(node.inputs)] == [1]
-
-
-def _launches(node: Node) -> bool:
-    """Return whether a node other than a fused kernel does any work on the elements of a tensor."""
-    if node.op.kind is Kind.OPAQUE and not (node.observed and _tensors((*node.inputs, *node.outputs))):
-        return False  # it is a check, or other bookkeeping
-    if node.op.kind is Kind.OPAQUE and not _tensors((*node.outputs, *node.writes)) and _reads_one_element(node):
-        return False
-    if node.op in (prims.SEED, prims.RESERVE) or node.op.name == MARKER or traits.has(node, Trait.ALLOCATES_ONLY):
-        return False
-    if (made := _tensors((*node.outputs, *node.writes))) and all(tensor.numel == 0 for tensor in made):
-        return False
-    return bool(node.writes) or not is_view(node)
-
-
-def _library_step(node: Node) -> Step:
-    """Return the step for a torch op or a claimed op, which is taken to touch each of its tensors once."""
-    read, written = _tensors(node.inputs), _tensors((*node.outputs, *node.writes))
-    if traits.has(node, Trait.IGNORES_VALUES):
-        read = read[1:]
-    executor = node.op.fn.executor if isinstance(node.op.fn, Claimed) else "torch"
-    return Step(executor, node.op.name, sum(t.nbytes for t in read), sum(t.nbytes for t in written))
-
-
-def _steps(trace: Trace, linker: Linker) -> Iterator[Step]:
-    """Yield a step for each node of a trace that launches something."""
-    for node in trace.nodes:
-        if node.op.kind is Kind.KERNEL:
-            launcher = linker.launcher(kernel := node.op.description)
-            program = launcher.program
-            yield Step(
-                launcher.executors[0].name,
-                node.op.name,
-                kernel.bytes_read,
-                kernel.bytes_written,
-                program.bytes_reread,
-                program.programs,
-                program.source,
-                program,
-                kernel.machine.capability,
-            )
-        elif _launches(node):
-            yield _library_step(node)
 
 
 def _record(fn: Any, cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
@@ -121,22 +66,31 @@ def plan(fn: Any, cache: Cache, machine: Machine, args: tuple[Any, ...], kwargs:
         ]
         lowered = compilation.forward_traces[1]
     saved = [proxy for fragment in compilation.fragments for proxy in fragment.saved]
-    return _plan_of(compilation.linker, compilation.executed, backwards, saved, _eager_plan(compilation, lowered))
+    gpu = gpu_of(compilation, machine)
+    eager = _eager_plan(compilation, lowered, gpu)
+    return replace(_plan_of(compilation.linker, compilation.executed, backwards, saved, gpu), eager=eager)
 
 
-def _eager_plan(compilation: Compilation, lowered: Trace) -> Plan:
+def _eager_plan(compilation: Compilation, lowered: Trace, gpu: Machine | None) -> Plan:
     """Return the plan of the ATen ops that eager would run, which are those of the traces before any pass."""
     fragments = compilation.fragments
     backwards = [compiled.tape.derivative.trace for compiled in reversed(fragments) if compiled.tape]
     saved = [proxy for compiled in fragments for proxy in compiled.fragment.forward.saved]
-    return _plan_of(compilation.linker, lowered, backwards, saved, None)
+    return _plan_of(compilation.linker, lowered, backwards, saved, gpu)
 
 
-def _plan_of(linker: Linker, forward: Trace, backwards: list[Trace], saved: list[Proxy], eager: Plan | None) -> Plan:
+def _plan_of(linker: Linker, forward: Trace, backwards: list[Trace], saved: list[Proxy], gpu: Machine | None) -> Plan:
     # Of the saved views of one storage, only the largest counts.
     sizes = {proxy.storage: proxy.nbytes for proxy in sorted(saved, key=lambda proxy: proxy.nbytes)}
-    backward = [step for trace in backwards for step in _steps(trace, linker)]
-    return Plan([*_steps(forward, linker)], backward, sum(sizes.values()), eager)
+    backward = [step for trace in backwards for step in steps_of(trace, linker, gpu)]
+    return Plan([*steps_of(forward, linker, gpu)], backward, sum(sizes.values()), _gpu=gpu.name if gpu else "")
+
+
+def of_last_call(compilation: Compilation) -> Plan:
+    """Return the plan of what a compilation has run, with its latest backward."""
+    saved = [proxy for fragment in compilation.fragments for proxy in fragment.saved]
+    backwards = compilation.backward_traces()[-1:]
+    return _plan_of(compilation.linker, compilation.executed, backwards, saved, gpu_of(compilation))
 
 
 def take_device(fn: Any, kwargs: dict[str, Any]) -> Machine:

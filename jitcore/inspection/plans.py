@@ -21,6 +21,8 @@ class Step:
     bytes_reread: int = 0  # what a kernel reads again in a further pass over its rows
     programs: int = 0  # the size of a kernel's grid
     source: str = field(default="", repr=False)
+    microseconds: float | None = None  # from a model of the GPU, and None for a CPU
+    bound: str | None = None  # what takes most of that time: "memory", "instructions", "products" or "launch"
     _program: Program | None = field(default=None, repr=False, compare=False)
     _capability: int = field(default=90, repr=False, compare=False)
 
@@ -39,6 +41,10 @@ def _format_bytes(count: int) -> str:
     return f"{count / unit:.{int(unit > 1)}f} {name}"
 
 
+def _format_time(microseconds: float | None) -> str:
+    return "" if microseconds is None else f"{microseconds:,.1f} µs"
+
+
 def _table(rows: list[tuple[str, ...]], left: int) -> list[str]:
     """Return the lines of a table. The first `left` columns are aligned to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows)]
@@ -54,23 +60,28 @@ class Plan:
     backward: list[Step]
     saved_bytes: int  # of the tensors that the backward reads
     eager: Plan | None = None  # the plan of the same call without jit
+    _gpu: str = ""  # the name of the GPU that the times are estimated for, if any
 
     def _totals(self) -> list[str]:
         """Return the cells for the number of launches, the bytes moved and the bytes saved."""
         steps = (*self.forward, *self.backward)
-        return [
-            str(len(steps)),
-            _format_bytes(sum(s.bytes_read + s.bytes_written for s in steps)),
-            _format_bytes(self.saved_bytes),
-        ]
+        moved = sum(s.bytes_read + s.bytes_written for s in steps)
+        return [str(len(steps)), _format_bytes(moved), _format_bytes(self.saved_bytes)]
+
+    def _time(self) -> str:
+        return _format_time(sum(step.microseconds or 0 for step in (*self.forward, *self.backward)))
 
     def __repr__(self) -> str:
-        rows: list[tuple[str, ...]] = [("", "executor", "name", "read", "written")]
+        rows: list[tuple[str, ...]] = [("", "executor", "name", "read", "written", "modelled time", "bound by")]
         for side, steps in (("forward", self.forward), ("backward", self.backward)):
-            rows += [
-                (side, s.executor, s.name, _format_bytes(s.bytes_read), _format_bytes(s.bytes_written)) for s in steps
-            ]
+            for s in steps:
+                sizes = map(_format_bytes, (s.bytes_read, s.bytes_written))
+                rows.append((side, s.executor, s.name, *sizes, _format_time(s.microseconds), s.bound or ""))
+        lines = _table(rows if self._gpu else [row[:-2] for row in rows], 3)
+        if self._gpu:
+            total = self._time() + (f", and {self.eager._time()} in eager" if self.eager else "")
+            lines += ["", f"In all {total}. These times come from a model of the {self._gpu}, and were not measured."]
         totals = [("", "launches", "bytes moved", "saved for backward"), ("jitcore", *self._totals())]
         if self.eager:
             totals.append(("eager", *self.eager._totals()))
-        return "\n".join([*_table(rows, 3), "", *_table(totals, 1)])
+        return "\n".join([*lines, "", *_table(totals, 1)])

@@ -88,8 +88,8 @@ class _Page:
             anchor = self._anchor(node.location if node else None)
             yield f"<div{marks}{anchor}>{escape(code)}<i>{escape(note)}</i></div>"
 
-    def stages(self) -> tuple[str, str]:
-        """Return the HTML of the tabs, one for each stage, and the HTML of the panels that they show."""
+    def stages(self, launches: str) -> tuple[str, str]:
+        """Return the HTML of the tabs, one for each stage and one for `launches`, and that of their panels."""
         rows = []
         panels: list[str] = []
         for side, traces in self.sides.items():
@@ -104,6 +104,9 @@ class _Page:
                 tabs.append(_tab(len(panels), name, False))
                 panels.append(escape(getattr(traces[-1], name)))
             rows.append(f"<nav><b>{side}</b>{''.join(tabs)}</nav>")
+        if launches:
+            rows.append(f"<nav><b>cost</b>{_tab(len(panels), 'launches', False)}</nav>")
+            panels.append(escape(launches))
         return "".join(rows), "".join(f'<pre id="stage{n}" hidden>{panel}</pre>' for n, panel in enumerate(panels))
 
     def kernel_panels(self) -> Iterator[str]:
@@ -160,10 +163,12 @@ def _tab(number: int, label: str, selected: bool) -> str:
     return f'<button data-stage="{number}" aria-pressed="{str(selected).lower()}">{escape(label)}</button>'
 
 
-def build_report(name: str, explanation: str, forward: Sequence[Trace], backward: Sequence[Trace]) -> Report:
-    """Return the page for a call, given the text of `explain` and the stages of its forward and backward."""
+def build_report(
+    name: str, explanation: str, forward: Sequence[Trace], backward: Sequence[Trace], launches: str
+) -> Report:
+    """Return the page for a call, given the text of `explain`, its stages and the table of its launches."""
     page = _Page({"forward": forward, "backward": backward})
-    tabs, panels = page.stages()  # this comes first, since it finds the lines that `source` has to mark
+    tabs, panels = page.stages(launches)  # this comes first, since it finds the lines that `source` has to mark
     template = Template(resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
     parts = {"source": "".join(page.source()), "kernels": "".join(page.kernel_panels()), "tabs": tabs, "panels": panels}
     summary, _, details = map(escape, explanation.partition("\n"))

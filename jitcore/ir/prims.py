@@ -95,6 +95,11 @@ def _put(destination: Tensor, source: Tensor, index: Tensor, dim: int) -> Tensor
     return _methods.scatter_(destination, dim, index.expand(shape), source.expand(shape))
 
 
+def _partial_sums(x: Tensor, parts: int) -> Tensor:
+    padded = _functions.constant_pad_nd(x, (0, 0, 0, -len(x) % parts))
+    return _methods.sum(padded.unflatten(0, (parts, -1)), 1, dtype=x.dtype)
+
+
 def _in_range(index: Tensor, low: int, size: int) -> Tensor:
     """Return `index` with negative entries wrapped round, or raise if an entry is outside `[low, size)`."""
     valid = ((index >= low) & (index < size)).all()
@@ -147,6 +152,8 @@ _REFERENCES: dict[Kind, dict[str, Callable[..., Any]]] = {
         "amax": lambda x, dims: _methods.amax(x, dims, keepdim=True),
         "amin": lambda x, dims: _methods.amin(x, dims, keepdim=True),
         "cumsum": lambda x, dims: _methods.cumsum(x, dims[0], dtype=x.dtype),
+        # The column sums of each of `parts` equal runs of a matrix's rows. The last runs may be short or empty.
+        "partial_sums": _partial_sums,
     },
     # This expresses every view: new sizes and strides over x's memory, starting `shift` elements after x's first.
     Kind.VIEW: {"strided": _strided},
@@ -158,7 +165,11 @@ _REFERENCES: dict[Kind, dict[str, Callable[..., Any]]] = {
 }
 OPS = {name: Op(f"prims.{name}", fn, kind) for kind, table in _REFERENCES.items() for name, fn in table.items()}
 KINDS = frozenset(_REFERENCES)
-ONLY_IN_TRITON = ("cumsum", "put_")  # rules emit these only if Triton is the first executor for the device
+ONLY_IN_TRITON = (
+    "cumsum",
+    "partial_sums",
+    "put_",
+)  # rules emit these only if Triton is the first executor for the device
 # SEED gives a scalar tensor on the host, which a kernel takes by value. DEVICE_SEED gives a tensor of shape (1,) on the
 # device, which a kernel loads.
 SEED = Op("prims.seed", philox.draw_seed, Kind.LIBRARY, ordered=True, random=True)
@@ -184,6 +195,8 @@ def infer(name: str, args: tuple[Any, ...]) -> tuple[torch.dtype, torch.device, 
     if name == "uniform":
         _, _, shape, steps, _, device = args
         return torch.float32, device, shape, steps
+    if name == "partial_sums":
+        return args[0].dtype, args[0].device, (args[1], args[0].shape[1]), (args[0].shape[1], 1)
     if name in ("embed", "take"):
         shape = args[2] if name == "embed" else taken_shape(*args)
         return args[0].dtype, args[0].device, shape, layout.contiguous_strides(shape)

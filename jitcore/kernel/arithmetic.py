@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from jitcore.ir import prims
 from jitcore.ir.sizes import hint
 from jitcore.ir.trace import Kind, Node
@@ -14,12 +16,18 @@ _PHILOX_CALL = 56
 _INSTRUCTIONS_FOR_A_BYTE = 20
 
 
+def of_primitive(name: str, pattern: Any) -> int:
+    """Return the instructions of a costly primitive, and 0 for any other. `pattern` is that of `uniform`."""
+    if name == "uniform":
+        threads, vector, words = pattern
+        return _PHILOX_CALL // (words if threads == 1 else min(vector, words))  # neighbours share a call
+    return _COSTLY.get(name, 0)
+
+
 def costly_instructions(node: Node) -> int:
     """Return about how many instructions a primitive takes for each element, or 0 if it takes only one or two."""
-    if node.op is prims.OPS["uniform"]:
-        threads, vector, words = node.args[4]
-        return _PHILOX_CALL // (words if threads == 1 else min(vector, words))  # neighbours share a call
-    return _COSTLY.get(prims.short_name(node.op), 0) if node.op.kind is Kind.POINTWISE else 0
+    name = prims.short_name(node.op)
+    return of_primitive(name, node.args[4] if name == "uniform" else None) if node.op.kind is Kind.POINTWISE else 0
 
 
 def recomputing_cost(node: Node) -> int:

@@ -50,13 +50,15 @@ class SubKernel:
 
     Each row `x` is independent of the others, and reductions run over `r`. Loads see memory as it was at the launch.
     If `group` is not 0, one program takes that many consecutive rows. It stores its sums across them at indices in
-    the variable `p`, which is the number of the group.
+    the variable `p`, which is the number of the group. If `parts` is not 0, the rows are shared out among that many
+    groups at run time, and `group` is only the length that they had in the recorded call.
     """
 
     x: Variable
     r: Variable
     stores: list[Store]
     group: int = 0
+    parts: int = 0
 
     @cached_property
     def scalars(self) -> list[Scalar]:
@@ -190,7 +192,7 @@ def _build_subkernel(space: IterationSpace, visible: set[Proxy]) -> SubKernel:
         if tensor in visible:
             per_group = tensor in space.group_results
             stores.append(Store(tensor, index.substitute(first_row) if per_group else index, value, per_group))
-    return SubKernel(space.x, space.r, stores, space.group)
+    return SubKernel(space.x, space.r, stores, space.group, space.parts)
 
 
 def _rewrite_body(body: Scalar, assignment: Assignment, stored: _StoredValues, scalars: ScalarTable) -> Scalar:

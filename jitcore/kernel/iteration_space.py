@@ -49,6 +49,7 @@ class IterationSpace:
     accesses: list[Access] = field(default_factory=list)  # those of all the loops, with indices in `x` and `r`
     group: int = 0  # the number of rows in a group, or 0 if no loop sums across rows
     per_group: frozenset[Loop] = frozenset()  # the sums across a group, and the pointwise loops that finish them
+    parts: int = 0  # if not 0, there are this many groups however many rows there are, and `group` is only a hint
 
     @property
     def group_results(self) -> set[Proxy]:
@@ -64,7 +65,7 @@ def fit_loops(loops: Sequence[Loop], earlier: IterationSpace | None = None) -> I
     and has those sizes, a copy of it is extended, which saves fitting its loops again.
     """
     leader = max(loops, key=lambda loop: (bool(loop.reduced), _reduces_along_memory(loop), hint(_size(loop.variables))))
-    extent = _size(leader.reduced)
+    extent = _size(leader.unreduced if leader.parts else leader.reduced)
     space = IterationSpace(Variable("x", _size(leader.variables) // extent), Variable("r", extent))
     if earlier and leader in earlier.assignments and (earlier.x, earlier.r) == (space.x, space.r):
         space = replace(earlier, assignments=dict(earlier.assignments), accesses=list(earlier.accesses))
@@ -153,6 +154,8 @@ def _unravel_onto(flat: Index, variables: Sequence[Variable], loop: Loop) -> Ass
 def _in_memory_order(loop: Loop, space: IterationSpace) -> Assignment | None:
     """Return the assignment that follows the loop's own memory order, or None if the loop's sizes do not fit."""
     x, r = indices.of(space.x), indices.of(space.r)
+    if loop.parts:
+        return dict(zip(loop.variables, (x, r)))
     if not loop.reduced and space.r.size != 1 and _size(loop.variables) == space.x.size * space.r.size:
         return _unravel_onto(indices.combine([x, r], [space.r.size, 1]), loop.variables, loop)
     along_row = [variable for variable in loop.variables if variable in loop.reduced]
@@ -209,7 +212,8 @@ def _try_assignment(
         return False
     space.assignments[loop] = assignment
     if not by_rows:
-        space.group = space.group or hint(_size(loop.reduced))
+        space.group = space.group or -(-hint(_size(loop.reduced)) // (loop.parts or 1))
+        space.parts = space.parts or loop.parts
         space.per_group |= {loop}
     space.accesses += dict.fromkeys(access for access in accesses if access not in space.accesses)
     return True
@@ -218,6 +222,8 @@ def _try_assignment(
 def _runs_by_rows(loop: Loop, assignment: Assignment, space: IterationSpace) -> bool:
     """Return whether the loop reduces each row over `r`, or else runs once for each row or once for each point."""
     x, r = ModularIndex(space.x, 1, space.x.size), ModularIndex(space.r, 1, space.r.size)
+    if loop.parts:
+        return False
     if loop.reduced:
         return _is_bijection(assignment, loop.unreduced, x) and _is_bijection(assignment, loop.reduced, r)
     return _is_bijection(assignment, loop.variables, x) or _is_bijection(assignment, loop.variables, x, r)
@@ -225,6 +231,11 @@ def _runs_by_rows(loop: Loop, assignment: Assignment, space: IterationSpace) -> 
 
 def _runs_by_groups(loop: Loop, assignment: Assignment, space: IterationSpace) -> bool:
     """Return whether the loop sums across each group of rows, or finishes such sums."""
+    if loop.parts or space.parts:
+        is_in_order = [(variable.size, assignment[variable]) for variable in loop.variables] == [
+            (axis.size, indices.of(axis)) for axis in (space.x, space.r)
+        ]
+        return is_in_order and loop.parts == (space.parts if space.group else loop.parts)
     if _finishes_group_results(loop, space):
         return _stores_per_group(loop, assignment, space, space.group)
     x, r, group = space.x, space.r, _size(loop.reduced)

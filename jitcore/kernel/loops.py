@@ -69,6 +69,11 @@ class Loop:
         return self.accesses[-1]
 
     @property
+    def parts(self) -> int:
+        """Return how many groups the loop makes of its rows if it is that of `partial_sums`, and otherwise 0."""
+        return self.node.args[1] if self.node.op is prims.OPS["partial_sums"] else 0
+
+    @property
     def unreduced(self) -> list[Variable]:
         """Return the variables that the loop does not reduce over. It stores one element for each of their points."""
         return [variable for variable in self.variables if variable not in self.reduced]
@@ -247,7 +252,7 @@ class _LoopBuilder:
         name, shape = prims.short_name(node.op), _loop_shape(node)
         variables = tuple(Variable(f"d{dim}", size) for dim, size in enumerate(shape))
         stored_at = at = tuple(map(indices.of, variables))
-        reduced_dims = node.args[1] if node.op.kind is Kind.REDUCTION else ()
+        reduced_dims = () if node.op.kind is not Kind.REDUCTION else (0,) if name == "partial_sums" else node.args[1]
         if node.op.kind is Kind.POINTWISE:
             body = self._compute(node, at)
         else:
@@ -257,6 +262,8 @@ class _LoopBuilder:
             _, stored_at = self._looked_up(at, node.args[0], *node.args[2:])
             place = self._scalars.make("index", torch.int64, index=stored_at[node.args[3]])
             body = self._scalars.make("put", body.dtype, (body, place))
+        elif name == "partial_sums":
+            stored_at = indices.of(Variable("p", node.args[1])), at[1]
         elif name != "cumsum":
             stored_at = tuple(Index() if dim in reduced_dims else index for dim, index in enumerate(at))
         store = self._access(node.result or node.args[0], stored_at)._replace(stores=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-_LAUNCH_SECONDS = 2e-6
+LAUNCH_SECONDS = 2e-6
 _THREADS_OF_A_PROGRAM = 512
 
 
@@ -25,22 +25,28 @@ class Machine(NamedTuple):
     shared: int = 0  # the bytes of shared memory in a multiprocessor
     capability: int = 0  # the compute capability, such as 90 for sm_90
     threads: int = 0  # the most threads that a multiprocessor holds
+    bandwidth: float = 0.0  # in bytes a second
+    clock: float = 0.0  # in cycles a second
 
 
-def _gpu(name: str, capability: int, processors: int, threads: int, l2: int, shared: int, bandwidth: float) -> Machine:
-    """Describe a GPU. `threads` and `shared` are for one multiprocessor, and `bandwidth` is in bytes a second."""
+def _gpu(
+    name: str, capability: int, processors: int, threads: int, l2: int, shared: int, bandwidth: float, clock: float
+) -> Machine:
+    """Describe a GPU. `threads` and `shared` are for one multiprocessor."""
     # A large L2 has two partitions, and a multiprocessor keeps its rows in one of them.
-    resident, launch = threads // _THREADS_OF_A_PROGRAM, int(bandwidth * _LAUNCH_SECONDS)
-    return Machine(name, processors, resident, 32, l2 // 2, launch, 2 * processors, shared, capability, threads)
+    resident, launch = threads // _THREADS_OF_A_PROGRAM, int(bandwidth * LAUNCH_SECONDS)
+    return Machine(
+        name, processors, resident, 32, l2 // 2, launch, 2 * processors, shared, capability, threads, bandwidth, clock
+    )
 
 
 # The A100 and the H100 are the SXM cards with 80 GB.
 GPUS = (
-    _gpu("A100", 80, 108, 2048, 40 << 20, 164 << 10, 2.039e12),
-    H100 := _gpu("H100", 90, 132, 2048, 50 << 20, 228 << 10, 3.35e12),
-    _gpu("B200", 100, 148, 2048, 126 << 20, 228 << 10, 8e12),
-    _gpu("L4", 89, 58, 1536, 48 << 20, 100 << 10, 0.3e12),
-    _gpu("RTX 4090", 89, 128, 1536, 72 << 20, 100 << 10, 1.008e12),
+    _gpu("A100", 80, 108, 2048, 40 << 20, 164 << 10, 2.039e12, 1.41e9),
+    H100 := _gpu("H100", 90, 132, 2048, 50 << 20, 228 << 10, 3.35e12, 1.98e9),
+    _gpu("B200", 100, 148, 2048, 126 << 20, 228 << 10, 8e12, 1.965e9),
+    _gpu("L4", 89, 58, 1536, 48 << 20, 100 << 10, 0.3e12, 2.04e9),
+    _gpu("RTX 4090", 89, 128, 1536, 72 << 20, 100 << 10, 1.008e12, 2.52e9),
 )
 # Every CPU is taken to have 16 cores with 1 MiB of L2 each, so that results do not depend on the number of threads.
 CPU = Machine("CPU", 16, 1, 64, 16 << 20, 128 << 10, 264)
@@ -61,7 +67,7 @@ def of_device(device: torch.device) -> Machine:
     if device.type != "cuda" or not torch.cuda.is_initialized():
         return H100
     found = torch.cuda.get_device_properties(device)
-    # The memory clock is in kHz, and data moves on both of its edges.
+    # The clocks are in kHz, and data moves on both edges of the memory's.
     bandwidth = 2e3 * found.memory_clock_rate * found.memory_bus_width / 8
     return _gpu(
         found.name,
@@ -71,4 +77,5 @@ def of_device(device: torch.device) -> Machine:
         found.L2_cache_size,
         found.shared_memory_per_multiprocessor,
         bandwidth,
+        1e3 * found.clock_rate,
     )

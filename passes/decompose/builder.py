@@ -24,7 +24,7 @@ from jitcore.ir.values import Names, Proxy, leaves, map_leaves
 from jitcore.kernel.machines import CPU, Machine
 from jitcore.passes.decompose.ranges import Ranges
 from jitcore.passes.decompose.rules import Rule, require, require_signature
-from jitcore.passes.decompose.split_reductions import plan_split
+from jitcore.passes.decompose.split_reductions import PARTS, plan_split, sums_columns
 
 _EMPTY = Op("aten.empty_strided.default", torch.ops.aten.empty_strided.default, Kind.LIBRARY)
 
@@ -144,8 +144,20 @@ class TensorExpr:
         row stays in one program, so the reduction is then split less readily.
         """
         dims = [dim for dim in dims if self.shape[dim] > 1]
+        if name == "sum" and self._needs_uneven_parts(dims, whole_rows):
+            partial = self.builder.emit("partial_sums", self.reshape([self.count(dims), self.shape[-1]]).proxy, PARTS)
+            return partial.reduce_once(name, [0]).reshape(self.reduced_shape(dims))
         parts, inner, outer = self.split_reduction(dims, whole_rows, pad=name == "sum")
         return parts.reduce_once(name, inner).reduce_once(name, outer).reshape(self.reduced_shape(dims))
+
+    def _needs_uneven_parts(self, dims: Sequence[int], whole_rows: bool) -> bool:
+        """Return whether this is a large sum down the columns of rows that cannot be split into equal parts."""
+        if whole_rows or not self.builder.in_triton or not sums_columns(*self.proxy.layout, dims):
+            return False
+        split = plan_split(hints(self.shape), hints(self.proxy.strides), dims, self.builder.machine, whole_rows=False)
+        if split is None or type(self.count(dims)) is not int:
+            return split is not None
+        return 4 * self._divisible(split.inner[0], split.parts, False)[1] < split.parts
 
     def reduce_once(self, name: str, dims: Sequence[int]) -> TensorExpr:
         """Return the reduction `name` over `dims` as a single primitive, however large it is."""

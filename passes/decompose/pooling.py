@@ -99,7 +99,12 @@ class _Windows(NamedTuple):
                 nearest = number.maximum(0).minimum(builder.full(count - 1, torch.int64).to(torch.int32))
                 yield nearest, offset, nearest.eq(number) & (offset < self.sizes[dim])
 
-        flat = [x.reshape([*leading, height * width]) for x in pooled]
+        def flattened(x: TensorExpr) -> TensorExpr:
+            *outer, down, across = x.proxy.strides
+            sizes = [*leading, height * width]
+            return x.view(sizes, [*outer, across]) if down == across * width else x.reshape(sizes)
+
+        flat = [*map(flattened, pooled)]
         for (row, down, in_rows), (column, across, in_columns) in itertools.product(along(0, height), along(1, width)):
             number = row.to(torch.int64) * width + column.to(torch.int64)
             values = [take_rows(x, number, len(leading)) for x in flat]

@@ -11,6 +11,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jitcore.ir import layout
+from jitcore.ir.layout import Shape
 from jitcore.kernel.iteration_space import ROW_IN_REGISTERS
 from jitcore.kernel.machines import Machine
 
@@ -18,7 +20,7 @@ from jitcore.kernel.machines import Machine
 _ALONG, _ACROSS = "along memory", "across memory"
 _SPLIT_ABOVE = 1 << 16  # a reduction of no more elements than this is never split
 _SPLIT_WHOLE_ROWS_ABOVE = 1 << 21  # the same limit where the rows are used again, since a split has them read twice
-_PARTS = 256  # the number of parts to aim for across memory; along memory it is four times this
+PARTS = 256  # the number of parts to aim for across memory; along memory it is four times this
 _LONG_ROW = 512  # a contiguous run of this many elements is worth a part of its own
 _LEAST_ROW, _WORTH_A_STEP = 256, 1 << 22  # in elements
 _RESULTS_OF_A_PROGRAM = {_ALONG: 1, _ACROSS: 32}
@@ -58,7 +60,7 @@ def plan_split(
         return None
     parts = _wanted_parts(row_length, run, direction)
     if has_few_samples:
-        parts = min(parts, -(-_PARTS // samples))
+        parts = min(parts, -(-PARTS // samples))
     inner, outer = sorted(dims, key=lambda dim: -strides[dim]), []
     while len(inner) > 1 and shape[inner[0]] <= parts:
         parts //= shape[inner[0]]
@@ -66,9 +68,16 @@ def plan_split(
     return Split(inner, outer, parts)
 
 
+def sums_columns(shape: Shape, strides: Shape, dims: Sequence[int]) -> bool:
+    """Return whether a reduction is over all of a tensor's contiguous rows, each of which fits in registers."""
+    is_row = bool(shape) and type(shape[-1]) is int and _LEAST_ROW <= shape[-1] <= ROW_IN_REGISTERS
+    leading = [dim for dim, size in enumerate(shape[:-1]) if size != 1]
+    return is_row and sorted(dims) == leading and layout.equivalent(shape, strides, layout.contiguous_strides(shape))
+
+
 def _wanted_parts(row_length: int, run_length: int, direction: str) -> int:
     """Return how many parts to make of `row_length` reduced elements. `run_length` is the contiguous size."""
     runs = row_length // run_length
-    if direction == _ALONG and run_length >= _LONG_ROW and _PARTS <= runs <= _SPLIT_ABOVE:
+    if direction == _ALONG and run_length >= _LONG_ROW and PARTS <= runs <= _SPLIT_ABOVE:
         return runs  # the kernel that computes the operand has the same rows, so the first step can be fused with it
-    return min(4 * _PARTS if direction == _ALONG else _PARTS, row_length // _LEAST_PART[direction])
+    return min(4 * PARTS if direction == _ALONG else PARTS, row_length // _LEAST_PART[direction])

@@ -1,5 +1,6 @@
 """Every kind of schedule, with several programs and ragged edges."""
 
+import itertools
 import math
 
 import oracle
@@ -9,8 +10,9 @@ import torch.nn.functional as F
 from kernel_cases import fused, randn
 from oracle import DEVICE
 
-from jitcore import cache_info, jit, plan
+from jitcore import cache_info, jit, last_backward_traces, plan
 from jitcore.executors.triton import operations, traversal, tuning, variant
+from jitcore.passes import reuse_buffers
 
 
 def steps_of(fn, make_args):
@@ -310,3 +312,128 @@ def test_a_damaged_or_unwritable_tuning_cache_only_costs_time(monkeypatch, tmp_p
     assert tuning.fastest("key", 3, [3.0, 2.0, 1.0].__getitem__) == 2
     monkeypatch.setenv("JITCORE_CACHE_DIR", str(file))
     assert tuning.fastest("key", 2, [1.0, 0.99].__getitem__) == 0
+    assert tuning.fastest("key", 2, [2.0, 1.0].__getitem__) == 1
+    assert tuning.fastest("key", 2, [2.0, 1.0].__getitem__, must_repeat=True) == 0
+
+
+def test_the_first_process_to_store_a_choice_decides_for_the_others(monkeypatch, tmp_path):
+    def measure(n):
+        tuning.fastest("key", 3, [3.0, 1.0, 2.0].__getitem__)
+        return [3.0, 2.0, 1.0][n]
+
+    monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
+    assert tuning.fastest("key", 3, measure, must_repeat=True) == 1
+    assert len([*(tmp_path / "tuning").iterdir()]) == 1
+
+
+REDUCING = {
+    "rows in registers": (lambda x: x.softmax(-1), (40, 300)),
+    "looped rows": (lambda x: F.layer_norm(x, x.shape[1:]), (3, 9001)),
+    "columns": (lambda x: x.sum(0), (300, 200)),
+    "groups of rows": (lambda x: (y := x.softmax(-1), y.sum(0)), (512, 256)),
+}
+
+
+@pytest.mark.parametrize("winner", [pytest.param(n, marks=[pytest.mark.long] * (n > 1)) for n in range(1, 6)])
+@pytest.mark.parametrize("name", REDUCING)
+def test_a_reduction_is_tuned_and_repeats_its_bits_whatever_the_timer_says_next(monkeypatch, tmp_path, name, winner):
+    (fn, shape), times = REDUCING[name], itertools.count()
+    monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "is_worthwhile", lambda _: True)
+    monkeypatch.setattr(tuning, "_time", lambda run: 10.0 - min(next(times), winner))
+    (f,) = oracle.check(oracle.calling(fn, lambda: (randn(*shape),), calls=2), "triton")
+    x, timed = randn(*shape), next(times)
+    again = jit(fn, executors=["triton"], strict=True)
+    again(x)
+    torch.testing.assert_close(again(x), f(x), rtol=0, atol=0)
+    assert timed > 1 and next(times) == timed + 1 and oracle.kernels(again) == oracle.kernels(f)
+
+
+def test_no_timer_decides_a_reduction_under_deterministic_algorithms(monkeypatch, tmp_path):
+    times, x = itertools.count(), randn(40, 300)
+    monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "is_worthwhile", lambda _: True)
+    monkeypatch.setattr(tuning, "_time", lambda run: 1.0 if next(times) == 1 else 2.0)
+    f = jit(lambda x: x.softmax(-1), executors=["triton"], strict=True)
+    f(x), f(x)
+    untuned = [plan(f, x).forward[0].source]
+    assert [*oracle.kernels(f)[0].values()] != untuned
+    torch.use_deterministic_algorithms(True)
+    try:
+        f(x), f(x)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [*oracle.kernels(f)[0].values()] == untuned
+
+
+def normalised(x, weight, bias):
+    return F.gelu(F.layer_norm(x, (256,), weight, bias) + bias)
+
+
+def test_a_row_kernel_sums_the_columns_of_any_number_of_rows():
+    def program(jit):
+        f, parameters = jit(normalised), [torch.nn.Parameter(randn(256)) for _ in range(2)]
+        for shape in ((2, 140), (3, 171), (5, 53), (2, 3)):
+            x = randn(*shape, 256, requires_grad=True)
+            yield torch.autograd.grad(f(x, *parameters), (x, *parameters), randn(*shape, 256))
+
+    (f,) = oracle.check(program, "triton")
+    assert len(oracle.kernels(f)[1]) == 2
+
+
+@pytest.mark.parametrize(("rows", "dynamic"), [((8191,), False), ((8, 1000), True)])
+def test_uneven_rows_cost_no_more_bytes_than_even_ones(rows, dynamic):
+    def moved(rows, dynamic):
+        x, weight = torch.empty(*rows, 256, device="meta", requires_grad=True), torch.empty(256, device="meta")
+        f = jit(normalised, executors=["triton"], dynamic=dynamic)
+        return sum(
+            s.bytes_read + s.bytes_written for s in plan(f, x, *map(torch.nn.Parameter, (weight, +weight))).backward
+        )
+
+    assert moved(rows, dynamic) <= moved((8192,), False)
+
+
+def test_a_sum_for_each_sample_fills_the_chip():
+    def modulated(x, scale):
+        return F.layer_norm(x, (1152,)) * scale
+
+    x, scale = (torch.empty(16, rows, 1152, device="meta", requires_grad=True) for rows in (1024, 1))
+    first, _ = plan(jit(modulated, executors=["triton"]), x, scale).backward
+    assert first.programs >= 132 and first.bytes_read < 2.1 * x.nbytes
+
+
+def loss_and_logits(hidden, weight, labels):
+    logits = hidden @ weight
+    return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten()), logits
+
+
+@pytest.mark.parametrize("returned", [1, 2])
+def test_logits_are_not_stored_in_float32(returned):
+    shapes = (4, 64, 8), (8, 50257)
+    hidden, weight = (torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True) for shape in shapes)
+    f = jit(lambda *args: loss_and_logits(*args)[:returned], executors=["triton"])
+    result, size = plan(f, hidden, weight, torch.empty(4, 64, dtype=torch.long, device="meta")), 4 * 64 * 50257 * 2
+    assert max(step.bytes_written for step in (*result.forward, *result.backward)) < 1.1 * size > result.saved_bytes
+
+
+@pytest.mark.parametrize("returned", [1, 2])
+@pytest.mark.parametrize("executor", ["triton", "cpp"][: 1 + (DEVICE == "cpu")])
+def test_a_loss_writes_its_gradient_over_logits_that_nobody_else_sees(monkeypatch, executor, returned):
+    monkeypatch.setattr(reuse_buffers, "_LEAST_SPARE", 0)
+
+    def program(jit):
+        f = jit(lambda *args: loss_and_logits(*args)[:returned])
+        for keeps_graph in (False, True, False):
+            leaves = [randn(*shape).bfloat16().requires_grad_() for shape in ((2, 8, 4), (4, 300))]
+            loss, *logits = f(*leaves, torch.randint(300, (2, 8), device=DEVICE))
+            with torch.no_grad():
+                before = [tensor.mul_(0.5).clone() for tensor in logits]
+            if keeps_graph:
+                yield torch.autograd.grad(loss, leaves, retain_graph=True)
+            yield torch.autograd.grad(loss, leaves), logits
+            assert all(map(torch.equal, before, logits))
+
+    (f,) = oracle.check(program, executor)
+    backward = last_backward_traces(f)[-1]
+    donors = [t for node in backward.nodes if node.op.description for t in node.op.description.reuse.values()]
+    assert [t.numel for t in donors if t in backward.inputs] == [2 * 8 * 300]

@@ -61,7 +61,7 @@ def test_explain_gives_both_values_of_a_size():
 
 def test_explain_says_what_fused_and_what_stopped_it():
     def program(x, w):
-        y = (x @ w).sin().cumsum(0)
+        y = (x @ w).sin().logcumsumexp(0)
         y = y.cos() if y.sum().isfinite() else y
         y = y - y.mean(0) - y.mean(1, keepdim=True)
         return y[y > 0].exp()
@@ -71,7 +71,7 @@ def test_explain_says_what_fused_and_what_stopped_it():
     text, line = explain(f), program.__code__.co_firstlineno
     assert repr(text) == text and re.search(r"fused_\w+ \(triton\): sin", text)
     assert f"aten.mm.default is a library call (at {__file__}:{line + 1})" in text
-    assert "aten.cumsum.default has no fused form" in text
+    assert "aten.logcumsumexp.default has no fused form" in text
     assert f"Python takes a value, so the trace checks it (at {__file__}:{line + 2})" in text
     assert "is apart from fused_" in text
     assert "operator.getitem runs as in eager: the sizes of its results depend on values" in text

@@ -76,3 +76,35 @@ def test_the_plan_is_what_the_kernels_touch(name):
     result = plan(f, *workload.make_inputs("cpu", "tiny"))
     said = [(s.bytes_read, s.bytes_written) for s in (*result.forward, *result.backward) if s.executor == "triton"]
     assert said == [(launch.bytes_read, launch.bytes_written) for launch in kernel_watch.LAUNCHES[start:]] != []
+
+
+def test_each_step_has_a_modelled_time_and_a_bound():
+    def fn(x, w, small):
+        return x @ w, x * 2, x.sum(), small + 1
+
+    x, w, small = (torch.empty(n, n, dtype=torch.bfloat16, device="meta") for n in (8192, 8192, 4))
+    result = plan(jit(fn, executors=["triton"]), x, w, small)
+    product, *_ = result.forward
+    assert product.bound == "products" and 1 < product.microseconds / (2 * 8192**3 / 989e6) < 2
+    assert "model of the H100" in str(result) and "modelled time" in str(result)
+
+    def only(fn, x, **device):
+        (step,) = plan(jit(fn, executors=["triton"]), x, **device).forward
+        return step.bound, step.microseconds
+
+    assert only(torch.neg, x) == ("memory", pytest.approx(2 * x.nbytes / 3e6 + 2, rel=0.01))
+    assert only(torch.neg, x, device="L4")[1] > 10 * only(torch.neg, x)[1]
+    assert only(lambda x: x.sin().exp().erf().log1p(), x)[0] == "instructions" and only(torch.neg, small)[0] == "launch"
+
+
+@pytest.mark.parametrize("executor", ["torch", "cpp"])
+def test_a_plan_for_a_cpu_has_no_times(executor):
+    result = plan(jit(lambda x: (x @ x).sin(), executors=[executor]), torch.ones(4, 4))
+    assert [step.microseconds for step in result.forward] == [None, None] and "time" not in str(result)
+
+
+@pytest.mark.parametrize("op", [nn.Conv2d(64, 64, 3), lambda x: nn.functional.linear(x, x[0, 0], x[0, 0, 0])])
+def test_the_products_of_a_backward_are_counted(op):
+    x = torch.empty(8, 64, 256, 256, device="meta", requires_grad=True)
+    result = plan(op.to("meta") if isinstance(op, nn.Module) else op, x)
+    assert all("products" in [step.bound for step in steps] for steps in (result.forward, result.backward))

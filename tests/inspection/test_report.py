@@ -62,11 +62,13 @@ def explore(browser):
     assert "@triton.jit" in (text := visible(browser, "#kernels")[0].text) and "libdevice.exp" in text
     assert "hidden.softmax" in visible(browser, "#source [data-lit]")[0].text
     tabs = visible(browser, "nav button")
-    assert {"record", "lower", "decompose", "fuse", "runs", "prologue", "epilogue"} <= {tab.text for tab in tabs}
+    assert {"record", "lower", "decompose", "fuse", "runs", "prologue", "epilogue", "launches"} <= {
+        tab.text for tab in tabs
+    }
     for tab in tabs:
         tab.click()
         (panel,) = visible(browser, "#trace pre")
-        assert "def " in panel.text
+        assert ("modelled time" if tab.text == "launches" else "def ") in panel.text
     tabs[0].click()
     assert "torch.Tensor.sin" in visible(browser, "#trace [data-kernel]")[1].text
     assert browser.execute_script("return document.title").startswith("jitcore: ")

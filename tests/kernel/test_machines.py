@@ -21,14 +21,14 @@ def test_a_gpu_is_described_by_its_own_properties(monkeypatch):
     l4 = SimpleNamespace(
         name="NVIDIA L4", major=8, minor=9, multi_processor_count=58, max_threads_per_multi_processor=1536,
         L2_cache_size=48 << 20, shared_memory_per_multiprocessor=102400, memory_clock_rate=6251000,
-        memory_bus_width=192,
+        memory_bus_width=192, clock_rate=2040000,
     )  # fmt: skip
     other = SimpleNamespace(**vars(l4) | {"multi_processor_count": 20})
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: [l4, other][device.index])
     monkeypatch.setattr(machines, "of_device", machines.of_device.__wrapped__)
     first, second = (Selection(Options(executors=("triton",))).machine(torch.device("cuda", n)) for n in (0, 1))
-    assert first._replace(name="L4", launch=0) == machines.named("L4")._replace(launch=0)
+    assert first._replace(name="L4", launch=0, bandwidth=0) == machines.named("L4")._replace(launch=0, bandwidth=0)
     assert first.launch == pytest.approx(machines.named("L4").launch, rel=0.01) and second.processors == 20
 
 

@@ -1,0 +1,104 @@
+"""Estimates how long a step takes on a GPU. This is a model, which has never been compared with a timing.
+
+A step takes as long as the slowest of three things needs: moving its bytes, issuing its instructions, and the products
+of a matmul, convolution or attention. The launch adds to that. Caches, latency and occupancy are left out.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from jitcore.ir import prims
+from jitcore.ir.sizes import hint, hints
+from jitcore.ir.trace import Node
+from jitcore.ir.values import Proxy, map_leaves
+from jitcore.kernel import arithmetic
+from jitcore.kernel.description import Kernel, SubKernel
+from jitcore.kernel.index import Index, Variable
+from jitcore.kernel.machines import LAUNCH_SECONDS, Machine
+from jitcore.kernel.scalars import REDUCTIONS
+
+# The shares of a GPU's peak rates that a good kernel is taken to reach.
+_OF_BANDWIDTH, _OF_ISSUE_SLOTS, _OF_PRODUCTS = 0.9, 0.8, 0.7
+_LANES = 128  # of a multiprocessor: each issues one instruction a cycle
+# The floating-point operations that a multiprocessor's tensor cores do in a cycle, on half types, by architecture.
+_TENSOR_RATES = {80: 2048, 90: 4096, 100: 8192}
+_OTHER_TENSOR_RATE = 512
+_DIVISION, _REDUCTION = 3, 3  # the instructions to divide an index, and to reduce one element
+_VECTOR = 8  # elements
+
+
+class Estimate(NamedTuple):
+    """A step's time, and what takes most of it: "memory", "instructions", "products" or "launch"."""
+
+    microseconds: float
+    bound: str
+
+
+def _estimate(machine: Machine, moved: int, **cycles: float) -> Estimate:
+    """Return the estimate for a step that moves these bytes, and takes these `cycles` on each multiprocessor."""
+    seconds = {"memory": moved / (machine.bandwidth * _OF_BANDWIDTH)}
+    seconds |= {name: count / machine.clock for name, count in cycles.items()}
+    bound = max(seconds, key=seconds.__getitem__)
+    return Estimate((seconds[bound] + LAUNCH_SECONDS) * 1e6, bound if seconds[bound] > LAUNCH_SECONDS else "launch")
+
+
+def _access_instructions(index: Index, dtype: torch.dtype, innermost: Variable) -> float:
+    """Return the instructions for each element of a load or a store. Neighbours share a vector, and its address."""
+    divisions = sum((m.divisor != 1) + (m.divisor * m.size != getattr(m.base, "size", 0)) for m, _ in index.terms)
+    steps = [scale for m, scale in index.terms if m.divisor == 1 and innermost in Index(0, ((m, 1),)).variables()]
+    is_vector = steps in ([], [1])
+    return (1 + _DIVISION * divisions) / (_VECTOR if is_vector else 1) + (dtype in prims.HALVES)
+
+
+def _subkernel_instructions(subkernel: SubKernel) -> float:
+    innermost = subkernel.x if subkernel.r.size == 1 or (subkernel.reduces and subkernel.by_columns) else subkernel.r
+    operands = {operand for scalar in subkernel.scalars for operand in scalar.operands}
+    each = 0.0
+    for scalar in (scalar for scalar in subkernel.scalars if innermost in subkernel.depends[scalar]):
+        if scalar.op == "load":
+            each += _access_instructions(scalar.index, scalar.dtype, innermost)
+        elif scalar.op != "index":
+            is_rounded = scalar.dtype in prims.HALVES and scalar in operands
+            each += (arithmetic.of_primitive(scalar.op, scalar.value) or scalar.op != "cast") + is_rounded
+    each += sum(_access_instructions(s.index, s.tensor.dtype, innermost) for s in subkernel.stores)
+    each += _REDUCTION * sum(scalar.op in REDUCTIONS for scalar in subkernel.scalars)
+    return each * hint(subkernel.x.size * subkernel.r.size)
+
+
+def kernel_instructions(kernel: Kernel) -> float:
+    """Return about how many instructions all the threads of a kernel issue, without compiling it.
+
+    `make bench` compares this with a count of the machine code.
+    """
+    return sum(map(_subkernel_instructions, kernel.subkernels))
+
+
+def of_kernel(kernel: Kernel) -> Estimate:
+    machine = kernel.machine
+    cycles = kernel_instructions(kernel) / (machine.processors * _LANES * _OF_ISSUE_SLOTS)
+    return _estimate(machine, kernel.bytes_read + kernel.bytes_written, instructions=cycles)
+
+
+def _operations(node: Node) -> int:
+    """Return the floating-point operations of a matmul, convolution or attention, and 0 for any other op."""
+    from torch.utils.flop_counter import flop_registry  # it imports Triton
+
+    if (formula := flop_registry.get(getattr(node.op.fn, "overloadpacket", None))) is None:
+        return 0
+
+    def on_meta(leaf: object) -> object:
+        return torch.empty(hints(leaf.shape), device="meta") if isinstance(leaf, Proxy) else hint(leaf)
+
+    args, kwargs, result = map_leaves(on_meta, (node.args, node.kwargs, node.result))
+    return formula(*args, **kwargs, out_val=result)
+
+
+def of_library_call(node: Node, moved: int, machine: Machine) -> Estimate:
+    if not (operations := _operations(node)):
+        return _estimate(machine, moved)
+    on_halves = _TENSOR_RATES.get(machine.capability, _OTHER_TENSOR_RATE)
+    rate = on_halves if node.inputs[0].dtype in prims.HALVES else 2 * _LANES
+    return _estimate(machine, moved, products=operations / (machine.processors * rate * _OF_PRODUCTS))
