@@ -173,15 +173,25 @@ def _is_mean(scalar: Scalar, value: Scalar, subkernel: SubKernel) -> bool:
     return _is(total, "sum", value) and count.op == "constant" and count.value == subkernel.r.size
 
 
+def _exponent(scalar: Scalar) -> Scalar | None:
+    """Return `a` if a scalar is `exp(a)` or `exp2(a * log2(e))`, and otherwise None."""
+    if scalar.op == "exp2" and scalar.operands[0].op == "mul":
+        exponent, factor = scalar.operands[0].operands
+        return exponent if factor.op == "constant" and repr(factor.value) == repr(math.log2(math.e)) else None
+    return scalar.operands[0] if scalar.op == "exp" else None
+
+
 def one_pass(subkernel: SubKernel, scalar: Scalar) -> tuple[type[Reduction], Scalar]:
     """Return the class that computes a reduction by running totals, and the expression that it reads.
 
     The sums in a softmax and in a variance are recognised, so that they need no second pass over the row.
     """
     summand = scalar.operands[0]
-    if scalar.op == "sum" and summand.op in ("exp", "mul") and (difference := summand.operands[0]).op == "sub":
+    exponent = _exponent(summand)
+    difference = exponent or (summand.operands[0] if summand.op == "mul" else summand)
+    if scalar.op == "sum" and difference.op == "sub":
         value, centre = difference.operands
-        if summand.op == "exp" and _is(centre, "amax", value):
+        if exponent and _is(centre, "amax", value):
             return OnlineSoftmax, value
         if _is(summand, "mul", difference, difference) and _is_mean(centre, value, subkernel):
             return Welford, value

@@ -5,27 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import torch
-
 from jitcore.ir import prims
 from jitcore.ir.sizes import Expression
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr, rounded
 from jitcore.passes.decompose.indexing import concatenate
-from jitcore.passes.decompose.pointwise import clamp, define_elementwise, is_nan
+from jitcore.passes.decompose.pointwise import LOG2_E, clamp, define_elementwise, is_nan, may_approximate
 from jitcore.passes.decompose.rules import require, rule
 
 _KAPPA, _BETA = 0.044715, math.sqrt(2 / math.pi)  # the constants of GELU's tanh approximation
-_LOG2_E = math.log2(math.e)
 _ONE_SIXTH = 0.1666666716337204  # eager's kernels round it to float32, even for float64
-
-
-def _may_approximate(x: TensorExpr, *, cancels: bool = False) -> bool:
-    """Return whether an op may use a GPU's approximate instructions, because its result has a half type.
-
-    Such a kernel moves so few bytes that an exact division and exponential would take longer than its loads. A
-    formula that `cancels` near a root needs more spare digits than float32 has over float16.
-    """
-    return not x.builder.for_cpu and x.builder.out.dtype in ((torch.bfloat16,) if cancels else prims.HALVES)
 
 
 def _exact_sigmoid(x: TensorExpr) -> TensorExpr:
@@ -33,16 +21,16 @@ def _exact_sigmoid(x: TensorExpr) -> TensorExpr:
 
 
 def sigmoid(x: TensorExpr, *, cancels: bool = False) -> TensorExpr:
-    return (x * _LOG2_E).logistic2() if _may_approximate(x, cancels=cancels) else _exact_sigmoid(x)
+    return (x * LOG2_E).logistic2() if may_approximate(x, cancels=cancels) else _exact_sigmoid(x)
 
 
 def _silu(x: TensorExpr) -> TensorExpr:
-    return x * sigmoid(x) if _may_approximate(x) else x / (1 + (-x).exp())
+    return x * sigmoid(x) if may_approximate(x) else x / (1 + (-x).exp())
 
 
 def _gelu_gate(x: TensorExpr) -> TensorExpr:
     """Return `(1 + _gelu_tanh(x)) / 2` as the logistic function that it equals."""
-    exponent = x * (x * x).fma(2 * _LOG2_E * _BETA * _KAPPA, 2 * _LOG2_E * _BETA)
+    exponent = x * (x * x).fma(2 * LOG2_E * _BETA * _KAPPA, 2 * LOG2_E * _BETA)
     return (exponent < -26).where(0, exponent.logistic2())  # there eager's tanh has reached -1
 
 
@@ -51,13 +39,13 @@ def _gelu_tanh(x: TensorExpr) -> TensorExpr:
 
 
 def _gelu(x: TensorExpr, *, approximate: str = "none") -> TensorExpr:
-    if approximate == "tanh" and _may_approximate(x):
+    if approximate == "tanh" and may_approximate(x):
         return x * _gelu_gate(x)
     return 0.5 * x * (1 + (_gelu_tanh(x) if approximate == "tanh" else (x * math.sqrt(0.5)).erf()))
 
 
 def _gelu_backward(grad: TensorExpr, x: TensorExpr, *, approximate: str = "none") -> TensorExpr:
-    if approximate == "tanh" and _may_approximate(x, cancels=True):
+    if approximate == "tanh" and may_approximate(x, cancels=True):
         gate, slope = _gelu_gate(x), (x * x).fma(6 * _BETA * _KAPPA, 2 * _BETA)
         return grad * (x * (gate * (1 - gate))).fma(slope, gate)
     if approximate == "tanh":

@@ -15,6 +15,8 @@ from jitcore.ir.values import leaves, map_leaves
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr
 from jitcore.passes.decompose.rules import RULES, Rule, require, require_signature, rule
 
+LOG2_E = math.log2(math.e)
+
 
 def common_dtype(*operands: Any) -> torch.dtype:
     """Return the dtype that eager promotes these tensors and numbers to. `torch.result_type` would need real tensors.
@@ -57,6 +59,15 @@ def elementwise(formula: Callable[..., Any], *, floats: bool = False, upcast: bo
 def define_elementwise(table: dict[str, Callable[..., Any]], **options: bool) -> None:
     """Register a rule for each op name and formula in the table. The options are those of `elementwise`."""
     RULES.update({name: elementwise(formula, **options) for name, formula in table.items()})
+
+
+def may_approximate(x: TensorExpr, *, cancels: bool = False) -> bool:
+    """Return whether an op may use a GPU's approximate instructions, because its result has a half type.
+
+    Such a kernel moves so few bytes that an exact division and exponential would take longer than its loads. A
+    formula that `cancels` near a root needs more spare digits than float32 has over float16.
+    """
+    return not x.builder.for_cpu and x.builder.out.dtype in ((torch.bfloat16,) if cancels else prims.HALVES)
 
 
 def as_tensor(x: Any, like: Any) -> TensorExpr:

@@ -9,6 +9,7 @@ import torch
 
 from jitcore.ir.sizes import below, hint
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr
+from jitcore.passes.decompose.pointwise import LOG2_E, may_approximate
 from jitcore.passes.decompose.rules import RULES, require, rule
 
 _LONG_SUM = 129  # elements; a shorter sum has few additions in each SIMD lane, and so a small error
@@ -173,7 +174,8 @@ def _log_sum_exp(builder: PrimBuilder, x: TensorExpr, dim: Any, keepdim: bool = 
 def _softmax(x: TensorExpr, dim: int, logarithm: bool) -> TensorExpr:
     x, dims = x.upcast(), x.dims(dim)
     shifted = x - x.reduce("amax", dims, whole_rows=True)
-    weights = shifted.exp()
+    # The logarithm of a sum near 1 would show the error of an approximation, and so would its backward.
+    weights = (shifted * LOG2_E).exp2() if may_approximate(x) and not logarithm else shifted.exp()
     total = weights.sum(dims, whole_rows=True)
     return shifted - total.log() if logarithm else weights * (1 / total)
 

@@ -94,9 +94,30 @@ def test_activations_on_every_value_of_a_half_type(worst_instructions, name, dty
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_softmax_on_every_value_of_a_half_type(dtype):
+def test_softmax_on_every_value_of_a_half_type(worst_instructions, dtype):
     x = every_value(dtype)
     assert_accurate(lambda rows: rows.softmax(-1), torch.stack([x, x.flip(0), torch.full_like(x, 0.3), x * 0.5], 1))
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_average_pooling_on_every_value_of_a_half_type(dtype):
+    x = every_value(dtype).view(1, 1, -1, 1)
+    assert_accurate(lambda x: F.avg_pool2d(x, (1, 3)), torch.cat([x, x * 0.5, torch.zeros_like(x)], -1))
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
+def test_the_backward_of_batch_norm(dtype):
+    """Its sums cancel, so that the error of one element is chance. The worst elements count."""
+    torch.manual_seed(0)
+    grad, x = (torch.randn(3001, 8, device=DEVICE).add(shift).to(dtype) for shift in (0.5, 3))
+    mean, rstd = x.float().mean(0), x.float().var(0, correction=0).rsqrt()
+
+    def fn(grad, x, mean=mean, rstd=rstd):
+        return aten.native_batch_norm_backward(grad, x, None, None, None, mean, rstd, True, 0, [True, False, False])[0]
+
+    exact = fn(*(t.double() for t in (grad, x, mean, rstd)))
+    ours, eager = ((y - exact).abs().max() for y in (compiled(fn, grad, x, mean, rstd), eager_in_float32(fn, grad, x)))
+    assert ours <= 2 * eager
 
 
 LONG_ROWS = {
