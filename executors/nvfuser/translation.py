@@ -123,7 +123,10 @@ class _Translator:
         args = [self.memory.get(arg) if isinstance(arg, Proxy) else arg for arg in node.args]
         if name in _REDUCTIONS:
             x, dims = args
-            return fd.call(_REDUCTIONS[name], x, [*dims], True, dtype=out.dtype, shape=out.shape, filled=x.filled)
+            # As in torch, the sum of any integers is an int64.
+            dtype = torch.int64 if name == "sum" and not out.dtype.is_floating_point else out.dtype
+            reduced = fd.call(_REDUCTIONS[name], x, [*dims], True, dtype=dtype, shape=out.shape, filled=x.filled)
+            return arithmetic.cast(fd, reduced, out.dtype)
         if name in _RULES:
             return _RULES[name](self, node, *args)
         return arithmetic.pointwise(fd, name, args, out.dtype)

@@ -16,7 +16,7 @@ DataType = SimpleNamespace(
 SAME_IN_TORCH = """
     add sub mul neg abs sqrt rsqrt reciprocal floor ceil trunc round fmod maximum minimum pow atan2 signbit
     exp exp2 expm1 log log2 log10 log1p erf erfc sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
-    eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_right_shift
+    eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift
     logical_and logical_or logical_not
 """
 

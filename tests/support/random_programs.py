@@ -185,12 +185,15 @@ def small_blocks(rng):
     def blocks(subkernel, extents):
         x, r = (rng.choice([2, 4, 8]) for _ in range(2))
         whole_group, whole_row = (1 << (max(size, 1) - 1).bit_length() for size in (subkernel.group, extents[1]))
+        if subkernel.parts:
+            return schedule.Blocks(x, whole_row)
         if subkernel.group:
             return schedule.Blocks(*rng.choice([(whole_group, min(r, whole_row)), (min(x, whole_group), whole_row)]))
         points = extents[0] * extents[1]
         return schedule.Blocks(x * (1 << (points // 256).bit_length()), min(r, whole_row))
 
-    limits = {"_SPLIT_ABOVE": 8, "_PARTS": 3, "_LEAST_PART": dict.fromkeys(split_reductions._LEAST_PART, 2)}
+    limits = {"_SPLIT_ABOVE": 8, "PARTS": 3, "_LEAST_ROW": 2}
+    limits["_LEAST_PART"] = dict.fromkeys(split_reductions._LEAST_PART, 2)
     with (
         mock.patch.object(schedule, "choose", choose),
         mock.patch.multiple(split_reductions, **limits),
