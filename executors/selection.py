@@ -29,6 +29,7 @@ class Selection:
         executors = [resolve(executor) for executor in named]
         self.executors = executors[: executors.index(_TORCH) + 1]
         self.fast_random, self.cuda_graphs = options.fast_random, options.cuda_graphs and not self.planning
+        self.memory_budget = options.memory_budget
         self._chains: dict[torch.device, list[Executor]] = {}
 
     def chain(self, device: torch.device) -> list[Executor]:

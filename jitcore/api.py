@@ -39,6 +39,7 @@ def jit(
     fast_random: bool = False,
     cuda_graphs: bool = False,
     passes: Sequence[Pass] = (),
+    memory_budget: float | None = None,
     **unknown: Any,
 ) -> Any:
     """Compile a function, a method or a module. This also works as a decorator, written `@jit` or `@jit(...)`.
@@ -53,6 +54,7 @@ def jit(
         "fast_random": fast_random,
         "cuda_graphs": cuda_graphs,
         "passes": passes,
+        "memory_budget": memory_budget,
     }
     options = option_parser.parse(known | unknown, validate)
     return partial(_jit, options=options) if fn_or_module is _NOTHING else _jit(fn_or_module, options)

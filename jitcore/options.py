@@ -17,6 +17,7 @@ class Options:
     fast_random: bool = False
     cuda_graphs: bool = False
     passes: tuple[Callable[[Any], Any], ...] = ()  # functions from Trace to Trace
+    memory_budget: float | None = None
 
 
 def parse(given: dict[str, Any], check_executors: Callable[[Any], tuple[Any, ...]]) -> Options:
@@ -25,10 +26,15 @@ def parse(given: dict[str, Any], check_executors: Callable[[Any], tuple[Any, ...
     for name, value in given.items():
         if name not in valid:
             raise TypeError(f"unknown option {name!r}; the valid ones are {', '.join(valid)}")
-        if name in ("executors", "passes") or (name == "dynamic" and value is None):
+        if name in ("executors", "passes", "memory_budget") or (name == "dynamic" and value is None):
             continue
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
+    if (budget := given.get("memory_budget")) is not None:
+        if isinstance(budget, bool) or not isinstance(budget, (int, float)):
+            raise TypeError(f"memory_budget must be a number or None, not {budget!r}")
+        if not 0 < budget <= 1:
+            raise ValueError(f"memory_budget is a share of what would be saved, above 0 and at most 1, not {budget!r}")
     passes, names = given.get("passes", ()), given.get("executors")
     if not isinstance(passes, Sequence) or not all(map(callable, passes)):
         raise TypeError(f"passes must be a list of functions from trace to trace, not {passes!r}")

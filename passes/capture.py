@@ -10,7 +10,7 @@ from itertools import groupby
 import torch
 
 from jitcore import _torch
-from jitcore.ir import prims, traits
+from jitcore.ir import checks, prims, traits
 from jitcore.ir.trace import Kind, Node, Op, Trace, free_values, is_view, symbols_in, unlinked
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Value, leaves, storages_of
@@ -100,7 +100,8 @@ def _as_graph(run: list[Node], device: torch.device, trace: Trace, needed: Colle
     results = tuple(out for node in run for out in node.outputs if out in needed)
     name, nodes = trace.names.fresh("cuda_graph"), [_without_reuse(node, set(inputs)) for node in run]
     body = free_dead_values(Trace(name, inputs, nodes, results, trace.names, symbols=symbols_in(run, inputs)))
-    graph = Graph(body, device, frozenset(storages_of(trace.outputs)))
+    yielded = (value for node in trace.nodes if node.op is checks.PACK for value in node.inputs)
+    graph = Graph(body, device, frozenset(storages_of((*trace.outputs, *yielded))))
     random = any(node.op.random for node in run)
     op = Op(name, unlinked, Kind.GRAPH, ordered=True, random=random, bodies=(body,), description=graph)
     writes = tuple(value for value in inputs if value.storage in written)

@@ -18,11 +18,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from jitcore._torch.autograd import (
     FunctionBase,
     InferenceGuard,
+    after_backward_pass,
     bump_versions,
     checks_for_nan,
     current_autograd_node,
     graph_task,
+    has_hooks,
     hook_table,
+    is_whole_pass,
     keeps_graph,
     next_sequence_number,
     register_hook,
@@ -33,6 +36,8 @@ from jitcore._torch.autograd import (
     untied_alias,
     version,
     view_base,
+    wanted_inputs,
+    will_run,
     without_nan_checks,
     without_saved_tensor_hooks,
 )
@@ -100,6 +105,11 @@ from jitcore._torch.tensors import (
 )
 
 __all__ = [
+    "after_backward_pass",
+    "has_hooks",
+    "is_whole_pass",
+    "wanted_inputs",
+    "will_run",
     "ATTENTION_GETTERS",
     "ATTENTION_SETTERS",
     "CudaEventBase",

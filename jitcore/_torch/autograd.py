@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ next_sequence_number = C._autograd._get_sequence_nr  # the number that this thre
 bump_versions = C._increment_version
 _register_hook = torch.Tensor.register_hook  # a program may replace it with a wrapper that calls this one
 set_versions = C._autograd._unsafe_set_version_counter
+is_whole_pass = torch.autograd.Variable._execution_engine.is_checkpoint_valid  # it was given no `inputs`
+_gradient_hooks, _accumulation_hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 
 # The attributes in which `save_for_backward`, `mark_dirty` and `mark_non_differentiable` leave their arguments on an
 # autograd.Function's `ctx`, until `apply` takes them. They are not in `vars(ctx)`.
@@ -112,6 +115,29 @@ def requested_gradients() -> list[Any] | None:
                 found = [*(found or ()), *(args[3] if len(args) > 3 else frame.f_locals["kwargs"].get("inputs", ()))]
             frame = frame.f_back
     return found
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    """Have the engine call a function when the running backward pass has ended without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_run(node: Any) -> bool:
+    """Return whether the running backward pass runs a node of the graph, or returns the gradient that reaches it."""
+    try:
+        return C._will_engine_execute_node(node)
+    except RuntimeError:  # it refuses to answer for a leaf whose gradient `autograd.grad` returns
+        return True
+
+
+def wanted_inputs(node: Any) -> tuple[int, ...]:
+    """Return the numbers of those edges of a node along which the running backward pass needs a gradient."""
+    return tuple(n for n, (parent, _) in enumerate(node.next_functions) if parent is not None and will_run(parent))
+
+
+def has_hooks(tensors: Iterable[Any]) -> bool:
+    """Return whether one of these tensors has a hook for its gradient."""
+    return any(map(_gradient_hooks, tensors)) or any(map(_accumulation_hooks, tensors))
 
 
 def graph_task() -> int:

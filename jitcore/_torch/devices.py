@@ -34,6 +34,11 @@ def generator_alias(generator: torch.Generator) -> torch.Generator:
     return generator.graphsafe_get_state()
 
 
+def dropout_mask(x: torch.Tensor, kept: float, generator: torch.Generator) -> torch.Tensor:
+    """Return the mask of CUDA's dropout. `native_dropout` runs the same kernel, but takes no generator."""
+    return torch.ops.aten._fused_dropout(x, kept, generator)[1]
+
+
 def sets_device(fn: Any) -> bool:
     """Return whether `fn` is one of the functions that take an index and make that device the current one."""
     if fn is torch.cuda._exchange_device or fn is torch.cuda._maybe_exchange_device:

@@ -11,16 +11,17 @@ import torch
 from jitcore._process import cached_property, closes_its_blocks, collector_paused
 from jitcore.compiler.cotangents import CotangentDescriber, Undescribable
 from jitcore.compiler.link import Linker
-from jitcore.compiler.pipeline import Pipeline
-from jitcore.ir import prims, traits
+from jitcore.compiler.pipeline import BackwardInputs, Pipeline
+from jitcore.ir import checks, prims, traits
 from jitcore.ir.sizes import Formula, Undecided, evaluate
 from jitcore.ir.trace import Kind, Renaming, Trace, symbols_in
 from jitcore.ir.traits import Trait, communicates
-from jitcore.ir.values import Proxy, Storage, map_leaves
+from jitcore.ir.values import Proxy, Storage, map_leaves, storages_of
 from jitcore.lowering import Fragment, Unlowerable
-from jitcore.lowering.tape import Cotangents, Derivative
+from jitcore.lowering.tape import Cotangents, Derivative, GradientTape, Wanted
 from jitcore.passes.conform_layouts import unverified
 from jitcore.passes.reuse_buffers import worth_overwriting
+from jitcore.passes.stream_gradients import BATCH_BYTES
 
 _MAX_BACKWARDS = 64  # for one fragment
 
@@ -36,15 +37,14 @@ class Backward:
     guards: list[Callable[[], Any]]  # each returns None while an autograd.Function's backward is unchanged
     conditions: list[Formula]  # what it assumes of symbols, beyond the call's guards
     gradients: tuple[Any, ...]  # a proxy or None for each differentiable input
-    unverified: Collection[Proxy]  # the values of the forward whose layouts nothing has checked
-    spare: Collection[Proxy]  # the saved values that nothing else can see
+    inputs: BackwardInputs
 
     @cached_property
     @closes_its_blocks
     def stages(self) -> list[Trace]:
         """All the stages of this backward, ending with the one that runs."""
         with collector_paused():
-            return self.pipeline.finalise(self.joined, self.unverified, self.spare)
+            return self.pipeline.finalise(self.joined, self.inputs)
 
     @cached_property
     def overwritten(self) -> list[int]:
@@ -54,10 +54,26 @@ class Backward:
         return [position for position, proxy in enumerate(self.held) if proxy in donors]
 
     @cached_property
-    def run(self) -> Callable[..., tuple[Any, ...]]:
+    def held_storages(self) -> set[Storage]:
+        return storages_of(self.held)
+
+    @cached_property
+    def reads_after_yields(self) -> list[set[Storage]]:
+        """For each time that `run` yields, the storages that it reads before it yields again or returns."""
+        found: list[set[Storage]] = []
+        for node in self.stages[-1].nodes:
+            if node.op is checks.YIELD:
+                found.append(set())
+            elif found:
+                found[-1] |= storages_of(node.inputs)
+        return found
+
+    @cached_property
+    def run(self) -> Callable[..., Any]:
         """The function that computes the gradients.
 
         It takes a list of the `held` tensors and the cotangents, which it empties, and then the values of the symbols.
+        If there are `reads_after_yields`, it gives a generator, as `passes/stream_gradients.py` describes.
         """
         function = self.linker.link(self.stages[-1]).function
         if not any(gradient and gradient.wrapping for gradient in self.gradients):
@@ -97,6 +113,18 @@ class Backward:
             return False
 
 
+def _batches(tape: GradientTape) -> list[list[int]]:
+    """Return the indices of the differentiable inputs in batches, in the order in which their gradients arrive."""
+    batches, size = list[list[int]](), BATCH_BYTES
+    for index in tape.arrival:
+        if size >= BATCH_BYTES:
+            batches.append([])
+            size = 0
+        batches[-1].append(index)
+        size += tape.inputs[index].nbytes
+    return batches
+
+
 class CompiledFragment:
     """The stages of a fragment's forward, and a cache of its backward passes.
 
@@ -112,18 +140,23 @@ class CompiledFragment:
         self._unpartitioned = stages[-1]  # this stage still computes every residual
         self._residuals = Renaming(zip(fragment.forward.saved, self._unpartitioned.saved))
         backward = pipeline.differentiate(self.tape.derivative, self._residuals) if self.tape else None
-        stages = pipeline.split(stages, backward[-1] if backward else None, overwritable)
+        stages = pipeline.split(
+            stages, backward[-1] if backward else None, overwritable, self.tape.inputs if self.tape else ()
+        )
         self.stages = pipeline.finalise(stages)
         self.saved = stages[-1].saved
         self.draws_in_kernels = any(node.op in (prims.SEED, prims.DEVICE_SEED) for node in stages[-1].nodes)
         self.communicates = any(map(communicates, fragment.forward.nodes))
         # Maps the outputs of the lowered forward to those of the forward that runs.
         self.renaming = Renaming(zip(fragment.forward.outputs, self.stages[-1].outputs))
-        self._backwards: dict[Cotangents, list[Backward | None]] = {}  # None records a failure to compile
+        self.batches = _batches(self.tape) if self.tape else []
+        self._backwards: dict[
+            tuple[Cotangents, Wanted], list[Backward | None]
+        ] = {}  # None records a failure to compile
         self.default_backward = self.last_backward = None
         if self.tape and backward:
             self.default_backward = self.last_backward = self._join(self.tape.derivative, backward)
-            self._backwards[self.tape.default_cotangents] = [self.default_backward]
+            self._backwards[self.tape.default_cotangents, None] = [self.default_backward]
 
     def _join(self, derivative: Derivative, stages: list[Trace]) -> Backward | None:
         """Make a backward start from the forward's saved values and symbols. Return None if it needs any others."""
@@ -133,6 +166,9 @@ class CompiledFragment:
         if joined is None or (symbols and not set(symbols_in(joined[-1].nodes)) <= set(symbols)):
             return None
         joined = [replace(trace, symbols=symbols) for trace in joined]
+        assert self.tape
+        is_plain = not any(gradient and gradient.wrapping for gradient in derivative.gradients)
+        batches = [{index: self.tape.inputs[index] for index in batch} for batch in self.batches if is_plain]
         held = joined[-1].inputs[: -len(cotangents)]
         return Backward(
             self.pipeline,
@@ -142,17 +178,16 @@ class CompiledFragment:
             derivative.guards,
             derivative.conditions,
             derivative.gradients,
-            unverified(self._unpartitioned),
-            worth_overwriting(self.stages[-1]),
+            BackwardInputs(unverified(self._unpartitioned), worth_overwriting(self.stages[-1]), batches),
         )
 
     @closes_its_blocks
     @collector_paused()
-    def _derive(self, cotangents: Cotangents) -> Backward | None:
+    def _derive(self, cotangents: Cotangents, wanted: Wanted) -> Backward | None:
         """Trace and simplify the backward for a new pattern of cotangents. Return None if that is impossible."""
         assert self.tape
         try:
-            derivative = self.tape.differentiate(cotangents)
+            derivative = self.tape.differentiate(cotangents, wanted)
         except Unlowerable:
             return None
         if not set(derivative.residuals) <= set(self.fragment.forward.saved):
@@ -162,29 +197,31 @@ class CompiledFragment:
         except Undecided:  # a user's pass needs ints, and it is too late to specialize the sizes
             return None
 
-    def backward_for(self, cotangents: Cotangents, numbers: Sequence[Any]) -> Backward | None:
+    def backward_for(self, cotangents: Cotangents, wanted: Wanted, numbers: Sequence[Any]) -> Backward | None:
         """Return the backward for a pattern of cotangents and these values of the symbols, compiling it if need be.
 
         Return None if it cannot be compiled from what the forward saved, or if the fragment has too many already.
         """
-        known = self._backwards.setdefault(cotangents, [])
+        known = self._backwards.setdefault((cotangents, wanted), [])
         for backward in known:
             if backward is None or backward.is_valid_for(numbers):
                 return backward
         if sum(map(len, self._backwards.values())) >= _MAX_BACKWARDS:
             return None
-        known.append(self._derive(cotangents))
+        known.append(self._derive(cotangents, wanted))
         return known[-1] if known[-1] and known[-1].is_valid_for(numbers) else None
 
-    def backward_for_tensors(self, grads: Sequence[Any], numbers: Sequence[Any]) -> tuple[Backward | None, list[Any]]:
+    def backward_for_tensors(
+        self, grads: Sequence[Any], wanted: Wanted, numbers: Sequence[Any]
+    ) -> tuple[Backward | None, list[Any]]:
         """Return the backward compiled for these real cotangents, or None, and the plain tensors to call it with."""
         assert self.tape
         if not numbers and all(grad is None or type(grad) is torch.Tensor for grad in grads):
             layouts = tuple(None if grad is None else grad.stride() for grad in grads)
-            return self.backward_for(layouts, numbers), [grad for grad in grads if grad is not None]
+            return self.backward_for(layouts, wanted, numbers), [grad for grad in grads if grad is not None]
         describer = CotangentDescriber(dict(zip(self.fragment.symbols, numbers)))
         try:
-            backward = self.backward_for(tuple(map(describer.describe, self.tape.outputs, grads)), numbers)
+            backward = self.backward_for(tuple(map(describer.describe, self.tape.outputs, grads)), wanted, numbers)
         except Undescribable:
             return None, []
         if describer.copied and backward and backward.returns_cotangent:  # the copy's strides are not eager's

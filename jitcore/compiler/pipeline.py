@@ -13,15 +13,16 @@ on fused kernels. Both lists run on the forward and on each backward.
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 from jitcore import lowering
 from jitcore.compiler.claims import ClaimMarkers, offer
 from jitcore.executors.selection import Selection
 from jitcore.ir.trace import Pass, Renaming, Trace
-from jitcore.ir.values import Proxy, Storage
+from jitcore.ir.values import Proxy, Storage, storages_of
 from jitcore.ir.verifier import verify
 from jitcore.lowering.tape import Derivative
 from jitcore.passes.capture import capture
@@ -34,11 +35,28 @@ from jitcore.passes.device_seeds import device_seeds
 from jitcore.passes.free_dead_values import free_dead_values
 from jitcore.passes.fuse import fuse, materialised
 from jitcore.passes.overwrites import overwrites
-from jitcore.passes.partition import partition, recompute
+from jitcore.passes.partition import (
+    Memory,
+    exposed_storages,
+    partition,
+    recomputable_under,
+    recompute,
+    without_unused_states,
+)
+from jitcore.passes.partition.recipes import generator_states
 from jitcore.passes.place_products import place_products
 from jitcore.passes.private_copies import private_copies
 from jitcore.passes.reuse_buffers import reuse_buffers
+from jitcore.passes.stream_gradients import stream_gradients
 from jitcore.passes.user import supervised
+
+
+class BackwardInputs(NamedTuple):
+    """What the passes need to know of the tensors around a backward."""
+
+    doubtful: Collection[Proxy] = ()  # the values of the forward whose layouts nothing has checked
+    spare: Collection[Proxy] = ()  # the saved values that nothing else can see, so that kernels may store over them
+    batches: Sequence[Mapping[int, Proxy]] = ()  # the differentiable inputs, grouped by when their gradients are due
 
 
 @dataclass(frozen=True)
@@ -82,6 +100,7 @@ class Pipeline:
                 passes.append(device_seeds)
         passes.append(common_subexpressions)
         passes.append(dead_code)
+        passes.append(self._generator_states)
         return passes
 
     def _decompose(self, trace: Trace) -> Trace:
@@ -94,17 +113,22 @@ class Pipeline:
             numbers = random.EagerNumbers(trace, executors.draw_rule, self.guarded, executors.cuda_graphs)
         return decompose(trace, executors.fused_for, executors.prefers_triton, numbers)
 
-    def _kernel_passes(
-        self, is_backward: bool, doubtful_inputs: Collection[Proxy], spare: Collection[Proxy]
-    ) -> list[Pass]:
+    def _generator_states(self, trace: Trace) -> Trace:
+        """Let a backward repeat the draws that it is to recompute. A CUDA graph cannot read a generator's state."""
+        devices = () if trace.boxed or self.executors.cuda_graphs else ("cpu", "cuda")
+        return generator_states(trace, recomputable_under(self.executors.memory_budget), devices)
+
+    def _kernel_passes(self, is_backward: bool, inputs: BackwardInputs) -> list[Pass]:
         """Return the passes that run after it is decided what the forward saves."""
         executors = self.executors
         passes: list[Pass] = []
         if self.fusing:
             passes.append(partial(fuse, machines=executors.machine))
-            passes.append(partial(reuse_buffers, spare=spare))
+            passes.append(partial(reuse_buffers, spare=inputs.spare))
             passes.append(partial(place_products, allocators=executors.allocator))
-        passes.append(partial(conform_layouts, outputs=not is_backward, doubtful_inputs=doubtful_inputs))
+        passes.append(partial(conform_layouts, outputs=not is_backward, doubtful_inputs=inputs.doubtful))
+        if is_backward:
+            passes.append(partial(stream_gradients, batches=inputs.batches))
         if executors.cuda_graphs:
             passes.append(capture)
         if is_backward:  # the forward's values are freed once its fragments have been spliced together
@@ -125,17 +149,23 @@ class Pipeline:
         renamed = lowered.derive("lower", [renaming.node(node) for node in lowered.nodes], renaming)
         return self.simplify([replace(renamed, inputs=tuple(dict.fromkeys(renaming(lowered.inputs))))])
 
-    def split(self, stages: list[Trace], backward: Trace | None, overwritable: Collection[Storage]) -> list[Trace]:
+    def split(
+        self, stages: list[Trace], backward: Trace | None, overwritable: Collection[Storage], tracked: Sequence[Proxy]
+    ) -> list[Trace]:
         """Partition a forward: decide what it saves, and so what `backward` has to recompute.
 
-        `overwritable` are the storages that may be overwritten before the backward runs.
+        `overwritable` are the storages that may be overwritten before the backward runs, and `tracked` are the inputs
+        that require grad.
         """
+        budget = self.executors.memory_budget
 
         def choose_saved(forward: Trace) -> Trace:
             if backward is None:
-                return replace(forward, stage="cut")
+                return replace(forward, stage="cut", nodes=without_unused_states(forward.nodes, ()))
             filled = materialised(replace(forward, saved=()), self.executors.machine)
-            return replace(dead_code(partition(forward, backward, filled, overwritable)), stage="cut")
+            unsafe = exposed_storages(forward, overwritable, storages_of(tracked) if budget else ())
+            memory = Memory(filled, unsafe, storages_of(forward.saved))
+            return replace(dead_code(partition(forward, backward, memory, budget)), stage="cut")
 
         return _run(stages, [choose_saved])
 
@@ -146,17 +176,12 @@ class Pipeline:
 
         Return None if the saved values do not suffice.
         """
-        backward = recompute(stages[-1], forward, saved, cotangents)
+        backward = recompute(stages[-1], forward, saved, cotangents, self.executors.memory_budget)
         return None if backward is None else _run(stages, [lambda _: backward])
 
-    def finalise(
-        self, stages: list[Trace], doubtful_inputs: Collection[Proxy] = (), spare: Collection[Proxy] = ()
-    ) -> list[Trace]:
-        """Fuse a trace and make it ready to link.
-
-        `doubtful_inputs` are the inputs whose layouts are unchecked, and `spare` those that kernels may store over.
-        """
-        return _run(stages, self._kernel_passes(stages[-1].boxed, doubtful_inputs, spare))
+    def finalise(self, stages: list[Trace], inputs: BackwardInputs | None = None) -> list[Trace]:
+        """Fuse a trace and make it ready to link."""
+        return _run(stages, self._kernel_passes(stages[-1].boxed, inputs or BackwardInputs()))
 
 
 def _run(stages: list[Trace], passes: list[Pass]) -> list[Trace]:

@@ -19,7 +19,7 @@ from jitcore.frontend.results import Results, value_check
 from jitcore.frontend.snapshot import ArgumentSnapshot
 from jitcore.frontend.value_table import ValueTable
 from jitcore.ir import checks, codegen, traits, wrapping
-from jitcore.ir.trace import Kind, Location, Node, Observed, Op
+from jitcore.ir.trace import Checkpoint, Kind, Location, Mode, Node, Observed, Op
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Names, Proxy, Storage, Value, leaves, map_leaves, values_in
 from jitcore.logs import Progress
@@ -55,9 +55,10 @@ class Builder:
         self.touched_attention = False  # whether the trace depends on the settings of the attention backends
         # The runtime may set this. It gets each torch call's arguments, and returns a context for the call to run in.
         self.around: Callable[[Any], AbstractContextManager[Any]] = nullcontext
-        # Lookasides set the next five.
+        # Lookasides set the next six.
         self.escaped: dict[int, Any] = {}  # by id, the run-time numbers that outlive the latest Function's forward
-        self.checkpointed = False  # whether the program is inside a checkpointed function
+        self.checkpointed: Checkpoint | None = None  # the innermost one whose function the program is in
+        self.awaits_policy: Checkpoint | None = None  # the one whose `context_fn` the program is in
         self.cast_lifetime = 0  # how many times the program has cleared autocast's cache of cast weights
         self.has_hooks = False  # whether the program has registered a hook for the backward
         self.backwards: set[Any] = set()  # the backward of each autograd.Function that was applied
@@ -128,6 +129,10 @@ class Builder:
             self.specialize(self.finish(Node(op, (value,)), ArgumentSnapshot(self, []), type_name(obj)))
 
     # Nodes
+
+    def mode(self) -> Mode:
+        """Return the mode that an op would now be recorded with."""
+        return ArgumentSnapshot(self, []).mode
 
     def op(self, fn: Any, kind: Kind, name: str | None = None) -> Op:
         """Return the op of this kind that calls `fn`. All such nodes of the trace share it."""
@@ -211,8 +216,6 @@ class Builder:
         for later in following:
             self.append(later)
             self._dynamic.propagate(later, {})
-        if self.checkpointed and any(self.is_input_storage(proxy.storage) for proxy in node.writes):
-            self._host.stop("a checkpointed function writes to an older tensor, which eager would do twice")
         return result
 
     def _is_irreversible(self, node: Node, snapshot: ArgumentSnapshot, reshaped: list[torch.Tensor]) -> bool:

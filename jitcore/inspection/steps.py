@@ -12,6 +12,7 @@ from jitcore.inspection import estimates
 from jitcore.inspection.explanation import executed_nodes
 from jitcore.inspection.plans import Step
 from jitcore.ir import prims, traits
+from jitcore.ir.redrawing import GENERATOR_STATE
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy
@@ -29,7 +30,7 @@ def gpu_of(compilation: Compilation, planned_for: Machine | None = None) -> Mach
     if gpu := next((kernel.machine for kernel in kernels if kernel.machine.clock), None):
         return gpu
     device = next((device for device in compilation.source.devices() if device.type != "cpu"), None)
-    return device and (planned_for or machines.of_device(device))
+    return (planned_for or machines.of_device(device)) if device else None
 
 
 def _tensors(values: Iterable[Any]) -> list[Proxy]:
@@ -47,7 +48,11 @@ def _launches(node: Node) -> bool:
         return False  # it is a check, or other bookkeeping
     if node.op.kind is Kind.OPAQUE and not _tensors((*node.outputs, *node.writes)) and _reads_one_element(node):
         return False
-    if node.op in (prims.SEED, prims.RESERVE) or node.op.name == MARKER or traits.has(node, Trait.ALLOCATES_ONLY):
+    if (
+        node.op in (prims.SEED, prims.RESERVE, GENERATOR_STATE)
+        or node.op.name == MARKER
+        or traits.has(node, Trait.ALLOCATES_ONLY)
+    ):
         return False
     if (made := _tensors((*node.outputs, *node.writes))) and all(tensor.numel == 0 for tensor in made):
         return False
@@ -71,6 +76,7 @@ def steps_of(trace: Trace, linker: Linker, machine: Machine | None) -> Iterator[
         if node.op.kind is Kind.KERNEL:
             launcher = linker.launcher(kernel := node.op.description)
             program = launcher.program
+            microseconds, bound = estimates.of_kernel(kernel) if kernel.machine.clock else (None, None)
             yield Step(
                 launcher.executors[0].name,
                 node.op.name,
@@ -79,7 +85,8 @@ def steps_of(trace: Trace, linker: Linker, machine: Machine | None) -> Iterator[
                 program.bytes_reread,
                 program.programs,
                 program.source,
-                *(estimates.of_kernel(kernel) if kernel.machine.clock else (None, None)),
+                microseconds,
+                bound,
                 program,
                 kernel.machine.capability,
             )

@@ -12,7 +12,7 @@ from torch import Tensor
 from jitcore.ir import layout, wrapping
 from jitcore.ir.layout import Shape
 from jitcore.ir.sizes import hints
-from jitcore.ir.trace import Kind, Op
+from jitcore.ir.trace import Kind, Op, unlinked
 
 _Ints = tuple[int, ...]  # sizes or strides at run time, when no size is symbolic
 
@@ -124,3 +124,6 @@ NAME = Op("prims.name", name, Kind.OPAQUE)
 UNWRAP, WAIT = (Op(f"prims.{fn.__name__}", fn, Kind.OPAQUE) for fn in (wrapping.unwrap, wrapping.wait))
 CONFORM = Op("prims.conform", conform, Kind.LIBRARY)
 REBIND = Op("prims.rebind", rebind, Kind.OPAQUE)
+# A backward that streams packs some gradients, and then yields them. The second op's name prints as that statement.
+PACK = Op("pack_gradients", dict, Kind.OPAQUE)
+YIELD = Op("yield", unlinked, Kind.OPAQUE)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore.ir import bindings, checks, modes, prims, traits
+from jitcore.ir import bindings, checks, modes, prims, redrawing, traits
 from jitcore.ir.printer import Printer
 from jitcore.ir.trace import Kind, Node, Trace
 from jitcore.ir.traits import Trait
@@ -25,6 +25,8 @@ _PRIMS = (
     prims.DEVICE_SEED,
     prims.RESERVE,
     prims.DEVICE_RESERVE,
+    redrawing.GENERATOR_STATE,
+    redrawing.REDRAW,
     *checks.CHECKS,
     checks.CONFORM,
     checks.REBIND,
@@ -73,7 +75,7 @@ def to_function(trace: Trace, printer: Printer | None = None) -> Any:
 
 def _needs_real_aten(node: Node) -> bool:
     """Return whether a node's code may use `aten` other than to call an overload, which `aten_for` cannot serve."""
-    return node.op is checks.CHECK_RAISES or (
+    return node.op in (checks.CHECK_RAISES, redrawing.REDRAW) or (
         traits.has(node, Trait.ATEN) and isinstance(node.op.fn, _torch.OpOverloadPacket)
     )
 

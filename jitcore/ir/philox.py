@@ -44,11 +44,15 @@ def uniform(seed: Any, offset: Any, positions: Tensor, pattern: Pattern) -> Tens
     return torch.where(word < 2, a.where(word == 0, b), c.where(word == 2, d)).float() * 2.0**-32 + 2.0**-33
 
 
+def device_generator(device: torch.device) -> torch.Generator:
+    return _torch.generator_alias(torch.cuda.default_generators[device.index])
+
+
 def default_generator(device: torch.device) -> torch.Generator | None:
     """Return the generator that eager draws from on a device, or None if that generator does not use Philox."""
     if device.type != "cuda" or torch.version.hip:
         return None
-    return _torch.generator_alias(torch.cuda.default_generators[device.index])
+    return device_generator(device)
 
 
 def signed(number: int) -> int:

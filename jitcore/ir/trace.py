@@ -49,6 +49,14 @@ class Observed(NamedTuple):
     version_bumped: tuple[Proxy, ...] = ()  # the arguments whose version counter the op raised
 
 
+@dataclass(eq=False)
+class Checkpoint:
+    """One call of `torch.utils.checkpoint`."""
+
+    # For a selective checkpoint, it takes an ATen op and its arguments, and says whether the results are to be saved.
+    saves: Callable[..., bool] | None = None
+
+
 class Variation(NamedTuple):
     """How a tensor's layout, or a number, has differed between calls.
 
@@ -119,7 +127,7 @@ class Node:
     unverified: bool = False  # the layouts of the results come from a fake kernel, and a real run may give others
     confirmed: frozenset[str] = frozenset()  # the names of unverified results whose layouts the recording did see
     origin: str = ""  # for a primitive, the ATen op that it was decomposed from
-    checkpointed: bool = False  # the user asked for the results to be recomputed in the backward, not saved
+    checkpointed: Checkpoint | None = None  # the user asked for the results to be recomputed in the backward, not saved
     note: str = ""  # for `explain`: why the node is opaque, or why it was not fused with another kernel
 
     @cached_property

@@ -102,8 +102,10 @@ def _versions_read(trace: Trace) -> dict[tuple[str, Storage], set[int]]:
 def _changes(before: Trace, after: Trace) -> Iterator[str]:
     """Yield a message for each change that a pass made to the results' layouts or to the order of reads and writes."""
     for old, new in zip(before.outputs, after.outputs):
-        if isinstance(old, Proxy) and (
-            not isinstance(new, Proxy) or (old.dtype, old.layout) != (new.dtype, new.layout)
+        if (
+            (new is not None or not after.boxed)
+            and isinstance(old, Proxy)
+            and (not isinstance(new, Proxy) or (old.dtype, old.layout) != (new.dtype, new.layout))
         ):
             yield f"the result {old} changed its dtype or layout"
     if len(before.outputs) != len(after.outputs):

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from jitcore import _torch
+from jitcore._torch import devices
 from jitcore.ir import layout, philox
 from jitcore.ir.sizes import Size
 from jitcore.kernel.machines import Machine
@@ -79,8 +80,7 @@ def _eager(draw: Draw, columns: int, device: torch.device) -> tuple[Tensor, int]
     generator, gap = _own_generator(device), 1 if draw.is_dense else 2
     memory = torch.zeros(draw.alignment + _ROWS * columns * gap, dtype=draw.dtype, device=device)
     x = memory.as_strided((_ROWS, columns), (gap, _ROWS * gap), draw.alignment)
-    # `native_dropout` runs the same kernel, but takes no generator.
-    mask = torch.ops.aten._fused_dropout(x, 0.5, generator)[1] if draw.is_dropout else x.bernoulli_(generator=generator)
+    mask = devices.dropout_mask(x, 0.5, generator) if draw.is_dropout else x.bernoulli_(generator=generator)
     return mask[:, ::_SAMPLING] != 0, generator.get_offset() - _OFFSET
 
 

@@ -20,10 +20,13 @@ from jitcore.lowering.numbers import Numbers, without_numbers
 from jitcore.lowering.replay import Replay
 from jitcore.lowering.tape import GradientTape
 
+# Each output that requires grad gets an autograd node in Python, which takes as long as a few of torch's ops do.
+_MANY_OUTPUTS, _OPS_FOR_AN_OUTPUT = 64, 4
+
 
 @dataclass(eq=False)
 class Fragment:
-    """A run of source nodes between opaque nodes, lowered to one ATen trace. It is one node of the autograd graph.
+    """A run of source nodes between opaque nodes, lowered to one ATen trace.
 
     The inputs of `source` and the `outputs` may be wrapper subclasses. `forward` has only the plain tensors in them.
     """
@@ -58,6 +61,10 @@ def lower_fragment(trace: Trace, span: list[Node], used_later: Callable[[Proxy],
     forward = Trace("forward", plain_of(inputs), replay.tracer.nodes, plain_of(outputs), trace.names, "lower")
     version_bumped = tuple(proxy for proxy in inputs if _torch.version(replay.fakes[proxy]))
     differentiable = _differentiable(replay, outputs)
+    if len(differentiable) >= _MANY_OUTPUTS and len(nodes) <= _OPS_FOR_AN_OUTPUT * len(differentiable):
+        raise Unlowerable(
+            "so many results need gradients that torch's own autograd nodes are faster", layout_known=True
+        )
     tape = None
     if differentiable:
         tape = GradientTape(replay, [proxy for proxy in inputs if proxy in tracked], differentiable)

@@ -22,7 +22,7 @@ from jitcore.frontend.lookasides.torch.autograd_function import FunctionCall
 from jitcore.ir import layout, modes, traits, wrapping
 from jitcore.ir.layout import Layout
 from jitcore.ir.sizes import hint, hints
-from jitcore.ir.trace import Kind, Node, Renaming, Trace, symbols_in
+from jitcore.ir.trace import Checkpoint, Kind, Node, Renaming, Trace, symbols_in
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Storage, Value, map_leaves, storages_of
 from jitcore.logs import Progress
@@ -76,7 +76,7 @@ class Replay:
             except Exception as error:
                 raise Unlowerable(_reason(error), node) from error
             for lowered in self.tracer.nodes[start:]:
-                lowered.checkpointed = node.checkpointed
+                lowered.checkpointed = None if _is_saved_by_policy(lowered, node.checkpointed) else node.checkpointed
             # An op that returns a list would gain nothing from being opaque: the trace fixes the length of the list.
             if self.tracer.symbols.collect_guards(node.location) and not traits.has(node, Trait.SPLITS):
                 raise Specialized(node)
@@ -273,6 +273,22 @@ class Replay:
         for recorded, fake in aliases:
             tracer.nodes.append(Node(detach, (tracer.proxy_of(fake),), {}, recorded, (), node.location))
             tracer.bind(fake, recorded)
+
+
+def _is_saved_by_policy(node: Node, region: Checkpoint | None) -> bool:
+    """Return whether a selective checkpoint saves the results of an ATen node. Its policy is shown meta tensors."""
+    if region is None or region.saves is None or not traits.has(node, Trait.ATEN):
+        return False
+
+    def on_meta(leaf: Any) -> Any:
+        return (
+            torch.empty(hints(leaf.shape), dtype=leaf.dtype, device="meta") if isinstance(leaf, Proxy) else hint(leaf)
+        )
+
+    with _torch.without_modes(), contextlib.suppress(Exception):
+        args, kwargs = map_leaves(on_meta, (node.args, node.kwargs))
+        return region.saves(node.op.fn, *args, **kwargs)
+    return False
 
 
 def _reason(error: Exception) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from jitcore.lowering.wrappers import TensorSpec
 # What a backward is compiled for. Each differentiable output has an entry: the strides of its cotangent, a TensorSpec
 # if the cotangent is a wrapper subclass, or None if the output has no cotangent.
 Cotangents = tuple[Shape | TensorSpec | None, ...]
+Wanted = tuple[int, ...] | None  # the indices of the inputs whose gradients a backward computes, or None for all
 
 
 @dataclass
@@ -44,8 +46,12 @@ class GradientTape:
     """The autograd graph of a fragment on fake tensors, from which a backward can be traced for any cotangents.
 
     `inputs` and `outputs` are the fragment's differentiable ones. `derivative` is the backward for the
-    `default_cotangents`. For each output, `ancestor_outputs` holds the indices of the outputs that it was computed
-    from, and `saving_steps` is a mask with a bit for each step behind it that reads residuals.
+    `default_cotangents`, and `arrival` holds the indices of the inputs in the order in which eager finishes their
+    gradients.
+
+    For each output, `parent_outputs` holds the indices of the outputs that it was computed from without passing through
+    another, and `saving_steps` is a mask with a bit for each step behind it that reads residuals. For each input,
+    `reaching_outputs` is a mask of the outputs that depend on it, and `leading_steps` one of such steps before it.
     """
 
     def __init__(self, replay: Replay, inputs: Sequence[Proxy], outputs: Sequence[Proxy]) -> None:
@@ -56,8 +62,9 @@ class GradientTape:
         reached = {*graph, *(id(step.variable) for step in graph if hasattr(step, "variable"))}
         self.inputs = tuple(p for p in inputs if (replay.fakes[p].grad_fn or id(replay.fakes[p])) in reached)
         self._saving_steps: set[int] = set()
-        self.derivative = self._differentiate(self.default_cotangents, can_restart=True)
-        self.ancestor_outputs, self.saving_steps = self._dependencies()
+        self.arrival: list[int] = []
+        self.derivative = self._differentiate(self.default_cotangents, None, can_restart=True)
+        self._relate(graph)
 
     @property
     def default_cotangents(self) -> Cotangents:
@@ -70,18 +77,18 @@ class GradientTape:
         """The inputs of `derivative.trace` that are cotangents."""
         return self.derivative.trace.inputs[len(self.derivative.residuals) :]
 
-    def differentiate(self, layouts: Cotangents) -> Derivative:
-        """Return the backward for other cotangents than the default ones.
+    def differentiate(self, layouts: Cotangents, wanted: Wanted) -> Derivative:
+        """Return the backward for other cotangents than the default ones, or for only the `wanted` inputs.
 
         The call's guards are final by now, so whatever this backward assumes of sizes goes into its `conditions`.
         """
         symbols = self.replay.tracer.symbols
-        derivative = self._differentiate(layouts, can_restart=False)
+        derivative = self._differentiate(layouts, wanted, can_restart=False)
         symbols.collect_guards(None)
         derivative.conditions = [condition for condition, _ in symbols.guards.values()]
         return derivative
 
-    def _differentiate(self, layouts: Cotangents, *, can_restart: bool) -> Derivative:
+    def _differentiate(self, layouts: Cotangents, wanted: Wanted, *, can_restart: bool) -> Derivative:
         """Trace one backward pass. With `can_restart`, raise Specialized if it specializes a volatile symbol."""
         names = self.replay.tracer.names
         seeds = {
@@ -90,7 +97,10 @@ class GradientTape:
             if entry is not None
         }
         backward = _BackwardPass(self.replay)
-        gradients = backward.run(seeds, self.inputs)
+        indices = range(len(self.inputs)) if wanted is None else wanted
+        found = dict(zip(indices, backward.run(seeds, [self.inputs[index] for index in indices])))
+        gradients = tuple(map(found.get, range(len(self.inputs))))
+        self.arrival = self.arrival or [*dict.fromkeys((*backward.arrival, *indices))]
         if can_restart and backward.specializing:
             raise Specialized(backward.specializing[0])
         nodes, cotangents, outputs = backward.nodes, plain_of(seeds.values()), plain_of(gradients)
@@ -104,22 +114,32 @@ class GradientTape:
             raise Unlowerable("a backward writes to a saved tensor or a cotangent", layout_known=True)
         return Derivative(trace, residuals, backward.guards, gradients)
 
-    def _dependencies(self) -> tuple[list[tuple[int, ...]], list[int]]:
-        """Return `ancestor_outputs` and `saving_steps`, by propagating a bit mask for each along the autograd graph."""
+    def _relate(self, graph: list[Any]) -> None:
+        """Find how the outputs, the steps and the inputs depend on each other, by passing bit masks along the graph."""
         fakes = [self.replay.fakes[output] for output in self.outputs]
         output_bits = {(fake.grad_fn, fake.output_nr): 1 << index for index, fake in enumerate(fakes)}
-        step_bits = {number: 1 << bit for bit, number in enumerate(self._saving_steps)}
-        outputs_behind: dict[Any, int] = {}
-        saving_behind: dict[Any, int] = {}
-        for step in _graph(fakes):
-            outputs_behind[step], saving_behind[step] = 0, step_bits.get(autograd.sequence_number(step), 0)
-            for parent, slot in step.next_functions:
-                if parent is not None:
-                    outputs_behind[step] |= outputs_behind[parent] | output_bits.get((parent, slot), 0)
-                    saving_behind[step] |= saving_behind[parent]
-        masks = [outputs_behind.get(fake.grad_fn, 0) for fake in fakes]
-        ancestor_outputs = [tuple(index for index in range(len(fakes)) if mask >> index & 1) for mask in masks]
-        return ancestor_outputs, [saving_behind.get(fake.grad_fn, 0) for fake in fakes]
+        bits = {number: 1 << bit for bit, number in enumerate(self._saving_steps)}
+        own = {step: 0 if hasattr(step, "variable") else bits.get(autograd.sequence_number(step), 0) for step in graph}
+        edges = {step: [edge for edge in step.next_functions if edge[0] is not None] for step in graph}
+        parents, behind = dict.fromkeys(graph, 0), dict(own)
+        for step in graph:
+            for edge in edges[step]:
+                parents[step] |= output_bits.get(edge) or parents[edge[0]]
+                behind[step] |= behind[edge[0]]
+        reaching, leading = dict.fromkeys(graph, 0), dict.fromkeys(graph, 0)
+        for (step, _), bit in output_bits.items():
+            reaching[step] |= bit
+        for step in reversed(graph):
+            for parent, _ in edges[step]:
+                reaching[parent] |= reaching[step]
+                leading[parent] |= leading[step] | own[step]
+        places = {step: place for place, step in enumerate(graph)}
+        self.output_order = sorted(range(len(fakes)), key=lambda index: places[fakes[index].grad_fn])  # parents first
+        self.parent_outputs = [_set_bits(parents[fake.grad_fn]) for fake in fakes]
+        self.saving_steps = [behind[fake.grad_fn] for fake in fakes]
+        of_leaf = {id(step.variable): step for step in graph if hasattr(step, "variable")}
+        ends = [fake.grad_fn or of_leaf[id(fake)] for fake in map(self.replay.fakes.__getitem__, self.inputs)]
+        self.reaching_outputs, self.leading_steps = [reaching[end] for end in ends], [leading[end] for end in ends]
 
 
 class _BackwardPass:
@@ -131,6 +151,7 @@ class _BackwardPass:
         self.steps: list[int] = []  # for each of `nodes`, the step that ran it, or -1
         self.guards: list[Callable[[], Any]] = []  # on the backward of each autograd.Function
         self.specializing: list[Node] = []  # the source nodes whose derivatives specialized a volatile symbol
+        self.arrival: list[int] = []  # the numbers of the inputs, in the order in which their gradients are complete
         self._current: Node | None = None  # the source node whose derivative is running
 
     def run(self, seeds: dict[Proxy, Proxy], inputs: Sequence[Proxy]) -> tuple[Any, ...]:
@@ -145,8 +166,9 @@ class _BackwardPass:
             tracer.nodes, tracer.locate, tracer.in_backward = self.nodes, self._locate, True
             replay.backward_guards = self.guards
             hooks = [step.register_prehook(self._between_steps) for step in _graph(roots)]
+            leaves = [replay.fakes[value] for value in inputs]
+            hooks += [leaf.register_hook(partial(self._arrive, n)) for n, leaf in enumerate(leaves)]
             try:
-                leaves = [replay.fakes[value] for value in inputs]
                 grads = torch.autograd.grad(roots, leaves, cotangents, retain_graph=True, allow_unused=True)
                 gradients = tuple(map(tracer.proxy_of, grads))
             except (Exception, Stopped) as error:
@@ -157,6 +179,9 @@ class _BackwardPass:
                     hook.remove()
         self._between_steps(None)
         return gradients
+
+    def _arrive(self, number: int, grad: Any) -> None:
+        self.arrival.append(number)
 
     def _locate(self) -> Location | None:
         """Return the location for a new ATen node, and note the step that is running it."""
@@ -171,6 +196,10 @@ class _BackwardPass:
         if self.replay.tracer.symbols.collect_guards(node.location if node else None) and node:
             self.specializing.append(node)
         self._current = self.replay.node_being_differentiated()
+
+
+def _set_bits(mask: int) -> tuple[int, ...]:
+    return tuple(bit for bit in range(mask.bit_length()) if mask >> bit & 1)
 
 
 def _dense_spec(proxy: Proxy) -> TensorSpec:

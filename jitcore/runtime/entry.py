@@ -14,6 +14,7 @@ from jitcore.frontend import FallbackReason, Recording
 from jitcore.interpreter import MISSING, exceptions
 from jitcore.ir import checks, codegen, prims, rnn, streams, traits
 from jitcore.ir.printer import Printer
+from jitcore.ir.redrawing import GENERATOR_STATE
 from jitcore.ir.trace import Location, Node, Trace
 from jitcore.ir.traits import Trait
 from jitcore.runtime import rng
@@ -171,7 +172,7 @@ class Entry:
         self.run = Executable(compilation.executed, compilation.linker, self._rollback)
         self._size_guards = compilation.guards and SizeGuards(compilation.guards)
         self._uses_autograd = any(node.observed and node.observed.tracked_results for node in compilation.source.nodes)
-        self._seeds_on_host = any(node.op is prims.SEED for node in compilation.executed.nodes)
+        self._seeds_on_host = any(map(_reads_a_gpus_generator, compilation.executed.nodes))
         self._reservations = Reservations(compilation)
         self._is_warm = not compilation.fusing  # it has no kernels that still await the check of their first launch
         self._needs_setup = bool(
@@ -232,6 +233,10 @@ class Entry:
         assert self.compilation
         # An error must not start another attempt, since checkpointing ends a recomputation by raising from its hook.
         return Executable(self.compilation.unlowered, self.compilation.linker, self._rollback, rolls_back=False)
+
+
+def _reads_a_gpus_generator(node: Node) -> bool:
+    return node.op is prims.SEED or (node.op is GENERATOR_STATE and node.args[0].type == "cuda")
 
 
 def _cannot_roll_back(node: Node) -> FallbackReason:

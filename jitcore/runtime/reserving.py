@@ -23,7 +23,7 @@ from jitcore.kernel.eager_draws import VECTOR_BYTES
 
 # The threads that these modules start only move data, keep time or talk to other processes.
 _HOUSEKEEPING = (
-    "torch.utils.data.", "torch._inductor.", "multiprocessing.queues.", "concurrent.futures.process.", "tqdm.",
+    "torch.utils.data.", "multiprocessing.queues.", "concurrent.futures.process.", "tqdm.",
     "ipykernel.", "IPython.", "tensorboard.", "tensorboardX.", "wandb.", "sentry_sdk.", "pytest_timeout.",
 )  # fmt: skip
 

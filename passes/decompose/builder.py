@@ -22,9 +22,10 @@ from jitcore.ir.sizes import Expression, Size, divides, hint, hints
 from jitcore.ir.trace import Kind, Node, Op, Renaming
 from jitcore.ir.values import Names, Proxy, leaves, map_leaves
 from jitcore.kernel.machines import CPU, Machine
+from jitcore.passes.decompose import split_reductions
 from jitcore.passes.decompose.ranges import Ranges
 from jitcore.passes.decompose.rules import Rule, require, require_signature
-from jitcore.passes.decompose.split_reductions import PARTS, plan_split, sums_columns
+from jitcore.passes.decompose.split_reductions import plan_split, sums_columns
 
 _EMPTY = Op("aten.empty_strided.default", torch.ops.aten.empty_strided.default, Kind.LIBRARY)
 
@@ -145,7 +146,9 @@ class TensorExpr:
         """
         dims = [dim for dim in dims if self.shape[dim] > 1]
         if name == "sum" and self._needs_uneven_parts(dims, whole_rows):
-            partial = self.builder.emit("partial_sums", self.reshape([self.count(dims), self.shape[-1]]).proxy, PARTS)
+            partial = self.builder.emit(
+                "partial_sums", self.reshape([self.count(dims), self.shape[-1]]).proxy, split_reductions.PARTS
+            )
             return partial.reduce_once(name, [0]).reshape(self.reduced_shape(dims))
         parts, inner, outer = self.split_reduction(dims, whole_rows, pad=name == "sum")
         return parts.reduce_once(name, inner).reduce_once(name, outer).reshape(self.reduced_shape(dims))

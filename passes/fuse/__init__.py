@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from jitcore.ir import prims
 from jitcore.ir.trace import Kind, Node, Op, Trace, free_values, symbols_in, unlinked
-from jitcore.ir.values import Storage
+from jitcore.ir.values import Storage, storages_of
 from jitcore.kernel.description import build_kernel
 from jitcore.passes.dead_code import dead_code
 from jitcore.passes.fuse.grouping import FusionGraph, Group, Machines
@@ -23,7 +23,7 @@ _LONGEST_LABEL = 48
 def fuse(trace: Trace, machines: Machines) -> Trace:
     """Return the trace with its primitives fused into kernels. `machines` describes each device for the cost model."""
     graph = FusionGraph(trace, machines)
-    fuse_horizontally(graph)
+    fuse_horizontally(graph, storages_of(trace.outputs) if trace.boxed else ())
     rejected = {merge.consumer.current(): merge for merge in graph.rejected}
     kernel_names: dict[Group, str] = {}
     nodes = []

@@ -156,12 +156,12 @@ def test_the_backward_draws_the_mask_again(block):
         return block(lambda x: drop(x * 2) * 4, x)
 
     x = values(64, 64).requires_grad_()
-    result = jitcore.plan(same_bits(fn, lambda: x, lambda: x), x)
+    result = jitcore.plan(same_bits(fn, lambda: x, lambda: x), x.detach().to("meta").requires_grad_())
     assert (len(result.forward), len(result.backward), result.saved_bytes) == (1, 1, 16)
 
 
 def test_a_mask_that_takes_a_call_for_each_element_is_saved():
-    x = values(63, 65).requires_grad_()
+    x = torch.empty(63, 65, device="meta", requires_grad=True)
     assert jitcore.plan(jitcore.jit(lambda x: drop(x * 2), executors=["triton"]), x).saved_bytes == x.numel()
 
 

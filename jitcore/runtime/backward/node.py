@@ -1,8 +1,10 @@
 """Builds the autograd graph for one call of a fragment.
 
-The forward has already run when its outputs are attached. One `Compiled` node computes all the gradients. If there are
-several outputs, each is joined to that node by an `OutputEdge`, which is also joined to every output that its own was
-computed from. These further edges carry no gradient unless the program observes the gradient of such an output.
+The forward has already run when its outputs are attached. With one output and few gradients, a single `Compiled` node
+computes them all. Otherwise the backward is a chain. Each output has an `OutputEdge`, which takes its cotangent, and
+each group of inputs has a `Link`, which hands over their gradients. The edges between these nodes carry no gradient,
+and only tell the engine what has to run before what. An `OutputEdge` is also joined to the outputs that its own was
+computed from. Those edges carry a gradient if the program observes the gradient of such an output.
 """
 
 from __future__ import annotations
@@ -15,6 +17,8 @@ import torch
 from torch import Tensor
 
 from jitcore import _torch
+from jitcore.runtime.backward.chain import Chain
+from jitcore.runtime.backward.links import LinkSpec
 from jitcore.runtime.backward.rerun import GradientObservers
 from jitcore.runtime.backward.state import BackwardSpec, BackwardState
 
@@ -46,43 +50,77 @@ class AttachBackward:
                 state.inputs[position] = copy
         results = [outputs[position] for position in spec.differentiable_outputs]
         tracked = [inputs[position] for position in spec.differentiable_inputs]
-        if len(results) == 1:
-            Compiled.apply([state, results], *tracked)
+        links = spec.links_in_order if len(tracked) > 1 and _torch.has_hooks(tracked) else spec.links
+        if len(results) == 1 == len(links):
+            Compiled.apply([state, results[0]], *tracked)
         else:
-            aliases = Compiled.apply([state, [result.detach() for result in results]], *tracked)
-            for index in spec.topological_order:
-                upstream = [results[other] for other in spec.tape.ancestor_outputs[index]]
-                OutputEdge.apply([state, index, results[index]], aliases[index], *upstream)
+            self._attach_chain(Chain(state), links, tracked, results)
         for index in spec.revisited_outputs:
-            state.observers[index] = GradientObservers(weakref.ref(results[index]), _torch.hook_table(results[index]))
+            result = results[index]
+            state.observers[index] = GradientObservers(
+                weakref.ref(result), _torch.hook_table(result), weakref.ref(result.grad_fn)
+            )
+
+    def _attach_chain(
+        self, chain: Chain, links: Sequence[LinkSpec], tracked: list[Tensor], results: list[Tensor]
+    ) -> None:
+        """Make the nodes of a chain. Of those that are ready, the engine runs the one that was made last."""
+        tape = self.spec.tape
+        tokens: list[list[Tensor]] = [[] for _ in results]
+        for link in reversed(links):
+            token = Link.apply(
+                [chain, link, results[link.outputs[0]].detach()], *(tracked[index] for index in link.inputs)
+            )
+            for index in link.outputs:
+                tokens[index].append(token)
+        for index in tape.output_order:
+            parents = [results[other] for other in tape.parent_outputs[index]]
+            OutputEdge.apply([chain, index, results[index], len(tokens[index])], *parents, *tokens[index])
 
 
-# Both Functions get their outputs inside a list. Autograd does not look there, and so takes them for new tensors.
+# These Functions get their outputs inside a list. Autograd does not look there, and so takes them for new tensors.
 
 
 class Compiled(torch.autograd.Function):
-    """The autograd node that runs a fragment's backward. Users see its name in `grad_fn`."""
+    """The autograd node that runs the whole backward of a fragment. Users see its name in `grad_fn`."""
 
     @staticmethod
-    def forward(ctx: Any, box: list[Any], *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, box: list[Any], *inputs: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.state, outputs = box
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.state.backward(grads)
-
-
-class OutputEdge(torch.autograd.Function):
-    """The autograd node of one output among several. Its first edge leads to `Compiled`, and the others to outputs."""
-
-    @staticmethod
-    def forward(ctx: Any, box: list[Any], *edges: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.state, ctx.index, output = box
+        ctx.state, output = box
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, grads[0], *ctx.state.upstream_gradients(ctx.index, grads[0])
+        return None, *ctx.state.backward(grads, None if _torch.is_whole_pass() else _torch.wanted_inputs(ctx))
+
+
+class Link(torch.autograd.Function):
+    """The autograd node of some inputs in a chain. Its result is a token, which gives other nodes an edge to it."""
+
+    @staticmethod
+    def forward(ctx: Any, box: list[Any], *inputs: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.chain, ctx.link, token = box
+        ctx.chain.link_nodes.append((ctx.link, weakref.ref(ctx)))
+        return token
+
+    @staticmethod
+    def backward(ctx: Any, *nothing: None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.chain.gradients(ctx.link, ctx)
+
+
+class OutputEdge(torch.autograd.Function):
+    """The autograd node of one output in a chain. Its edges lead to other outputs, and then to links."""
+
+    @staticmethod
+    def forward(ctx: Any, box: list[Any], *edges: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.chain, ctx.index, output, ctx.links = box
+        ctx.chain.output_nodes[ctx.index] = weakref.ref(ctx)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.chain.arrive(ctx.index, grads[0])
+        return None, *ctx.chain.state.upstream_gradients(ctx.index, grads[0]), *[None] * ctx.links

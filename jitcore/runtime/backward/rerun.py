@@ -33,6 +33,11 @@ class GradientObservers(NamedTuple):
 
     tensor: Callable[[], Tensor | None]  # a weak reference to the output
     hooks: dict[int, Any]
+    node: Callable[[], Any]  # a weak reference to its `grad_fn`
+
+    def current(self) -> Tensor | None:
+        """Return the output if it is still alive and has not been given another history by a write."""
+        return tensor if (tensor := self.tensor()) is not None and tensor.grad_fn is self.node() else None
 
     def notify(self, muted: list[bool], grad: Tensor | None) -> Tensor | None:
         """Do what autograd does when `grad` reaches the output, and return it as the hooks have left it.
@@ -152,29 +157,78 @@ class Rerun:
         self._inputs, self._outputs = inputs, outputs
         # It has an item while `_grad` runs. The hooks share this list, since one that held `self` would make a cycle.
         self._muted: list[bool] = []
+        # After `connect`: tensors of this graph, the real ones that they stand for, and the outputs among them.
+        self._stand_ins: list[Tensor] = []
+        self._originals: list[Tensor] = []
+        self._cut: dict[int, Tensor | None] = {}
 
-    def forward_gradients_to(self, observers: Mapping[int, GradientObservers]) -> None:
-        """Show the observers of the real outputs the gradients that a later backward pass brings to this graph's.
+    def connect(self, inputs: Sequence[Tensor], observers: Mapping[int, GradientObservers]) -> None:
+        """Prepare for a later backward pass through the gradients. In eager, it would come through the real outputs.
 
-        In eager, a double backward would come through the real outputs.
+        It does so for those that the program still holds. The observers of the others are shown their gradients.
         """
-        for index, each in observers.items():
-            _torch.register_hook(self._outputs[index], partial(each.notify, self._muted))
+        real = {index: tensor for index, each in observers.items() if (tensor := each.current()) is not None}
+        for index in observers.keys() - real.keys():
+            _torch.register_hook(self._outputs[index], partial(observers[index].notify, self._muted))
+        if real:
+            pairs = [(own, t) for own, t in zip(self._inputs, inputs) if own.requires_grad and t.requires_grad]
+            self._stand_ins = [own for own, _ in pairs] + [self._outputs[index] for index in real]
+            self._originals, self._cut = [t for _, t in pairs] + [*real.values()], dict.fromkeys(real)
 
     def upstream_gradients(self, index: int, grad: Tensor, upstream: Sequence[int]) -> Grads:
         """Return what one output passes to each `upstream` output, along the paths that meet no other of them."""
-        return self._grad({index: grad}, [self._outputs[other] for other in upstream], dict.fromkeys(upstream))
+        targets = [self._outputs[other] for other in upstream]
+        return self._differentiate([self._outputs[index]], [grad], targets, dict.fromkeys(upstream))
 
     def input_gradients(self, grads: Grads, positions: Sequence[int], complete: Sequence[int]) -> Grads:
         """Return the gradients of the inputs at `positions`.
 
         The `grads` of the `complete` outputs already include what later outputs pass to them.
         """
-        cotangents = {index: grad for index, grad in enumerate(grads) if grad is not None}
-        targets = [self._inputs[position] for position in positions]
-        return self._grad(cotangents, targets, {index: grads[index] for index in complete})
+        present = {index: grad for index, grad in enumerate(grads) if grad is not None}
+        roots, targets = [self._outputs[index] for index in present], [self._inputs[position] for position in positions]
+        return self._differentiate(roots, [*present.values()], targets, {index: grads[index] for index in complete})
 
-    def _grad(self, cotangents: dict[int, Tensor], targets: list[Tensor], overrides: dict[int, Tensor | None]) -> Grads:
+    def _differentiate(
+        self,
+        roots: list[Tensor],
+        cotangents: list[Tensor],
+        targets: list[Tensor],
+        overrides: Mapping[int, Tensor | None],
+        earlier: Sequence[tuple[Tensor, Tensor]] = (),
+    ) -> Grads:
+        """Return the gradients of `targets`, with a history that leads to real tensors if `connect` has found any.
+
+        `earlier` pairs the stand-ins for the cotangents of earlier passes with those cotangents.
+        """
+        if not (self._originals and torch.is_grad_enabled()):
+            return self._grad(roots, cotangents, targets, overrides)
+        aliases = {id(c): (c.view_as(c), c) for c in cotangents if c.requires_grad}
+        given = {id(c): alias for alias, c in aliases.values()}
+        overrides = {index: given.get(id(grad), grad) for index, grad in overrides.items()}
+        found = self._grad(roots, [given.get(id(c), c) for c in cotangents], targets, overrides)
+        tracked = [grad for grad in found if grad is not None and grad.requires_grad]
+        pairs = [*earlier, *aliases.values()]
+        connected = iter(
+            _Connected.apply([self, tracked, pairs], *self._originals, *(c for _, c in pairs)) if tracked else ()
+        )
+        return [next(connected) if grad is not None and grad.requires_grad else grad for grad in found]
+
+    def partial_gradients(self, results: list[Tensor], grads: Grads, pairs: Sequence[tuple[Tensor, Tensor]]) -> Grads:
+        """Return what the gradients of `results` pass to each real tensor, along the paths that meet no other."""
+        present = [(result, grad) for result, grad in zip(results, grads) if grad is not None]
+        targets = [*self._stand_ins, *(alias for alias, _ in pairs)]
+        if not present:
+            return [None] * len(targets)
+        return self._differentiate([r for r, _ in present], [g for _, g in present], targets, self._cut, pairs)
+
+    def _grad(
+        self,
+        roots: list[Tensor],
+        cotangents: list[Tensor],
+        targets: list[Tensor],
+        overrides: Mapping[int, Tensor | None],
+    ) -> Grads:
         """Return the gradients of `targets`. Each output in `overrides` passes on that gradient in place of its own."""
         with ExitStack() as cleanup:
             self._muted.append(True)
@@ -182,9 +236,22 @@ class Rerun:
             for index, grad in overrides.items():
                 output: Any = self._outputs[index]
                 cleanup.enter_context(output.grad_fn.register_prehook(partial(_override, output.output_nr, grad)))
-            roots = [self._outputs[index] for index in cotangents]
             options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "allow_unused": True}
-            return torch.autograd.grad(roots, targets, list(cotangents.values()), **options)
+            return torch.autograd.grad(roots, targets, cotangents, **options)
+
+
+class _Connected(torch.autograd.Function):
+    """The autograd node of gradients that a rerun has computed. Its edges lead to the real tensors of the call."""
+
+    @staticmethod
+    def forward(ctx: Any, box: list[Any], *originals: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.rerun, ctx.results, ctx.pairs = box
+        return tuple(result.detach() for result in ctx.results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.rerun.partial_gradients(ctx.results, grads, ctx.pairs)
 
 
 def _override(output_nr: int, grad: Tensor | None, grads: Grads) -> tuple[Tensor | None, ...]:

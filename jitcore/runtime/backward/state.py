@@ -1,15 +1,16 @@
 """Holds what one call of a fragment has saved, and computes the fragment's gradients from it.
 
 In this folder a *position* counts among all of a fragment's inputs or outputs, an *index* among its differentiable
-outputs, and a *slot* among its saved values.
+ones, and a *slot* among its saved values.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from functools import partial, reduce
+from itertools import compress
 from operator import or_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +19,10 @@ from jitcore import _torch
 from jitcore._process import cached_property
 from jitcore.compiler.fragment import Backward, CompiledFragment
 from jitcore.ir import wrapping
-from jitcore.ir.values import Proxy, storages_of
+from jitcore.ir.values import Proxy, Storage, storages_of
+from jitcore.lowering.tape import Wanted
 from jitcore.runtime import rng
+from jitcore.runtime.backward.links import LinkSpec, make_links
 from jitcore.runtime.backward.rerun import GradientObservers, Grads, Rerun, Rerunner
 
 _FREED = (
@@ -31,6 +34,16 @@ _NOT_NEEDED_BY_EAGER = (
     ". Eager would not have needed it, but the fused backward recomputes from it. "
     "Later calls of this jitted function will not; repeat the step."
 )
+
+Batch = dict[int, Tensor | None]  # gradients, by the index of the input
+_Versions = dict[int, tuple[Tensor, int]]
+
+
+class _Streaming(NamedTuple):
+    """A compiled backward that has been called, and that runs as its generator is advanced."""
+
+    running: Generator[Batch, None, Grads]
+    backward: Backward
 
 
 class BackwardSpec:
@@ -52,6 +65,8 @@ class BackwardSpec:
         self.differentiable_outputs = [fragment.outputs.index(proxy) for proxy in self.tape.outputs]
         self._find_visible_memory()
         self._relate_outputs()
+        self.links = make_links(self.tape, compiled.batches)
+        self.all_steps = reduce(or_, self.tape.saving_steps)
 
     def _find_visible_memory(self) -> None:
         """Find the saved memory that the caller can reach through an input or an output, and so can overwrite."""
@@ -66,8 +81,7 @@ class BackwardSpec:
 
     def _relate_outputs(self) -> None:
         """Find how the differentiable outputs depend on one another."""
-        upstream, saved_by_eager = self.tape.ancestor_outputs, storages_of(self.compiled.fragment.forward.saved)
-        self.topological_order = sorted(range(len(self.tape.outputs)), key=lambda index: len(upstream[index]))
+        upstream, saved_by_eager = self.tape.parent_outputs, storages_of(self.compiled.fragment.forward.saved)
         # The outputs that other outputs were computed from.
         self.upstream_outputs = sorted({index for indices in upstream for index in indices})
         # The outputs that a double backward can pass through, on its way back from the first backward's formulas.
@@ -76,6 +90,37 @@ class BackwardSpec:
             for index, proxy in enumerate(self.tape.outputs)
             if index in self.upstream_outputs or proxy.storages & saved_by_eager
         ]
+
+    @cached_property
+    def links_in_order(self) -> list[LinkSpec]:
+        """A link for each input, so that hooks are called in the order in which eager calls them."""
+        return make_links(self.tape, ([index] for index in self.tape.arrival))
+
+    def steps_run(self, grads: Grads, wanted: Wanted) -> int:
+        """Return a bit for each of eager's backward nodes that saves tensors, and that a backward pass would run."""
+        steps = reduce(or_, (reach for reach, grad in zip(self.tape.saving_steps, grads) if grad is not None))
+        return steps if wanted is None else steps & reduce(or_, (self.tape.leading_steps[i] for i in wanted), 0)
+
+    def still_needed(self, freed: int, numbers: Sequence[Any]) -> Collection[Proxy] | None:
+        """Return the saved values that a later backward pass may need once eager has freed these steps.
+
+        Return None if that is not known, so that all have to be kept.
+        """
+        tape, needed = self.tape, set[Proxy]()
+        for is_intact in (True, False):
+            chosen = [bool(reach & ~freed) and (not reach & freed) is is_intact for reach in tape.saving_steps]
+            reached = reduce(or_, compress(tape.saving_steps, chosen), 0)
+            wanted = tuple(
+                i for i, steps in enumerate(tape.leading_steps) if steps & reached and not steps & reached & freed
+            )
+            if wanted:
+                cotangents = tuple(
+                    strides if is_chosen else None for strides, is_chosen in zip(self.default_cotangents, chosen)
+                )
+                if not (backward := self.compiled.backward_for(cotangents, None if is_intact else wanted, numbers)):
+                    return None
+                needed.update(backward.held)
+        return needed
 
     @property
     def why_not_rerunnable(self) -> str | None:
@@ -144,19 +189,42 @@ class BackwardState:
         self._graph_task, self._was_observed = -1, False  # the last answer of `_is_observed`, and for which pass
         self._rerun: Rerun | None = None
 
-    def backward(self, grads: Grads) -> Grads:
-        """Return the gradients of the differentiable inputs, given those of the differentiable outputs.
+    def gradients(self, grads: Grads, wanted: Wanted, *, is_last: bool = True) -> Iterator[Batch]:
+        """Start a backward, given the gradients of the differentiable outputs. Return its results, batch by batch.
+
+        Unless this `is_last`, the running pass will start another, so nothing is freed yet.
+        """
+        versions = self.versions
+        result = self.backward(grads, wanted, is_last)
+        return self._streamed(*result, versions) if type(result) is _Streaming else iter([dict(enumerate(result))])
+
+    def _streamed(
+        self, running: Generator[Batch, None, Grads], backward: Backward, versions: _Versions
+    ) -> Iterator[Batch]:
+        """Yield the batches of a backward that streams. Between two of them, hooks may have written to its inputs."""
+        delivered: set[int] = set()
+        for reads in (set(), *backward.reads_after_yields):
+            self._check_versions(reads, versions)
+            try:
+                with _torch.below_autograd():
+                    batch = next(running)
+            except StopIteration as end:
+                batch = {index: gradient for index, gradient in enumerate(end.value) if index not in delivered}
+            delivered.update(batch)
+            yield batch
+
+    def backward(self, grads: Grads, wanted: Wanted, is_last: bool = True) -> Any:
+        """Return the gradients of the differentiable inputs, or a `_Streaming` if they come in several batches.
 
         They come from a compiled backward if one can serve, and otherwise from a rerun. This is the path of every
         backward pass, so it makes as few Python calls as it can.
         """
         spec, compiled = self.spec, self.spec.compiled
         present = [grad for grad in grads if grad is not None]
-        if not present:
+        if not present or wanted == ():
             return [None] * len(spec.differentiable_inputs)
-        # A bit for each of eager's backward nodes that saves tensors, and that these gradients would run.
-        steps = reduce(or_, (reach for reach, grad in zip(spec.tape.saving_steps, grads) if grad is not None))
-        if steps & self._freed_steps:
+        wanted = None if wanted is None or len(wanted) == len(spec.differentiable_inputs) else wanted
+        if (steps := spec.steps_run(grads, wanted)) & self._freed_steps:
             raise RuntimeError(_FREED)
 
         is_observed = self._is_observed()
@@ -164,22 +232,34 @@ class BackwardState:
         backward, cotangents = None, present
         seeks_nan = torch.is_anomaly_enabled() and self._needs_rerun_for_anomalies()
         if not (is_observed or creates_graph or seeks_nan) and all(map(_suits_compiled_code, present)):
-            backward, cotangents = compiled.backward_for_tensors(grads, self.numbers)
+            backward, cotangents = compiled.backward_for_tensors(grads, wanted, self.numbers)
         if backward is None or (_torch.any_autocast() and self._needs_rerun_for_autocast(backward)):
-            complete = spec.upstream_outputs if is_observed else ()
-            result = self._get_rerun().input_gradients(grads, spec.differentiable_inputs, complete)
-            self._rerun = None
-            self._free_saved(steps)
-            return result
+            return self._from_rerun(grads, wanted, is_observed, steps if is_last else 0)
 
-        self._check_versions(backward.held)
+        boxed: list[Any] = [
+            *(self.saved[spec.slots[proxy]] if self.saved else None for proxy in backward.held),
+            *cotangents,
+        ]
+        if self._freed_steps and any(tensor is None for tensor in boxed):
+            raise RuntimeError(_FREED)
+        self._check_versions(backward.held_storages, self.versions)
         compiled.last_backward = backward
-        boxed = [*(self.saved[spec.slots[proxy]] for proxy in backward.held), *cotangents]
-        self._free_saved(steps)
+        self._free_saved(steps if is_last else 0)
         with _torch.below_autograd():
             for position in backward.overwritten if self.saved else ():  # a later pass may need them
                 boxed[position] = boxed[position].clone()
-            return backward.run(boxed, *self.numbers)
+            result = backward.run(boxed, *self.numbers)
+        return _Streaming(result, backward) if backward.reads_after_yields else result
+
+    def _from_rerun(self, grads: Grads, wanted: Wanted, is_observed: bool, steps: int) -> Grads:
+        """Return the gradients from eager's own graph, and free `steps`."""
+        spec = self.spec
+        indices = range(len(spec.differentiable_inputs)) if wanted is None else wanted
+        positions = [spec.differentiable_inputs[index] for index in indices]
+        found = self._get_rerun().input_gradients(grads, positions, spec.upstream_outputs if is_observed else ())
+        self._rerun = None
+        self._free_saved(steps)
+        return [*map(dict(zip(indices, found)).get, range(len(spec.differentiable_inputs)))]
 
     def _needs_rerun_for_anomalies(self) -> bool:
         """Return whether anomaly mode has to see the gradient of each op, to name the one that makes a NaN."""
@@ -190,7 +270,7 @@ class BackwardState:
 
         They are None unless the program observes one of them, since the compiled backward covers those paths itself.
         """
-        upstream = self.spec.tape.ancestor_outputs[index]
+        upstream = self.spec.tape.parent_outputs[index]
         if grad is None or not upstream or not self._is_observed():
             return [None] * len(upstream)
         return self._get_rerun().upstream_gradients(index, grad, upstream)
@@ -203,8 +283,8 @@ class BackwardState:
         if self.spec.upstream_outputs and self._graph_task != (task := _torch.graph_task()):
             self._graph_task, self._rerun = task, None
             observers = [self.observers[index] for index in self.spec.upstream_outputs]
-            alive = [tensor for reference, _ in observers if (tensor := reference()) is not None]
-            self._was_observed = any(hooks for _, hooks in observers) or any(tensor.retains_grad for tensor in alive)
+            alive = [tensor for each in observers if (tensor := each.tensor()) is not None]
+            self._was_observed = any(each.hooks for each in observers) or any(tensor.retains_grad for tensor in alive)
             if not self._was_observed and (requested := _torch.requested_gradients()) != []:
                 # A GradientEdge, or an output that was since overwritten, can also stand for one of these outputs.
                 self._was_observed = requested is None or any(
@@ -224,7 +304,8 @@ class BackwardState:
             overwritten = self._overwritten(range(len(self.inputs)))
             self._rerun = self.spec.rerunner.run(self.inputs, self.numbers, overwritten, self.rng_states)
             if torch.is_grad_enabled():
-                self._rerun.forward_gradients_to(self.observers)
+                self._rerun.connect(self.inputs, self.observers)
+            _torch.after_backward_pass(partial(setattr, self, "_rerun", None))  # it may refer to our outputs
         return self._rerun
 
     def _needs_rerun_for_autocast(self, backward: Backward) -> bool:
@@ -239,15 +320,15 @@ class BackwardState:
             return False
         return not self.spec.rerunner.lost_inputs(self._overwritten(range(len(self.inputs))))
 
-    def _check_versions(self, held: Sequence[Proxy]) -> None:
-        """Raise eager's error if the memory of one of the values `held` by a backward has been overwritten."""
+    def _check_versions(self, read: set[Storage], versions: _Versions) -> None:
+        """Raise eager's error if one of the storages that a backward is about to `read` has been overwritten."""
         spec = self.spec
-        for position in self._overwritten(spec.aliases_of_saved) if held else ():
-            storages = spec.visible_storages[position]
-            if storages & storages_of(held):
+        for position in spec.aliases_of_saved if read and versions else ():
+            alias, version = versions[position]
+            if _torch.version(alias) != version and (storages := spec.visible_storages[position]) & read:
                 message = _MODIFIED.format(spec.visible[position].describe())
                 is_saved_by_eager = storages & storages_of(spec.compiled.fragment.forward.saved)
-                if position < len(self.inputs) and not is_saved_by_eager:
+                if position < len(spec.compiled.fragment.source.inputs) and not is_saved_by_eager:
                     spec.on_overwritten_input()
                     message += _NOT_NEEDED_BY_EAGER
                 raise RuntimeError(message)
@@ -257,11 +338,10 @@ class BackwardState:
         if _torch.keeps_graph() or not steps:
             return
         self._freed_steps |= steps
-        outputs = zip(self.spec.default_cotangents, self.spec.tape.saving_steps)
-        remaining = tuple(strides if reach and not reach & self._freed_steps else None for strides, reach in outputs)
-        if all(strides is None for strides in remaining):
+        needed = (
+            () if self._freed_steps == self.spec.all_steps else self.spec.still_needed(self._freed_steps, self.numbers)
+        )
+        if needed is not None and not needed:
             self.saved, self.inputs, self.versions = [], [], {}
-        elif backward := self.spec.compiled.backward_for(remaining, self.numbers):
-            self.saved = [
-                tensor if proxy in backward.held else None for proxy, tensor in zip(self.spec.slots, self.saved)
-            ]
+        elif needed:
+            self.saved = [tensor if proxy in needed else None for proxy, tensor in zip(self.spec.slots, self.saved)]

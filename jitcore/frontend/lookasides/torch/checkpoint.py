@@ -1,48 +1,142 @@
-"""The lookaside for activation checkpointing."""
+"""The lookasides for activation checkpointing."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
+from torch.utils import checkpoint
 
 from jitcore import _torch
-from jitcore.frontend.lookasides.context import PythonContext
+from jitcore.frontend.builder import Builder
+from jitcore.frontend.lookasides.context import TensorContext
 from jitcore.frontend.lookasides.registry import lookaside
+from jitcore.ir import codegen
+from jitcore.ir.trace import Checkpoint, Kind, Node, Observed, Op, Trace, free_values
+from jitcore.ir.values import Proxy
+
+_OPTIONS = ("use_reentrant", "preserve_rng_state", "determinism_check", "early_stop")
 
 
-@lookaside(torch.utils.checkpoint.checkpoint)
-def _checkpoint(rec: PythonContext, fn: Any, /, function: Any, *args: Any, **kwargs: Any) -> Any:
+@lookaside(checkpoint.checkpoint)
+def _checkpoint(rec: TensorContext, fn: Any, /, function: Any, *args: Any, **kwargs: Any) -> Any:
     """Run the real `checkpoint`, and mark the nodes of `function` as checkpointed.
 
     The reentrant variant is an `autograd.Function`, and is interpreted like any other.
     """
     if kwargs.get("use_reentrant") is not False:
         return rec.call(rec.call(getattr, fn, "__wrapped__"), function, *args, **kwargs)
+    builder, region = rec.builder, Checkpoint()
     if "context_fn" in kwargs:
-        return rec.fall_back("it checkpoints with a context_fn", fn, function, *args, **kwargs)
+        contexts = _contexts(rec, region, kwargs["context_fn"])
+        kwargs["context_fn"] = lambda: contexts
     pending = [rec]  # the autograd graph keeps `recorded_once`, which must not keep the recorder alive
 
     def recorded_once(*inner_args: Any, **inner_kwargs: Any) -> Any:
         if not pending:  # the backward of the recorded call is recomputing, which it does in eager
             return function(*inner_args, **inner_kwargs)
-        builder = (recorder := pending.pop()).builder
-        outer, builder.checkpointed = builder.checkpointed, torch.is_grad_enabled()
+        inner = (recorder := pending.pop()).builder
+        outer, inner.checkpointed = inner.checkpointed, region if torch.is_grad_enabled() else None
         try:
             return recorder.call(function, *inner_args, **inner_kwargs)
         finally:
-            builder.checkpointed = outer
+            inner.checkpointed = outer
 
-    if kwargs.get("preserve_rng_state", True):
-        return fn.__wrapped__(recorded_once, *args, **kwargs)
-    if _torch.is_capturing():
+    preserves = kwargs.get("preserve_rng_state", True)
+    if not preserves and _torch.is_capturing():
         reason = "it checkpoints without the RNG state during a CUDA graph capture, where its draws cannot be told"
         return rec.fall_back(reason, fn, function, *args, **kwargs)
-    before, result = _random_states(), fn.__wrapped__(recorded_once, *args, **kwargs)
-    if _random_states() != before:
+    start, before = len(builder.nodes), None if preserves else _random_states()
+    try:
+        result = fn.__wrapped__(recorded_once, *args, **kwargs)
+    except Exception:
+        if _writes_an_input(builder, builder.nodes[start:]):
+            rec.stop("a checkpointed function raises after writing to an older tensor")
+        raise
+    if not preserves and _random_states() != before:
         rec.stop("it checkpoints random ops without the RNG state, so that eager draws again in the backward")
+    if torch.is_grad_enabled() and not rec.fallback and _writes_an_input(builder, builder.nodes[start:]):
+        _leave_to_torch(rec, region, start, args, {name: kwargs[name] for name in _OPTIONS if name in kwargs})
     return result
+
+
+def _contexts(rec: TensorContext, region: Checkpoint, context_fn: Any) -> Any:
+    """Return the result of a `context_fn`, in which the contexts of a selective checkpoint do nothing.
+
+    Their policy goes to `region`. It decides only what is saved, so it needs no guards.
+    """
+    rec.builder.awaits_policy = region
+    try:
+        contexts = rec.call(context_fn)
+    finally:
+        rec.builder.awaits_policy = None
+    if type(contexts) is not tuple or any(type(context) is not nullcontext for context in contexts):
+        rec.stop("it checkpoints with a context_fn that is not that of a selective checkpoint")
+    return contexts
+
+
+@lookaside(checkpoint.create_selective_checkpoint_contexts)
+def _selective(rec: TensorContext, fn: Any, /, policy_fn_or_list: Any, *args: Any, **kwargs: Any) -> Any:
+    if (region := rec.builder.awaits_policy) is None:
+        return rec.fall_back("it makes selective contexts outside a checkpoint", fn, policy_fn_or_list, *args, **kwargs)
+    fn(policy_fn_or_list, *args, **kwargs)  # this raises eager's errors
+    region.saves = partial(_saves, policy_fn_or_list)
+    return nullcontext(), nullcontext()
+
+
+def _saves(policy: Any, op: Any, *args: Any, **kwargs: Any) -> bool:
+    """Return whether the policy of a selective checkpoint saves the results of a call of an ATen op."""
+    if not callable(policy):
+        return op in policy
+    answer = policy(checkpoint.SelectiveCheckpointContext(is_recompute=False), op, *args, **kwargs)
+    return answer is True or answer in (checkpoint.CheckpointPolicy.MUST_SAVE, checkpoint.CheckpointPolicy.PREFER_SAVE)
+
+
+def _writes_an_input(builder: Builder, nodes: list[Node]) -> bool:
+    return any(builder.is_input_storage(proxy.storage) for node in nodes for proxy in node.writes)
+
+
+def _run_checkpointed(body: Callable[..., Any], saved: list[int], options: dict[str, Any], *args: Any) -> Any:
+    """Run `body` under `checkpoint`, which checks the versions of the `saved` arguments alone."""
+    if not torch.is_grad_enabled():
+        return body(*args)
+    return checkpoint.checkpoint(lambda held, *_: body(*held), args, *(args[n] for n in saved), **options)
+
+
+def _leave_to_torch(
+    rec: TensorContext, region: Checkpoint, start: int, args: tuple[Any, ...], options: dict[str, Any]
+) -> None:
+    """Replace the nodes from `start` on with one that runs them under the real `checkpoint`.
+
+    They write to an older tensor, as a batch norm does. Eager's backward does so again, if it recomputes that far.
+    """
+    builder = rec.builder
+    nodes = builder.nodes[start:]
+    observed = [node.observed for node in nodes if node.observed and node.op.kind is Kind.SOURCE]
+    is_plain = len(observed) == len(nodes) and all(node.checkpointed is region for node in nodes)
+    if not is_plain or region.saves or builder.checkpointed or any(each.caught for each in observed):
+        rec.stop("a checkpointed function writes to an older tensor, which eager would do twice")
+        return
+    alive = {value for reference, value in builder.table.values() if reference() is not None}
+    inputs, outputs = free_values(nodes), tuple(out for node in nodes for out in node.outputs if out in alive)
+    written = {proxy.storage for node in nodes for proxy in node.writes}
+    writes = tuple(value for value in inputs if isinstance(value, Proxy) and value.storage in written)
+    body = codegen.to_function(Trace("checkpointed", inputs, nodes, outputs, builder.names, ambient=builder.mode()))
+    saved = [inputs.index(value) for value in map(builder.known, args) if value in inputs]
+    op = Op(builder.names.fresh("checkpoint"), partial(_run_checkpointed, body, saved, options), Kind.OPAQUE)
+    node = Node(op, inputs, {}, outputs, writes, nodes[0].location, builder.mode())
+    node.note = "it writes to an older tensor, which its backward has to do again"
+    node.observed = Observed(
+        {proxy: is_leaf for each in reversed(observed) for proxy, is_leaf in each.tracked.items() if proxy in inputs},
+        frozenset(outputs).intersection(proxy for each in observed for proxy in each.tracked_results),
+        irreversible=any(each.irreversible for each in observed),
+        predictable=True,
+        version_bumped=writes,
+    )
+    builder.nodes[start:] = [node]
 
 
 def _random_states() -> list[Any]:
