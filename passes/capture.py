@@ -36,7 +36,7 @@ def _involves_host(node: Node) -> bool:
     """Return whether a node does work on the host, or waits for the device. A replay would do neither."""
     # A custom op may run Python, and an op with neither results nor writes reads values in order to check them.
     if (
-        node.op in (prims.SEED, prims.DEVICE_RESERVE)
+        node.op in (prims.SEED, prims.DEVICE_RESERVE, prims.DEVICE_NUMBERS)
         or traits.has(node, Trait.CUSTOM)
         or not (node.outputs or node.writes)
     ):

@@ -6,6 +6,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -23,6 +24,10 @@ bump_versions = C._increment_version
 _register_hook = torch.Tensor.register_hook  # a program may replace it with a wrapper that calls this one
 set_versions = C._autograd._unsafe_set_version_counter
 is_whole_pass = torch.autograd.Variable._execution_engine.is_checkpoint_valid  # it was given no `inputs`
+# The descriptors of a tensor's `grad`, and of its two tables of hooks, each of which is None or a dict.
+GRAD, GRADIENT_HOOKS, ACCUMULATION_HOOKS = map(
+    vars(C.TensorBase).get, ("grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+)
 _gradient_hooks, _accumulation_hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 
 # The attributes in which `save_for_backward`, `mark_dirty` and `mark_non_differentiable` leave their arguments on an
@@ -138,6 +143,68 @@ def wanted_inputs(node: Any) -> tuple[int, ...]:
 def has_hooks(tensors: Iterable[Any]) -> bool:
     """Return whether one of these tensors has a hook for its gradient."""
     return any(map(_gradient_hooks, tensors)) or any(map(_accumulation_hooks, tensors))
+
+
+@contextmanager
+def without_hooks(tensors: Iterable[Any]) -> Iterator[None]:
+    """Keep the engine from calling the hooks that `register_hook` has put on these tensors."""
+    removed = [(hooks, dict(hooks)) for hooks in map(_gradient_hooks, tensors) if hooks]
+    try:
+        for hooks, _ in removed:
+            hooks.clear()
+        yield
+    finally:
+        for hooks, contents in removed:
+            hooks.update(contents)
+
+
+def has_accumulator_hooks(*leaves: Any) -> bool:
+    """Return whether Python code has hooked the graph node that accumulates the gradient of one of the leaves."""
+    # Such a node refers to its leaf, and lives only as long as something else refers to it.
+    for leaf in (leaf for leaf, count in zip(leaves, map(C.TensorBase._use_count, leaves)) if count > 1):
+        if leaf.requires_grad and leaf.is_leaf:
+            node = torch.autograd.graph.get_gradient_edge(leaf).node
+            for register in (node.register_hook, node.register_prehook):
+                with register(print) as handle:
+                    if len(handle.hooks_dict_ref()) > 1:
+                        return True
+    return False
+
+
+def is_accumulator(step: Any) -> bool:
+    return type(step) is C._functions.AccumulateGrad
+
+
+@cache
+def saves_tensors(step_class: type) -> bool:
+    """Return whether the graph nodes of a class can hold saved tensors, which a backward pass frees."""
+    return any(name.startswith("_raw_saved") for name in dir(step_class))
+
+
+def steps_behind(tensors: Iterable[torch.Tensor]) -> list[Any]:
+    """Return the nodes of the autograd graph behind some tensors, each after those to which it passes gradients."""
+    order: list[Any] = []
+    seen: set[Any] = {None}
+    edge_of = torch.autograd.graph.get_gradient_edge
+    stack: list[tuple[Any, bool]] = [(t.grad_fn or edge_of(t).node, False) for t in tensors]
+    while stack:
+        step, expanded = stack.pop()
+        if expanded:
+            order.append(step)
+        elif step not in seen:
+            seen.add(step)
+            stack += [(step, True), *((parent, False) for parent, _ in step.next_functions)]
+    return order
+
+
+def leaves_by_arrival(steps: Iterable[Any]) -> list[torch.Tensor]:
+    """Return the leaves of a graph in the order in which the engine, which runs later nodes first, finishes them."""
+    last: dict[Any, None] = {}
+    for step in sorted(steps, key=sequence_number, reverse=True):
+        for accumulator in filter(is_accumulator, (step, *(parent for parent, _ in step.next_functions))):
+            last.pop(accumulator, None)
+            last[accumulator] = None
+    return [accumulator.variable for accumulator in last]
 
 
 def graph_task() -> int:

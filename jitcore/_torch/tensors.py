@@ -28,6 +28,11 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return not (tensor.is_meta or type(tensor) is FakeTensor or tensor._is_zerotensor())
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor's elements fill a block of memory, in any order of its dimensions."""
+    return tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense.default(tensor)
+
+
 def has_lazy_bits(tensor: torch.Tensor) -> bool:
     """Return whether a tensor's values differ from what its memory holds, as those of a lazy conjugate do."""
     return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()

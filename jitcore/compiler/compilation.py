@@ -11,7 +11,8 @@ from jitcore.compiler.fragment import CompiledFragment
 from jitcore.compiler.link import Linker
 from jitcore.compiler.pipeline import Pipeline
 from jitcore.executors.selection import Selection
-from jitcore.ir import checks
+from jitcore.ir import checks, gradients
+from jitcore.ir.nesting import calls
 from jitcore.ir.sizes import symbols_of
 from jitcore.ir.trace import Kind, Mode, Node, Pass, Renaming, Trace
 from jitcore.ir.values import Proxy, Storage, leaves, storages_of, values_in
@@ -55,7 +56,9 @@ class Compilation:
             plain = (value for value in self.source.inputs if isinstance(value, Proxy) and not value.wrapping)
             pipeline = replace(pipeline, guarded=storages_of(plain))
         self._guards = [part for part in lowered.parts if isinstance(part, Node) and part.op.kind is Kind.NUMBER]
-        self.parts = self._compile_parts(lowered.parts[len(self._guards) :], pipeline, hold_inputs)
+        self.parts = self._compile_parts(
+            _dropping_gradients(lowered.parts[len(self._guards) :], self.source), pipeline, hold_inputs
+        )
         if self.guards:
             self.source = replace(self.source, prologue=f"{source.prologue}\n\n{self.guards}")
         self.fragments = [part for part in self.parts if isinstance(part, CompiledFragment)]
@@ -165,6 +168,23 @@ class Compilation:
             siblings = tuple(replace(trace, name=f"backward_{number}") for number, trace in enumerate(rest, 1))
             merged.append(replace(first, siblings=siblings, source_of=self.linker.source))
         return merged
+
+
+def _dropping_gradients(parts: list[Fragment | Node], source: Trace) -> list[Fragment | Node]:
+    """Return the parts of a trace with a backward, and a node that frees the older gradients that the call drops.
+
+    The epilogue would free them only after their successors had been computed. The node cannot be undone, so it goes
+    after the last check, and is left out if the program might catch an error.
+    """
+    nodes = source.nodes
+    if not source.drops_gradients or not any(map(gradients.is_backward, nodes)):
+        return parts
+    if any(node.observed and node.observed.caught for node in nodes):
+        return parts
+    tests = (n + 1 for n, part in enumerate(parts) if isinstance(part, Node) and calls(part, *checks.TESTS))
+    position = max(tests, default=0)
+    drop = Node(gradients.DROP_GRADIENTS, tuple(source.inputs[n] for n in source.drops_gradients))
+    return [*parts[:position], drop, *parts[position:]]
 
 
 def _names_used(nodes: list[Node]) -> set[str]:

@@ -31,9 +31,11 @@ from jitcore.passes.common_subexpressions import common_subexpressions
 from jitcore.passes.conform_layouts import conform_layouts
 from jitcore.passes.dead_code import dead_code
 from jitcore.passes.decompose import decompose, random
+from jitcore.passes.device_numbers import device_numbers
 from jitcore.passes.device_seeds import device_seeds
 from jitcore.passes.free_dead_values import free_dead_values
 from jitcore.passes.fuse import fuse, materialised
+from jitcore.passes.inline_backward import by_phases, has_backward, rematerialise, update_early, without_markers
 from jitcore.passes.overwrites import overwrites
 from jitcore.passes.partition import (
     Memory,
@@ -123,7 +125,9 @@ class Pipeline:
         executors = self.executors
         passes: list[Pass] = []
         if self.fusing:
-            passes.append(partial(fuse, machines=executors.machine))
+            if executors.cuda_graphs:
+                passes.append(device_numbers)
+            passes.append(partial(by_phases, partial(fuse, machines=executors.machine)))
             passes.append(partial(reuse_buffers, spare=inputs.spare))
             passes.append(partial(place_products, allocators=executors.allocator))
         passes.append(partial(conform_layouts, outputs=not is_backward, doubtful_inputs=inputs.doubtful))
@@ -160,6 +164,14 @@ class Pipeline:
         budget = self.executors.memory_budget
 
         def choose_saved(forward: Trace) -> Trace:
+            if has_backward(forward):
+                forward = dead_code(
+                    rematerialise(forward, partial(materialised, machines=self.executors.machine), budget)
+                )
+                used = {value for node in forward.nodes for value in node.inputs}
+                forward = replace(forward, nodes=without_unused_states(forward.nodes, used))
+                forward = update_early(forward)
+                return replace(forward if self.fusing else without_markers(forward), stage="cut")
             if backward is None:
                 return replace(forward, stage="cut", nodes=without_unused_states(forward.nodes, ()))
             filled = materialised(replace(forward, saved=()), self.executors.machine)

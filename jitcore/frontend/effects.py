@@ -84,6 +84,8 @@ class Effects:
         self.undo: list[Callable[[], Any]] = []  # `roll_back` calls these, the last one first
         self.context: dict[ContextVar[Any], Any] = {}  # the context variables that were set, with their initial values
         self.copied: dict[int, Any] = {}  # by id, the new containers of which a Function's `ctx` gets a copy on replay
+        self.gradients: dict[int, Any] = {}  # by id, the tensors whose `grad` the epilogue has to set
+        self.dropped: set[int] = set()  # those among them whose older gradient the call begins by dropping
         self.updates = Updates(builder.values)
 
     def outlives(self, obj: Any) -> bool:
@@ -187,6 +189,21 @@ class Effects:
             source.covered.add(descriptor)
         if watched:
             watched.seen[descriptor] = value
+
+    def write_gradient(self, tensor: Any, gradient: Any) -> None:
+        """Set the `grad` of a tensor. Only its last value is logged, so earlier ones need not outlive the trace."""
+        self.stop_if_forbidden()
+        if id(tensor) not in self.gradients:
+            self.undo.append(partial(setattr, tensor, "grad", old := tensor.grad if tensor.is_leaf else None))
+            if gradient is None and old is not None:
+                self.dropped.add(id(tensor))
+        tensor.grad = gradient
+        if self.outlives(tensor):
+            self.gradients[id(tensor)] = tensor
+
+    def log_gradients(self) -> None:
+        """Log the last value that the finished call has given to each `grad`."""
+        self.log += (Effect(setattr, (tensor, "grad", tensor.grad), {}) for tensor in self.gradients.values())
 
     def write_class(self, cls: type, name: str, value: Any) -> None:
         """Set an attribute of an older class, or delete it if `value` is `MISSING`, and log the write."""

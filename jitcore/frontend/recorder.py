@@ -197,6 +197,7 @@ class Recorder(Interpreter):
         if self.fallback:
             return self._fallback_recording()
         self._stop_if_unfinished()
+        self.effects.log_gradients()
         self.effects.log_thread_state()
         rebuilder = self._rebuilder("epilogue")
         for effect in self.effects.log:
@@ -248,6 +249,9 @@ class Recorder(Interpreter):
         trace = Trace(name, tuple(builder.inputs), builder.nodes, tuple(from_trace.values()), builder.names)
         trace.ambient, trace.prologue, trace.epilogue = self.ambient, prologue_source, epilogue_source
         trace.dynamic_values, trace.frozen = self.dynamic.values, self.dynamic.frozen
+        trace.drops_gradients = tuple(
+            n for n, obj in enumerate(builder.inputs.values()) if id(obj) in self.effects.dropped
+        )
         find_conflict = conflict_finder(rebuilder.script, [*from_prologue, *from_trace], conflict_tests)
         return Recording(prologue, sources.guards, None, trace, epilogue, bool(self.effects.log), find_conflict)
 

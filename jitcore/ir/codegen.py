@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore.ir import bindings, checks, modes, prims, redrawing, traits
+from jitcore.ir import bindings, checks, gradients, modes, prims, redrawing, traits
 from jitcore.ir.printer import Printer
 from jitcore.ir.trace import Kind, Node, Trace
 from jitcore.ir.traits import Trait
@@ -25,6 +25,9 @@ _PRIMS = (
     prims.DEVICE_SEED,
     prims.RESERVE,
     prims.DEVICE_RESERVE,
+    prims.DEVICE_NUMBERS,
+    gradients.GRADIENTS,
+    gradients.AS_GRADIENT,
     redrawing.GENERATOR_STATE,
     redrawing.REDRAW,
     *checks.CHECKS,

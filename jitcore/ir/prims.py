@@ -218,3 +218,13 @@ def _infer_from_operands(name: str, args: tuple[Any, ...]) -> tuple[torch.dtype,
     shape = layout.broadcast_shape(*(tensor.shape for tensor in tensors))
     strides = layout.pointwise_strides(shape, [arg.layout if isinstance(arg, Proxy) else ((), ()) for arg in args])
     return torch.bool if name in PREDICATES else last.dtype, last.device, shape, strides
+
+
+def device_numbers(numbers: list[float], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Return a tensor of these numbers, without waiting for the device."""
+    if _torch.is_capturing():  # a captured copy would read memory of the host that has been freed
+        return torch.stack([torch.full((), number, dtype=torch.float64, device=device) for number in numbers]).to(dtype)
+    return torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+DEVICE_NUMBERS = Op("prims.device_numbers", device_numbers, Kind.LIBRARY)

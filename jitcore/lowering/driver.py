@@ -25,6 +25,7 @@ from jitcore.lowering.fragments import Fragment, lower_fragment
 from jitcore.lowering.numbers import Numbers, without_numbers
 from jitcore.lowering.opaque import layout_follows_from_arguments, must_stay_opaque, with_checked_body
 from jitcore.lowering.overflow import overflow_checks
+from jitcore.lowering.reads import move_reads
 from jitcore.lowering.replay import Replay, Specialized
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ def lower(source: Trace) -> Lowered:
     specializing: set[int] = set()
     restarts = 0
     while True:
-        attempt = _Attempt(copy_source(source), specializing, is_last=restarts == _MAX_RESTARTS)
+        attempt = _Attempt(move_reads(copy_source(source)), specializing, is_last=restarts == _MAX_RESTARTS)
         try:
             return attempt.run()
         except Specialized as error:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from jitcore.fake_tracing.tracer import Unlowerable
-from jitcore.ir import layout
+from jitcore.ir import gradients, layout
 from jitcore.ir.sizes import hints
 from jitcore.ir.trace import Node, is_view
 from jitcore.ir.values import Proxy, Storage
@@ -103,14 +103,16 @@ def _check_writes(nodes: list[Node], older: set[Storage]) -> None:
     """Raise if a write would change the autograd history of an older tensor.
 
     The edges to a fragment's inputs are made after it has run, so each input must still have its earlier history then.
+    A fragment that holds a backward gets no edges.
     """
     differentiated: set[Storage] = set()
+    has_edges = not any(map(gradients.is_backward, nodes))
     for node in nodes:
         assert node.observed
         if _writes_history(node) and any(proxy.storage in older for proxy in node.writes):
             raise _unlowerable("it rewrites the history of an older tensor", node)
         # Even without grad, a write gives each view of that memory a new `grad_fn`, without the old one's hooks.
-        if any(proxy.storage in differentiated for proxy in node.observed.version_bumped):
+        if has_edges and any(proxy.storage in differentiated for proxy in node.observed.version_bumped):
             raise _unlowerable("it overwrites an older tensor that has been differentiated through", node)
         if node.observed.tracked_results or node.writes:
             differentiated.update(proxy.storage for proxy in _tracked_arguments(node) if proxy.storage in older)

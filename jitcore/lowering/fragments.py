@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from jitcore import _torch
+from jitcore._torch import autograd
 from jitcore.fake_tracing.tracer import Tracer, Unlowerable
-from jitcore.ir import modes
+from jitcore.ir import gradients, modes
 from jitcore.ir.sizes import Symbol
 from jitcore.ir.trace import Kind, Mode, Node, Trace, free_values
 from jitcore.ir.values import Proxy, Value, plain_of
@@ -39,6 +40,9 @@ class Fragment:
     version_bumped: tuple[Proxy, ...]  # the inputs whose version eager would bump
     mode: Mode  # the mode of the first source node
     backward_sources: dict[Any, Trace]  # for the call of each autograd.Function, the source trace of its backward
+    # If it holds a backward: the outputs whose history that has freed, and the guards of its autograd.Functions.
+    spent: tuple[Proxy, ...] = ()
+    guards: tuple[Callable[[], Any], ...] = ()
 
     @property
     def symbols(self) -> tuple[Symbol, ...]:
@@ -61,6 +65,12 @@ def lower_fragment(trace: Trace, span: list[Node], used_later: Callable[[Proxy],
     forward = Trace("forward", plain_of(inputs), replay.tracer.nodes, plain_of(outputs), trace.names, "lower")
     version_bumped = tuple(proxy for proxy in inputs if _torch.version(replay.fakes[proxy]))
     differentiable = _differentiable(replay, outputs)
+    spent: tuple[Proxy, ...] = ()
+    if backward := next(filter(gradients.is_backward, nodes), None):
+        spent, differentiable = differentiable, ()
+        if not _are_spent(replay, spent):
+            raise Unlowerable("a result of its forward may still be differentiated", backward)
+    guards = tuple(replay.backward_guards)
     if len(differentiable) >= _MANY_OUTPUTS and len(nodes) <= _OPS_FOR_AN_OUTPUT * len(differentiable):
         raise Unlowerable(
             "so many results need gradients that torch's own autograd nodes are faster", layout_known=True
@@ -71,7 +81,18 @@ def lower_fragment(trace: Trace, span: list[Node], used_later: Callable[[Proxy],
         forward.saved = tape.derivative.residuals
     source = Trace("fragment", inputs, nodes, differentiable, trace.names, ambient=trace.ambient)
     assert nodes[0].mode
-    return Fragment(source, forward, outputs, tape, views, version_bumped, nodes[0].mode, replay.backward_traces)
+    return Fragment(
+        source, forward, outputs, tape, views, version_bumped, nodes[0].mode, replay.backward_traces, spent, guards
+    )
+
+
+def _are_spent(replay: Replay, outputs: tuple[Proxy, ...]) -> bool:
+    """Return whether a backward from any of these outputs would come to a step that has freed its saved tensors."""
+    fakes, spent = [replay.fakes[output] for output in outputs], set(replay.spent)
+    for step in autograd.steps_behind(fakes):
+        if any(parent in spent for parent, _ in step.next_functions):
+            spent.add(step)
+    return all(fake.grad_fn in spent for fake in fakes)
 
 
 def _on_tensors(node: Node) -> Node:
@@ -111,6 +132,7 @@ def _replay_forward(replay: Replay, span: list[Node], inputs: tuple[Proxy, ...],
             if caches_casts and not tracked.get(proxy, True):
                 replay.fakes[proxy] = fake.as_strided(fake.shape, fake.stride(), fake.storage_offset())
                 tracer.bind(replay.fakes[proxy], proxy)
+        replay.leaves = {id(replay.fakes[proxy]) for proxy in inputs if tracked.get(proxy)}
         grad_fns = [replay.fakes[proxy].grad_fn for proxy in inputs]
         try:
             with tracer.active():

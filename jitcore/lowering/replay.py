@@ -18,14 +18,16 @@ from jitcore import _torch
 from jitcore._torch import autograd, symbolic
 from jitcore.fake_tracing import eager_paths
 from jitcore.fake_tracing.tracer import StrideCorrections, Tracer, Unlowerable, aten, library_op, symbolic_strides
+from jitcore.frontend import Stopped
 from jitcore.frontend.lookasides.torch.autograd_function import FunctionCall
-from jitcore.ir import layout, modes, traits, wrapping
+from jitcore.ir import gradients, layout, modes, traits, wrapping
 from jitcore.ir.layout import Layout
 from jitcore.ir.sizes import hint, hints
 from jitcore.ir.trace import Checkpoint, Kind, Node, Renaming, Trace, symbols_in
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Storage, Value, map_leaves, storages_of
 from jitcore.logs import Progress
+from jitcore.lowering.engine import BackwardPass
 from jitcore.lowering.indexing import KEEPING_SYMBOLS
 from jitcore.lowering.numbers import Numbers
 from jitcore.lowering.wrappers import pair_members
@@ -55,6 +57,8 @@ class Replay:
         # Tracing a backward pass fills these two, for the autograd.Functions whose backward it runs.
         self.backward_guards: list[Callable[[], Any]] = []
         self.backward_traces: dict[Any, Trace] = {}
+        self.spent: set[Any] = set()  # the steps of autograd whose saved tensors a backward in the trace has freed
+        self.leaves: set[int] = set()  # the ids of the fake inputs that stand for leaves
         self._escaping_views = escaping_views  # these run again after the fragment, and define their proxies there
         self._nodes: list[Node] = []
         self._sequence_numbers: list[int] = []  # for each of `_nodes`, the number of its first autograd node
@@ -127,7 +131,7 @@ class Replay:
             return
         plain = [(recorded, fake) for recorded, fake in results if not recorded.wrapping]
         self._define_source_proxies(node, plain, start, first_fake)
-        if not corrections:
+        if not corrections and not gradients.is_backward(node):  # a copy may have given a gradient its layout
             _confirm_layouts(tracer.nodes[start:], {recorded.storage for recorded, _ in plain})
 
     # Calling a source node
@@ -171,6 +175,8 @@ class Replay:
             if isinstance(fn, FunctionCall):
                 body = fn.forward
                 return fn.apply_to_fakes(lambda *_: self._lower_body(body), args, self._note_backward)
+            if gradients.is_backward(node):
+                return self._backward(node, *args)
             if traits.name(fn) == "one_hot":
                 return eager_paths.one_hot(*args, **kwargs)
             if eager_paths.skips_a_check(fn, args, kwargs):
@@ -178,6 +184,33 @@ class Replay:
             if self.tracer.symbols:
                 fn = KEEPING_SYMBOLS.get(fn, fn)
             return fn(*args, **kwargs)
+
+    def _backward(self, node: Node, roots: Any, seeds: Any, leaves: Any, retain_graph: bool) -> gradients.Gradients:
+        """Do what `gradients.gradients` does, with the ops of the backward between two markers."""
+        tracer, backward = self.tracer, BackwardPass(self)
+        reached = (step.variable for step in autograd.steps_behind(roots) if autograd.is_accumulator(step))
+        if not self.leaves.issuperset(map(id, reached)):
+            raise Unlowerable("a part of its forward could not be compiled with it")
+        older = {*tracer.storages.values()}
+        tracer.nodes.append(Node(gradients.BEGINS, (), location=node.location))
+        try:
+            found = backward.run(roots, seeds, leaves)
+        except Stopped as error:
+            raise Unlowerable(f"it cannot be traced: {error}") from error
+        if backward.specializing:
+            raise Specialized(backward.specializing[0])
+        if [each is None for each in found] != [proxy is None for proxy in node.result]:
+            raise Unlowerable("it reaches other leaves on fake tensors")
+        results = [*gradients.settled(leaves, found, lambda each: tracer.proxy_of(each).storage in older)]
+        for position, (fake, recorded) in enumerate(zip(results, node.result)):
+            if fake is not None and hints(tracer.geometry(fake)[1]) != hints(recorded.strides):  # where a size is 1
+                shape, strides, _ = tracer.geometry(fake)
+                wanted = map_leaves(tracer.symbols.to_torch, symbolic_strides(shape, hints(recorded.strides), strides))
+                results[position] = fake.as_strided(fake.shape, wanted)
+        tracer.nodes.append(Node(gradients.ENDS, (), location=node.location))
+        if not retain_graph:
+            self.spent.update(step for step in backward.ran if autograd.saves_tensors(type(step)))
+        return tuple(results)
 
     def _to_fake(self, leaf: Any) -> Any:
         """Return the fake tensor, symbolic number or constant for one argument of a source node."""
@@ -337,7 +370,7 @@ def _can_run_twice(node: Node, lowered: list[Node]) -> bool:
     A Function's body, a cast that autocast has cached, and a write would each leave state that a second replay sees.
     """
     caches_casts = node.mode is not None and node.mode.casts is not None
-    return not (node.op.bodies or caches_casts or any(step.writes for step in lowered))
+    return not (node.op.bodies or gradients.is_backward(node) or caches_casts or any(step.writes for step in lowered))
 
 
 def _confirm_layouts(lowered: list[Node], observed: set[Storage]) -> None:

@@ -1,27 +1,24 @@
 """Derives a fragment's backward traces, by running PyTorch's autograd on the fake tensors of its forward.
 
 A *cotangent* is the gradient that arrives for an output. A *residual* is a value of the forward that the backward
-reads. A *step* is a node of torch's autograd graph, and is identified by its sequence number.
+reads. `engine.py` says what a *step* is.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
-import torch
-
-from jitcore import _torch
 from jitcore._torch import autograd
 from jitcore.fake_tracing.tracer import Unlowerable
 from jitcore.frontend import Stopped
 from jitcore.ir import layout, modes
 from jitcore.ir.layout import Shape
 from jitcore.ir.sizes import Formula
-from jitcore.ir.trace import Location, Node, Trace, free_values
+from jitcore.ir.trace import Trace, free_values
 from jitcore.ir.values import Proxy, plain_of
+from jitcore.lowering.engine import BackwardPass
 from jitcore.lowering.replay import Replay, Specialized
 from jitcore.lowering.wrappers import TensorSpec
 
@@ -58,7 +55,7 @@ class GradientTape:
         self.replay = replay
         self.outputs = tuple(outputs)
         # An edge to an input that no output depends on would run that input's own backward, which eager does not.
-        graph = _graph([replay.fakes[output] for output in outputs])
+        graph = autograd.steps_behind([replay.fakes[output] for output in outputs])
         reached = {*graph, *(id(step.variable) for step in graph if hasattr(step, "variable"))}
         self.inputs = tuple(p for p in inputs if (replay.fakes[p].grad_fn or id(replay.fakes[p])) in reached)
         self._saving_steps: set[int] = set()
@@ -96,14 +93,14 @@ class GradientTape:
             for output, entry in zip(self.outputs, layouts)
             if entry is not None
         }
-        backward = _BackwardPass(self.replay)
+        backward, guards = BackwardPass(self.replay), list[Callable[[], Any]]()
         indices = range(len(self.inputs)) if wanted is None else wanted
-        found = dict(zip(indices, backward.run(seeds, [self.inputs[index] for index in indices])))
+        found = dict(zip(indices, self._trace(backward, seeds, [self.inputs[index] for index in indices], guards)))
         gradients = tuple(map(found.get, range(len(self.inputs))))
         self.arrival = self.arrival or [*dict.fromkeys((*backward.arrival, *indices))]
         if can_restart and backward.specializing:
             raise Specialized(backward.specializing[0])
-        nodes, cotangents, outputs = backward.nodes, plain_of(seeds.values()), plain_of(gradients)
+        nodes, cotangents, outputs = self.replay.tracer.nodes, plain_of(seeds.values()), plain_of(gradients)
         residuals = tuple(value for value in free_values(nodes, outputs) if value not in cotangents)
         saved = set(residuals)
         self._saving_steps.update(
@@ -112,7 +109,23 @@ class GradientTape:
         trace = Trace("backward", (*residuals, *cotangents), nodes, outputs, names, "lower", boxed=True)
         if trace.written() & {value.storage for value in trace.inputs}:
             raise Unlowerable("a backward writes to a saved tensor or a cotangent", layout_known=True)
-        return Derivative(trace, residuals, backward.guards, gradients)
+        return Derivative(trace, residuals, guards, gradients)
+
+    def _trace(
+        self, backward: BackwardPass, seeds: dict[Proxy, Proxy], inputs: list[Proxy], guards: list[Any]
+    ) -> list[Any]:
+        """Return a proxy or None for the gradient of each input. `seeds` maps outputs to their cotangents.
+
+        The tracer is left with the nodes of this backward, and `guards` with those of its autograd.Functions.
+        """
+        replay, tracer = self.replay, self.replay.tracer
+        roots, cotangents = [replay.fakes[output] for output in seeds], [*map(tracer.placeholder, seeds.values())]
+        tracer.nodes, replay.backward_guards = [], guards
+        try:
+            with tracer.active(), modes.mode(inference=False, autocast=()):
+                return [*map(tracer.proxy_of, backward.run(roots, cotangents, [replay.fakes[p] for p in inputs]))]
+        except (Exception, Stopped) as error:
+            raise Unlowerable(f"its backward cannot be traced: {error}", backward.current, layout_known=True) from error
 
     def _relate(self, graph: list[Any]) -> None:
         """Find how the outputs, the steps and the inputs depend on each other, by passing bit masks along the graph."""
@@ -142,62 +155,6 @@ class GradientTape:
         self.reaching_outputs, self.leading_steps = [reaching[end] for end in ends], [leading[end] for end in ends]
 
 
-class _BackwardPass:
-    """One run of the autograd engine under the tracer. It attributes each ATen node and guard to a source node."""
-
-    def __init__(self, replay: Replay) -> None:
-        self.replay = replay
-        self.nodes: list[Node] = []
-        self.steps: list[int] = []  # for each of `nodes`, the step that ran it, or -1
-        self.guards: list[Callable[[], Any]] = []  # on the backward of each autograd.Function
-        self.specializing: list[Node] = []  # the source nodes whose derivatives specialized a volatile symbol
-        self.arrival: list[int] = []  # the numbers of the inputs, in the order in which their gradients are complete
-        self._current: Node | None = None  # the source node whose derivative is running
-
-    def run(self, seeds: dict[Proxy, Proxy], inputs: Sequence[Proxy]) -> tuple[Any, ...]:
-        """Return a proxy or None for the gradient of each input. `seeds` maps outputs to their cotangents."""
-        replay, tracer = self.replay, self.replay.tracer
-        roots, cotangents = [replay.fakes[output] for output in seeds], [*map(tracer.placeholder, seeds.values())]
-        with (
-            tracer.active(),
-            modes.mode(inference=False, autocast=()),
-            torch.autograd.set_multithreading_enabled(False),
-        ):
-            tracer.nodes, tracer.locate, tracer.in_backward = self.nodes, self._locate, True
-            replay.backward_guards = self.guards
-            hooks = [step.register_prehook(self._between_steps) for step in _graph(roots)]
-            leaves = [replay.fakes[value] for value in inputs]
-            hooks += [leaf.register_hook(partial(self._arrive, n)) for n, leaf in enumerate(leaves)]
-            try:
-                grads = torch.autograd.grad(roots, leaves, cotangents, retain_graph=True, allow_unused=True)
-                gradients = tuple(map(tracer.proxy_of, grads))
-            except (Exception, Stopped) as error:
-                reason = f"its backward cannot be traced: {error}"
-                raise Unlowerable(reason, self._current, layout_known=True) from error
-            finally:
-                for hook in hooks:
-                    hook.remove()
-        self._between_steps(None)
-        return gradients
-
-    def _arrive(self, number: int, grad: Any) -> None:
-        self.arrival.append(number)
-
-    def _locate(self) -> Location | None:
-        """Return the location for a new ATen node, and note the step that is running it."""
-        step = _torch.current_autograd_node()
-        self.steps.append(autograd.sequence_number(step) if step else -1)
-        self._current = self.replay.node_being_differentiated()
-        return self._current.location if self._current else None
-
-    def _between_steps(self, grads: Any) -> None:
-        """Attribute the newest guards on symbols to the step that has just run, and move on to the next step."""
-        node = self._current
-        if self.replay.tracer.symbols.collect_guards(node.location if node else None) and node:
-            self.specializing.append(node)
-        self._current = self.replay.node_being_differentiated()
-
-
 def _set_bits(mask: int) -> tuple[int, ...]:
     return tuple(bit for bit in range(mask.bit_length()) if mask >> bit & 1)
 
@@ -213,18 +170,3 @@ def _dense_spec(proxy: Proxy) -> TensorSpec:
 def _spec_for(output: Proxy, entry: Shape | TensorSpec) -> TensorSpec:
     """Describe the cotangent of an output in full, from its entry in `Cotangents`."""
     return entry if isinstance(entry, TensorSpec) else TensorSpec(output.dtype, output.device, output.shape, entry)
-
-
-def _graph(tensors: Sequence[torch.Tensor]) -> list[Any]:
-    """Return the steps of the autograd graph behind some tensors, each after those to which it passes gradients."""
-    order: list[Any] = []
-    seen: set[Any] = {None}
-    stack: list[tuple[Any, bool]] = [(tensor.grad_fn, False) for tensor in tensors]
-    while stack:
-        step, expanded = stack.pop()
-        if expanded:
-            order.append(step)
-        elif step not in seen:
-            seen.add(step)
-            stack += [(step, True), *((parent, False) for parent, _ in step.next_functions)]
-    return order

@@ -171,6 +171,7 @@ class Entry:
         compilation.executed, self.is_repeatable = self._rollback.executed, self._rollback.is_repeatable
         self.run = Executable(compilation.executed, compilation.linker, self._rollback)
         self._size_guards = compilation.guards and SizeGuards(compilation.guards)
+        self._backward_guards = [guard for part in compilation.fragments for guard in part.fragment.guards]
         self._uses_autograd = any(node.observed and node.observed.tracked_results for node in compilation.source.nodes)
         self._seeds_on_host = any(map(_reads_a_gpus_generator, compilation.executed.nodes))
         self._reservations = Reservations(compilation)
@@ -193,6 +194,8 @@ class Entry:
         """
         if self._size_guards and (failure := self._size_guards(inputs)):
             return failure
+        if any(guard() is not None for guard in self._backward_guards):
+            return Failure("the backward of an autograd.Function would now do something else", None, on_numbers=True)
         run = self.run
         if self._uses_autograd and _torch.saved_tensor_hooks():
             if self._rollback.has_checks:

@@ -27,6 +27,7 @@ from jitcore.passes.partition.recipes import Filter, Recipes, find_recipes, is_c
 _HOLDING_PREMIUM = 1 << 20
 # A value that the user has checkpointed costs this many times its bytes to save.
 _CHECKPOINT_FACTOR = 1 << 10
+_REACHABLE_BY_NUMPY = ("cpu",)
 
 
 def recomputable_under(budget: float | None) -> Filter:
@@ -53,7 +54,7 @@ def exposed_storages(
     a write through NumPy cannot be detected. The user may allow for `parameters`, and for what a checkpoint reads.
     """
     allowed = {*parameters, *(value.storage for node in forward.nodes if node.checkpointed for value in node.inputs)}
-    on_cpu = {value.storage for value in forward.inputs if value.device.type == "cpu"} - allowed
+    on_cpu = {value.storage for value in forward.inputs if value.device.type in _REACHABLE_BY_NUMPY} - allowed
     return {*on_cpu, *overwritable, *storages_of(forward.outputs)} - storages_of(forward.saved)
 
 

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from jitcore import jit, last_backward_traces, last_traces, plan
 from jitcore.ir.verifier import InvalidTrace, verify
+from jitcore.passes import partition
 
 
 def traced(fn, *args, executor="torch"):
@@ -125,7 +126,9 @@ def test_a_checkpointed_block_saves_only_its_inputs():
     assert plan(block, x, w).saved_bytes == 3 * x.nbytes + w.nbytes
 
 
-def test_overwriting_an_input_that_only_the_fused_backward_needs():
+def test_overwriting_an_input_that_only_the_fused_backward_needs(monkeypatch):
+    # Only on a GPU, where NumPy cannot reach it, does a backward recompute from such an input.
+    monkeypatch.setattr(partition, "_REACHABLE_BY_NUMPY", ())
     f = jit(lambda x: (x * 2).sin().sum(0), executors=["triton"], strict=True)
 
     def step():

@@ -12,7 +12,7 @@ from torch.cuda import nvtx
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 from torch.nn.attention import SDPBackend
 from torch.profiler import itt, record_function
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.hooks import BackwardHook, RemovableHandle
 
 from jitcore import _torch
@@ -155,6 +155,21 @@ _AUTOGRAD = [
         "fn($callback, $tensor, use_reentrant=$flag)",
         "gradient(fn(function=scaled, x=(x := $tracked), use_reentrant=False, preserve_rng_state=$flag), x)",
         changes=_SCALE,
+    ),
+    Row(
+        create_selective_checkpoint_contexts,
+        """
+        contexts = lambda: fn([torch.ops.aten.mul.Tensor], allow_cache_entry_mutation=$flag)
+        y = torch.utils.checkpoint.checkpoint(scaled, x := $tracked, use_reentrant=False, context_fn=contexts)
+        gradient(y, x)""",
+        "len(fn($callback))",
+        changes=_SCALE,
+    ),
+    Row(
+        [torch.Tensor.backward, torch.autograd.backward],
+        "x = $tensor\nfn(x.sin(), $plain, $flag, create_graph=$flag)\nx.grad",
+        "x, y = $tracked, $tracked\nfn((x.sum() * y).sum(), inputs=[y])\nx.grad, y.grad",
+        "x = $tracked\nx.grad = torch.ones_like(x)\nfn(z := x.exp().sum(), retain_graph=$flag)\nfn(z)\nx.grad",
     ),
     Row(
         [torch.Tensor.register_hook, RemovableHandle.remove],

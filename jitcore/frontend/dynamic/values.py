@@ -15,6 +15,8 @@ from jitcore.frontend.value_table import ValueTable
 from jitcore.ir.trace import Kind, Node, Variation
 from jitcore.ir.values import Proxy, Value
 
+_OFTEN = 2  # as a count of earlier values, this keeps lowering from specializing a number
+
 
 def _any_layout_varies(variations: dict[Proxy, Variation]) -> bool:
     """Return whether any of these proxies has a size or stride that varies and is now greater than 1.
@@ -53,6 +55,7 @@ class DynamicValues:
         # For each dynamic input, the prologue's length once it was read, and a test that is true if it has changed.
         # A recording that falls back uses these tests as guards.
         self.static_guards: list[tuple[int, str]] = []
+        self.floats_vary = False  # whether each float that an op gives is dynamic from the first recording on
         self.frozen = False  # whether the trace depends on a dynamic value in a way that only exact guards cover
 
     def __contains__(self, obj: Any) -> bool:
@@ -134,6 +137,8 @@ class DynamicValues:
                     self.values.update(variations.items())
             elif node.op.bodies and out in numbers and node.op.kind is Kind.SOURCE:  # a Function computed it from sizes
                 self.values[out] = Variation(numbers[out])
+            elif self.floats_vary and type(numbers.get(out)) is float:
+                self.values[out] = Variation(numbers[out], (_OFTEN,))
             elif len(node.outputs) == 1 and (variation := self.observer.number(key, numbers.get(out), node.location)):
                 self.values[out] = variation
 

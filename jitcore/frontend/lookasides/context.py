@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from jitcore import _torch
 from jitcore.frontend.builder import Builder
 from jitcore.frontend.dynamic.values import DynamicValues
 from jitcore.frontend.effects import Effects
@@ -25,9 +26,21 @@ from jitcore.ir.trace import Mode
 
 
 @dataclass
+class EngineRun:
+    """What is known of the latest call of the real `backward` in the trace. Tensors are given by their ids."""
+
+    changed: set[int]  # the tensors whose `grad` the trace has set or added to by then
+    outside: str  # the prologue's variable for the leaves behind the call's arguments, or "" if those have no history
+    reached_outside: set[int]  # those leaves in this call
+    read: dict[int, Any] = field(default_factory=dict)  # the tensors whose `grad` the trace has read since
+
+
+@dataclass
 class CallFlags:
     """What the lookasides of torch remember about the call that is being recorded."""
 
+    first_step: int = field(default_factory=_torch.next_sequence_number)  # the number of its first autograd node
+    engine_run: EngineRun | None = None
     acted_on_streams: bool = False  # it has switched streams or devices, or used a stream or an event
     switched_streams: bool = False  # it has switched the current stream or device
     copied_without_blocking: bool = False  # it has started a non-blocking copy between the host and a GPU

@@ -11,11 +11,12 @@ from jitcore.compiler.fragment import CompiledFragment
 from jitcore.ir.trace import Kind, Node, Op, Trace
 from jitcore.ir.values import Names, Value, storages_of
 from jitcore.runtime import rng
-from jitcore.runtime.backward.node import AttachBackward
+from jitcore.runtime.backward.node import AttachBackward, mark_spent
 from jitcore.runtime.backward.rerun import inputs_to_copy
 from jitcore.runtime.backward.state import BackwardSpec
 
 _COUNT_WRITES = Op("count_writes", _torch.bump_versions, Kind.OPAQUE)
+_MARK_SPENT = Op("mark_spent", mark_spent, Kind.OPAQUE)
 _COPY_STATE = Op("copy_state", lambda *tensors: [tensor.clone() for tensor in tensors], Kind.OPAQUE)
 
 
@@ -35,6 +36,10 @@ class AutogradAttacher:
         fragment, names = compiled.fragment, compiled.stages[-1].names
         if fragment.version_bumped:
             nodes = [*nodes, Node(_COUNT_WRITES, (fragment.version_bumped,), mode=nodes[0].mode if nodes else None)]
+        assert self._source.ambient
+        mode = self._source.ambient._replace(grad=True, inference=False)
+        if fragment.spent:
+            nodes = [*nodes, Node(_MARK_SPENT, compiled.renaming(fragment.spent), mode=mode)]
         if not compiled.tape:
             return nodes
 
@@ -50,8 +55,6 @@ class AutogradAttacher:
 
         spec = BackwardSpec(compiled, copied, self._on_overwritten_input)
         op = Op(names.fresh("attach_backward"), AttachBackward(spec), Kind.OPAQUE)
-        assert self._source.ambient
-        mode = self._source.ambient._replace(grad=True, inference=False)
         return [*nodes, Node(op, tuple(args), kwargs, mode=mode)]
 
     def _save_rng_states(self, nodes: list[Node], names: Names) -> Node | None:

@@ -20,7 +20,7 @@ from jitcore import _torch
 from jitcore.runtime.backward.chain import Chain
 from jitcore.runtime.backward.links import LinkSpec
 from jitcore.runtime.backward.rerun import GradientObservers
-from jitcore.runtime.backward.state import BackwardSpec, BackwardState
+from jitcore.runtime.backward.state import FREED, BackwardSpec, BackwardState
 
 
 class AttachBackward:
@@ -124,3 +124,22 @@ class OutputEdge(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.chain.arrive(ctx.index, grads[0])
         return None, *ctx.chain.state.upstream_gradients(ctx.index, grads[0]), *[None] * ctx.links
+
+
+class Spent(torch.autograd.Function):
+    """The autograd node of a result whose history a backward inside the call has already freed."""
+
+    @staticmethod
+    def forward(ctx: Any, box: list[Tensor], leaf: Tensor) -> Tensor:
+        return box[0]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        raise RuntimeError(FREED)
+
+
+def mark_spent(*outputs: Tensor) -> None:
+    """Give each output a history that requires grad, as in eager, and through which a backward raises."""
+    leaf = torch.empty((), device="cpu", requires_grad=True)
+    for output in outputs:
+        Spent.apply([output], leaf)

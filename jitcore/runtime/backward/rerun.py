@@ -155,7 +155,7 @@ class Rerun:
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self._inputs, self._outputs = inputs, outputs
-        # It has an item while `_grad` runs. The hooks share this list, since one that held `self` would make a cycle.
+        # It has an item while a first pass runs. The hooks share it, since holding `self` would make a cycle.
         self._muted: list[bool] = []
         # After `connect`: tensors of this graph, the real ones that they stand for, and the outputs among them.
         self._stand_ins: list[Tensor] = []
@@ -195,20 +195,23 @@ class Rerun:
         cotangents: list[Tensor],
         targets: list[Tensor],
         overrides: Mapping[int, Tensor | None],
-        earlier: Sequence[tuple[Tensor, Tensor]] = (),
+        earlier: Sequence[tuple[Tensor, Tensor]] | None = None,
     ) -> Grads:
         """Return the gradients of `targets`, with a history that leads to real tensors if `connect` has found any.
 
-        `earlier` pairs the stand-ins for the cotangents of earlier passes with those cotangents.
+        `earlier` pairs the stand-ins for the cotangents of earlier passes with those cotangents. It is None in
+        the first pass, in which the real outputs' nodes have called the hooks.
         """
         if not (self._originals and torch.is_grad_enabled()):
-            return self._grad(roots, cotangents, targets, overrides)
+            return self._grad(roots, cotangents, targets, overrides, is_muted=earlier is None)
         aliases = {id(c): (c.view_as(c), c) for c in cotangents if c.requires_grad}
         given = {id(c): alias for alias, c in aliases.values()}
         overrides = {index: given.get(id(grad), grad) for index, grad in overrides.items()}
-        found = self._grad(roots, [given.get(id(c), c) for c in cotangents], targets, overrides)
+        found = self._grad(
+            roots, [given.get(id(c), c) for c in cotangents], targets, overrides, is_muted=earlier is None
+        )
         tracked = [grad for grad in found if grad is not None and grad.requires_grad]
-        pairs = [*earlier, *aliases.values()]
+        pairs = [*(earlier or ()), *aliases.values()]
         connected = iter(
             _Connected.apply([self, tracked, pairs], *self._originals, *(c for _, c in pairs)) if tracked else ()
         )
@@ -228,11 +231,14 @@ class Rerun:
         cotangents: list[Tensor],
         targets: list[Tensor],
         overrides: Mapping[int, Tensor | None],
+        *,
+        is_muted: bool,
     ) -> Grads:
         """Return the gradients of `targets`. Each output in `overrides` passes on that gradient in place of its own."""
         with ExitStack() as cleanup:
-            self._muted.append(True)
-            cleanup.callback(self._muted.pop)
+            if is_muted:
+                self._muted.append(True)
+                cleanup.callback(self._muted.pop)
             for index, grad in overrides.items():
                 output: Any = self._outputs[index]
                 cleanup.enter_context(output.grad_fn.register_prehook(partial(_override, output.output_nr, grad)))

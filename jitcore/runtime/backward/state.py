@@ -25,7 +25,7 @@ from jitcore.runtime import rng
 from jitcore.runtime.backward.links import LinkSpec, make_links
 from jitcore.runtime.backward.rerun import GradientObservers, Grads, Rerun, Rerunner
 
-_FREED = (
+FREED = (
     "Trying to backward through the graph a second time, but the saved tensors of a jitted call have been freed. "
     "Specify retain_graph=True if you need to backward through the graph a second time."
 )
@@ -225,7 +225,7 @@ class BackwardState:
             return [None] * len(spec.differentiable_inputs)
         wanted = None if wanted is None or len(wanted) == len(spec.differentiable_inputs) else wanted
         if (steps := spec.steps_run(grads, wanted)) & self._freed_steps:
-            raise RuntimeError(_FREED)
+            raise RuntimeError(FREED)
 
         is_observed = self._is_observed()
         creates_graph = torch.is_grad_enabled() and (steps or any(grad.requires_grad for grad in present))
@@ -241,7 +241,7 @@ class BackwardState:
             *cotangents,
         ]
         if self._freed_steps and any(tensor is None for tensor in boxed):
-            raise RuntimeError(_FREED)
+            raise RuntimeError(FREED)
         self._check_versions(backward.held_storages, self.versions)
         compiled.last_backward = backward
         self._free_saved(steps if is_last else 0)
@@ -300,7 +300,7 @@ class BackwardState:
         """Return eager's graph for this call. The fragment runs again only once in each backward pass."""
         if self._rerun is None:
             if len(self.inputs) != len(self.spec.compiled.fragment.source.inputs):
-                raise RuntimeError(_FREED)
+                raise RuntimeError(FREED)
             overwritten = self._overwritten(range(len(self.inputs)))
             self._rerun = self.spec.rerunner.run(self.inputs, self.numbers, overwritten, self.rng_states)
             if torch.is_grad_enabled():

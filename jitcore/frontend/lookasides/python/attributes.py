@@ -263,7 +263,7 @@ def _write_slot(rec: TensorContext, fn: Any, descriptor: Any, obj: Any, value: A
         rec.stop(f"it replaces the {descriptor.__name__} of {kinds.describe(obj)}")
     if descriptor is vars(BaseException)["args"] and value is not MISSING and kinds.is_a(obj, BaseException):
         value = rec.call(tuple, value)
-    if getattr(descriptor, "__objclass__", None) is _torch.TensorBase and descriptor.__name__ != "grad":
+    if getattr(descriptor, "__objclass__", None) is _torch.TensorBase:
         tensor_attributes.write(rec, obj, descriptor.__name__, value)
     else:
         rec.effects.write_slot(obj, descriptor, value)

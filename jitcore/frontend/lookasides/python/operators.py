@@ -134,7 +134,8 @@ def _arithmetic(rec: TensorContext, fn: Any, a: Any, b: Any, /) -> Any:
     if kinds.is_atom(a) and kinds.is_atom(b) and not any(kinds.is_a(x, tuple) for x in (a, b)):
         result = data.call_pure(rec, fn, a, b)
         rec.effects.updates.note_arithmetic(fn, a, b, result)
-        if name.endswith("pow"):  # a negative exponent gives a float, and a negative base a complex number
+        # A negative exponent gives a float, and a negative base a complex number.
+        if name.endswith("pow") and not (type(a) is float and not rec.builder.known(a) and a > 0):
             rec.builder.check_type(result)
         return result
     if in_place := name not in _BINARY_SYMBOLS:  # an in-place operator falls back on the plain one

@@ -220,7 +220,8 @@ def _apply(rec: FunctionContext, fn: Any, cls: Any, /, *args: Any, **kwargs: Any
         vars(ctx).pop(_MATERIALIZE, None)
         return result
 
-    outer, builder.nodes = builder.nodes, []
+    outer, was_in_function = builder.nodes, builder.is_in_function
+    builder.nodes, builder.is_in_function = [], True
     try:
         result = _shim(cls, record_forward, lambda ctx, *grads: _backward_of(cls)(ctx, *grads)).apply(*args)
     except Exception:
@@ -228,7 +229,7 @@ def _apply(rec: FunctionContext, fn: Any, cls: Any, /, *args: Any, **kwargs: Any
             rec.stop(f"{cls.__name__}.apply raised")
         raise
     finally:
-        body, builder.nodes = builder.nodes, outer
+        body, builder.nodes, builder.is_in_function = builder.nodes, outer, was_in_function
     if rec.fallback:
         return result
     return _append_node(rec, cls, body, arguments, recorded[0], snapshot, result)

@@ -19,7 +19,7 @@ def _register_hook(rec: TensorContext, fn: Any, tensor: Any, hook: Any) -> Any:
     if rec.dry and rec.sources.get(tensor):
         rec.stop("planning cannot undo a hook on an argument")
     handle = call_opaque(rec, _torch.register_hook, tensor, hook)
-    rec.builder.has_hooks = True
+    rec.builder.hooks.append(hook)
     if rec.sources.get(tensor):
         mark_irreversible(rec)
     return handle
@@ -37,7 +37,7 @@ def _remove_hook(rec: TensorContext, fn: Any, handle: Any, /) -> None:
 @lookaside(torch.autograd.grad)
 def _autograd_grad(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Record `torch.autograd.grad` as an opaque node, unless Python code that it runs could see stale state."""
-    if rec.builder.has_hooks or not is_argument(rec, (args, kwargs)):
+    if rec.builder.hooks or not is_argument(rec, (args, kwargs)):
         return rec.fall_back("it takes gradients through its own hooks", fn, *args, **kwargs)
     if any(stale_reads.may_read_writes(rec, backward) for backward in rec.builder.backwards):
         return rec.fall_back(
@@ -58,7 +58,7 @@ def _attach_module_hooks(rec: TensorContext, fn: Any, hook: Any, values: Any, /)
     is_tuple = kinds.is_a(values, tuple)
     parts = rec.call(list, values) if is_tuple else [values]
     passed = call_opaque(rec, fn, hook, tuple(part if kinds.is_tensor(part) else None for part in parts))
-    rec.builder.has_hooks = True
+    rec.builder.hooks.append(hook)
     parts = [new if kinds.is_tensor(old) else old for old, new in zip(parts, passed)]
     if all(new is None or not new.requires_grad for new in passed):
         return values

@@ -6,6 +6,7 @@ backward that the trace runs, would therefore miss a write that it sees in eager
 
 from __future__ import annotations
 
+import dis
 import sys
 import types
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from jitcore.frontend.lookasides.context import PythonContext
 
 # The search does not enter these packages.
 _LIBRARIES = ("torch", "triton", "numpy")
+_STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 
 
 def _names_in(code: types.CodeType) -> set[str]:
@@ -95,6 +97,20 @@ def may_read_writes(rec: PythonContext, function: Any) -> bool:
         if any(id(owner) in objects or rec.builder.known(owner) for owner in owners):  # named, or handed to an op
             return True
     return any(id(variable) in objects for variable in effects.context)
+
+
+def is_self_contained(rec: PythonContext, function: Any) -> bool:
+    """Return whether a function can run inside the trace, since it shares only tensors and constants with the call."""
+    if type(function) is not types.FunctionType or may_read_writes(rec, function):
+        return False
+    objects = _mentioned(function)[0].values()
+    codes = [each.__code__ for each in objects if type(each) is types.FunctionType]
+    for code in codes:
+        codes += (inner for inner in code.co_consts if type(inner) is types.CodeType)
+    stores = any(step.opname in _STORES for code in codes for step in dis.get_instructions(code))
+    others = (each for each in objects if type(each) not in (types.FunctionType, types.CellType))
+    is_inert = all(kinds.is_atom(each) or kinds.is_tensor(each) for each in others)
+    return is_inert and not stores and not any("print" in code.co_names for code in codes)
 
 
 @contextmanager

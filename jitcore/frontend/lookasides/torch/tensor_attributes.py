@@ -10,6 +10,7 @@ import torch
 from jitcore._torch import callables
 from jitcore.frontend import kinds
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
+from jitcore.frontend.lookasides.torch import grad_attribute
 from jitcore.frontend.lookasides.torch.tensors import call, call_opaque
 from jitcore.interpreter import MISSING
 from jitcore.ir import checks
@@ -33,7 +34,7 @@ def read(rec: TensorContext, tensor: Any, descriptor: Any) -> Any:
     if name in ("data", callables.TENSOR_VERSION):
         return call_opaque(rec, getattr, tensor, name)
     if name == "grad":
-        return rec.sources.slot(tensor, descriptor)
+        return grad_attribute.read(rec, tensor)
     if name in ("is_leaf", "grad_fn") and (found := _read_history(rec, tensor, descriptor)) is not MISSING:
         return found
     return rec.fall_back(f"it reads a tensor's {name}", descriptor.__get__, tensor)
@@ -68,7 +69,9 @@ def _read_history(rec: PythonContext, tensor: Any, descriptor: Any) -> Any:
 
 def write(rec: TensorContext, tensor: Any, name: str, value: Any) -> None:
     """Record the write of an attribute that torch defines in C, or its deletion if `value` is `MISSING`."""
-    if value is MISSING:
+    if name == "grad" and (value is None or value is MISSING or kinds.is_tensor(value)):
+        grad_attribute.write(rec, tensor, None if value is MISSING else value)
+    elif value is MISSING:
         rec.fall_back(f"it deletes a tensor's {name}", delattr, tensor, name)
     elif name in ("real", "imag"):
         rec.call(operator.setitem, rec.call(getattr, tensor, name), ..., value)

@@ -45,7 +45,7 @@ _METADATA = _names(
 _SIZE_QUERIES = _names("size stride numel nelement __len__ is_contiguous is_same_size dim_order broadcast_shapes")
 # These expose a tensor's memory, run Python code from C, or act on the autograd graph in ways that a trace cannot.
 _UNRECORDABLE = _names(
-    "backward numpy __array__ __array_wrap__ __dlpack__ storage untyped_storage _typed_storage apply_ map_ map2_ "
+    "numpy __array__ __array_wrap__ __dlpack__ storage untyped_storage _typed_storage apply_ map_ map2_ "
     "share_memory_ from_numpy frombuffer from_file _make_subclass as_subclass "
     "register_post_accumulate_grad_hook"
 )
