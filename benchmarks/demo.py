@@ -1,8 +1,9 @@
-"""Trains a small transformer through `jit`, prints its trace, checks it against eager, and times a CPU kernel."""
+"""Jits a small transformer's whole training step, prints its trace, checks it against eager, and times a CPU kernel."""
 
 import copy
 import os
 import timeit
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +32,20 @@ class Transformer(nn.Module):
         return F.cross_entropy(self.head(x).flatten(0, 1), ids[:, 1:].flatten())
 
 
+def training_step(model: nn.Module) -> Callable[[Tensor], Tensor]:
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+
+    def step(ids: Tensor) -> Tensor:
+        loss = model(ids)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
 def gated_norm(x: Tensor, residual: Tensor, gate: Tensor) -> Tensor:
     hidden = x + residual
     return hidden * torch.rsqrt(hidden.pow(2).mean(-1, keepdim=True) + 1e-6) * F.silu(gate)
@@ -52,27 +67,19 @@ def main() -> None:
         os.environ["TRITON_INTERPRET"] = "1"
         device, where = "cpu", "in Triton's interpreter, since there is no GPU"
     torch.manual_seed(0)
-    eager = Transformer().to(device)
-    jitted = jitcore.jit(copy.deepcopy(eager), executors=["triton"], strict=True)
-    optimizers = [torch.optim.SGD(model.parameters(), lr=0.5) for model in (eager, jitted)]
+    models = [model := Transformer().to(device), copy.deepcopy(model)]
+    eager, jitted = training_step(models[0]), jitcore.jit(training_step(models[1]), executors=["triton"], strict=True)
     rows = []
     for step in range(STEPS):
         ids = (torch.randint(VOCABULARY, (4, 1), device=device) + torch.arange(LENGTH + 1, device=device)) % VOCABULARY
         expected, loss = eager(ids), jitted(ids)
-        (expected + loss).backward()
-        for ours, theirs in zip(
-            (loss, *(p.grad for p in jitted.parameters())), (expected, *(p.grad for p in eager.parameters()))
-        ):
-            torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4, check_stride=True)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        ours, theirs = (loss, *models[1].parameters()), (expected, *models[0].parameters())
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4, check_stride=True)
         rows.append(f"step {step:2}: loss {loss.item():.4f} (eager {expected.item():.4f})")
-    forward, backward = jitcore.last_traces(jitted)[-1], jitcore.last_backward_traces(jitted)[-1]
-    print(forward, "# The first of those kernels, in Triton:", next(iter(forward.kernels.values())), sep="\n")
+    trace = jitcore.last_traces(jitted)[-1]
+    print(trace, "# The first of those kernels, in Triton:", next(iter(trace.kernels.values())), sep="\n")
     print(jitcore.plan(jitted, ids), "", *rows, jitcore.cache_info(jitted), speedup(), sep="\n")
-    count = len(forward.kernels) + len(backward.kernels)
-    print(f"{count} fused kernels ran {where}; every loss and gradient matches eager.")
+    print(f"{len(trace.kernels)} fused kernels ran {where}; every loss and parameter matches eager.")
 
 
 if __name__ == "__main__":

@@ -9,5 +9,6 @@ import torch
 if __name__ == "__main__":
     every_core = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     # Processes of their own, since counting has to patch torch before it is imported.
-    for module in ("timing",) if torch.cuda.is_available() else ("count", "host"):
+    without_gpu = ("count", "host") if sys.argv[1:] else ("count", "whole_step", "host")
+    for module in ("timing",) if torch.cuda.is_available() else without_gpu:
         subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *sys.argv[1:]], env=every_core, check=True)

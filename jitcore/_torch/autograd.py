@@ -28,6 +28,7 @@ is_whole_pass = torch.autograd.Variable._execution_engine.is_checkpoint_valid  #
 GRAD, GRADIENT_HOOKS, ACCUMULATION_HOOKS = map(
     vars(C.TensorBase).get, ("grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 )
+_dtype, _grad_dtype = attrgetter("dtype"), attrgetter("grad_dtype")
 _gradient_hooks, _accumulation_hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 
 # The attributes in which `save_for_backward`, `mark_dirty` and `mark_non_differentiable` leave their arguments on an
@@ -169,6 +170,11 @@ def has_accumulator_hooks(*leaves: Any) -> bool:
                     if len(handle.hooks_dict_ref()) > 1:
                         return True
     return False
+
+
+def has_other_grad_dtype(*leaves: Any) -> bool:
+    """Return whether one of the leaves has been told to take gradients of another dtype than its own."""
+    return [*map(_grad_dtype, leaves)] != [*map(_dtype, leaves)]
 
 
 def is_accumulator(step: Any) -> bool:

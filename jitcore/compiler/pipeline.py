@@ -31,6 +31,7 @@ from jitcore.passes.common_subexpressions import common_subexpressions
 from jitcore.passes.conform_layouts import conform_layouts
 from jitcore.passes.dead_code import dead_code
 from jitcore.passes.decompose import decompose, random
+from jitcore.passes.defer_waits import defer_waits
 from jitcore.passes.device_numbers import device_numbers
 from jitcore.passes.device_seeds import device_seeds
 from jitcore.passes.free_dead_values import free_dead_values
@@ -135,6 +136,7 @@ class Pipeline:
             passes.append(partial(stream_gradients, batches=inputs.batches))
         if executors.cuda_graphs:
             passes.append(capture)
+        passes.append(defer_waits)
         if is_backward:  # the forward's values are freed once its fragments have been spliced together
             passes.append(free_dead_values)
         return passes

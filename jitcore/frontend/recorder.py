@@ -45,6 +45,7 @@ from jitcore.interpreter.stack import MAX_DEPTH, deep_stack
 from jitcore.ir import modes
 from jitcore.ir.printer import tuple_source
 from jitcore.ir.trace import Kind, Location, Mode, Node, Op, Trace
+from jitcore.ir.values import Proxy
 
 # The folders of torch and jitcore. All other code counts as the user's.
 _LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, errors.__file__))
@@ -205,7 +206,12 @@ class Recorder(Interpreter):
         returned = rebuilder.expression(result)
         sources = [*self.sources.by_id.values()]
         tests = self.effects.updates.conflict_tests(sources, self.builder.nodes, rebuilder)
-        aliasing.guard_overlaps(self.sources, self.builder.inputs, self.builder.extents, self.builder.nodes, self.stop)
+        self.sources.batches.guard()
+        builder = self.builder
+        is_fixed = not any(isinstance(value, Proxy) and value in self.dynamic.values for value in builder.inputs)
+        aliasing.guard_overlaps(
+            self.sources, builder.inputs, builder.extents, builder.nodes, self.stop, has_fixed_sizes=is_fixed
+        )
         if self.fallback:  # each of the steps above may have stopped the recording
             return self._fallback_recording()
         aliasing.guard_distinct(self.sources)

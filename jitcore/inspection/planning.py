@@ -15,6 +15,7 @@ from jitcore.compiler.compilation import Compilation
 from jitcore.errors import TraceError
 from jitcore.executors.selection import Selection
 from jitcore.frontend import Recorder, ShapeProfile, Stopped
+from jitcore.inspection.memory import live_bytes
 from jitcore.inspection.plans import Plan
 from jitcore.inspection.steps import gpu_of, steps_of
 from jitcore.interpreter import exceptions
@@ -76,14 +77,23 @@ def _eager_plan(compilation: Compilation, lowered: Trace, gpu: Machine | None) -
     fragments = compilation.fragments
     backwards = [compiled.tape.derivative.trace for compiled in reversed(fragments) if compiled.tape]
     saved = [proxy for compiled in fragments for proxy in compiled.fragment.forward.saved]
-    return _plan_of(compilation.linker, lowered, backwards, saved, gpu)
+    return _plan_of(compilation.linker, lowered, backwards, saved, gpu, is_eager=True)
 
 
-def _plan_of(linker: Linker, forward: Trace, backwards: list[Trace], saved: list[Proxy], gpu: Machine | None) -> Plan:
+def _plan_of(
+    linker: Linker,
+    forward: Trace,
+    backwards: list[Trace],
+    saved: list[Proxy],
+    gpu: Machine | None,
+    *,
+    is_eager: bool = False,
+) -> Plan:
     # Of the saved views of one storage, only the largest counts.
     sizes = {proxy.storage: proxy.nbytes for proxy in sorted(saved, key=lambda proxy: proxy.nbytes)}
-    backward = [step for trace in backwards for step in steps_of(trace, linker, gpu)]
-    return Plan([*steps_of(forward, linker, gpu)], backward, sum(sizes.values()), _gpu=gpu.name if gpu else "")
+    live = live_bytes(forward, backwards, is_eager=is_eager)
+    backward = [step for trace in backwards for step in steps_of(trace, linker, gpu, live)]
+    return Plan([*steps_of(forward, linker, gpu, live)], backward, sum(sizes.values()), _gpu=gpu.name if gpu else "")
 
 
 def of_last_call(compilation: Compilation) -> Plan:

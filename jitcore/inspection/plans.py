@@ -8,6 +8,7 @@ from typing import Any
 from jitcore.executors.protocol import Program
 
 _UNITS = ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB"))
+_BAR_WIDTH = 12  # in characters, at the peak of memory
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Step:
     source: str = field(default="", repr=False)
     microseconds: float | None = None  # from a model of the GPU, and None for a CPU
     bound: str | None = None  # what takes most of that time: "memory", "instructions", "products" or "launch"
+    live_bytes: int = 0  # the memory of the call's own tensors while the step runs
     _program: Program | None = field(default=None, repr=False, compare=False)
     _capability: int = field(default=90, repr=False, compare=False)
 
@@ -54,7 +56,7 @@ def _table(rows: list[tuple[str, ...]], left: int) -> list[str]:
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """The launches that a call would make, in order, and the memory that it would keep for its backward."""
+    """The launches that a call would make, in order, and the memory that it would take."""
 
     forward: list[Step]
     backward: list[Step]
@@ -62,26 +64,35 @@ class Plan:
     eager: Plan | None = None  # the plan of the same call without jit
     _gpu: str = ""  # the name of the GPU that the times are estimated for, if any
 
+    @property
+    def peak_bytes(self) -> int:
+        """The most memory that the call's own tensors take at one time, in the forward or the backward."""
+        return max((step.live_bytes for step in (*self.forward, *self.backward)), default=0)
+
     def _totals(self) -> list[str]:
-        """Return the cells for the number of launches, the bytes moved and the bytes saved."""
+        """Return the cells for the number of launches, the bytes moved and saved, and the peak of memory."""
         steps = (*self.forward, *self.backward)
         moved = sum(s.bytes_read + s.bytes_written for s in steps)
-        return [str(len(steps)), _format_bytes(moved), _format_bytes(self.saved_bytes)]
+        return [str(len(steps)), *map(_format_bytes, (moved, self.saved_bytes, self.peak_bytes))]
 
     def _time(self) -> str:
         return _format_time(sum(step.microseconds or 0 for step in (*self.forward, *self.backward)))
 
     def __repr__(self) -> str:
-        rows: list[tuple[str, ...]] = [("", "executor", "name", "read", "written", "modelled time", "bound by")]
+        rows: list[tuple[str, ...]] = [
+            ("", "executor", "name", "read", "written", "in use", "", "modelled time", "bound by")
+        ]
+        peak = self.peak_bytes or 1
         for side, steps in (("forward", self.forward), ("backward", self.backward)):
             for s in steps:
-                sizes = map(_format_bytes, (s.bytes_read, s.bytes_written))
-                rows.append((side, s.executor, s.name, *sizes, _format_time(s.microseconds), s.bound or ""))
+                sizes = map(_format_bytes, (s.bytes_read, s.bytes_written, s.live_bytes))
+                bar = ("#" * round(_BAR_WIDTH * s.live_bytes / peak)).ljust(_BAR_WIDTH)
+                rows.append((side, s.executor, s.name, *sizes, bar, _format_time(s.microseconds), s.bound or ""))
         lines = _table(rows if self._gpu else [row[:-2] for row in rows], 3)
         if self._gpu:
             total = self._time() + (f", and {self.eager._time()} in eager" if self.eager else "")
             lines += ["", f"In all {total}. These times come from a model of the {self._gpu}, and were not measured."]
-        totals = [("", "launches", "bytes moved", "saved for backward"), ("jitcore", *self._totals())]
+        totals = [("", "launches", "bytes moved", "saved for backward", "peak memory"), ("jitcore", *self._totals())]
         if self.eager:
             totals.append(("eager", *self.eager._totals()))
         return "\n".join([*lines, "", *_table(totals, 1)])

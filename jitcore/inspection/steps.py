@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from jitcore.compiler import Linker
@@ -11,7 +12,7 @@ from jitcore.executors.custom.claimed import Claimed
 from jitcore.inspection import estimates
 from jitcore.inspection.explanation import executed_nodes
 from jitcore.inspection.plans import Step
-from jitcore.ir import prims, traits
+from jitcore.ir import gradients, prims, traits
 from jitcore.ir.redrawing import GENERATOR_STATE
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.traits import Trait
@@ -49,7 +50,7 @@ def _launches(node: Node) -> bool:
     if node.op.kind is Kind.OPAQUE and not _tensors((*node.outputs, *node.writes)) and _reads_one_element(node):
         return False
     if (
-        node.op in (prims.SEED, prims.RESERVE, GENERATOR_STATE)
+        node.op in (prims.SEED, prims.RESERVE, GENERATOR_STATE, gradients.BEGINS, gradients.ENDS)
         or node.op.name == MARKER
         or traits.has(node, Trait.ALLOCATES_ONLY)
     ):
@@ -70,8 +71,9 @@ def _library_step(node: Node, machine: Machine | None) -> Step:
     return Step(executor, node.op.name, *sizes, microseconds=microseconds, bound=bound)
 
 
-def steps_of(trace: Trace, linker: Linker, machine: Machine | None) -> Iterator[Step]:
+def steps_of(trace: Trace, linker: Linker, machine: Machine | None, live: Mapping[Node, int]) -> Iterator[Step]:
     """Yield a step for each node of a trace that launches something. Times are estimated for the GPU `machine`."""
+    has_device = any(device.type != "cpu" for device in trace.devices())
     for node in executed_nodes(trace):
         if node.op.kind is Kind.KERNEL:
             launcher = linker.launcher(kernel := node.op.description)
@@ -87,8 +89,10 @@ def steps_of(trace: Trace, linker: Linker, machine: Machine | None) -> Iterator[
                 program.source,
                 microseconds,
                 bound,
+                live[node],
                 program,
                 kernel.machine.capability,
             )
         elif _launches(node):
-            yield _library_step(node, machine)
+            on_host = has_device and all(t.device.type == "cpu" for t in _tensors((*node.inputs, *node.outputs)))
+            yield replace(_library_step(node, None if on_host else machine), live_bytes=live[node])

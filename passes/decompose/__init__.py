@@ -43,11 +43,11 @@ from dataclasses import replace
 import torch
 
 from jitcore import _torch
-from jitcore.ir import layout, prims, traits
+from jitcore.ir import gradients, layout, prims, traits
 from jitcore.ir.sizes import Undecided, below
 from jitcore.ir.trace import Kind, Node, Renaming, Trace, is_view
 from jitcore.ir.traits import Trait
-from jitcore.ir.values import Proxy, leaves
+from jitcore.ir.values import Proxy, leaves, storages_of
 from jitcore.kernel.machines import Machine
 from jitcore.passes.dead_code import dead_code
 from jitcore.passes.decompose import (  # noqa: F401  (importing them registers their rules)
@@ -86,17 +86,29 @@ def decompose(
     Random ops are decomposed only if there is a source of `numbers`.
     """
     rules = RULES | random.rules(numbers) if numbers else RULES
-    # A kernel checks an index when it gets to it, which may be after a write that eager would not have reached. On a
-    # GPU nobody can see that, since a bad index ends the process's use of the device.
-    written = trace.written()
-    if not any(value.storage in written and value.device.type == "cpu" for value in trace.inputs):
-        used = {*trace.results, *(value for node in trace.nodes for value in node.inputs)}
-        with_lookups = _Rewriter(trace, machines, in_triton, rules, used).run()
-        # A lookup whose values turn out not to matter, as in `zeros_like(x[i])`, would lose its check as dead code.
-        checks = _count_index_checks(with_lookups.nodes)
-        if checks == 0 or checks == _count_index_checks(dead_code(overwrites(with_lookups)).nodes):
-            return with_lookups
+    used = {*trace.results, *(value for node in trace.nodes for value in node.inputs)} - _exposed_to_writes(trace)
+    with_lookups = _Rewriter(trace, machines, in_triton, rules, used).run()
+    # A lookup whose values turn out not to matter, as in `zeros_like(x[i])`, would lose its check as dead code.
+    checks = _count_index_checks(with_lookups.nodes)
+    if checks == 0 or checks == _count_index_checks(dead_code(overwrites(with_lookups)).nodes):
+        return with_lookups
     return _Rewriter(trace, machines, in_triton, rules, set()).run()
+
+
+def _exposed_to_writes(trace: Trace) -> set[Proxy]:
+    """Return the tensors whose lookups must stay torch's, since the trace writes to an input on the CPU.
+
+    A kernel checks an index when it gets to it, which may be after a write that eager would not have reached. On a GPU
+    nobody can see that, since a bad index ends the process's use of the device. Nothing is fused across the start of a
+    backward, and a backward only repeats the indices of its forward.
+    """
+    on_cpu = storages_of(value for value in trace.inputs if value.device.type == "cpu")
+    writing = [n for n, node in enumerate(trace.nodes) if not on_cpu.isdisjoint(storages_of(node.writes))]
+    if not writing:
+        return set()
+    start = next((n for n in reversed(range(writing[0])) if trace.nodes[n].op is gradients.ENDS), 0)
+    exposed = (value for node in trace.nodes[start:] for value in (*node.outputs, *node.writes))
+    return {value for value in exposed if value.device.type == "cpu"}
 
 
 def _count_index_checks(nodes: list[Node]) -> int:

@@ -36,7 +36,9 @@ def fuse_horizontally(graph: FusionGraph, gradients: Collection[Storage]) -> Non
             continue
         if group.spaces[0].group:  # a kernel that sums across groups of rows keeps its own launch
             continue
-        earlier = next((other for other in reversed(candidates) if _can_share_a_launch(graph, other, group)), None)
+        # With like beside like, many reductions of two steps take two launches, and not a chain of them.
+        ranked = sorted(reversed(candidates), key=lambda other: other.spaces[0].r.size != group.spaces[0].r.size)
+        earlier = next((other for other in ranked if _can_share_a_launch(graph, other, group)), None)
         if earlier:
             graph.contract(earlier, group, [*earlier.loops, *group.loops], [*earlier.spaces, *group.spaces])
         else:

@@ -59,7 +59,23 @@ def within_budget(
 ) -> list[Proxy]:
     """Return the values to save that take at most `share` of the memory of the `default` ones, or else the least."""
     limit = share * activation_bytes(default, forward)
-    count = min(math.ceil(_SEGMENTS_IN_BUDGET / share), math.isqrt(4 * len(default)) + 1)
+    count, least = min(math.ceil(_SEGMENTS_IN_BUDGET / share), math.isqrt(4 * len(default)) + 1), default
+    while count and activation_bytes(least, forward) > limit:  # what passes between the segments may be too much
+        found = _with_segments(forward, residuals, recipes, cost, default, limit, count)
+        least, count = min(least, found, key=lambda saved: activation_bytes(saved, forward)), count // 2
+    return least
+
+
+def _with_segments(
+    forward: Trace,
+    residuals: list[Proxy],
+    recipes: Recipes,
+    cost: SavingCost,
+    default: list[Proxy],
+    limit: float,
+    count: int,
+) -> list[Proxy]:
+    """Return the cheapest values to save within `limit` bytes, or else the least, if there are `count` segments."""
     boundary = _between_segments(forward, default, count)
     recipes = {
         value: recipe
@@ -85,6 +101,6 @@ def within_budget(
 
     level = 1 + bisect.bisect_left(range(1, len(_PRICES)), True, key=lambda level: fits(cut(level)))
     if level == len(_PRICES):
-        return min(default, cut(level - 1), key=lambda saved: activation_bytes(saved, forward))
+        return cut(level - 1)
     # Like layers all tip over at one price. So only the first ones pay it, and the backward starts from saved values.
     return cut(level, bisect.bisect_left(range(_PLACES), True, key=lambda until: fits(cut(level, until))))

@@ -2,6 +2,7 @@
 
 import math
 import os
+import pydoc_data.topics
 
 import oracle
 import pytest
@@ -79,15 +80,47 @@ def test_experts_do_not_record_again_for_each_routing():
     assert jitcore.cache_info(f).misses <= 3
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_a_pretrained_model_generates_eagers_tokens(cache):
+def pretrained(cls=transformers.AutoModelForCausalLM):
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(DEVICE).eval()
+        return cls.from_pretrained("distilbert/distilgpt2")
     except OSError:
         if not os.environ.get("JITCORE_OFFLINE"):
             raise
         pytest.skip("the model cannot be downloaded")
+
+
+@pytest.mark.long
+def test_a_pretrained_model_is_fine_tuned_in_whole_steps():
+    text = " ".join(pydoc_data.topics.topics[name] for name in ("assignment", "calls", "exceptions"))  # Python's manual
+    batches = pretrained(transformers.AutoTokenizer)(text, return_tensors="pt").input_ids[0, : 30 * 32].view(30, 1, 32)
+
+    def fine_tune(jit):
+        model = pretrained().to(DEVICE).train()
+        optimizer = torch.optim.AdamW(model.parameters(), 5e-5)
+        scheduler = transformers.get_linear_schedule_with_warmup(optimizer, 0, 40)
+
+        @jit
+        def step(ids):
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        torch.manual_seed(0)
+        return step, torch.stack([step(ids.to(DEVICE)) for ids in batches])
+
+    f, losses = fine_tune(jitcore.jit(strict=True, executors=["cpp" if DEVICE == "cpu" else "triton"]))
+    torch.testing.assert_close(losses, fine_tune(lambda fn: fn)[1], rtol=1e-3, atol=1e-3)
+    assert jitcore.cache_info(f).misses <= 3 and not jitcore.last_backward_traces(f)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_pretrained_model_generates_eagers_tokens(cache):
+    model = pretrained().to(DEVICE).eval()
     f, prompt = jitcore.jit(model, strict=True), torch.tensor([[464, 3139, 286, 4881, 318]], device=DEVICE)
     options = {"max_new_tokens": 40, "do_sample": False, "cache_implementation": cache, "disable_compile": True}
     got, want = (m.generate(prompt, return_dict_in_generate=True, **options) for m in (f, model))

@@ -414,3 +414,29 @@ def backward_is_misused(jit):
         f = jit(misuse)
         for _ in range(2):
             yield raised(partial(f, torch.randn(3))), weight.grad
+
+
+@case
+def one_of_many_parameters_changes_after_the_recording(jit):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(18)))
+    last, bias = model[-1].weight, model[-1].bias
+
+    def step(x):
+        model(x).sum().backward()
+        with torch.no_grad():
+            last.add_(last.grad)
+            bias.mul_(2)
+            total = model[-2].bias.sum()
+        model.zero_grad()
+        return total
+
+    changes = [
+        lambda: setattr(last, "add_", last.sub_),
+        lambda: last.register_hook(lambda grad: grad * 2),
+        lambda: setattr(model[-2].bias, "data", bias.data),
+    ]
+    f = jit(step)
+    for change in changes:
+        yield [f(torch.randn(3, 4)) for _ in range(3)], last
+        change()
+    yield f(torch.randn(3, 4)), last

@@ -352,3 +352,30 @@ def test_a_kernel_that_was_never_checked_is_left_to_torch_during_a_capture(graph
     graphs.capturing = True
     torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], 1.375 / (x * 1.375).cos() ** 2)
     assert len(oracle.kernel_watch.LAUNCHES) == before
+
+
+def test_a_whole_step_is_one_graph_whatever_the_learning_rate(graphs):
+    jitted = []
+
+    def program(jit):
+        model = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 1)).to(DEVICE)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.05)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+
+        @jit
+        def step(x):
+            (loss := model(x).square().mean()).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        jitted.append(step)
+        for _ in range(8):
+            yield step(randn(3, 4)), [*model.parameters()]
+
+    agrees(program)
+    captured = [node.op.bodies[0] for node in jitcore.last_traces(jitted[1])[-1].nodes if node.op.kind is Kind.GRAPH]
+    [body] = [body for body in captured if any(value.ndim == 2 for value in body.inputs)]
+    assert not body.symbols and graphs.replays >= 4

@@ -12,10 +12,12 @@ import torch.distributed._functional_collectives as functional
 import torch.nn.functional as F
 from programs.subclasses import Quantized
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import jitcore
@@ -65,6 +67,74 @@ def ddp_where_the_ranks_miss_at_different_times(jit):
     model = mlp()
     batches = [(4,), (4,), (4 + dist.get_rank(),), (4,), (7 - dist.get_rank(),), (3,)]
     yield from train(model, nn.parallel.DistributedDataParallel(jit(model)), batches, dist.get_rank())
+
+
+@program
+def ddp_starts_to_reduce_before_half_of_the_backward_has_run(jit):
+    model, events = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(24))), []
+
+    def reduce(state, bucket):
+        events.append("all-reduce")
+        return default_hooks.allreduce_hook(None, bucket)
+
+    wrapped = nn.parallel.DistributedDataParallel(jit(model))
+    wrapped.register_comm_hook(None, reduce)
+    for _ in range(3):  # DDP orders its buckets after the first step
+        loss = wrapped(torch.randn(2, 1024)).square().mean()
+        events.clear()
+        with Products(events):
+            loss.backward()
+    assert events.index("all-reduce") < events.count("product") / 2, events
+    yield model[0].weight.grad[:2]
+
+
+class Products(TorchDispatchMode):
+    def __init__(self, events):
+        super().__init__()
+        self.events = events
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.mm.default:
+            self.events.append("product")
+        return func(*args, **kwargs or {})
+
+
+@program(may_fall_back=True)
+def whole_steps_under_ddp_and_fsdp(jit):
+    for model in (nn.parallel.DistributedDataParallel(mlp()), fully_shard(mlp(), mesh=mesh())):
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+
+        def finish(out, optimizer=optimizer):
+            out.square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        inside, outside = jit(lambda x, model=model, finish=finish: finish(model(x))), jit(finish)
+        for step in (inside, lambda x, model=model, outside=outside: outside(model(x))):
+            for _ in range(4):
+                step(torch.randn(4, 8) + dist.get_rank())
+                yield [whole(p) for p in model.parameters()]
+
+
+def waits_late(jitted):
+    names = [node.op.name for node in jitcore.last_traces(jitted[0])[-1].nodes]
+    started, waited = (
+        next(n for n, name in enumerate(names) if word in name) for word in ("all_reduce", "wait_tensor")
+    )
+    assert started < names.index("aten.mm.default") < waited, names
+
+
+@program(verify=waits_late)
+def a_collective_overlaps_with_a_product(jit):
+    def step(x, weight):
+        sent = x * 2
+        total = functional.all_reduce(sent, "sum", dist.group.WORLD).t()
+        product = weight @ weight
+        return sent.add_(product[:2]).sin(), total + 1
+
+    f = jit(step)
+    for _ in range(3):
+        yield f(torch.randn(2, 8) + dist.get_rank(), torch.randn(8, 8))
 
 
 @program

@@ -7,6 +7,7 @@ import operator
 import types
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,15 +16,18 @@ from jitcore import _torch
 from jitcore.frontend import kinds
 from jitcore.frontend.guards.facts import DistinctTest
 from jitcore.frontend.guards.tracker import GuardSource, SourceTracker
-from jitcore.ir import wrapping
+from jitcore.ir import layout, traits, wrapping
+from jitcore.ir.nesting import walk
 from jitcore.ir.printer import tuple_source
 from jitcore.ir.trace import Node
+from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Value, plain_of, storages_of
 
 # Equal instances of these types are interchangeable, so it does not matter whether two paths lead to the same one.
 _VALUE_LIKE = (tuple, frozenset, slice, types.MappingProxyType, types.MethodType, *kinds.C_BOUND)
 # Up to this many objects are compared in pairs. More are compared through a set of their ids.
 _MAX_PAIRWISE = 3
+_MANY = 32  # with this many tensors, it pays to compare their addresses without asking for their storages
 
 # The addresses at which a tensor's storage starts and ends, and the address of the tensor's first element.
 Extent = tuple[int, int, int]
@@ -58,6 +62,8 @@ def guard_overlaps(
     extents: dict[Proxy, Extent],
     nodes: list[Node],
     stop: Callable[[str], object],
+    *,
+    has_fixed_sizes: bool,
 ) -> None:
     """Guard that the inputs which `nodes` write overlap the other inputs as they did in the recorded call.
 
@@ -75,9 +81,14 @@ def guard_overlaps(
     if any(proxies[first].storage is not proxies[other].storage for first, other, _ in expected):
         stop("it writes to memory that two separate storages share")
     tensors = tuple_source([sources.expression(inputs[proxy]) for proxy in tensor_inputs])
-    search = sources.script.constant(_cheapest_search(tensor_inputs, recorded))
+    search = _cheapest_search(tensor_inputs, recorded)
+    reaches_beyond = any(traits.has(node, Trait.ADDRESSES_STORAGE) for node in walk(nodes))
+    if search is sharing_in_memory and len(proxies) >= _MANY and has_fixed_sizes and not reaches_beyond:
+        spans = tuple(layout.span(*proxy.layout) * proxy.dtype.itemsize for proxy in proxies)
+        search = partial(sharing_of_elements, spans)
+    name = sources.script.constant(search, "sharing")
     sources.guard(
-        f"{search}({tensors}, {written}) != {expected}", "the tensors that it writes overlap the others as before"
+        f"{name}({tensors}, {written}) != {expected}", "the tensors that it writes overlap the others as before"
     )
 
 
@@ -117,7 +128,7 @@ def overlaps(extents: Sequence[Extent], written: Sequence[int]) -> list[Overlap]
     return sorted((first, i, extents[i][2] - extents[first][2]) for first, *rest in shared for i in rest)
 
 
-# A prologue calls one of the next three functions on each cache hit.
+# A prologue calls one of the next four functions on each cache hit.
 
 
 def sharing(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[Overlap]:
@@ -133,6 +144,14 @@ def sharing_within(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> l
 def sharing_in_memory(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[Overlap]:
     """Return the `overlaps` among plain tensors that all have memory. This is faster than `sharing` if none overlap."""
     return [] if _are_disjoint(tensors) else sharing(tensors, written)
+
+
+def sharing_of_elements(spans: Sequence[int], tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[Overlap]:
+    """Return no overlaps if the tensors' own `spans` of bytes are disjoint, whatever storages they are in."""
+    ends = dict(zip(starts := [*map(torch.Tensor.data_ptr, tensors)], map(operator.add, starts, spans)))
+    starts.sort()
+    is_disjoint = len(ends) == len(starts) and all(map(operator.le, map(ends.__getitem__, starts), starts[1:]))
+    return [] if is_disjoint else sharing(tensors, written)
 
 
 def _are_disjoint(tensors: Sequence[torch.Tensor]) -> bool:

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import types
 from collections import OrderedDict, defaultdict, deque
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from jitcore.frontend import kinds, places
 from jitcore.frontend.guards import facts
+from jitcore.frontend.guards.batches import Batches
 from jitcore.frontend.guards.consistency import is_unchanged
 from jitcore.frontend.guards.facts import DICT, DictRead, DictTest, Fact, PlainRead, PlainTest, Read
 from jitcore.frontend.guards.tracker import Guard, GuardSource, SourceTracker, path_to, step_for
@@ -46,6 +47,10 @@ def is_assignable(obj: Any, descriptor: Any) -> bool:
 
 class GuardSources(SourceTracker):
     """The guard sources of one recording, with a guarded read for each kind of place that can hold an object."""
+
+    @cached_property
+    def batches(self) -> Batches:
+        return Batches(self)
 
     def _read_again(self, source: GuardSource, key: Any, value: Any) -> Any:
         """Return what the program gets from a place that it has seen before and that now holds `value`."""

@@ -17,6 +17,7 @@ from typing import Any
 
 from jitcore import _torch
 from jitcore.frontend import kinds, process_state
+from jitcore.frontend.guards import batches
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import family, lookaside, methods, refuse
@@ -27,6 +28,7 @@ from jitcore.ir import wrapping
 _NAMEDTUPLE_FIELD = type(vars(collections.namedtuple("_", "field"))["field"])
 _LRU_CACHE = type(functools.cache(print))
 # The guards assume that a call leaves these fields of an older object as they are.
+_MANY_TENSORS = 32
 _STRUCTURAL_FIELDS = ("__class__", "__dict__", "__code__", "__bases__")
 
 
@@ -113,10 +115,23 @@ def _vars(rec: TensorContext, fn: Any, obj: Any, /) -> Any:
     return found
 
 
+def _is_one_of_many_bare_tensors(rec: PythonContext, obj: Any, found: Any) -> bool:
+    """Return whether a method is read from a tensor without attributes, in a call that guards such tensors together."""
+    if (
+        type(obj) not in kinds.PLAIN_TENSORS
+        or len(rec.builder.inputs) < _MANY_TENSORS
+        or _is_data_descriptor(rec, found)
+    ):
+        return False
+    return not rec.sources.get(vars(obj)) and rec.sources.batches.lacks(obj, batches.ATTRIBUTES)
+
+
 def _read_from_instance(rec: PythonContext, obj: Any, name: str) -> Any:
     """Look up an attribute as `object.__getattribute__` does, and return `MISSING` if there is none."""
     cls = type(obj)
     found = rec.class_attribute(cls, name)
+    if found is not MISSING and _is_one_of_many_bare_tensors(rec, obj, found):
+        return rec.bind_descriptor(found, obj, cls)
     if (
         found is MISSING
         or not _is_data_descriptor(rec, found)

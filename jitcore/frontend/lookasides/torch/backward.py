@@ -19,6 +19,7 @@ from torch import Tensor
 from jitcore import _torch
 from jitcore._torch import autograd
 from jitcore.frontend import kinds
+from jitcore.frontend.guards import batches
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import EngineRun, TensorContext
 from jitcore.frontend.lookasides.registry import lookaside
@@ -77,7 +78,7 @@ def _backward(
     steps = autograd.steps_behind(roots)
     found = autograd.leaves_by_arrival(steps)
     tracked = [tensor for tensor in rec.builder.inputs.values() if kinds.is_tensor(tensor) and tensor.requires_grad]
-    older = [tensor for tensor in tracked if not rec.sources.attribute(tensor, "is_leaf")]
+    older = [tensor for tensor in tracked if not _is_leaf(rec, tensor)]
     if _has_hooks_on_nodes(rec, found):
         return rec.fall_back("a leaf's node in the autograd graph has hooks", fn, *args)
     rec.dynamic.floats_vary = True  # an optimizer reads its step count with `item`
@@ -105,6 +106,11 @@ def _fallback_reason(rec: TensorContext, args: tuple[Any, ...]) -> str | None:
     if any(stale_reads.may_read_writes(rec, backward) for backward in builder.backwards):
         return "it runs a backward that may read Python state that the call has written"
     return None
+
+
+def _is_leaf(rec: TensorContext, tensor: Any) -> bool:
+    is_plain = type(tensor) in kinds.PLAIN_TENSORS
+    return (is_plain and rec.sources.batches.lacks(tensor, batches.HISTORY)) or rec.sources.attribute(tensor, "is_leaf")
 
 
 def _has_hooks_on_nodes(rec: TensorContext, found: list[Tensor]) -> bool:
@@ -135,18 +141,20 @@ def _can_accumulate(rec: TensorContext, found: list[Tensor]) -> bool:
     def suits(leaf: Any) -> bool:
         if not rec.builder.known(leaf) or leaf.layout is not torch.strided:
             return False
-        if hasattr(leaf, "grad_dtype") and rec.sources.attribute(leaf, "grad_dtype") is not leaf.dtype:
-            return False
         old = grad_attribute.read(rec, leaf)
         return old is None or (type(old) is Tensor and old.layout is torch.strided and not old.requires_grad)
 
-    return all(map(suits, found))
+    guarded = [leaf for leaf in found if rec.sources.get(leaf)]
+    rec.sources.read_call(autograd.has_other_grad_dtype, *guarded)
+    return not autograd.has_other_grad_dtype(*found) and all(map(suits, found))
 
 
 def _hooks(rec: TensorContext, leaf: Tensor, table: Any) -> list[Any]:
     """Return and guard the hooks in one of a leaf's two tables."""
-    hooks = rec.sources.slot(leaf, table)
-    return [] if hooks is None else rec.call(list, rec.call(rec.call(getattr, hooks, "values")))
+    hooks = table.__get__(leaf)
+    if (hooks is None or not rec.sources.get(hooks)) and rec.sources.batches.lacks(leaf, batches.HOOKS[table]):
+        return []
+    return rec.call(list, rec.call(rec.call(getattr, rec.sources.slot(leaf, table), "values")))
 
 
 # A backward in the trace
