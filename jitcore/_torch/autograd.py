@@ -167,7 +167,7 @@ def has_accumulator_hooks(*leaves: Any) -> bool:
             node = torch.autograd.graph.get_gradient_edge(leaf).node
             for register in (node.register_hook, node.register_prehook):
                 with register(print) as handle:
-                    if len(handle.hooks_dict_ref()) > 1:
+                    if len(handle.hooks_dict_ref() or ()) > 1:
                         return True
     return False
 
@@ -181,9 +181,14 @@ def is_accumulator(step: Any) -> bool:
     return type(step) is C._functions.AccumulateGrad
 
 
+def saves_tensors(step: object) -> bool:
+    """Return whether a graph node is of a class that can hold saved tensors, which a backward pass frees."""
+    step_class: type = type(step)
+    return _has_saved_slots(step_class)
+
+
 @cache
-def saves_tensors(step_class: type) -> bool:
-    """Return whether the graph nodes of a class can hold saved tensors, which a backward pass frees."""
+def _has_saved_slots(step_class: type) -> bool:
     return any(name.startswith("_raw_saved") for name in dir(step_class))
 
 

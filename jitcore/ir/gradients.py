@@ -70,7 +70,7 @@ def gradients(
     The leaves at the positions `absent` must get none. With `copies`, no gradient is trusted to have its own memory.
     """
     with _torch.without_hooks(leaves):
-        found = torch.autograd.grad(roots, leaves, seeds, retain_graph=retain_graph, allow_unused=True)  # type: ignore[arg-type]
+        found = torch.autograd.grad(roots, leaves, seeds, retain_graph=retain_graph, allow_unused=True)
     if any(found[position] is not None for position in absent):
         raise checks.CheckFailed("a leaf that got no gradient now gets one")
     given = {_torch.storage_id(seed) for seed in seeds if seed is not None}

@@ -209,7 +209,7 @@ class Replay:
                 results[position] = fake.as_strided(fake.shape, wanted)
         tracer.nodes.append(Node(gradients.ENDS, (), location=node.location))
         if not retain_graph:
-            self.spent.update(step for step in backward.ran if autograd.saves_tensors(type(step)))
+            self.spent.update(step for step in backward.ran if autograd.saves_tensors(step))
         return tuple(results)
 
     def _to_fake(self, leaf: Any) -> Any:
