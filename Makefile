@@ -11,7 +11,7 @@ export PYTHONPATH := $(CURDIR)
 export OMP_NUM_THREADS ?= 1
 
 .PHONY: demo test lint bench test-random test-histories test-ops test-matrix test-nvfuser test-install bench-latency
-.PHONY: test-long test-gpu test-old-triton test-widened bench-models
+.PHONY: test-long test-gpu test-old-triton test-widened bench-models bench-memory
 
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -45,6 +45,9 @@ bench: $(READY)
 
 bench-models: .venv-models/ready
 	PYTHONPATH=$(CURDIR)/.venv-models:$(CURDIR) $(RUN) -m benchmarks.models
+
+bench-memory: $(READY)
+	$(RUN) -m benchmarks.memory
 
 bench-latency: $(READY)
 	$(RUN) -m benchmarks.latency
