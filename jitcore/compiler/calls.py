@@ -6,6 +6,7 @@ or failed. So the same code serves before the first launch has been checked, and
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,12 +17,21 @@ from jitcore.compiler.recycling import recycle
 from jitcore.executors.launcher import Launcher, Profiled
 from jitcore.executors.protocol import Convention
 from jitcore.ir import prims, traits
-from jitcore.ir.checks import CONFORM
+from jitcore.ir.checks import CONFORM, check
 from jitcore.ir.printer import Printer
 from jitcore.ir.trace import Kind, Node, Op, Trace
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy
 from jitcore.kernel.description import Kernel
+
+_OPERATORS: dict[Any, str] = {
+    operator.add: "{} + {}",
+    operator.sub: "{} - {}",
+    operator.mul: "{} * {}",
+    operator.truediv: "{} / {}",
+    operator.pow: "{} ** {}",
+    operator.neg: "-{}",
+}
 
 
 class RecoverableError(Exception):
@@ -80,9 +90,23 @@ class LinkedPrinter(Printer):
             return self._view(node)
         if (target := self.targets.get(node.op)) and target.convention:
             return self._launch(node, target.fn, target.convention)
+        if line := self._on_numbers(node):
+            return [line]
         if self._may_change_context(node):
             self._valid_contexts.clear()
         return [self.statement(node)]
+
+    def _on_numbers(self, node: Node) -> str | None:
+        """Return a line without a call for arithmetic on numbers, of which an optimizer has much, or else None."""
+        if node.op.kind is not Kind.OPAQUE or node.observed or any(isinstance(v, Proxy) for v in node.inputs):
+            return None
+        if node.op.name.startswith("operator.") and node.op.fn in _OPERATORS and node.outputs and not node.kwargs:
+            operands = (f"({self.expression(argument)})" for argument in node.args)
+            return f"{node.result.name} = {_OPERATORS[node.op.fn].format(*operands)}"
+        if node.op.fn is check and type(expected := node.args[1]) is str:
+            value = self.expression(node.args[0])
+            return f"if type({value}) is not str or {value} != {expected!r}: {self.statement(node)}"
+        return None
 
     def _may_change_context(self, node: Node) -> bool:
         """Return whether a node may run arbitrary code, which could switch the stream or the device."""
