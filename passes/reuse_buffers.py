@@ -27,7 +27,7 @@ def reuse_buffers(trace: Trace, spare: Collection[Proxy] = ()) -> Trace:
     for node in trace.nodes:
         # When a kernel that checks indices fails, its primitives are run again on its inputs to find the bad index.
         if isinstance(kernel := node.op.description, Kernel) and not kernel.validates:
-            reuse = _choose_donors(kernel, _dying_inputs(node, temporaries, last_use), spare)
+            reuse = _choose_donors(kernel, _dying_inputs(node, temporaries, last_use))
             node = with_reuse(node, reuse) if reuse else node
         nodes.append(node)
     return trace.derive("reuse buffers", nodes)
@@ -67,8 +67,8 @@ def _fits(donor: Proxy, out: Proxy, may_reshape: bool) -> bool:
     return donor.dtype is out.dtype and (donor.layout == out.layout or (may_reshape and is_as_large))
 
 
-def _choose_donors(kernel: Kernel, dying: list[Proxy], spare: Collection[Proxy]) -> dict[Proxy, Proxy]:
-    """Pair outputs of a kernel with dying inputs of the same dtype and layout. A `spare` one may have another shape.
+def _choose_donors(kernel: Kernel, dying: list[Proxy]) -> dict[Proxy, Proxy]:
+    """Pair outputs of a kernel with dying inputs of the same dtype and layout. A large one may have another shape.
 
     The input has to be loaded only in the subkernel and at the index where the output is stored. Each element is then
     read by the very program that overwrites it.
@@ -78,7 +78,7 @@ def _choose_donors(kernel: Kernel, dying: list[Proxy], spare: Collection[Proxy])
     for subkernel in kernel.subkernels:
         for store in (store for store in subkernel.stores if store.tensor in kernel.region.outputs):
             out = store.tensor
-            alike = (t for t in dying if _fits(t, out, t in spare) and t not in reuse.values())
+            alike = (t for t in dying if _fits(t, out, t.nbytes >= _LEAST_SPARE) and t not in reuse.values())
             if donor := next((t for t in alike if reads[t] == {(subkernel, store.index)}), None):
                 reuse[out] = donor
     return reuse
