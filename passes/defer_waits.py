@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from jitcore.ir import checks, traits
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.traits import Trait
@@ -17,6 +19,32 @@ def _overwritten(node: Node) -> set[Storage]:
     return storages_of((*node.writes, *donors))
 
 
+class _Deferred(NamedTuple):
+    """A wait that is being held back."""
+
+    nodes: list[Node]  # the wait, and the views of its result
+    filled: set[Storage]
+    arguments: set[Storage]  # the collective may still be reading these
+
+    def must_precede(self, node: Node) -> bool:
+        read = storages_of(node.inputs)
+        is_unknown = node.op.kind is Kind.OPAQUE and not read  # such as a yield, after which the caller runs
+        return bool(is_unknown or read & self.filled or _overwritten(node) & self.arguments)
+
+
+def _is_alias(node: Node) -> bool:
+    return (is_view(node) and not _overwritten(node)) or node.op is checks.CONFORM or _is_wait(node)
+
+
+def _note_sent(node: Node, sent: dict[Storage, set[Storage]]) -> None:
+    """Update `sent`, which maps the result of each collective to the storages of its arguments."""
+    read = storages_of(node.inputs)
+    if traits.has(node, Trait.COLLECTIVE):
+        sent.update(dict.fromkeys(storages_of((*node.outputs, *node.writes)), read))
+    elif _is_alias(node) or traits.has(node, Trait.CUSTOM):
+        sent.update((out, sent[storage]) for out in storages_of(node.outputs) for storage in read & sent.keys())
+
+
 def defer_waits(trace: Trace) -> Trace:
     """Return the trace with each wait, and the views of its result, as late as possible.
 
@@ -25,27 +53,19 @@ def defer_waits(trace: Trace) -> Trace:
     if not any(map(_is_wait, trace.nodes)):
         return trace.derive("defer waits", trace.nodes)
     nodes: list[Node] = []
-    sent: dict[Storage, set[Storage]] = {}  # for the result of each collective, the storages of its arguments
-    # For each wait that is being held back: its nodes, the storages that it fills, and those that it reads.
-    pending: list[tuple[list[Node], set[Storage], set[Storage]]] = []
+    sent: dict[Storage, set[Storage]] = {}
+    pending: list[_Deferred] = []
     for node in trace.nodes:
-        read, written = storages_of(node.inputs), _overwritten(node)
-        is_alias = (is_view(node) and not written) or node.op is checks.CONFORM or _is_wait(node)
-        if is_alias and (owner := next((p for p in pending if read <= p[1]), None)):
-            owner[0].append(node)
-            owner[1].update(storages_of(node.outputs))
+        read = storages_of(node.inputs)
+        if _is_alias(node) and (owner := next((wait for wait in pending if read <= wait.filled), None)):
+            owner.nodes.append(node)
+            owner.filled.update(storages_of(node.outputs))
             continue
-        is_unknown = node.op.kind is Kind.OPAQUE and not read  # such as a yield, after which the caller runs
-        due = [p for p in pending if is_unknown or read & p[1] or written & p[2]]
-        pending = [p for p in pending if not any(p is other for other in due)]
-        nodes += (held for p in due for held in p[0])
+        nodes += (held for wait in pending if wait.must_precede(node) for held in wait.nodes)
+        pending = [wait for wait in pending if not wait.must_precede(node)]
         if _is_wait(node) and read <= sent.keys():
-            arguments = {storage for result in read for storage in sent[result]}
-            pending.append(([node], read | storages_of(node.outputs), arguments))
-            continue
-        if traits.has(node, Trait.COLLECTIVE):
-            sent.update(dict.fromkeys(storages_of((*node.outputs, *node.writes)), read))
-        elif is_alias or traits.has(node, Trait.CUSTOM):
-            sent.update((out, sent[storage]) for out in storages_of(node.outputs) for storage in read & sent.keys())
-        nodes.append(node)
-    return trace.derive("defer waits", nodes + [held for p in pending for held in p[0]])
+            pending.append(_Deferred([node], read | storages_of(node.outputs), set().union(*(sent[s] for s in read))))
+        else:
+            _note_sent(node, sent)
+            nodes.append(node)
+    return trace.derive("defer waits", nodes + [held for wait in pending for held in wait.nodes])

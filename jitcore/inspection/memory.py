@@ -27,6 +27,16 @@ def _backward_nodes(forward: Trace, backwards: Sequence[Trace]) -> Iterator[Node
     yield from (node for trace in backwards for node in trace.nodes)
 
 
+def _first_uses(nodes: list[Node], forward: Trace, backwards: Sequence[Trace]) -> dict[Storage, Node]:
+    """Return the first node of a backward that reads each storage."""
+    in_backward = {inner for node in _backward_nodes(forward, backwards) for inner in (node, *_captured(node))}
+    return {storage: node for node in reversed(nodes) if node in in_backward for storage in storages_of(node.inputs)}
+
+
+def _cotangent_sizes(backwards: Sequence[Trace], of_forward: set[Storage]) -> dict[Storage, int]:
+    return {v.storage: v.nbytes for trace in backwards for v in trace.inputs if v.storage not in of_forward}
+
+
 def live_bytes(forward: Trace, backwards: Sequence[Trace], *, is_eager: bool = False) -> dict[Node, int]:
     """Return the bytes in use during each node of a forward and of the backwards that follow it.
 
@@ -34,13 +44,12 @@ def live_bytes(forward: Trace, backwards: Sequence[Trace], *, is_eager: bool = F
     """
     nodes = [node for trace in (forward, *backwards) for node in executed_nodes(trace)]
     sizes = {out.storage: out.nbytes for node in reversed(nodes) for out in _allocated(node)}
-    appearing = {value.storage for trace in backwards for value in trace.inputs} - sizes.keys()
-    appearing -= storages_of(forward.inputs)  # the cotangents are left
-    sizes |= {v.storage: v.nbytes for trace in backwards for v in trace.inputs if v.storage in appearing}
+    cotangents = _cotangent_sizes(backwards, {*sizes, *storages_of(forward.inputs)})
+    appearing = set(cotangents)
+    sizes |= cotangents
     if is_eager:
         appearing |= {out.storage for node in nodes if node.checkpointed for out in _allocated(node)}
-    in_backward = {inner for node in _backward_nodes(forward, backwards) for inner in (node, *_captured(node))}
-    first_use = {s: node for node in reversed(nodes) if node in in_backward for s in storages_of(node.inputs)}
+    first_use = _first_uses(nodes, forward, backwards)
 
     live: set[Storage] = set()
     total, found = 0, {}

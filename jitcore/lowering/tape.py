@@ -150,9 +150,13 @@ class GradientTape:
         self.output_order = sorted(range(len(fakes)), key=lambda index: places[fakes[index].grad_fn])  # parents first
         self.parent_outputs = [_set_bits(parents[fake.grad_fn]) for fake in fakes]
         self.saving_steps = [behind[fake.grad_fn] for fake in fakes]
-        of_leaf = {id(step.variable): step for step in graph if hasattr(step, "variable")}
-        ends = [fake.grad_fn or of_leaf[id(fake)] for fake in map(self.replay.fakes.__getitem__, self.inputs)]
+        ends = self._input_steps(graph)
         self.reaching_outputs, self.leading_steps = [reaching[end] for end in ends], [leading[end] for end in ends]
+
+    def _input_steps(self, graph: list[Any]) -> list[Any]:
+        """Return the step that takes the gradient of each input."""
+        of_leaf = {id(step.variable): step for step in graph if hasattr(step, "variable")}
+        return [fake.grad_fn or of_leaf[id(fake)] for fake in map(self.replay.fakes.__getitem__, self.inputs)]
 
 
 def _set_bits(mask: int) -> tuple[int, ...]:

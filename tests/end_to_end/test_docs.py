@@ -65,4 +65,4 @@ def test_the_demo(capsys):
     from benchmarks import demo
 
     demo.main()
-    assert "every loss and gradient matches eager" in capsys.readouterr().out
+    assert "every loss and parameter matches eager" in capsys.readouterr().out

@@ -85,8 +85,8 @@ def test_a_plan_prints_beside_eagers_on_meta_tensors():
     result = plan(jit(lambda x: F.gelu(x * 2).sin(), executors=["triton"]), x)
     assert [step.name for step in result.eager.forward] == ["aten.mul.Tensor", "aten.gelu.default", "aten.sin.default"]
     ours, eager = (row.split() for row in repr(result).splitlines()[-2:])
-    assert ours == ["jitcore", "2", "20.0", "MiB", "4.0", "MiB"]
-    assert eager == ["eager", "7", "64.0", "MiB", "8.0", "MiB"]
+    assert ours == ["jitcore", "2", "20.0", "MiB", "4.0", "MiB", "12.0", "MiB"]
+    assert eager == ["eager", "7", "64.0", "MiB", "8.0", "MiB", "20.0", "MiB"]
 
 
 def test_inspection_works_through_torch_compile():

@@ -216,8 +216,7 @@ class BackwardState:
     def backward(self, grads: Grads, wanted: Wanted, is_last: bool = True) -> Any:
         """Return the gradients of the differentiable inputs, or a `_Streaming` if they come in several batches.
 
-        They come from a compiled backward if one can serve, and otherwise from a rerun. This is the path of every
-        backward pass, so it makes as few Python calls as it can.
+        They come from a compiled backward if one can serve, and otherwise from a rerun.
         """
         spec, compiled = self.spec, self.spec.compiled
         present = [grad for grad in grads if grad is not None]
@@ -228,23 +227,27 @@ class BackwardState:
             raise RuntimeError(FREED)
 
         is_observed = self._is_observed()
-        creates_graph = torch.is_grad_enabled() and (steps or any(grad.requires_grad for grad in present))
         backward, cotangents = None, present
-        seeks_nan = torch.is_anomaly_enabled() and self._needs_rerun_for_anomalies()
-        if not (is_observed or creates_graph or seeks_nan) and all(map(_suits_compiled_code, present)):
+        if not is_observed and self._suits_compiled_backward(present, steps):
             backward, cotangents = compiled.backward_for_tensors(grads, wanted, self.numbers)
         if backward is None or (_torch.any_autocast() and self._needs_rerun_for_autocast(backward)):
             return self._from_rerun(grads, wanted, is_observed, steps if is_last else 0)
+        return self._run_compiled(backward, cotangents, steps if is_last else 0)
 
-        boxed: list[Any] = [
-            *(self.saved[spec.slots[proxy]] if self.saved else None for proxy in backward.held),
-            *cotangents,
-        ]
+    def _suits_compiled_backward(self, cotangents: list[Tensor], steps: int) -> bool:
+        creates_graph = torch.is_grad_enabled() and (steps or any(grad.requires_grad for grad in cotangents))
+        seeks_nan = torch.is_anomaly_enabled() and self._needs_rerun_for_anomalies()
+        return not (creates_graph or seeks_nan) and all(map(_suits_compiled_code, cotangents))
+
+    def _run_compiled(self, backward: Backward, cotangents: Sequence[Tensor], steps: int) -> Any:
+        """Call a compiled backward, and free `steps`."""
+        slots = self.spec.slots
+        boxed: list[Any] = [*(self.saved[slots[proxy]] if self.saved else None for proxy in backward.held), *cotangents]
         if self._freed_steps and any(tensor is None for tensor in boxed):
             raise RuntimeError(FREED)
         self._check_versions(backward.held_storages, self.versions)
-        compiled.last_backward = backward
-        self._free_saved(steps if is_last else 0)
+        self.spec.compiled.last_backward = backward
+        self._free_saved(steps)
         with _torch.below_autograd():
             for position in backward.overwritten if self.saved else ():  # a later pass may need them
                 boxed[position] = boxed[position].clone()

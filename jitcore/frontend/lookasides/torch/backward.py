@@ -72,20 +72,26 @@ def _backward(
     roots, wanted = _as_list(roots), None if inputs is None else _as_list(inputs)
     seeds = [None] * len(roots) if seeds is None else _as_list(seeds)
     rec.builder.symbolic((roots, seeds, wanted))
-    if rec.fallback or not all(kinds.is_tensor(root) and root.requires_grad for root in roots):
+    if rec.fallback or not all(map(_is_tracked, roots)):
         return rec.fall_back("its backward has no history to start from", fn, *args)
+    return _record_backward(rec, args, roots, seeds, wanted)
 
+
+def _record_backward(
+    rec: TensorContext, args: tuple[Any, ...], roots: list[Any], seeds: list[Any], wanted: list[Any] | None
+) -> None:
+    """Record a call of `torch.autograd.backward` with `args`, of which the three lists are the unpacked tensors."""
+    fn, (retain_graph, create_graph, grad_variables) = torch.autograd.backward, args[2:5]
     steps = autograd.steps_behind(roots)
     found = autograd.leaves_by_arrival(steps)
-    tracked = [tensor for tensor in rec.builder.inputs.values() if kinds.is_tensor(tensor) and tensor.requires_grad]
-    older = [tensor for tensor in tracked if not _is_leaf(rec, tensor)]
+    older = _inputs_with_history(rec)
     if _has_hooks_on_nodes(rec, found):
         return rec.fall_back("a leaf's node in the autograd graph has hooks", fn, *args)
     rec.dynamic.floats_vary = True  # an optimizer reads its step count with `item`
     is_plain = not rec.truth(create_graph) and grad_variables is None and len(seeds) == len(roots) and wanted != []
     if wanted:
         chosen = set(map(id, wanted))
-        is_plain &= all(kinds.is_tensor(tensor) and tensor.is_leaf and tensor.requires_grad for tensor in wanted)
+        is_plain &= all(map(_is_tracked_leaf, wanted))
         found = [leaf for leaf in found if id(leaf) in chosen]
     if is_plain and found and _is_own_history(rec, steps, older) and _can_accumulate(rec, found):
         return _record_gradients(rec, roots, seeds, found, retain_graph is not None and rec.truth(retain_graph))
@@ -106,6 +112,19 @@ def _fallback_reason(rec: TensorContext, args: tuple[Any, ...]) -> str | None:
     if any(stale_reads.may_read_writes(rec, backward) for backward in builder.backwards):
         return "it runs a backward that may read Python state that the call has written"
     return None
+
+
+def _is_tracked(value: Any) -> bool:
+    return kinds.is_tensor(value) and value.requires_grad
+
+
+def _is_tracked_leaf(value: Any) -> bool:
+    return _is_tracked(value) and value.is_leaf
+
+
+def _inputs_with_history(rec: TensorContext) -> list[Tensor]:
+    tracked = [*filter(_is_tracked, rec.builder.inputs.values())]
+    return [tensor for tensor in tracked if not _is_leaf(rec, tensor)]
 
 
 def _is_leaf(rec: TensorContext, tensor: Any) -> bool:

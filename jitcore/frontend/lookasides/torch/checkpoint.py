@@ -16,7 +16,7 @@ from jitcore.frontend.lookasides.context import TensorContext
 from jitcore.frontend.lookasides.registry import lookaside
 from jitcore.ir import codegen
 from jitcore.ir.trace import Checkpoint, Kind, Node, Observed, Op, Trace, free_values
-from jitcore.ir.values import Proxy
+from jitcore.ir.values import Proxy, storages_of
 
 _OPTIONS = ("use_reentrant", "preserve_rng_state", "determinism_check", "early_stop")
 
@@ -115,28 +115,38 @@ def _leave_to_torch(
     """
     builder = rec.builder
     nodes = builder.nodes[start:]
-    observed = [node.observed for node in nodes if node.observed and node.op.kind is Kind.SOURCE]
-    is_plain = len(observed) == len(nodes) and all(node.checkpointed is region for node in nodes)
-    if not is_plain or region.saves or builder.checkpointed or any(each.caught for each in observed):
+    if region.saves or builder.checkpointed or not all(_is_plain_call(node, region) for node in nodes):
         rec.stop("a checkpointed function writes to an older tensor, which eager would do twice")
         return
     alive = {value for reference, value in builder.table.values() if reference() is not None}
     inputs, outputs = free_values(nodes), tuple(out for node in nodes for out in node.outputs if out in alive)
-    written = {proxy.storage for node in nodes for proxy in node.writes}
+    written = storages_of(proxy for node in nodes for proxy in node.writes)
     writes = tuple(value for value in inputs if isinstance(value, Proxy) and value.storage in written)
     body = codegen.to_function(Trace("checkpointed", inputs, nodes, outputs, builder.names, ambient=builder.mode()))
     saved = [inputs.index(value) for value in map(builder.known, args) if value in inputs]
     op = Op(builder.names.fresh("checkpoint"), partial(_run_checkpointed, body, saved, options), Kind.OPAQUE)
     node = Node(op, inputs, {}, outputs, writes, nodes[0].location, builder.mode())
     node.note = "it writes to an older tensor, which its backward has to do again"
-    node.observed = Observed(
+    node.observed = _merged([each.observed for each in nodes if each.observed], node)
+    builder.nodes[start:] = [node]
+
+
+def _is_plain_call(node: Node, region: Checkpoint) -> bool:
+    return (
+        node.op.kind is Kind.SOURCE and node.checkpointed is region and bool(node.observed and not node.observed.caught)
+    )
+
+
+def _merged(observed: list[Observed], node: Node) -> Observed:
+    """Return what was observed of a node that stands for several others."""
+    inputs = set(node.args)
+    return Observed(
         {proxy: is_leaf for each in reversed(observed) for proxy, is_leaf in each.tracked.items() if proxy in inputs},
-        frozenset(outputs).intersection(proxy for each in observed for proxy in each.tracked_results),
+        frozenset(node.outputs).intersection(proxy for each in observed for proxy in each.tracked_results),
         irreversible=any(each.irreversible for each in observed),
         predictable=True,
-        version_bumped=writes,
+        version_bumped=node.writes,
     )
-    builder.nodes[start:] = [node]
 
 
 def _random_states() -> list[Any]:
