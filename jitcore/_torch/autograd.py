@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from operator import attrgetter
@@ -159,6 +159,21 @@ def without_hooks(tensors: Iterable[Any]) -> Iterator[None]:
             hooks.update(contents)
 
 
+@contextmanager
+def only_noting_gradients(leaves: Sequence[Any], arrived: list[tuple[Any, Any]]) -> Iterator[None]:
+    """Have the engine append each leaf and its gradient to `arrived`, in place of calling the leaf's hooks."""
+    tables = [*map(_gradient_hooks, leaves)]
+    with without_hooks(leaves):
+        handles = [leaf.register_hook(lambda grad, leaf=leaf: arrived.append((leaf, grad))) for leaf in leaves]
+        try:
+            yield
+        finally:
+            for leaf, handle, table in zip(leaves, handles, tables):
+                handle.remove()
+                if table is None:
+                    leaf._backward_hooks = None
+
+
 def has_accumulator_hooks(*leaves: Any) -> bool:
     """Return whether Python code has hooked the graph node that accumulates the gradient of one of the leaves."""
     # Such a node refers to its leaf, and lives only as long as something else refers to it.
@@ -175,6 +190,10 @@ def has_accumulator_hooks(*leaves: Any) -> bool:
 def has_other_grad_dtype(*leaves: Any) -> bool:
     """Return whether one of the leaves has been told to take gradients of another dtype than its own."""
     return [*map(_grad_dtype, leaves)] != [*map(_dtype, leaves)]
+
+
+def is_view(tensor: Any) -> bool:
+    return bool(tensor._is_view())
 
 
 def is_accumulator(step: Any) -> bool:

@@ -22,7 +22,8 @@ from jitcore.passes.free_dead_values import free_dead_values
 
 _FEW_OPS = 6
 # Takes a compiled fragment and its nodes, and returns the nodes with those added that give its results their history.
-Attacher = Callable[[CompiledFragment, list[Node]], list[Node]]
+# It also returns the values that stand for those results from then on.
+Attacher = Callable[[CompiledFragment, list[Node]], tuple[list[Node], Renaming]]
 
 
 class Compilation:
@@ -91,14 +92,13 @@ class Compilation:
                 nodes.append(renaming.node(part))
                 continue
             fragment, trace = part.fragment, part.stages[index]
-            inner = self._inlined(fragment, trace)
+            inner, attached = self._inlined(fragment, trace), Renaming()
             if attach:
-                nodes += map(renaming.node, attach(part, inner))
-            else:
-                nodes += map(renaming.node, inner)
-                saved += renaming(trace.saved)
+                inner, attached = attach(part, inner)
+            nodes += map(renaming.node, inner)
+            saved += () if attach else renaming(trace.saved)
             for old, new in zip(fragment.forward.outputs, trace.outputs):
-                renaming.add(old, renaming(new))
+                renaming.add(old, renaming(attached(new)))
             for view in fragment.views:
                 unwrapped = [node for out in view.outputs for node in unwrapping(out, view.location)]
                 nodes += map(renaming.node, (view, *unwrapped))

@@ -54,6 +54,10 @@ class GradientTape:
     def __init__(self, replay: Replay, inputs: Sequence[Proxy], outputs: Sequence[Proxy]) -> None:
         self.replay = replay
         self.outputs = tuple(outputs)
+        # The indices of the outputs that are views of an intermediate in eager.
+        self.views = dict.fromkeys(
+            n for n, output in enumerate(outputs) if not output.wrapping and autograd.is_view(replay.fakes[output])
+        ).keys()
         # An edge to an input that no output depends on would run that input's own backward, which eager does not.
         graph = autograd.steps_behind([replay.fakes[output] for output in outputs])
         reached = {*graph, *(id(step.variable) for step in graph if hasattr(step, "variable"))}

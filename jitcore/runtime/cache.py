@@ -314,9 +314,9 @@ def _guards_pass(entry: Entry, fn: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _progress(rejection: tuple[Entry, Rejection]) -> float:
-    """Return how far a rejected entry got: the share of its guards that passed, or 2 if its trace began to run."""
-    entry, why = rejection
-    return 2 if isinstance(why, Failure) else (why or 0) / len(entry.guards)
+    """Return how far a rejected entry got: how many of its guards passed, or infinity if its trace began to run."""
+    _, why = rejection
+    return float("inf") if isinstance(why, Failure) else why or 0
 
 
 def _failed_on(trace: Trace, failures: list[tuple[Entry, Failure]]) -> Iterator[tuple[Entry, Failure]]:

@@ -49,3 +49,17 @@ def test_a_parameter_is_updated_as_soon_as_its_gradient_is_done():
     nodes = jitcore.last_traces(f)[-1].nodes
     products = [n for n, node in enumerate(nodes) if node.op.name == "aten.mm.default"]
     assert min(n for n, node in enumerate(nodes) if node.writes) < products[-1]
+
+
+@pytest.mark.parametrize("milestones", [{5: 1, 9: 2}, {5, 9}], ids=["dict", "set"])
+def test_a_count_that_is_tested_against_milestones_stays_a_symbol(milestones):
+    def program(jit):
+        known = milestones.copy()
+        f = jit(lambda x, count: x * count if count in known else x + count)
+        for count in range(2, 20):
+            if count == 12:
+                known |= type(known)({15: 1})
+            yield f(torch.randn(2), count)
+
+    [f] = oracle.check(program)
+    assert jitcore.cache_info(f).misses <= 7

@@ -114,3 +114,15 @@ def a_selective_checkpoint(jit):
     for _ in range(3):
         f(torch.randn(4, 3)).square().sum().backward()
         yield gradients(model)
+
+
+@case
+def a_write_to_a_returned_view_drops_its_hooks(jit):
+    layer = nn.Linear(3, 3)
+    for fn in (lambda x: [x.sin().transpose(0, 1)], lambda x: [hidden := layer(x), (hidden * 2).sum()]):
+        f = jit(fn)
+        for writes in (False, True, False, True):
+            first, *rest = f(x := torch.randn(2, 2, 3, requires_grad=True))
+            first.register_hook(lambda grad: grad * 2)
+            sum(rest, (first.mul_(3) if writes else first).sum()).backward()
+            yield x.grad

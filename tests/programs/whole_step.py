@@ -440,3 +440,30 @@ def one_of_many_parameters_changes_after_the_recording(jit):
         yield [f(torch.randn(3, 4)) for _ in range(3)], last
         change()
     yield f(torch.randn(3, 4)), last
+
+
+@case(may_fall_back=True)
+def a_backward_that_raises_leaves_the_gradients_that_had_arrived(jit):
+    model = network()
+
+    def step(x):
+        loss = model(x).sum()
+        x.zero_()
+        loss.backward()
+
+    f = jit(step)
+    for _ in range(2):
+        yield raised(partial(f, torch.randn(3, 4))), state(model)
+
+
+@case
+def a_weight_is_frozen_between_the_forward_and_the_backward(jit):
+    model = network()
+
+    def step(x):
+        loss = model(x).sum()
+        model[3].weight.requires_grad_(False)
+        loss.backward()
+        model[3].weight.requires_grad_(True)
+
+    yield from training(jit, model, step, 3)

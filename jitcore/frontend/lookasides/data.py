@@ -36,6 +36,7 @@ PYBIND_METHOD = type(vars(SDPBackend)["__hash__"])
 _C_METHODS = frozenset((*kinds.C_DESCRIPTORS, PYBIND_METHOD))
 # The default of a lookaside's optional parameter. Unlike `MISSING`, it is never passed as an argument.
 OMITTED: Any = object()
+_MAX_COMPARED = 32  # keys, in place of one lookup
 _SLICE_FIELDS = ("start", "stop", "step")
 _MAX_DEPTH = 50
 
@@ -195,6 +196,23 @@ def guard_lookup(rec: PythonContext, container: Any, value: Any) -> Any:
         for other in kinds.contents(container):
             guard_key(rec, other)
     return value
+
+
+def lacks_changing_int(rec: PythonContext, container: Any, value: Any) -> bool:
+    """Return whether a value is a dynamic int that a small set or dict of ints lacks, and if so guard that.
+
+    A schedule tests its step count against milestones in this way, and hashing the count would specialize it.
+    """
+    if type(value) is not int or value not in rec.builder.dynamic:
+        return False
+    contents = kinds.contents(container)
+    is_plain = all(type(key) is int for key in contents) and (
+        type(contents) is not dict or all(map(kinds.is_atom, contents.values()))
+    )
+    if not is_plain or not 0 < len(contents) <= _MAX_COMPARED or value in contents:
+        return False
+    rec.sources.guard_contents(container)
+    return not any(rec.truth(rec.call(operator.eq, value, key)) for key in contents)
 
 
 def as_index(rec: PythonContext, value: Any) -> Any:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from jitcore import _torch
 from jitcore.compiler.fragment import CompiledFragment
-from jitcore.ir.trace import Kind, Node, Op, Trace
+from jitcore.ir.trace import Kind, Node, Op, Renaming, Trace
 from jitcore.ir.values import Names, Value, storages_of
 from jitcore.runtime import rng
 from jitcore.runtime.backward.node import AttachBackward, mark_spent
@@ -28,10 +29,11 @@ class AutogradAttacher:
         self._generators = rng.generators(source.devices())
         self._written_inputs = storages_of(source.inputs) & source.written()
 
-    def attach(self, compiled: CompiledFragment, nodes: list[Node]) -> list[Node]:
+    def attach(self, compiled: CompiledFragment, nodes: list[Node]) -> tuple[list[Node], Renaming]:
         """Return a fragment's nodes, followed by nodes that bump the versions it wrote and attach its backward.
 
         In front go the nodes that save what a rerun in eager would need: small inputs, and the states of generators.
+        Also return the views that later nodes have to use in place of some outputs.
         """
         fragment, names = compiled.fragment, compiled.stages[-1].names
         if fragment.version_bumped:
@@ -41,7 +43,7 @@ class AutogradAttacher:
         if fragment.spent:
             nodes = [*nodes, Node(_MARK_SPENT, compiled.renaming(fragment.spent), mode=mode)]
         if not compiled.tape:
-            return nodes
+            return nodes, Renaming()
 
         args = [fragment.source.inputs, compiled.renaming(fragment.outputs), list(compiled.stages[-1].saved)]
         kwargs: dict[str, Any] = {"numbers": fragment.symbols} if fragment.symbols else {}
@@ -55,7 +57,9 @@ class AutogradAttacher:
 
         spec = BackwardSpec(compiled, copied, self._on_overwritten_input)
         op = Op(names.fresh("attach_backward"), AttachBackward(spec), Kind.OPAQUE)
-        return [*nodes, Node(op, tuple(args), kwargs, mode=mode)]
+        bases = compiled.renaming(tuple(compiled.tape.outputs[index] for index in compiled.tape.views))
+        views = tuple(replace(base, name=names.fresh(base.name)) for base in bases)
+        return [*nodes, Node(op, tuple(args), kwargs, views or None, mode=mode)], Renaming(zip(bases, views))
 
     def _save_rng_states(self, nodes: list[Node], names: Names) -> Node | None:
         """Return a node that saves the states of the generators that `nodes` draw from, or None if there are none."""

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from jitcore import _torch
+from jitcore._torch.autograd import sequence_number
 from jitcore.runtime.backward.chain import Chain
 from jitcore.runtime.backward.links import LinkSpec
 from jitcore.runtime.backward.rerun import GradientObservers
@@ -37,8 +38,10 @@ class AttachBackward:
         rng_states: Any = (),
         numbers: Any = (),
         copies: Sequence[Tensor] = (),
-    ) -> None:
-        """Attach the outputs of one call.
+    ) -> tuple[Tensor, ...]:
+        """Attach the outputs of one call, and return a view of each that is a view in eager.
+
+        Autograd treats a later write to a view in its own way: it drops the view's hooks, for instance.
 
         `saved` is what the compiled backward reads, and `numbers` are the values of the fragment's symbols. A rerun
         needs `rng_states`, and `copies` of the inputs `spec.copied`, both from before the fragment ran.
@@ -53,13 +56,16 @@ class AttachBackward:
         links = spec.links_in_order if len(tracked) > 1 and _torch.has_hooks(tracked) else spec.links
         if len(results) == 1 == len(links):
             Compiled.apply([state, results[0]], *tracked)
+            if spec.tape.views:
+                results[0] = results[0][...]
         else:
             self._attach_chain(Chain(state), links, tracked, results)
         for index in spec.revisited_outputs:
             result = results[index]
             state.observers[index] = GradientObservers(
-                weakref.ref(result), _torch.hook_table(result), weakref.ref(result.grad_fn)
+                weakref.ref(result), _torch.hook_table(result), sequence_number(result.grad_fn)
             )
+        return tuple(map(results.__getitem__, spec.tape.views))
 
     def _attach_chain(
         self, chain: Chain, links: Sequence[LinkSpec], tracked: list[Tensor], results: list[Tensor]
@@ -76,6 +82,8 @@ class AttachBackward:
         for index in tape.output_order:
             parents = [results[other] for other in tape.parent_outputs[index]]
             OutputEdge.apply([chain, index, results[index], len(tokens[index])], *parents, *tokens[index])
+            if index in tape.views:
+                results[index] = results[index][...]
 
 
 # These Functions get their outputs inside a list. Autograd does not look there, and so takes them for new tensors.

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from jitcore import _torch
+from jitcore._torch.autograd import sequence_number
+from jitcore.compiler.fragment import CompiledFragment
 from jitcore.ir import codegen, layout, modes, traits
 from jitcore.ir.sizes import hints
 from jitcore.ir.trace import is_view
@@ -23,6 +25,7 @@ from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Storage, storages_of
 from jitcore.lowering import Fragment
 from jitcore.runtime import rng
+from jitcore.runtime.backward.numpy_writes import NumpyWrites
 
 Grads = Sequence[Tensor | None]
 _MAX_COPY_BYTES = 1 << 20
@@ -33,11 +36,13 @@ class GradientObservers(NamedTuple):
 
     tensor: Callable[[], Tensor | None]  # a weak reference to the output
     hooks: dict[int, Any]
-    node: Callable[[], Any]  # a weak reference to its `grad_fn`
+    node: int  # the sequence number of its `grad_fn`
 
     def current(self) -> Tensor | None:
         """Return the output if it is still alive and has not been given another history by a write."""
-        return tensor if (tensor := self.tensor()) is not None and tensor.grad_fn is self.node() else None
+        tensor = self.tensor()
+        node = None if tensor is None else tensor.grad_fn
+        return tensor if node is not None and sequence_number(node) == self.node else None
 
     def notify(self, muted: list[bool], grad: Tensor | None) -> Tensor | None:
         """Do what autograd does when `grad` reaches the output, and return it as the hooks have left it.
@@ -91,8 +96,9 @@ def inputs_to_copy(fragment: Fragment, written: set[Storage]) -> list[int]:
 class Rerunner:
     """Runs the source trace of one fragment under eager autograd."""
 
-    def __init__(self, fragment: Fragment, copied: Collection[int]) -> None:
+    def __init__(self, compiled: CompiledFragment, copied: Collection[int]) -> None:
         """Prepare a fragment. At the positions `copied`, `run` is given copies made before the fragment first ran."""
+        fragment = compiled.fragment
         assert fragment.tape
         self._source, self._lowered_nodes = fragment.source, fragment.forward.nodes
         self._function = codegen.to_function(fragment.source)
@@ -100,21 +106,30 @@ class Rerunner:
         written = fragment.forward.written()
         self._written = {position for position, proxy in enumerate(self._source.inputs) if proxy.storages & written}
         self._needed = _needed_inputs(fragment).difference(copied)
+        self._numpy_writes = NumpyWrites(compiled, self._needed)
 
     def lost_inputs(self, overwritten: Sequence[int]) -> list[int]:
         """Return the positions of the inputs that a rerun needs, but the fragment wrote or that are `overwritten`."""
         return sorted(self._needed & {*self._written, *overwritten})
 
-    def run(
-        self, inputs: Sequence[Tensor], numbers: Sequence[Any], overwritten: Sequence[int], rng_states: rng.States
-    ) -> Rerun:
-        """Run the fragment with the modes and random numbers of its first run, and leave no trace of having done so."""
+    def _require_intact(self, overwritten: Sequence[int]) -> None:
         if lost := self.lost_inputs(overwritten):
             raise RuntimeError(
                 "this backward pass has to run a jitted call again, but one of its inputs has been modified by an "
                 f"inplace operation: {self._source.inputs[lost[0]].describe()}. Write to a copy of it, or call "
                 "the function without jit"
             )
+
+    def run(
+        self,
+        inputs: Sequence[Tensor],
+        numbers: Sequence[Any],
+        overwritten: Sequence[int],
+        rng_states: rng.States,
+        saved: Sequence[Any],
+    ) -> Rerun:
+        """Run the fragment with the modes and random numbers of its first run, and leave no trace of having done so."""
+        self._require_intact(overwritten)
         rng_states = [(source, state) for source, state in rng_states if rng.drawn_from(self._lowered_nodes, [source])]
         if not rng.can_restore(rng_states):
             raise RuntimeError(
@@ -127,6 +142,8 @@ class Rerunner:
         current_states = rng.save(generator for generator, _ in rng_states)
         rng.restore(rng_states)
         try:
+            self._require_intact(self._numpy_writes.overwritten(inputs, numbers, saved))
+            rng.restore(rng_states)
             with modes.mode(inference=False, grad=ambient.grad, autocast=ambient.autocast, attention=ambient.attention):
                 return Rerun(arguments, self._function(*arguments, *numbers))
         finally:

@@ -135,7 +135,7 @@ class BackwardSpec:
     def rerunner(self) -> Rerunner:
         if reason := self.why_not_rerunnable:
             raise RuntimeError(f"this backward pass has to run a jitted call again in eager, which {reason}")
-        return Rerunner(self.compiled.fragment, self.copied)
+        return Rerunner(self.compiled, self.copied)
 
 
 def _alias_without_history(tensor: Tensor) -> Tensor:
@@ -305,7 +305,7 @@ class BackwardState:
             if len(self.inputs) != len(self.spec.compiled.fragment.source.inputs):
                 raise RuntimeError(FREED)
             overwritten = self._overwritten(range(len(self.inputs)))
-            self._rerun = self.spec.rerunner.run(self.inputs, self.numbers, overwritten, self.rng_states)
+            self._rerun = self.spec.rerunner.run(self.inputs, self.numbers, overwritten, self.rng_states, self.saved)
             if torch.is_grad_enabled():
                 self._rerun.connect(self.inputs, self.observers)
             _torch.after_backward_pass(partial(setattr, self, "_rerun", None))  # it may refer to our outputs

@@ -39,7 +39,7 @@ def _look_up(rec: PythonContext, fn: Any, mapping: Any, key: Any, default: Any =
 
 @lookaside(dict.__contains__)
 def _has_key(rec: PythonContext, fn: Any, mapping: Any, key: Any, /) -> bool:
-    return _entry(rec, mapping, key) is not MISSING
+    return not data.lacks_changing_int(rec, mapping, key) and _entry(rec, mapping, key) is not MISSING
 
 
 @lookaside(dict.__getitem__)

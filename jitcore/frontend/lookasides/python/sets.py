@@ -64,6 +64,8 @@ def _frozen(rec: PythonContext, item: Any) -> Any:
 @lookaside(*methods(_SETS, "__contains__"))
 def _in_set(rec: PythonContext, fn: Any, container: Any, item: Any, /) -> bool:
     """Test for membership of a set. If the prologue can repeat the test, only its answer is guarded."""
+    if data.lacks_changing_int(rec, container, item):
+        return False
     item = data.guard_lookup(rec, container, _frozen(rec, item))
     if (source := rec.sources.get(container)) and source.original is None and rec.sources.reachable(item):
         return rec.sources.read_call(fn, container, item)

@@ -155,10 +155,10 @@ def _is_own_history(rec: TensorContext, steps: list[Any], older: list[Tensor]) -
 
 
 def _can_accumulate(rec: TensorContext, found: list[Tensor]) -> bool:
-    """Return whether each leaf is in the trace, and has either no `grad` or one that the engine would add to."""
+    """Return whether each leaf is in the trace and not frozen, and has no `grad` or one that the engine adds to."""
 
     def suits(leaf: Any) -> bool:
-        if not rec.builder.known(leaf) or leaf.layout is not torch.strided:
+        if not rec.builder.known(leaf) or not leaf.requires_grad or leaf.layout is not torch.strided:
             return False
         old = grad_attribute.read(rec, leaf)
         return old is None or (type(old) is Tensor and old.layout is torch.strided and not old.requires_grad)
@@ -185,9 +185,12 @@ def _record_gradients(rec: TensorContext, roots: list[Any], seeds: list[Any], fo
     args = roots, seeds, found, retains
     before = _gradient_states(builder.inputs.values())
 
+    arrived: list[tuple[Tensor, Tensor | None]] = []
+
     def run() -> gradients.Gradients:
-        with _torch.without_hooks(found), torch.autograd.set_multithreading_enabled(not rec.dry):
+        with autograd.only_noting_gradients(found, arrived), torch.autograd.set_multithreading_enabled(not rec.dry):
             raw = rec.native(torch.autograd.grad, roots, found, seeds, retain_graph=retains, allow_unused=True)
+        arrived.clear()
         if _overlap([*raw, *seeds]):
             rec.stop("eager would leave two gradients in the same memory")
             return _as_eager_keeps(found, raw, seeds)
@@ -198,6 +201,9 @@ def _record_gradients(rec: TensorContext, roots: list[Any], seeds: list[Any], fo
         results = builder.record(gradients.GRADIENTS, (args, options), run)
     except Exception:
         rec.stop("its backward raises")
+        with torch.no_grad():  # eager has accumulated these by now
+            for leaf, gradient in arrived:
+                _accumulate(rec, leaf, *gradients.settled([leaf], (gradient,), lambda each: True))
         raise
     if before != _gradient_states(builder.inputs.values()):
         rec.stop("the backward of an autograd.Function changes the grad of a tensor")
