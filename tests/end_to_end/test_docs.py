@@ -61,6 +61,7 @@ def test_the_example_lookaside_is_recorded(run):
     assert jitcore.cache_info(f) == (2, 1, 0)
 
 
+@pytest.mark.long
 def test_the_demo(capsys):
     from benchmarks import demo
 

@@ -24,8 +24,12 @@ def batch(make_kwargs, padded):
     return {name: (torch.randn_like(t) if t.is_floating_point() else t).to(DEVICE) for name, t in kwargs.items()}
 
 
+CASES = [*((name, "torch") for name in MODELS), *((name, "triton") for name in ("gpt2", "llama", "resnet"))]
+QUICK = {("gpt2", "triton"), ("llama", "torch"), ("resnet", "torch"), ("vit", "torch")}
+
+
 @pytest.mark.parametrize(
-    ("name", "executor"), [*((name, "torch") for name in MODELS), *((n, "triton") for n in ("gpt2", "llama", "resnet"))]
+    ("name", "executor"), [pytest.param(*case, marks=() if case in QUICK else pytest.mark.long) for case in CASES]
 )
 def test_inference_then_training(name, executor):
     def program(jit):
@@ -75,6 +79,7 @@ def test_ten_sequence_lengths_record_twice(executor):
     assert jitcore.cache_info(f).misses == 2
 
 
+@pytest.mark.long
 def test_experts_do_not_record_again_for_each_routing():
     (f,) = oracle.check(training("mixtral", [16] * 20, lambda m: m.set_experts_implementation("eager")), "torch")
     assert jitcore.cache_info(f).misses <= 3

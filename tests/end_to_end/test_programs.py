@@ -18,6 +18,12 @@ def name_of(program):
     return f"{program.__module__.removeprefix('programs.')}.{program.__name__}"
 
 
+def marked_if_slow(program):
+    """Programs that train launch many kernels, each of which takes Triton's interpreter a while."""
+    is_slow = program.__module__.removeprefix("programs.") in ("autograd", "dynamic", "training", "whole_step")
+    return pytest.param(program, marks=pytest.mark.long if is_slow else ())
+
+
 @pytest.mark.parametrize("program", oracle.CASES, ids=name_of)
 def test_a_program_under_torch(program):
     oracle.check(program, "torch", may_fall_back=program.may_fall_back)
@@ -27,7 +33,7 @@ def test_a_program_under_torch(program):
 # so there they run in a second process that sees none. `tests/gpu` also runs many of them on the GPU itself.
 if oracle.DEVICE == "cpu":
 
-    @pytest.mark.parametrize("program", oracle.CASES, ids=name_of)
+    @pytest.mark.parametrize("program", [*map(marked_if_slow, oracle.CASES)], ids=name_of)
     def test_a_program_under_triton(program):
         oracle.check(program, "triton", may_fall_back=program.may_fall_back)
 

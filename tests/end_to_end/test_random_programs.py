@@ -8,6 +8,7 @@ from jitcore.frontend.guards.tracker import SourceTracker
 hypothesis = pytest.importorskip("hypothesis")
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:An output with", "ignore:var")
 @hypothesis.settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @hypothesis.given(hypothesis.strategies.randoms(use_true_random=True))

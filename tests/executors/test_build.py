@@ -85,6 +85,7 @@ def kernel_cases_with_symbolic_sizes_build_and_keep_their_vector_loads():
     in_a_process(__name__, "build_symbolic()")
 
 
+@pytest.mark.long
 def test_a_damaged_or_unwritable_kernel_cache_only_costs_time(tmp_path):
     folders = {name: str(tmp_path / name) for name in ("TRITON_CACHE_DIR", "JITCORE_CACHE_DIR")}
     in_a_process(__name__, "build_despite_the_cache()", **folders)

@@ -179,6 +179,7 @@ def launch_in_every_way():
 pytestmark = pytest.mark.skipif(oracle.DEVICE == "cuda", reason="the real driver is loaded")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_a_model_trains_on_the_arguments_that_the_driver_receives(name):
     pytest.importorskip("transformers")

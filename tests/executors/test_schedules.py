@@ -370,6 +370,7 @@ def normalised(x, weight, bias):
     return F.gelu(F.layer_norm(x, (256,), weight, bias) + bias)
 
 
+@pytest.mark.long
 def test_a_row_kernel_sums_the_columns_of_any_number_of_rows():
     def program(jit):
         f, parameters = jit(normalised), [torch.nn.Parameter(randn(256)) for _ in range(2)]
