@@ -133,6 +133,10 @@ class PythonContext(Protocol):
         """Return whether the program's own code might catch an exception that was raised now."""
 
     @property
+    def dynamic(self) -> DynamicValues:
+        """The tensors and numbers whose sizes or values may differ between calls. Ask with `obj in rec.dynamic`."""
+
+    @property
     def dry(self) -> bool:
         """Whether this is a dry run for `plan`, which must write no output and do nothing that cannot be undone."""
 
@@ -149,10 +153,6 @@ class TensorContext(PythonContext, Protocol):
 
     def set_ambient(self, mode: Mode) -> None:
         """Treat the call as if it had started in `mode`, both in the trace and in the guard on torch's global state."""
-
-    @property
-    def dynamic(self) -> DynamicValues:
-        """The tensors and numbers whose sizes or values may differ between calls. Ask with `obj in rec.dynamic`."""
 
     @property
     def pure(self) -> bool:

@@ -203,7 +203,7 @@ def lacks_changing_int(rec: PythonContext, container: Any, value: Any) -> bool:
 
     A schedule tests its step count against milestones in this way, and hashing the count would specialize it.
     """
-    if type(value) is not int or value not in rec.builder.dynamic:
+    if type(value) is not int or value not in rec.dynamic:
         return False
     contents = kinds.contents(container)
     is_plain = all(type(key) is int for key in contents) and (
