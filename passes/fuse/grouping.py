@@ -16,7 +16,9 @@ from typing import NamedTuple
 import networkx as nx
 import torch
 
+from jitcore.ir import traits
 from jitcore.ir.trace import Kind, Node, Trace
+from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Storage
 from jitcore.kernel.cost import cost
 from jitcore.kernel.iteration_space import IterationSpace, fit_loops
@@ -80,6 +82,7 @@ class FusionGraph:
         self._last_write: dict[Storage, Group] = {}
         self._readers: dict[Storage, list[Group]] = defaultdict(list)  # since the last write
         self._last_ordered: Group | None = None
+        self._last_collective: Group | None = None
         self._input_writes: list[Group] = []  # since the last ordered op
         self._input_storages = {value.storage for value in trace.inputs}
         progress = Progress("fusing", len(trace.nodes))
@@ -136,6 +139,10 @@ class FusionGraph:
         elif any(proxy.storage in self._input_storages for proxy in node.writes):
             before.append(self._last_ordered)
             self._input_writes.append(group)
+        # Later work may not join the kernels that feed a collective, since it would then not overlap with it.
+        before.append(self._last_collective)
+        if traits.has(node, Trait.COLLECTIVE):
+            self._last_collective = group
         self._producer.update(dict.fromkeys(node.outputs, group))
         self._graph.add_node(group)
         self._graph.add_edges_from((other.current(), group) for other in before if other and other is not group)
