@@ -20,8 +20,9 @@ from jitcore._torch.guards import DEVICE_PROPERTIES_CLASS
 from jitcore.interpreter import MISSING
 from jitcore.ir.wrapping import is_placement
 
-# The types that a run-time number can have.
+# The types that a run-time number can have, besides those that `can_be_run_time` adds.
 SCALARS = (int, float, complex, str)
+TEXTS = (str, bytes)
 # The types that stand for numbers while a backward is interpreted on fake tensors, each with the type it stands for.
 SYMBOLIC: dict[Any, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _PYTHON_ATOMS = (*SCALARS, bool, bytes, range, re.Pattern, *map(type, (None, Ellipsis, NotImplemented, MISSING)))
@@ -66,6 +67,16 @@ def is_numpy_scalar(value: Any) -> bool:
     return type(value).__module__ == "numpy" and any(
         c.__name__ in ("number", "bool", "bool_") for c in type(value).__mro__
     )
+
+
+def is_numpy_number(value: Any) -> bool:
+    """Return whether `value` is a NumPy integer or float that a Python `int` or `float` can hold exactly."""
+    return is_numpy_scalar(value) and value.dtype.kind in "iuf" and value.itemsize <= 8
+
+
+def can_be_run_time(value: Any) -> bool:
+    """Return whether `value` is an atom of a type for which the trace may hold a value in place of a constant."""
+    return type(value) in SCALARS or type(value) is bytes or is_numpy_number(value)
 
 
 def is_foreign_value(value: Any) -> bool:

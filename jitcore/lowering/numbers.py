@@ -20,9 +20,9 @@ import torch
 from jitcore.fake_tracing.symbols import Symbols
 from jitcore.ir import checks, codegen, layout
 from jitcore.ir.layout import Layout
-from jitcore.ir.sizes import Expression, Size, Sym, hint, hints
+from jitcore.ir.sizes import Expression, Size, Sym, Symbol, hint, hints, symbols_of
 from jitcore.ir.trace import Kind, Location, Node, Op, Trace, Variation
-from jitcore.ir.values import Proxy, Value, leaves, map_leaves
+from jitcore.ir.values import Proxy, Value, leaves, map_leaves, values_in
 from jitcore.lowering.wrappers import unwrapping
 
 _ARITHMETIC = "add sub mul floordiv mod iadd isub imul ifloordiv imod neg pos abs eq ne lt le gt ge truth"
@@ -67,6 +67,8 @@ class Numbers:
         self.values: dict[Value, Any] = {}  # a constant, an expression, or the result of a hoisted node
         self._hoisted: dict[int, list[Node]] = defaultdict(list)  # by epoch
         self._epochs: dict[Value, int] = {}  # the epoch of each result of a hoisted node
+        self._volatile: set[Symbol | Value] = set()  # those that are volatile, and the host's values made from them
+        self._conversions: dict[tuple[Any, Value], Any] = {}  # the symbol for `int` or `float` of a NumPy scalar
         for value in trace.inputs:
             for member in self._unwrap(value, None, checked=False):
                 if member in self.dynamic_values:
@@ -121,6 +123,7 @@ class Numbers:
     def _make_symbolic(self, value: Value, candidates: list[Size], location: Location | None) -> None:
         """Give a dynamic tensor a symbolic layout, or a dynamic number a symbol. Check what cannot be symbolic."""
         variation = self.dynamic_values[value]
+        volatile = bool(variation.sizes and variation.sizes[0] >= _VOLATILE_AFTER)
         if isinstance(value, Proxy):
             # The node may have been replayed, as part of a fragment, before it proved unlowerable.
             value.shape, value.strides = hints(value.shape), hints(value.strides)
@@ -128,8 +131,13 @@ class Numbers:
                 value.shape, value.strides = self._guess_layout(value, variation, candidates, location)
             self._check_layout(value, location)
         elif type(variation.seen) is float or (type(variation.seen) is int and not self.frozen):
-            volatile = bool(variation.sizes and variation.sizes[0] >= _VOLATILE_AFTER)
             self.values[value] = self.symbols.new(value.name, variation.seen, volatile=volatile)
+            self._volatile.update(self.values[value].symbols if volatile else ())
+        elif variation.sizes == (0,):  # a text that the prologue guards
+            self.values[value] = variation.seen
+        elif not isinstance(variation.seen, int):  # a text or a NumPy scalar, with which only the host computes
+            self._epochs[value] = self.symbols.epoch
+            self._volatile.update([value] if volatile else ())
         else:
             self.values[value] = variation.seen
             self._hoist(Node(checks.CHECK, (value, variation.seen), location=location), self.symbols.epoch)
@@ -151,6 +159,7 @@ class Numbers:
             self._hoist(Node(op, (proxy, dim), {}, value, location=location), self.symbols.epoch)
             volatile = bool(changes and changes[dim] >= _VOLATILE_AFTER)
             size = self.symbols.new(value.name, recorded, is_size=True, volatile=volatile)
+            self._volatile.update(size.symbols if volatile else ())
             size.symbols[0].meaning = f"{value.name} = {proxy.name}.{op.fn.__name__}({dim})"
             return size
 
@@ -191,6 +200,10 @@ class Numbers:
                 return self._in_torch(_ON_INTEGERS[fn], node, fake_of)
             if _is_small_power(node):
                 return math.prod([args[0]] * args[1])
+        if fn in (int, float) and len(operands) == 1 and type(args[0]) is Value:  # each op converts its own argument
+            if (fn, args[0]) not in self._conversions:
+                self._conversions[fn, args[0]] = self._compute_on_host(node, operands)
+            return self._conversions[fn, args[0]]
         return self._compute_on_host(node, operands)
 
     def _in_torch(self, fn: Callable[..., Any], node: Node, fake_of: FakeOf) -> Any:
@@ -214,7 +227,12 @@ class Numbers:
         if type(recorded) is int and self.frozen:
             self._hoist(Node(checks.CHECK, (value, recorded), location=node.location), epoch)
             return recorded
-        return self.symbols.new(value.name, recorded, epoch=epoch) if type(recorded) in (int, float) else value
+        if type(recorded) in (int, float):
+            volatile = any(type(operand) is Value and operand in self._volatile for operand in operands)
+            return self.symbols.new(value.name, recorded, epoch=epoch, volatile=volatile)
+        if not self._volatile.isdisjoint((*symbols_of(operands), *values_in(operands))):
+            self._volatile.add(value)
+        return value
 
     # The result
 

@@ -34,7 +34,7 @@ class _StrSubclass(str):
 
 
 def distinct_copy(value: Any) -> Any:
-    """Return a new object with the type and value of an int, float, complex or str, or None if there is no way.
+    """Return a new object with the type and value of a number or a text, or None if there is no way.
 
     A caller that gets None has to specialize on the value. That happens for the empty string, for one.
     """
@@ -48,7 +48,11 @@ def _copy(value: Any) -> Any:
         return _small_int_copier()(value) if value in _SHARED_INTS else int(_IntSubclass(value))
     if type(value) is str:
         return str.__str__(_StrSubclass(value))
-    return marshal.loads(marshal.dumps(value))
+    if type(value) is bytes:
+        return b"".join((value, b""))
+    if type(value) in (float, complex):
+        return marshal.loads(marshal.dumps(value))
+    return value.__array__()[()]  # a NumPy scalar
 
 
 @cache

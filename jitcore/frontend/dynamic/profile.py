@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from jitcore.frontend import kinds
 from jitcore.ir.layout import Layout, Shape
 from jitcore.ir.trace import Location, Variation
 
@@ -68,11 +69,17 @@ class ShapeObserver:
 
     def number(self, key: Hashable, value: Any, location: Location | None = None) -> Variation | None:
         """Observe a number, and return its variation if it can be dynamic and has had other values, or else None."""
-        if type(value) not in (int, float) or (type(value) is int and abs(value) >> MAX_INT_BITS):
+        is_number = type(value) in (int, float) or kinds.is_numpy_number(value)
+        if not is_number or (type(value) is int and abs(value) >> MAX_INT_BITS):
             return None
         # Numbers are compared by `repr`, which tells 0.0 from -0.0 and makes NaNs equal.
         others = {*self._observe((key, type(value).__name__), repr(value), location)} - {repr(value)}
         return Variation(value, (len(others),)) if others else None
+
+    def has_changed(self, key: Hashable, value: Hashable) -> bool:
+        """Observe a text or a tuple of atoms, and return whether it has had another value."""
+        digest = hash(value)  # the value itself may be large, and a collision only costs a recording
+        return any(other != digest for other in self._observe((key, type(value).__name__), digest, None))
 
     def commit(self) -> None:
         """Add this recording's observations to the shape profile."""

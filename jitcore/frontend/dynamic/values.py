@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from jitcore import _torch
+from jitcore.frontend import kinds
 from jitcore.frontend.dynamic.numbers import distinct_copy
 from jitcore.frontend.dynamic.profile import MAX_INT_BITS, ShapeObserver, ShapeProfile
+from jitcore.frontend.guards.facts import PlainRead, PlainTest, Read, TypeTest
 from jitcore.frontend.guards.tracker import GuardSource, SourceTracker, Store
 from jitcore.frontend.value_table import ValueTable
+from jitcore.ir.printer import keyword_source, tuple_source
 from jitcore.ir.trace import Kind, Node, Variation
-from jitcore.ir.values import Proxy, Value
+from jitcore.ir.values import Proxy, Sizes, Value, leaves, map_leaves, values_in
 
+_MAX_NAMED = 3  # the arguments of a call that a message names
 _OFTEN = 2  # as a count of earlier values, this keeps lowering from specializing a number
 
 
@@ -48,10 +54,13 @@ class DynamicValues:
         self._table, self._sources = table, sources
         # Without an observer, nothing is dynamic.
         self.observer = ShapeObserver(profile) if profile and profile.dynamic is not False else None
+        if self.observer:
+            sources.has_changed = self.observer.has_changed
         self._all_dynamic = bool(profile and profile.dynamic)
         self._declared = {f"args[{n}]": sizes for n, sizes in profile.declared.items()} if profile else {}
         self.values: dict[Value, Variation] = {}
         self.variables: dict[Value, str] = {}  # the prologue's variable for each dynamic number that is an input
+        self._subjects: dict[Value, str] = {}  # what messages call each of those
         # For each dynamic input, the prologue's length once it was read, and a test that is true if it has changed.
         # A recording that falls back uses these tests as guards.
         self.static_guards: list[tuple[int, str]] = []
@@ -88,32 +97,102 @@ class DynamicValues:
         self._note_static_guard(f"({source.variable}.shape, {source.variable}.stride()) != {proxy.layout}")
         return True
 
-    def input_number(self, number: Any, expression: str, subject: str, store: Store) -> Any:
+    def input_number(self, number: Any, expression: str, subject: str, store: Store, read: Read | None) -> Any:
         """Observe a number that the prologue reads by `expression`, and that messages call `subject`.
 
         If the number is dynamic, make a copy of it an input of the trace, guard only its type, and return the copy.
         `store` puts the copy in the number's place, so that the program gets the copy however it goes on to read it.
-        Return None if the number is not dynamic.
+        Return None if the number is not dynamic. A text is only passed here once it is known to change.
         """
         if self.observer is None:
             return None
-        variation = self.observer.number(subject, number)
+        variation = Variation(number) if type(number) in kinds.TEXTS else self.observer.number(subject, number)
         if variation is None and expression in self._declared:
             variation = Variation(number, (-1,))
-        if variation is None or (copy := distinct_copy(number)) is None:
+        if variation is None or (copy := self.add_input(variation, expression, subject, read)) is None:
             return None
         store(copy)
+        return copy
+
+    def add_input(self, variation: Variation, expression: str, subject: str, read: Read | None = None) -> Any:
+        """Make the result of the prologue's `expression` an input of the trace, of which only the type is guarded.
+
+        Return the run-time number for it, which equals `variation.seen`, or None if there can be no such object.
+        """
+        if (copy := distinct_copy(number := variation.seen)) is None:
+            return None
         value = self._table.define(copy, "" if expression.startswith("args[") else subject.removeprefix("self."))
         self._table.inputs[value], self.values[value] = copy, variation
 
-        script, type_name = self._sources.script, type(number).__name__
+        sources, script = self._sources, self._sources.script
         variable = self.variables[value] = script.bind(value.name, expression)
-        failure = f"type({variable}) is not {type_name}"
+        script.describe_last_line(read and read._replace(variable=variable))
+        cls, claim = script.constant(type(number)), f"{subject} is of type {type(number).__name__}"
+        failure = f"type({variable}) is not {cls}"
         if type(number) is int:
             failure += f" or abs({variable}) >> {MAX_INT_BITS}"
-        self._sources.guard(failure, f"{subject} is of type {type_name}", variable)
+        fact = PlainTest(failure) if type(number) is int else TypeTest(variable, cls, permanent=True)
+        sources.guard(failure, claim, variable, fact)
+        self._subjects[value] = subject
         self._note_static_guard(f"{variable} != {script.constant(number)}")
         return copy
+
+    def is_input_text(self, value: Value) -> bool:
+        """Return whether `value` stands for a text that the prologue holds in a variable."""
+        return value in self.variables and type(self.values[value].seen) in kinds.TEXTS
+
+    def guard_text(self, value: Value) -> bool:
+        """If `value` stands for a text that the prologue holds, guard that it is as recorded, and return True.
+
+        A guard costs less than a check in the trace, both when it passes and when it fails.
+        """
+        if not self.is_input_text(value):
+            return False
+        variable, text = self.variables[value], self.values[value].seen
+        self._sources.guard_value(variable, text, self._subjects[value], PlainRead(variable))
+        self.values[value] = Variation(text, (0,))  # this tells lowering that it has no other values
+        return True
+
+    def compute_in_prologue(self, fn: Any, arguments: Any, result: Any) -> Any:
+        """Make the prologue repeat a pure call on its own variables, and return what the program gets for `result`.
+
+        A branch on a text, such as `mode == "train"`, then costs one guard and nothing in the trace.
+        """
+        sources, (args, kwargs) = self._sources, arguments
+        texts = [*map(self._source_of, args), *(keyword_source(k, self._source_of(v)) for k, v in kwargs.items())]
+        expression = f"{sources.script.constant(fn)}({', '.join(texts)})"
+        names = [self._subjects[arg] if type(arg) is Value else reprlib.repr(arg) for arg in leaves(arguments)]
+        subject, read = f"{fn.__name__}({', '.join(names[:_MAX_NAMED])})", PlainRead(expression)
+        if kinds.can_be_run_time(result):
+            if (copy := self.add_input(Variation(result), expression, subject, read)) is not None:
+                return copy
+        elif type(result) is list or (type(result) is tuple and result):
+            result = type(result)([*result])  # the function may have returned one of its arguments
+            sources.add_source(result, expression, None, subject, read).is_changing = True
+            return result
+        return sources.track(result, expression, None, subject, read=read)
+
+    def _source_of(self, tree: Any) -> str:
+        """Return the prologue's expression for a tree of constants and of values that it holds in variables."""
+        if type(tree) is Value:
+            return self.variables[tree]
+        if type(tree) is dict:
+            return f"{{{', '.join(f'{self._source_of(k)}: {self._source_of(v)}' for k, v in tree.items())}}}"
+        if not values_in(tree) and type(tree) is not list:
+            return self._sources.script.constant(tree)
+        parts = (tree.start, tree.stop, tree.step) if type(tree) is slice else tree
+        display = tuple_source([*map(self._source_of, parts)])
+        return {slice: f"slice{display}", list: f"[*{display}]", Sizes: f"torch.Size({display})"}.get(
+            type(tree), display
+        )
+
+    def with_constant_texts(self, node: Node) -> Node:
+        """Return a torch call's node with a guarded constant for each text of the prologue, which lowering needs."""
+        texts = {value: self.values[value].seen for value in node.inputs if self.guard_text(value)}
+        if not texts:
+            return node
+        args, kwargs = map_leaves(lambda x: texts.get(x, x) if type(x) is Value else x, (node.args, node.kwargs))
+        return replace(node, args=args, kwargs=kwargs)
 
     def propagate(self, node: Node, numbers: dict[Value, Any]) -> None:
         """Observe the results of a node, and mark those that are dynamic.

@@ -7,9 +7,10 @@ overwritten.
 
 from __future__ import annotations
 
+import operator
 import types
 from collections import OrderedDict, defaultdict, deque
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from jitcore.frontend import kinds, places
@@ -17,9 +18,10 @@ from jitcore.frontend.guards import facts
 from jitcore.frontend.guards.batches import Batches
 from jitcore.frontend.guards.consistency import is_unchanged
 from jitcore.frontend.guards.facts import DICT, DictRead, DictTest, Fact, PlainRead, PlainTest, Read
-from jitcore.frontend.guards.tracker import Guard, GuardSource, SourceTracker, path_to, step_for
+from jitcore.frontend.guards.tracker import Guard, GuardSource, SourceTracker, Store, path_to, step_for, store_nowhere
 from jitcore.frontend.guards.versions import dict_behind
 from jitcore.interpreter import MISSING
+from jitcore.ir.values import leaves
 
 __all__ = ["Guard", "GuardSource", "GuardSources"]
 
@@ -29,6 +31,7 @@ _COPIED_FIELD: dict[type, Any] = {deque: vars(deque)["maxlen"], defaultdict: var
 _CLASSES_WITH_PLAIN_FIELDS = (types.FunctionType, types.MethodType, property)
 # These read a class's namespace and MRO whatever its metaclass overrides.
 _NAMESPACE, _MRO = vars(type)["__dict__"], vars(type)["__mro__"]
+_MAX_DYNAMIC_ITEMS = 4096  # of a sequence that is read as a whole
 
 
 def _is_versioned(source: GuardSource) -> bool:
@@ -51,6 +54,24 @@ class GuardSources(SourceTracker):
     @cached_property
     def batches(self) -> Batches:
         return Batches(self)
+
+    @cached_property
+    def _replaced(self) -> list[tuple[places.Place, Any, Any]]:
+        """Each place that has been given a dynamic copy, with that copy and the object that it held before."""
+        return []
+
+    def _store_in(self, place: places.Place, original: Any) -> Store:
+        def store(copy: Any) -> None:
+            place.replace(original, copy)
+            self._replaced.append((place, copy, original))
+
+        return store
+
+    def restore_originals(self) -> None:
+        """Give each place that still holds a dynamic copy its own object back, since `is` can tell the two apart."""
+        while self._replaced:
+            place, copy, original = self._replaced.pop()
+            place.replace(copy, original)
 
     def _read_again(self, source: GuardSource, key: Any, value: Any) -> Any:
         """Return what the program gets from a place that it has seen before and that now holds `value`."""
@@ -106,7 +127,9 @@ class GuardSources(SourceTracker):
             cheaper = f"{getter}.__get__({source.variable})"
         is_plain = holds_variables or type(descriptor) is types.MemberDescriptorType or type(obj) in kinds.PLAIN_TENSORS
         read = PlainRead(cheaper) if is_plain else None
-        store = partial(places.slot(descriptor, obj).replace, value) if is_assignable(obj, descriptor) else None
+        store = self._store_in(places.slot(descriptor, obj), value) if is_assignable(obj, descriptor) else None
+        if kinds.is_a(obj, tuple):  # a field of a named tuple
+            store = store_nowhere
         return self.track(value, expression, source, "" if holds_variables else name, store, read)
 
     def _has_builtin_getattribute(self, obj: Any) -> bool:
@@ -195,7 +218,7 @@ class GuardSources(SourceTracker):
             return value
         # The call itself may have replaced the value, and then the program cannot be given a run-time number for it.
         is_there = kinds.is_a(mapping, dict) and (source.original is None or dict.get(mapping, key, MISSING) is value)
-        store = partial(places.dict_entry(mapping, key).replace, value) if is_there else None
+        store = self._store_in(places.dict_entry(mapping, key), value) if is_there else None
         lookup = "{}.get({}, MISSING)" if is_exact_type else "dict.get({}, {}, MISSING)"
         expression = lookup.format(variable, key_text)
         read: Read | None = None
@@ -212,14 +235,38 @@ class GuardSources(SourceTracker):
             return base.__getitem__(sequence, index)
         size = self.length(sequence)
         # `length` guards all the contents of a sequence that the call has written to.
-        if not source.contents_guarded and -size <= index < size and (index := index % size) not in source.covered:
-            source.covered.add(index)
-            value = base.__getitem__(sequence, index)
-            store = partial(places.item(sequence, index).replace, value) if base is not tuple else None
-            expression = self._builtin_call(source, "__getitem__", index)
-            source.seen[index] = self.track(value, expression, source, str(index), store, PlainRead(expression))
-            return source.seen[index]
-        return base.__getitem__(sequence, index)
+        if source.contents_guarded or not -size <= index < size:
+            return base.__getitem__(sequence, index)
+        if (index := index % size) not in source.covered:
+            return self._track_item(source, index, self._builtin_call(source, "__getitem__", index))
+        return source.seen[index] if base is tuple else base.__getitem__(sequence, index)
+
+    def _track_item(self, source: GuardSource, index: int, expression: str) -> Any:
+        """Track an item of a sequence that the call has not written to. A tuple cannot be given a dynamic copy."""
+        sequence, base = source.value, kinds.container_base(source.value)
+        value = base.__getitem__(sequence, index)
+        store = store_nowhere if base is tuple else self._store_in(places.item(sequence, index), value)
+        source.covered.add(index)
+        source.seen[index] = self.track(value, expression, source, str(index), store, PlainRead(expression))
+        return source.seen[index]
+
+    def with_dynamic_items(self, container: Any) -> Any:
+        """Guard the contents of a container, and return it or, for a tuple with dynamic items, a plain tuple of those.
+
+        `guard_contents` has to specialize such items, since the tuple itself holds the originals.
+        """
+        source = self.by_id.get(id(container))
+        is_tuple = kinds.is_a(container, tuple)
+        if not source or source.contents_guarded or not is_tuple or tuple.__len__(container) > _MAX_DYNAMIC_ITEMS:
+            self.guard_contents(container)
+            return container
+        own = kinds.contents(container)
+        items = tuple(self.item(container, index) for index in range(self.length(container)))
+        if all(map(operator.is_, items, own)):
+            source.contents_guarded, source.contents = True, own
+            return container
+        self.originals[id(items)] = items, container
+        return items
 
     def _builtin_call(self, source: GuardSource, method: str, *args: Any) -> str:
         """Return an expression that calls a container's builtin `__len__` or `__getitem__`, bypassing overrides."""
@@ -256,13 +303,34 @@ class GuardSources(SourceTracker):
         if descriptor := _COPIED_FIELD.get(kinds.container_base(container)):
             self.slot(container, descriptor)
         contents = kinds.contents(container) if source.original is None else source.original
-        self._guard_iteration(source, tuple(contents))
+        if self._may_have_dynamic_items(source, contents):
+            contents = self._track_items(source, contents)
+        else:
+            self._guard_iteration(source, tuple(contents))
         source.contents = contents
         if type(contents) is dict:
             # The values that become dynamic are replaced by their copies, here as in the dict itself.
             for key, value in contents.items():
                 if key not in source.covered:
                     contents[key] = self._track_entry(source, key, value)
+
+    def _may_have_dynamic_items(self, source: GuardSource, contents: Any) -> bool:
+        """Return whether a container is a list, not yet written to, that holds objects or texts that have changed."""
+        if type(source.value) is not list or source.original is not None or not 0 < len(contents) <= _MAX_DYNAMIC_ITEMS:
+            return False
+        if not kinds.is_atom(contents):
+            return True
+        has_texts = any(type(leaf) in kinds.TEXTS for leaf in leaves(contents))
+        source.is_changing |= has_texts and self.is_other_than_before(f"the content of {source.path}", contents)
+        return source.is_changing
+
+    def _track_items(self, source: GuardSource, items: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Guard the length of a list and track each of its items. Return them as the program gets them."""
+        self._guard_length(source, len(items))
+        return tuple(
+            source.seen[n] if n in source.covered else self._track_item(source, n, f"{source.variable}[{n}]")
+            for n in range(len(items))
+        )
 
     def _guard_iteration(self, source: GuardSource, items: tuple[Any, ...]) -> None:
         """Guard that iterating over a container gives `items`, which for a mapping are its keys."""

@@ -31,7 +31,7 @@ _MAX_DYNAMIC_TUPLE = 8
 # A function that puts its argument in the place from which a value was read.
 Store = Callable[[Any], Any]
 # The signature of `DynamicValues.input_number`.
-InputNumber = Callable[[Any, str, str, Store], Any]
+InputNumber = Callable[[Any, str, str, Store, Read | None], Any]
 
 
 class Guard(NamedTuple):
@@ -55,6 +55,7 @@ class GuardSource:
     identity_guarded: bool = False  # every call that passes the guards has this very object
     function_guarded: bool = False  # it is a function whose code, globals and cells are guarded
     contents_guarded: bool = False  # it is a container all of whose items are guarded
+    is_changing: bool = False  # it is a sequence that has had other items, so every text in it is dynamic
     original: Any = None  # a container's contents before the call first wrote to it; None until then
     # The keys, indices, attributes and slots that need no further guard, because they have one or were overwritten.
     covered: set[Any] = field(default_factory=set)
@@ -87,11 +88,15 @@ def step_for(key: Any) -> str:
     return str(key) if kinds.is_atom(key) else f"<{type(key).__name__}>"
 
 
+def store_nowhere(copy: Any) -> None:
+    """Serve as the `Store` of a value that the program can only get as the result of `track`."""
+
+
 def _is_short_number_tuple(value: Any) -> bool:
     """Return whether `value` is a tuple whose items may become dynamic, such as an image's size or Adam's betas."""
     if type(value) not in (tuple, torch.Size) or len(value) > _MAX_DYNAMIC_TUPLE:
         return False
-    return all(type(item) in (int, float) for item in value)
+    return all(type(item) in (int, float) or kinds.is_numpy_number(item) for item in value)
 
 
 class SourceTracker:
@@ -107,6 +112,8 @@ class SourceTracker:
         a run-time number into a constant.
         """
         self._locate, self._input_number, self._specialize = locate, input_number, specialize
+        # Observes a text or a tuple of atoms under a path, and says whether earlier recordings saw another one there.
+        self.has_changed: Callable[[str, Any], bool] = lambda path, value: False
         self.script = PrologueScript()
         self.guards: list[Guard] = []
         self.by_id: dict[int, GuardSource] = {}
@@ -128,13 +135,15 @@ class SourceTracker:
 
     def reachable(self, value: Any) -> bool:
         """Return whether the prologue has an expression for `value`."""
-        if type(value) is tuple:
+        if type(value) is tuple and id(value) not in self.by_id:
             return all(map(self.reachable, value))
         return kinds.is_atom(value) or self.get(value) is not None
 
     def expression(self, value: Any) -> str:
         """Return the prologue's expression for `value`, which must be `reachable`."""
-        if type(value) is tuple and not kinds.is_atom(value):
+        if type(value) is tuple and id(value) in self.by_id:
+            return self.by_id[id(value)].variable
+        if type(value) is tuple and (not kinds.is_atom(value) or any(type(item) is tuple for item in value)):
             return f"({''.join(f'{self.expression(item)}, ' for item in value)})"
         source = None if kinds.is_atom(value) else self.get(value)
         return source.variable if source else self.script.constant(value)
@@ -198,24 +207,31 @@ class SourceTracker:
         """Guard that the prologue's `expression` gives an object like `value`, and return what the program gets.
 
         An atom is guarded by value, and a known object by identity. Any other object gets a guard source with this
-        `parent` and `step`, and a guard on its type. If there is a `store`, a number or a short tuple of numbers may
-        become dynamic instead, and then an equal copy is stored and returned. Give a `read` only if the expression
-        runs none of the program's code.
+        `parent` and `step`, and a guard on its type. If there is a `store`, a number, a text or a tuple of atoms may
+        become dynamic instead, and then an equal copy is stored and returned. The copy of a tuple has a guard source,
+        unless it is a short one of numbers. Give a `read` only if the expression runs none of the program's code.
         """
         subject = path_to(parent, step) or step
-        if store and (copy := self._make_dynamic(value, expression, subject, store)) is not None:
+        if store and (copy := self._make_dynamic(value, expression, parent, step, store, read)) is not None:
             self.originals[id(copy)] = copy, value
             return copy
-        if kinds.is_atom(value):
+        if kinds.is_atom(value) and not (type(value) is tuple and id(value) in self.by_id):
             self.guard_value(expression, value, subject, read)
         elif source := self.get(value):
             self._guard_alias(expression, source, subject, read)
         else:
-            variable = self.script.bind(step or type(value).__name__, expression)
-            self.script.describe_last_line(read and read._replace(variable=variable))
-            self.by_id[id(value)] = GuardSource(value, variable, parent, step, expression)
-            self._guard_type(variable, type(value), subject)
+            self.add_source(value, expression, parent, step, read)
         return value
+
+    def add_source(
+        self, value: Any, expression: str, parent: GuardSource | None, step: str, read: Read | None = None
+    ) -> GuardSource:
+        """Give a guard source to an object that the prologue reads by `expression`, and guard its type."""
+        variable = self.script.bind(step or type(value).__name__, expression)
+        self.script.describe_last_line(read and read._replace(variable=variable))
+        source = self.by_id[id(value)] = GuardSource(value, variable, parent, step, expression)
+        self._guard_type(variable, type(value), path_to(parent, step) or step)
+        return source
 
     def read_call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         """Call `fn` now and in the prologue, and track its result.
@@ -249,20 +265,40 @@ class SourceTracker:
             fact = PlainTest(failure)
         self.guard(failure, f"{subject} is {source.path or 'the same object'}", expression, fact)
 
-    def _make_dynamic(self, value: Any, expression: str, subject: str, store: Store) -> Any:
-        """If `value` is a dynamic number or a tuple with some, store and return a copy. Otherwise return None."""
-        if type(value) in (int, float):
-            return self._input_number(value, expression, subject, store)
-        if _is_short_number_tuple(value) and (copy := self._make_items_dynamic(value, expression, subject)):
-            store(copy)
+    def _make_dynamic(
+        self, value: Any, expression: str, parent: GuardSource | None, step: str, store: Store, read: Read | None
+    ) -> Any:
+        """If `value` is a dynamic number or text, or a tuple with some, store and return a copy. Else return None."""
+        cls, subject = type(value), path_to(parent, step) or step
+        if cls in (int, float) or kinds.is_numpy_number(value):
+            return self._input_number(value, expression, subject, store, read)
+        if _is_short_number_tuple(value):
+            if copy := self._make_items_dynamic(value, expression, subject):
+                store(copy)
             return copy
-        return None
+        if cls not in kinds.TEXTS and not (cls is tuple and id(value) not in self.by_id and kinds.is_atom(value)):
+            return None
+        if not (parent and parent.is_changing) and not self.is_other_than_before(subject, value):
+            return None
+        if cls is not tuple:
+            return self._input_number(value, expression, subject, store, read)
+        # The tuple itself may also be a constant of the program's code. Its items are guarded once they are read.
+        store(copy := (*value,))
+        self.add_source(copy, expression, parent, step, read).is_changing = True
+        return copy
+
+    def is_other_than_before(self, subject: str, atom: Any) -> bool:
+        """Observe a text or a tuple of atoms, and return whether an earlier recording saw another one in its place."""
+        try:
+            return self.has_changed(subject, atom)
+        except TypeError:  # a slice cannot be hashed before Python 3.12
+            return False
 
     def _make_items_dynamic(self, numbers: Any, expression: str, subject: str) -> Any:
         """Return a copy of a tuple with a run-time number for each dynamic item, or None if no item is dynamic."""
         is_alike = f"type(_ := {expression}) is {self.script.constant(type(numbers))} and len(_) == {len(numbers)}"
         items = [(item, f"(_[{n}] if {is_alike} else None)", f"{subject}[{n}]") for n, item in enumerate(numbers)]
-        copies = [self._input_number(*item, lambda copy: None) for item in items]
+        copies = [self._input_number(*item, store_nowhere, None) for item in items]
         if all(copy is None for copy in copies):
             return None
         for (item, item_expression, item_subject), copy in zip(items, copies):

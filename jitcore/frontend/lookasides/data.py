@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import gc
 import operator
+import re
 import types
 import weakref
 from collections import OrderedDict
@@ -39,6 +40,8 @@ OMITTED: Any = object()
 _MAX_COMPARED = 32  # keys, in place of one lookup
 _SLICE_FIELDS = ("start", "stop", "step")
 _MAX_DEPTH = 50
+# What a call on texts may give besides a scalar, if the prologue makes the call.
+_TEXT_RESULTS = (list, tuple, re.Match, type(None))
 
 
 def is_hook(found: Any) -> bool:
@@ -77,6 +80,8 @@ def plain_value(rec: PythonContext, value: Any) -> Any:
     """Return and guard the number or str in an instance of a subclass of one. Return any other object as it is."""
     if type(value) in kinds.ATOMS or not kinds.is_a(value, kinds.SCALARS):
         return value
+    if kinds.is_numpy_scalar(value) and rec.builder.known(value):  # `numpy.float64` derives from `float`
+        return call_pure(rec, float, value)
     base: Any = next(base for base in kinds.SCALARS if kinds.is_a(value, base))
     read = base.__getnewargs__
     may_differ = not kinds.is_atom(value) and not kinds.is_singleton(value) and rec.sources.get(value)
@@ -253,28 +258,40 @@ def query(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 def call_pure(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a C function that only computes with its arguments, or fall back if they are not data.
 
-    If the call turns run-time numbers into a number or a bool, it becomes a node. Otherwise its run-time numbers are
-    specialized, and so its result, or its exception, is a constant.
+    If the call turns run-time numbers into a number or a bool, it becomes a node. If they are all texts that the
+    prologue has read, the prologue repeats the call. Otherwise its run-time numbers are specialized, and so its result,
+    or its exception, is a constant.
     """
     numbers: list[Any] = []
     if not is_data(rec, (args, kwargs), numbers):
         unsupported = next(arg for arg in (*args, *kwargs.values()) if not is_data(rec, arg, []))
         return rec.fall_back(f"it passes {kinds.describe(unsupported)} to {kinds.describe(fn)}", fn, *args, **kwargs)
-    result = MISSING
     try:
         result = fn(*args, **kwargs)
         result = bool(result) if type(result) is torch.SymBool else result
-        if numbers and type(result) in (*kinds.SCALARS, bool) and all(map(kinds.is_atom, leaves((args, kwargs)))):
-            builder = rec.builder
-            symbolic = builder.symbolic((args, kwargs))
-            if set(values_in(symbolic)) == set(map(builder.known, numbers)):
-                numbers = []  # the node takes them all, so none has to be specialized
-                op = builder.op(fn, builder.number_kind(values_in(symbolic)))
-                return builder.finish(Node(op, *symbolic), ArgumentSnapshot(builder, []), result)
+        if numbers and (recorded := _record_pure(rec, fn, (args, kwargs), numbers, result)) is not MISSING:
+            numbers, result = [], recorded  # none of them has to be specialized
         return result
     finally:
         for number in numbers:
             rec.builder.specialize(number)
+
+
+def _record_pure(rec: PythonContext, fn: Any, arguments: Any, numbers: list[Any], result: Any) -> Any:
+    """Make later calls repeat a pure call on the run-time `numbers`, and return its result, or else `MISSING`."""
+    builder = rec.builder
+    is_scalar = kinds.can_be_run_time(result) or type(result) is bool or kinds.is_numpy_scalar(result)
+    if not (is_scalar or type(result) in _TEXT_RESULTS) or not all(map(kinds.is_atom, leaves(arguments))):
+        return MISSING
+    symbolic = builder.symbolic(arguments)
+    if set(values := values_in(symbolic)) != set(map(builder.known, numbers)):
+        return MISSING
+    if all(map(rec.dynamic.is_input_text, values)):
+        return rec.dynamic.compute_in_prologue(fn, symbolic, result)
+    if not is_scalar:
+        return MISSING
+    node = Node(builder.op(fn, builder.number_kind(values)), *symbolic)
+    return builder.finish(node, ArgumentSnapshot(builder, []), result)
 
 
 def unpack(rec: PythonContext, tree: Any, enclosing: tuple[int, ...] = ()) -> Any:

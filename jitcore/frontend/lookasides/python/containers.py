@@ -25,8 +25,7 @@ def _length(rec: PythonContext, fn: Any, container: Any, /) -> int:
 @lookaside(*methods((list, set, frozenset), "copy"))
 def _read_all(rec: PythonContext, fn: Any, container: Any, /) -> Any:
     """Run a method that depends on all the contents of a container, and calls no method of a subclass."""
-    rec.sources.guard_contents(container)
-    return fn(container)
+    return fn(rec.sources.with_dynamic_items(container))
 
 
 @lookaside(*methods(_ALL, "clear popleft reverse"), dict.popitem)

@@ -33,7 +33,6 @@ _PURE = (
     torch.device,
     torch.finfo,
     torch.iinfo,
-    sys.intern,
     os.fspath,
     re.compile,
     re.escape,
@@ -120,6 +119,13 @@ def _call_pure(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any
     return data.call_pure(rec, fn, *args, **kwargs)
 
 
+@lookaside(sys.intern)
+def _intern(rec: PythonContext, fn: Any, text: Any, /) -> Any:
+    """Intern a constant. A run-time string must not become the object that all equal constants share."""
+    rec.builder.specialize(text)
+    return data.call_pure(rec, fn, text)
+
+
 @lookaside(str.translate)
 def _translate(rec: PythonContext, fn: Any, text: str, table: Any, /) -> str:
     if rec.class_attribute(type(table), "__missing__") is not MISSING:
@@ -150,12 +156,14 @@ def _is_numpy_arithmetic(fn: Any) -> bool:
 
 @family(_is_numpy_arithmetic)
 def _numpy_on_numbers(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Compute a constant with NumPy, and fall back if an argument or the result is an array."""
+    """Compute a number with NumPy, and fall back if an argument or the result is an array."""
     rec.sources.guard_identity(fn)
-    if not data.specialize(rec, (args, kwargs)):
+    if not data.is_data(rec, (args, kwargs), []):
         return rec.fall_back("it computes with NumPy arrays", fn, *args, **kwargs)
-    if not kinds.is_atom(result := fn(*args, **kwargs)):
+    if not kinds.is_atom(result := data.call_pure(rec, fn, *args, **kwargs)):
         rec.stop("it computes with NumPy arrays")
+    elif not kinds.is_numpy_scalar(result):  # it has computed with Python objects, whose types may depend on values
+        rec.builder.check_type(result)
     return result
 
 
@@ -188,7 +196,7 @@ def _read_group(rec: PythonContext, fn: Any, match: Any, /, *groups: Any) -> Any
 @lookaside(*methods(re.Match, "groups groupdict"))
 def _read_groups(rec: PythonContext, fn: Any, match: Any, /, default: Any = None) -> Any:
     if rec.sources.get(match):
-        rec.sources.guard_contents(rec.sources.read_call(fn, match))
+        data.specialize(rec, rec.sources.read_call(fn, match))
     return fn(match, default)
 
 

@@ -26,8 +26,7 @@ def _builtin_class(method: Any) -> Any:
 
 def _items(rec: PythonContext, sequence: Any) -> tuple[Any, ...]:
     """Guard and return the items of a sequence, whatever its class overrides."""
-    rec.sources.guard_contents(sequence)
-    return kinds.contents(sequence)
+    return kinds.contents(rec.sources.with_dynamic_items(sequence))
 
 
 # Making sequences
@@ -37,8 +36,7 @@ def _items(rec: PythonContext, sequence: Any) -> tuple[Any, ...]:
 def _new_sequence(rec: PythonContext, cls: Any, iterable: Any = (), /) -> Any:
     if type(iterable) is not tuple and type(iterable) is not list:
         return cls(Iterable(rec, iterable))
-    rec.sources.guard_contents(iterable)
-    return cls(iterable)
+    return cls(rec.sources.with_dynamic_items(iterable))
 
 
 @lookaside(tuple.__new__)
@@ -75,10 +73,9 @@ def _concatenate(rec: PythonContext, fn: Any, sequence: Any, other: Any, /) -> A
         return fn(sequence, other)  # it declines or raises
     if base is deque:
         return rec.call(deque.__iadd__, rec.call(deque.copy, sequence), other)
-    rec.sources.guard_contents(sequence)
-    items = _items(rec, other)
-    if fn.__objclass__ is torch.Size and any(type(item) is not int for item in items):
-        other = tuple(rec.call(torch.Size, items))
+    sequence, other = map(rec.sources.with_dynamic_items, (sequence, other))
+    if fn.__objclass__ is torch.Size and any(type(item) is not int for item in kinds.contents(other)):
+        other = tuple(rec.call(torch.Size, kinds.contents(other)))
     return fn(sequence, other)
 
 
@@ -99,8 +96,7 @@ def _item(rec: PythonContext, fn: Any, sequence: Any, index: Any, /) -> Any:
     index = data.as_index(rec, index) if fn.__objclass__ is deque else data.as_subscript(rec, index)
     if isinstance(index, int):
         return rec.sources.item(sequence, index)
-    rec.sources.guard_contents(sequence)
-    return fn(sequence, index)
+    return fn(rec.sources.with_dynamic_items(sequence), index)
 
 
 class _SearchKey:

@@ -116,8 +116,7 @@ def _percent(rec: PythonContext, fn: Any, template: str, values: Any, /) -> str:
     if type(template) is not str and "%" not in _constant(rec, template):  # CPython returns the template itself
         return rec.fall_back("it gives `%` a subclass of str without a field", fn, template, values)
     if kinds.is_a(values, tuple):
-        rec.sources.guard_contents(values)
-        values = kinds.contents(values)
+        values = kinds.contents(rec.sources.with_dynamic_items(values))
     if kinds.is_atom(values):
         return data.call_pure(rec, fn, data.plain_value(rec, template), values)
     text = _constant(rec, template)
