@@ -119,9 +119,10 @@ class Builder:
 
     def specialize(self, obj: Any) -> None:
         """If `obj` is a run-time number, append a check of its present value and treat it as a constant from now on."""
-        if type(obj) in kinds.SCALARS and (value := self.known(obj)):
+        if kinds.can_be_run_time(obj) and (value := self.known(obj)):
             del self.table[id(obj)]
-            self.append(value_check(value, obj, self.number_kind([value])))
+            if not self._dynamic.guard_text(value):
+                self.append(value_check(value, obj, self.number_kind([value])))
 
     def check_type(self, obj: Any) -> None:
         """If `obj` is a run-time number, append a check of its type. The type of `a ** b`, say, depends on values."""
@@ -196,6 +197,8 @@ class Builder:
 
         Return `result` as the program must see it, with a run-time number in place of each number.
         """
+        if node.op.kind is Kind.SOURCE:
+            node = self._dynamic.with_constant_texts(node)
         results = Results(node.op, self.values, self.sources, self.escaped, self._host.stop)
         node.result, result = results.capture(result)
         versioned_writes, reshaped = snapshot.writes(), snapshot.reshaped()

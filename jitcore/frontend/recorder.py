@@ -275,6 +275,7 @@ class Recorder(Interpreter):
     def release(self) -> None:
         """Drop all references to the program's objects. Generators and callbacks that outlive the call run in eager."""
         self.finished, self.strict = True, False
+        self.sources.restore_originals()
         for table in (self.sources.by_id, self._values.by_id, self._values.inputs, self.sampled_state):
             table.clear()
         self.effects, self.flags = Effects(self, self.sources, self.builder), CallFlags()

@@ -73,7 +73,7 @@ class Results:
 
     def _capture_atom(self, atom: Any) -> tuple[Value, Any]:
         """Make an atom a run-time number if it can have an identity of its own, and otherwise a checked constant."""
-        if type(atom) in kinds.SCALARS:
+        if kinds.can_be_run_time(atom):
             # The program may already hold a number that the body of a Function made, so that one is not copied again.
             has_escaped = self._op.bodies and self._escaped.pop(id(atom), None) is atom
             if (number := atom if has_escaped else distinct_copy(atom)) is not None:

@@ -22,7 +22,7 @@ from jitcore.frontend.builder import ArgumentSnapshot, needs_value
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import family, lookaside
-from jitcore.frontend.lookasides.torch import patches, stale_reads, switches, transfers
+from jitcore.frontend.lookasides.torch import numpy_scalars, patches, stale_reads, switches, transfers
 from jitcore.frontend.lookasides.torch.writes import attempted_writes, first_tensor, silent_writes
 from jitcore.interpreter import MISSING
 from jitcore.ir import rnn, traits
@@ -99,6 +99,10 @@ def call(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         return rec.fall_back(f"it passes {kinds.describe(objects[0])} to {name or fn}", fn, *args, **kwargs)
     if patches.is_patched(rec, fn, first_tensor(*arguments)):
         return rec.enter(fn, *args, **kwargs)
+    if numpy_scalars.are_among(rec, arguments):
+        if type(fn) is types.FunctionType:  # it may compute with them by NumPy's rules
+            return rec.enter(fn, *args, **kwargs)
+        arguments = numpy_scalars.as_python_numbers(rec, fn, arguments)
     _guard_arguments(rec, fn, arguments)
     if name in _SIZE_QUERIES and rec.dynamic.observer:
         answer = _query_dynamic_sizes(rec, fn, arguments)
