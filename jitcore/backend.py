@@ -6,6 +6,8 @@ this module handle the operators that occur only in such graphs.
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +15,13 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from jitcore import options as option_parser
-from jitcore._torch import dynamo
+from jitcore._torch import dynamo, frames, transforms
 from jitcore.executors.registry import validate
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
 from jitcore.frontend.lookasides.registry import family
 from jitcore.frontend.lookasides.torch import tensors
 from jitcore.inspection.owners import DynamoGraph
+from jitcore.runtime.backward import chain, links, node, rerun, state
 from jitcore.runtime.function import wrap
 
 
@@ -32,10 +35,30 @@ def backend(
     if mode not in (None, "default"):
         raise ValueError(f"the jitcore backend has no mode {mode!r}; pass jit's keywords in options=")
     dynamo.generate_code(graph)
+    _hide_backward_from_dynamo()
     jitted = wrap(graph.forward, option_parser.parse(options or {}, validate))
     jitted._cache.shape_profile.declared = _symbolic_inputs(graph)
     run = DynamoGraph(jitted).run
-    return lambda *args: run(*args)  # Dynamo sets attributes on the result, which a bound method would refuse
+    called = {getattr(each.target, "__name__", "") for each in graph.graph.nodes}  # a wrapper may have the name
+    if called.isdisjoint(opener.__name__ for opener in transforms.OPENERS):
+        return lambda *args: run(*args)  # Dynamo sets attributes on the result, which a bound method would refuse
+
+    def run_transforms(*args: Any) -> Any:
+        # The graph has lost the `with` blocks that would undo the steps of a transform after an error.
+        with transforms.unwinding(enters_dual_level=transforms.ENTER_DUAL_LEVEL.__name__ in called):
+            return run(*args)
+
+    return run_transforms
+
+
+@functools.cache
+def _hide_backward_from_dynamo() -> None:
+    """Keep Dynamo out of our autograd nodes, which run under it when a compiled function takes gradients."""
+    for module in (chain, links, node, rerun, state):
+        members = [member for member in vars(module).values() if getattr(member, "__module__", "") == module.__name__]
+        members += [method for member in members if isinstance(member, type) for method in vars(member).values()]
+        for function in filter(inspect.isfunction, (getattr(member, "__func__", member) for member in members)):
+            frames.keep_dynamo_out_of(function.__code__)
 
 
 def _symbolic_inputs(graph: torch.fx.GraphModule) -> dict[int, tuple[bool, ...]]:

@@ -12,9 +12,10 @@ import torch
 
 from jitcore import _torch
 from jitcore._process import without_warnings
-from jitcore._torch import autograd, symbolic
+from jitcore._torch import autograd, symbolic, transforms
 from jitcore.fake_tracing import eager_paths, gradient_layouts, statistics
 from jitcore.fake_tracing.symbols import Symbols
+from jitcore.fake_tracing.zero_tangents import ZeroTangents
 from jitcore.ir import codegen, layout, prims, traits, wrapping
 from jitcore.ir.layout import Shape
 from jitcore.ir.sizes import Size, hint, hints
@@ -24,6 +25,7 @@ from jitcore.ir.values import Names, Proxy, Storage, leaves, map_leaves
 from jitcore.ir.wrapping import is_portable
 
 aten = torch.ops.aten
+WRONG_STRIDES = "its fake kernel gives wrong strides"
 
 # The strides to force on results. A key is the index of a node in `Tracer.nodes`, and the position of its result.
 StrideCorrections = dict[tuple[int, int], tuple[int, ...]]
@@ -58,7 +60,7 @@ def symbolic_strides(shape: Shape, observed: tuple[int, ...], guessed: Shape) ->
     def gap(dim: int) -> Size:
         equal = [stride for stride in guessed if hint(stride) == observed[dim]]
         if not equal and hint(shape[dim]) > 1 and hints(shape) != shape:
-            raise Unlowerable("its fake kernel gives wrong strides")
+            raise Unlowerable(WRONG_STRIDES)
         return equal[0] if equal else observed[dim]
 
     return layout.explain_strides(shape, hints(shape), observed, gap)
@@ -79,6 +81,9 @@ class Tracer(_torch.TorchDispatchMode):
         self.proxies: dict[int, Proxy] = {}  # by the id of a fake tensor
         self.storages: dict[int, Storage] = {}  # by the id of a fake tensor's storage
         self.in_backward = False
+        self.in_transform = False  # in a `torch.func` transform, whose ops include derivatives
+        self.has_derivatives = False  # the forward takes derivatives, which may make tensors that are marked as zero
+        self.zero_tangents = ZeroTangents()
         self.has_dtensors = False
         self.locate: Callable[[], Location | None] = lambda: None  # gives the location of each new node
         self.corrections: StrideCorrections = {}
@@ -182,6 +187,13 @@ class Tracer(_torch.TorchDispatchMode):
         if self.in_backward and eager_paths.masks_a_gradient(func, args):
             with self:
                 return aten.where.self(*args, args[1].new_zeros(()))
+        if self.has_derivatives and self.zero_tangents.concern(func, args, kwargs or {}):
+            with self:
+                return self.zero_tangents.run(func, args, kwargs or {})
+        if func is transforms.CAST and isinstance(args[0], (torch.SymInt, torch.SymFloat)):
+            with self:  # a batching rule casts a number as if it were a tensor
+                exact = torch.int64 if isinstance(args[0], torch.SymInt) else torch.float64
+                return func(aten.scalar_tensor.default(args[0], dtype=exact, device=torch.device("cpu")), **kwargs)
         with self._keeping_symbols():
             return self._trace(func, args, kwargs or {})
 
@@ -232,10 +244,11 @@ class Tracer(_torch.TorchDispatchMode):
             raise Unlowerable(f"{func} resizes an argument")
         validates = not self.in_backward and traits.checks_values(func, *proxied)
         op = library_op(func, traits.has(func, Trait.CUSTOM) or validates or (result is None and not writes))
-        if self.in_backward and not writes:
-            self.corrections = self._gradient_corrections(func, proxied, result)
-        if self.corrections:
-            result = self._corrected(result)
+        corrections = self.corrections
+        if (self.in_backward or self.in_transform) and not writes:
+            corrections = self._gradient_corrections(func, proxied, result) | corrections
+        if corrections:
+            result = self._corrected(result, corrections)
         node = self._emit(op, proxied[0], proxied[1], result, writes)
         node.unverified = not _has_certain_layout(node)
         return result
@@ -258,14 +271,14 @@ class Tracer(_torch.TorchDispatchMode):
 
     # Correcting the strides that fake kernels give
 
-    def _corrected(self, result: Any) -> Any:
+    def _corrected(self, result: Any, corrections: StrideCorrections) -> Any:
         """Return the fake results of the next node, with the strides that `corrections` holds for them."""
         positions = itertools.count()
 
         def correct(fake: Any) -> Any:
             if not isinstance(fake, torch.Tensor):
                 return fake
-            if (wanted := self.corrections.get((len(self.nodes), next(positions)))) is None:
+            if (wanted := corrections.get((len(self.nodes), next(positions)))) is None:
                 return fake
             shape, guessed, _ = self.geometry(fake)
             same_order = layout.equivalent(hints(shape), hints(guessed), wanted)

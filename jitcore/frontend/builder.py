@@ -11,12 +11,14 @@ from typing import Any, Protocol
 
 import torch
 
+from jitcore._torch import transforms
 from jitcore.frontend import kinds, subclasses
 from jitcore.frontend.dynamic.values import DynamicValues
 from jitcore.frontend.guards import aliasing, tensor_guard
 from jitcore.frontend.guards.sources import GuardSources
 from jitcore.frontend.results import Results, value_check
 from jitcore.frontend.snapshot import ArgumentSnapshot
+from jitcore.frontend.transform_state import SWITCHES_INFERENCE, TransformState
 from jitcore.frontend.value_table import ValueTable
 from jitcore.ir import checks, codegen, traits, wrapping
 from jitcore.ir.trace import Checkpoint, Kind, Location, Mode, Node, Observed, Op
@@ -55,7 +57,7 @@ class Builder:
         self.touched_attention = False  # whether the trace depends on the settings of the attention backends
         # The runtime may set this. It gets each torch call's arguments, and returns a context for the call to run in.
         self.around: Callable[[Any], AbstractContextManager[Any]] = nullcontext
-        # Lookasides set the next seven.
+        # Lookasides set the next eight.
         self.escaped: dict[int, Any] = {}  # by id, the run-time numbers that outlive the latest Function's forward
         self.checkpointed: Checkpoint | None = None  # the innermost one whose function the program is in
         self.awaits_policy: Checkpoint | None = None  # the one whose `context_fn` the program is in
@@ -63,6 +65,7 @@ class Builder:
         self.hooks: list[Any] = []  # the hooks that the program has registered for the backward
         self.is_in_function = False  # whether the program is in the forward of an autograd.Function
         self.backwards: set[Any] = set()  # the backward of each autograd.Function that was applied
+        self.transforms = TransformState()
         self._node_count = 0  # unlike `nodes`, this includes the bodies of Functions
         self._progress = Progress("recording")
         self._ops: dict[tuple[int, Kind], Op] = {}
@@ -88,6 +91,9 @@ class Builder:
         source = self.sources.get(obj)
         if kinds.is_tensor(obj) and (problem := subclasses.unsupported(obj)):
             self._host.stop(f"it uses {problem}")
+            return None
+        if kinds.is_tensor(obj) and transforms.is_wrapped(obj) and not self._host.pure:
+            self._host.stop("it uses a tensor from inside a torch.func transform that began outside the call")
             return None
         if source is None and not self._host.pure:
             self._host.stop(f"it uses {kinds.describe(obj)} that was made out of the interpreter's sight")
@@ -146,6 +152,7 @@ class Builder:
     def append(self, node: Node) -> None:
         """Add a complete node to the trace, and attribute it to the program's current line."""
         node.location, node.checkpointed = self._host.location(), self.checkpointed
+        node.in_transform = self.transforms.is_open
         self.nodes.append(node)
         self._node_count += 1
         self._progress(self._node_count)
@@ -214,6 +221,8 @@ class Builder:
         )
         if node.op.kind is Kind.SOURCE and (reshaped or not self._can_lower(node, results)):
             node.op = opaque(node.op)
+        if self.transforms.is_open:
+            self._note_transformed(node, reshaped)
         following = results.checks + self._rebind(node, reshaped)
         self.append(node)
         self._dynamic.propagate(node, results.numbers)
@@ -221,6 +230,18 @@ class Builder:
             self.append(later)
             self._dynamic.propagate(later, {})
         return result
+
+    def _note_transformed(self, node: Node, reshaped: list[torch.Tensor]) -> None:
+        """Mark a node that has run in a `torch.func` transform, or stop if the trace cannot follow what it did."""
+        if node.op.kind is Kind.SOURCE:
+            node.op = Op(node.op.name, node.op.fn, Kind.TRANSFORMED, bodies=node.op.bodies)
+        if any(isinstance(value, Proxy) and value.wrapping for value in (*node.inputs, *node.outputs)):
+            self._host.stop("it uses a tensor subclass in a torch.func transform")
+        if node.mode and node.mode.inference != self.transforms.inference:
+            self._host.stop(SWITCHES_INFERENCE)
+        inner = (transforms.unwrapped(tensor) for tensor in reshaped if transforms.is_wrapped(tensor))
+        if any(map(self.known, inner)):
+            self._host.stop("it changes the sizes of an argument of a torch.func transform in place")
 
     def _is_irreversible(self, node: Node, snapshot: ArgumentSnapshot, reshaped: list[torch.Tensor]) -> bool:
         """Return whether a call changed an input in a way that rollback cannot undo.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from jitcore import _torch
+from jitcore._torch import transforms
 from jitcore.frontend import subclasses
 from jitcore.frontend.guards.sources import GuardSources
 from jitcore.frontend.value_table import ValueTable
@@ -33,11 +34,18 @@ class _TensorState(NamedTuple):
 def _metadata(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Return all that an in-place op can change about a tensor, apart from its elements."""
     contents: object
-    if wrapping.is_wrapper(tensor):
+    if transforms.is_wrapped(tensor):
+        contents = _metadata(transforms.unwrapped(tensor))
+    elif wrapping.is_wrapper(tensor):
         contents = wrapping.state(tensor), subclasses.fingerprint(tensor)[1:]
     else:
         contents = _torch.storage_id(tensor)
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), contents
+
+
+def _version(tensor: torch.Tensor) -> int:
+    """Return the version of a tensor's memory. A wrapper of `vmap` has a counter of its own, which no write bumps."""
+    return _torch.version(transforms.unwrapped(tensor))
 
 
 def _is_leaf(tensor: torch.Tensor) -> bool:
@@ -52,7 +60,7 @@ class ArgumentSnapshot:
 
     def __init__(self, builder: SnapshotHost, tensors: list[torch.Tensor]) -> None:
         self.mode = modes.current(builder.cast_lifetime)
-        self._before = {builder.values.known(t): _TensorState(t, _torch.version(t), _metadata(t)) for t in tensors}
+        self._before = {builder.values.known(t): _TensorState(t, _version(t), _metadata(t)) for t in tensors}
         # By the id of each wrapper: the wrapper and its inner tensors, each with its fingerprint.
         self._wrapper_parts = {
             id(tensor): [(part, _torch.fingerprint(part)) for part in wrapping.family(tensor)]
@@ -69,7 +77,7 @@ class ArgumentSnapshot:
 
     def writes(self) -> tuple[Proxy, ...]:
         """Return the proxies of the arguments whose version counter has changed since the snapshot."""
-        return tuple(proxy for proxy, old in self._before.items() if _torch.version(old.tensor) != old.version)
+        return tuple(proxy for proxy, old in self._before.items() if _version(old.tensor) != old.version)
 
     def reshaped(self) -> list[torch.Tensor]:
         """Return the arguments whose dtype, layout, storage or wrapper state has changed since the snapshot."""
@@ -84,4 +92,4 @@ class ArgumentSnapshot:
 
     def now_requires_grad(self, proxy: Proxy) -> bool:
         """Return whether `proxy` stands for an argument that requires grad after the call."""
-        return proxy in self._before and self._before[proxy].tensor.requires_grad
+        return proxy in self._before and transforms.unwrapped(self._before[proxy].tensor).requires_grad

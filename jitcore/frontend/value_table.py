@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jitcore import _torch
+from jitcore._torch import transforms
 from jitcore.frontend import kinds
 from jitcore.ir import wrapping
 from jitcore.ir.values import Names, Proxy, Storage, Value
@@ -36,7 +37,8 @@ class ValueTable:
         name = self.names.fresh(hint)
         value: Value
         if kinds.is_tensor(obj):
-            value = self._proxy(obj, name)
+            value = self._proxy(transforms.unwrapped(obj), name)
+            value.transformed = transforms.is_wrapped(obj)
             # Tensors are held weakly, so that recording frees activations when eager would.
             self.by_id[id(obj)] = weakref.ref(obj), value
         else:

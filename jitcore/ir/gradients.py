@@ -81,6 +81,11 @@ def is_backward(node: Node) -> bool:
     return node.op.fn is gradients
 
 
+def sets_requires_grad(fn: Any, args: Sequence[Any]) -> bool:
+    """Return whether a call turns `requires_grad` of its first argument on or off, and does nothing else."""
+    return fn is Tensor.requires_grad_ or (fn is setattr and args[1] == "requires_grad")
+
+
 def run_engine(accumulated: Sequence[Tensor], *args: Any) -> None:
     """Call the real `backward`. `accumulated` are the tensors of the trace that it may add gradients to."""
     torch.autograd.backward(*args)

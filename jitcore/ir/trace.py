@@ -74,6 +74,7 @@ class Kind(enum.Enum):
     """The category of an op, which decides how lowering and the passes treat its nodes."""
 
     SOURCE = enum.auto()  # a torch API call, which lowering may replace
+    TRANSFORMED = enum.auto()  # a torch API call in a `torch.func` transform, which is lowered only with all the others
     OPAQUE = enum.auto()  # a call that runs unchanged, in order, under eager autograd
     NUMBER = enum.auto()  # reads, computes or checks numbers that vary between calls; lowering resolves it
     LIBRARY = enum.auto()  # a call that is not a primitive, such as any ATen op that has not been decomposed
@@ -128,6 +129,7 @@ class Node:
     confirmed: frozenset[str] = frozenset()  # the names of unverified results whose layouts the recording did see
     origin: str = ""  # for a primitive, the ATen op that it was decomposed from
     checkpointed: Checkpoint | None = None  # the user asked for the results to be recomputed in the backward, not saved
+    in_transform: bool = False  # a `torch.func` transform or a level of forward-mode AD is open after the call
     note: str = ""  # for `explain`: why the node is opaque, or why it was not fused with another kernel
 
     @cached_property

@@ -72,6 +72,8 @@ class Proxy(Value):
     lazy: bool = False  # whether a conjugate or negative bit is set, so that the memory does not hold the values
     wrapping: Any = None  # for a wrapper subclass, the `Wrapping` that rebuilds the tensor from its inner tensors
     inner: tuple[Proxy, ...] = ()  # for a wrapper subclass, the tensors that it wraps directly
+    # Whether `torch.func` has wrapped the tensor. The layout and storage are then those of the plain tensor.
+    transformed: bool = False
 
     @property
     def family(self) -> tuple[Proxy, ...]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from jitcore.frontend.lookasides.torch.autograd_function import FunctionCall
 from jitcore.ir.trace import Node, Observed, Op, Trace
+from jitcore.ir.transforms import TransformCall
 from jitcore.ir.values import Names, Proxy, map_leaves
 
 
@@ -20,8 +21,11 @@ def copy_source(source: Trace) -> Trace:
 
 
 def with_body(node: Node, nodes: list[Node]) -> Node:
-    """Return a copy of the node of an autograd.Function, whose forward consists of `nodes`."""
+    """Return a copy of the node of an autograd.Function or of a transform, whose body consists of `nodes`."""
     call = node.op.fn
+    if isinstance(call, TransformCall):
+        body = replace(call.body, nodes=nodes)
+        return replace(node, op=replace(node.op, fn=TransformCall(body), bodies=(body,)))
     assert isinstance(call, FunctionCall)
     return replace(node, op=_calling(node.op, replace(call, forward=replace(call.forward, nodes=nodes))))
 

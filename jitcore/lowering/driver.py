@@ -19,9 +19,11 @@ import torch
 from jitcore.fake_tracing.tracer import Tracer, Unlowerable
 from jitcore.ir import checks
 from jitcore.ir.trace import Kind, Node, Trace, symbols_in
+from jitcore.ir.transforms import TransformCall
 from jitcore.ir.values import Proxy, map_leaves
 from jitcore.lowering.copying import copy_source
 from jitcore.lowering.fragments import Fragment, lower_fragment
+from jitcore.lowering.grouping import group_transforms
 from jitcore.lowering.numbers import Numbers, without_numbers
 from jitcore.lowering.opaque import layout_follows_from_arguments, must_stay_opaque, with_checked_body
 from jitcore.lowering.overflow import overflow_checks
@@ -47,14 +49,15 @@ def lower(source: Trace) -> Lowered:
     specializing: set[int] = set()
     restarts = 0
     while True:
-        attempt = _Attempt(move_reads(copy_source(source)), specializing, is_last=restarts == _MAX_RESTARTS)
+        trace = move_reads(group_transforms(copy_source(source)))
+        attempt = _Attempt(trace, specializing, is_last=restarts == _MAX_RESTARTS)
         try:
             return attempt.run()
         except Specialized as error:
             op, location = error.node.op, error.node.location
             log.debug("%s at %s stays opaque: it cannot take a symbol", op, location)
             # A loop or a repeated layer makes the same call many times, and each would cost another attempt.
-            calls = ((node.op.fn, node.location) for node in attempt.trace.nodes)
+            calls = ((node.op.fn, node.location) for node in trace.nodes)
             specializing.update(position for position, call in enumerate(calls) if call == (op.fn, location))
             restarts += 1
 
@@ -112,7 +115,8 @@ class _Attempt:
             self.symbols.specialize(node.args[0].shape, node.location)
         varies = any(isinstance(out, Proxy) and out in self.trace.dynamic_values for out in node.outputs)
         inferred = {}
-        if layout_known and varies and not self.trace.frozen:
+        # Running a transform on fake tensors again could specialize a size.
+        if layout_known and varies and not self.trace.frozen and not isinstance(node.op.fn, TransformCall):
             inferred = Replay(self._new_tracer(), self.numbers, ()).infer_layouts(node)
         self.numbers.after_opaque(node, inferred, checked=not layout_known)
         self.epochs[-1].append(node)
@@ -142,7 +146,9 @@ class _Attempt:
             for node in at_fault:
                 if node.op.kind is not Kind.NUMBER:
                     self._make_opaque(node, str(error), error.layout_known)
-            self.symbols.collect_guards(at_fault[0].location)
+            # The node has gained nothing from specializing a size before it failed.
+            if self.symbols.collect_guards(at_fault[0].location) and len(at_fault) == 1:
+                raise Specialized(at_fault[0]) from None
             return start
         self.epochs[-1].append(fragment)
         return end

@@ -36,8 +36,9 @@ class BackwardPass:
         self.arrival: list[int] = []  # the numbers of the leaves, in the order in which their gradients are complete
         self.current: Node | None = None  # the source node whose derivative is running
 
-    def run(self, roots: Sequence[Any], cotangents: Sequence[Any], leaves: Sequence[Any]) -> tuple[Any, ...]:
-        """Return a fake tensor or None for the gradient of each leaf."""
+    def run(self, roots: Sequence[Any], cotangents: Any, leaves: Sequence[Any], **options: Any) -> tuple[Any, ...]:
+        """Return a fake tensor or None for the gradient of each leaf. `options` go to `torch.autograd.grad`."""
+        options = {"retain_graph": True, "allow_unused": True, **options}
         tracer = self.forward.tracer
         locate: Callable[[], Location | None] = tracer.locate
         tracer.locate, tracer.in_backward = self._locate, True
@@ -45,7 +46,7 @@ class BackwardPass:
         hooks += [leaf.register_hook(partial(self._arrive, n)) for n, leaf in enumerate(leaves)]
         try:
             with torch.autograd.set_multithreading_enabled(False):
-                gradients = torch.autograd.grad(roots, leaves, cotangents, retain_graph=True, allow_unused=True)
+                gradients = torch.autograd.grad(roots, leaves, cotangents, **options)
         finally:
             tracer.locate, tracer.in_backward = locate, False
             for hook in hooks:

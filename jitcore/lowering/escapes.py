@@ -17,6 +17,7 @@ from jitcore.fake_tracing.tracer import Unlowerable
 from jitcore.ir import gradients, layout
 from jitcore.ir.sizes import hints
 from jitcore.ir.trace import Node, is_view
+from jitcore.ir.transforms import TransformCall
 from jitcore.ir.values import Proxy, Storage
 
 
@@ -96,6 +97,8 @@ def _tracked_arguments(node: Node) -> Collection[Proxy]:
 def _writes_history(node: Node) -> bool:
     """Return whether autograd may record a source node's writes in the history of the tensors that it writes."""
     tracked = _tracked_arguments(node)
+    if isinstance(node.op.fn, TransformCall):  # the replay shows whether another tensor has got a history
+        return any(proxy in tracked for proxy in node.writes)
     return bool(tracked) and (bool(node.op.bodies) or not node.outputs or any(p in tracked for p in node.writes))
 
 

@@ -65,11 +65,9 @@ def lower_fragment(trace: Trace, span: list[Node], used_later: Callable[[Proxy],
     forward = Trace("forward", plain_of(inputs), replay.tracer.nodes, plain_of(outputs), trace.names, "lower")
     version_bumped = tuple(proxy for proxy in inputs if _torch.version(replay.fakes[proxy]))
     differentiable = _differentiable(replay, outputs)
-    spent: tuple[Proxy, ...] = ()
-    if backward := next(filter(gradients.is_backward, nodes), None):
-        spent, differentiable = differentiable, ()
-        if not _are_spent(replay, spent):
-            raise Unlowerable("a result of its forward may still be differentiated", backward)
+    spent = _spent(replay, differentiable)
+    differentiable = tuple(proxy for proxy in differentiable if proxy not in spent)
+    _check_histories(replay, nodes, differentiable, spent)
     guards = tuple(replay.backward_guards)
     if len(differentiable) >= _MANY_OUTPUTS and len(nodes) <= _OPS_FOR_AN_OUTPUT * len(differentiable):
         raise Unlowerable(
@@ -86,13 +84,35 @@ def lower_fragment(trace: Trace, span: list[Node], used_later: Callable[[Proxy],
     )
 
 
-def _are_spent(replay: Replay, outputs: tuple[Proxy, ...]) -> bool:
-    """Return whether a backward from any of these outputs would come to a step that has freed its saved tensors."""
+def _check_histories(replay: Replay, nodes: list[Node], intact: tuple[Proxy, ...], spent: tuple[Proxy, ...]) -> None:
+    """Raise if a backward in the fragment leaves an output with a history that the fragment cannot give it."""
+    if backward := next(filter(gradients.is_backward, nodes), None):
+        if intact:
+            raise Unlowerable("a result of its forward may still be differentiated", backward)
+    elif not _are_cut_off(replay, spent):
+        freeing = (node for node in nodes if node.op.fn is torch.autograd.grad and not node.kwargs["retain_graph"])
+        raise Unlowerable("it frees a part of the history of a result", next(freeing, None), layout_known=True)
+
+
+def _spent(replay: Replay, outputs: tuple[Proxy, ...]) -> tuple[Proxy, ...]:
+    """Return the outputs from which a backward would come to a step that has freed its saved tensors."""
+    if not replay.spent:
+        return ()
     fakes, spent = [replay.fakes[output] for output in outputs], set(replay.spent)
     for step in autograd.steps_behind(fakes):
         if any(parent in spent for parent, _ in step.next_functions):
             spent.add(step)
-    return all(fake.grad_fn in spent for fake in fakes)
+    return tuple(output for output, fake in zip(outputs, fakes) if fake.grad_fn in spent)
+
+
+def _are_cut_off(replay: Replay, outputs: tuple[Proxy, ...]) -> bool:
+    """Return whether every path from these outputs to a leaf passes a step that has freed its saved tensors."""
+    fakes, intact = [replay.fakes[output] for output in outputs], set[Any]()
+    for step in autograd.steps_behind(fakes):
+        leads_on = autograd.is_accumulator(step) or any(parent in intact for parent, _ in step.next_functions)
+        if leads_on and step not in replay.spent:
+            intact.add(step)
+    return not any(fake.grad_fn in intact for fake in fakes)
 
 
 def _on_tensors(node: Node) -> Node:
@@ -132,6 +152,7 @@ def _replay_forward(replay: Replay, span: list[Node], inputs: tuple[Proxy, ...],
             if caches_casts and not tracked.get(proxy, True):
                 replay.fakes[proxy] = fake.as_strided(fake.shape, fake.stride(), fake.storage_offset())
                 tracer.bind(replay.fakes[proxy], proxy)
+        replay.inputs = [replay.fakes[proxy] for proxy in inputs]
         replay.leaves = {id(replay.fakes[proxy]) for proxy in inputs if tracked.get(proxy)}
         grad_fns = [replay.fakes[proxy].grad_fn for proxy in inputs]
         try:

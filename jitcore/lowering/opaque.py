@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from dataclasses import replace
 
 from jitcore.ir import checks, traits
 from jitcore.ir.trace import Kind, Node
 from jitcore.ir.traits import Trait
-from jitcore.ir.values import Proxy, Value, values_in
+from jitcore.ir.transforms import UNWRAPPED
+from jitcore.ir.values import Names, Proxy, Value, values_in
 from jitcore.lowering.copying import with_body
 
 
@@ -39,24 +41,27 @@ def layout_follows_from_arguments(node: Node) -> bool:
 
 
 def with_checked_body(function: Node, dynamic_values: Container[Value]) -> Node:
-    """Return the node of an opaque autograd.Function, with a check of each layout that its body takes to be constant.
+    """Return the node of an opaque Function or transform, with a check of each layout that its body takes as constant.
 
     The new checks replace those that the recording put in the body, which also cover layouts that are `dynamic_values`.
     """
-    unchecked = [node for node in function.op.bodies[0].nodes if node.op is not checks.CHECK_LAYOUT]
-    return with_body(function, _with_layout_checks(unchecked, dynamic_values))
+    body = function.op.bodies[0]
+    unchecked = [node for node in body.nodes if node.op is not checks.CHECK_LAYOUT]
+    return with_body(function, _with_layout_checks(unchecked, dynamic_values, body.names))
 
 
-def _with_layout_checks(nodes: list[Node], dynamic_values: Container[Value]) -> list[Node]:
+def _with_layout_checks(nodes: list[Node], dynamic_values: Container[Value], names: Names) -> list[Node]:
     """Return the nodes, each followed by a layout check for each of its results that is not `dynamic_values`."""
     checked = []
     for node in nodes:
         if node.op.bodies:
-            node = with_body(node, _with_layout_checks(node.op.bodies[0].nodes, dynamic_values))
+            node = with_body(node, _with_layout_checks(node.op.bodies[0].nodes, dynamic_values, names))
         checked.append(node)
         for out in node.outputs:
             if isinstance(out, Proxy) and out not in dynamic_values:
-                checked.append(
-                    Node(checks.CHECK_LAYOUT, (out, out.dtype, *out.layout, out.name), location=node.location)
-                )
+                plain = replace(out, name=names.fresh(out.name), transformed=False) if out.transformed else out
+                if out.transformed:
+                    checked.append(Node(UNWRAPPED, (out,), {}, plain, location=node.location))
+                test = Node(checks.CHECK_LAYOUT, (plain, out.dtype, *out.layout, out.name), location=node.location)
+                checked.append(test)
     return checked

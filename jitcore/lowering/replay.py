@@ -15,26 +15,35 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore._torch import autograd, symbolic
+from jitcore._torch import autograd, symbolic, transforms
 from jitcore.fake_tracing import eager_paths
-from jitcore.fake_tracing.tracer import StrideCorrections, Tracer, Unlowerable, aten, library_op, symbolic_strides
+from jitcore.fake_tracing.tracer import (
+    WRONG_STRIDES,
+    StrideCorrections,
+    Tracer,
+    Unlowerable,
+    aten,
+    library_op,
+    symbolic_strides,
+)
 from jitcore.frontend import Stopped
 from jitcore.frontend.lookasides.torch.autograd_function import FunctionCall
 from jitcore.ir import gradients, layout, modes, traits, wrapping
 from jitcore.ir.layout import Layout
 from jitcore.ir.sizes import hint, hints
-from jitcore.ir.trace import Checkpoint, Kind, Node, Renaming, Trace, symbols_in
+from jitcore.ir.trace import Checkpoint, Kind, Node, Renaming, Trace, free_values, symbols_in
 from jitcore.ir.traits import Trait
+from jitcore.ir.transforms import TransformCall
 from jitcore.ir.values import Proxy, Storage, Value, map_leaves, storages_of
 from jitcore.logs import Progress
 from jitcore.lowering.engine import BackwardPass
 from jitcore.lowering.indexing import KEEPING_SYMBOLS
 from jitcore.lowering.numbers import Numbers
+from jitcore.lowering.transform_steps import TransformSteps
 from jitcore.lowering.wrappers import pair_members
 
 # The proxies that the recording made for a source node's results, each with the fake tensor that the replay gave.
 Results = list[tuple[Proxy, Any]]
-_WRONG_STRIDES = "its fake kernel gives wrong strides"
 
 
 class Specialized(BaseException):
@@ -58,6 +67,7 @@ class Replay:
         self.backward_guards: list[Callable[[], Any]] = []
         self.backward_traces: dict[Any, Trace] = {}
         self.spent: set[Any] = set()  # the steps of autograd whose saved tensors a backward in the trace has freed
+        self.inputs: list[torch.Tensor] = []  # the fake tensors for the inputs of the fragment
         self.leaves: set[int] = set()  # the ids of the fake inputs that stand for leaves
         self._escaping_views = escaping_views  # these run again after the fragment, and define their proxies there
         self._nodes: list[Node] = []
@@ -113,30 +123,42 @@ class Replay:
             return
         start, first_fake = len(tracer.nodes), len(tracer.fakes)
         tracer.has_dtensors |= bool(node.observed and node.observed.communicates)
-        results = self._results(node)
+        results = self.results_of(node)
         corrections = self._compare(node, results, start)
         if corrections:
-            if not _can_run_twice(node, tracer.nodes[start:]):
-                raise Unlowerable(_WRONG_STRIDES)
+            if not self.can_run_twice(node, start):
+                raise Unlowerable(WRONG_STRIDES)
             del tracer.nodes[start:]
             tracer.corrections = corrections
-            results = self._results(node)
+            results = self.results_of(node)
             tracer.corrections = {}
             if self._compare(node, results, start):
-                raise Unlowerable(_WRONG_STRIDES)
+                raise Unlowerable(WRONG_STRIDES)
         self.fakes.update(results)
         if self.numbers.dynamic_values:
-            self._take_symbolic_layouts(results)
+            self.take_symbolic_layouts(results)
         if node in self._escaping_views:
             return
         plain = [(recorded, fake) for recorded, fake in results if not recorded.wrapping]
         self._define_source_proxies(node, plain, start, first_fake)
-        if not corrections and not gradients.is_backward(node):  # a copy may have given a gradient its layout
+        # A copy or a view may have given its layout to a gradient, or to the result of a transform.
+        if not (corrections or gradients.is_backward(node) or isinstance(node.op.fn, TransformCall)):
             _confirm_layouts(tracer.nodes[start:], {recorded.storage for recorded, _ in plain})
+
+    def can_run_twice(self, node: Node, start: int) -> bool:
+        """Return whether a source node can be replayed again. The ATen nodes of its first replay begin at `start`.
+
+        A body, a cast that autocast has cached, and a write would each leave state that a second replay sees.
+        """
+        caches_casts = node.mode is not None and node.mode.casts is not None
+        lowered = self.tracer.nodes[start:]
+        written = storages_of(proxy for step in lowered for proxy in step.writes)
+        is_temporary = written.isdisjoint(storages_of(free_values(lowered)))
+        return is_temporary and not (node.op.bodies or gradients.is_backward(node) or caches_casts)
 
     # Calling a source node
 
-    def _results(self, node: Node) -> Results:
+    def results_of(self, node: Node) -> Results:
         """Call a source node and return its tensor results, with all that they wrap. Its numbers go to `numbers`."""
         wrappers = [self.fakes[value] for value in node.inputs if isinstance(value, Proxy) and value.wrapping]
         before = [*map(wrapping.state, wrappers)]
@@ -155,7 +177,7 @@ class Replay:
         Views learn of a write from the version, and some fake kernels, such as the `_foreach_` ones, leave it alone.
         """
         version_bumped = node.observed.version_bumped if node.observed else ()
-        fakes = [self.fakes[proxy] for proxy in version_bumped if proxy in self.fakes]
+        fakes = [transforms.unwrapped(self.fakes[proxy]) for proxy in version_bumped if proxy in self.fakes]
         before = [*map(_torch.version, fakes)]
         yield
         _torch.bump_versions([fake for fake, version in zip(fakes, before) if _torch.version(fake) == version])
@@ -175,15 +197,65 @@ class Replay:
             if isinstance(fn, FunctionCall):
                 body = fn.forward
                 return fn.apply_to_fakes(lambda *_: self._lower_body(body), args, self._note_backward)
+            if isinstance(fn, TransformCall):
+                return self._transform(node, fn)
             if gradients.is_backward(node):
                 return self._backward(node, *args)
-            if traits.name(fn) == "one_hot":
+            if fn is torch.autograd.grad:
+                return self._autograd_grad(*args, **kwargs)
+            if traits.name(fn) == "one_hot" and not self.tracer.in_transform:
                 return eager_paths.one_hot(*args, **kwargs)
             if eager_paths.skips_a_check(fn, args, kwargs):
                 raise Unlowerable("it checks the values of an argument")
             if self.tracer.symbols:
                 fn = KEEPING_SYMBOLS.get(fn, fn)
             return fn(*args, **kwargs)
+
+    def _transform(self, node: Node, call: TransformCall) -> list[Any]:
+        """Replay the steps of a `torch.func` transform, and return its outputs."""
+        if node.op.kind is Kind.OPAQUE:  # it is in the forward of an autograd.Function
+            raise Unlowerable(node.note)
+        self.tracer.has_derivatives = True
+        TransformSteps(self, call).run()
+        return [self._with_recorded_strides(self._to_fake(value), value) for value in call.body.outputs]
+
+    def _with_recorded_strides(self, fake: Any, recorded: Value) -> Any:
+        """Return a view of a fake tensor with the recorded strides, which may differ only where a size is 1."""
+        if not isinstance(recorded, Proxy):
+            return fake
+        shape, strides, _ = self.tracer.geometry(fake)
+        if hints(strides) == hints(recorded.strides):
+            return fake
+        wanted = symbolic_strides(shape, hints(recorded.strides), strides)
+        return fake.as_strided(fake.shape, map_leaves(self.tracer.symbols.to_torch, wanted))
+
+    def _autograd_grad(self, roots: Any, targets: Any, seeds: Any, *, retain_graph: bool, **options: Any) -> Any:
+        """Do what `torch.autograd.grad` does. The fake graph is always kept, so that the node can be replayed again."""
+        if all(map(transforms.is_wrapped, targets)):  # their whole history is in the transform
+            return torch.autograd.grad(roots, targets, seeds, retain_graph=True, **options)
+        if self.tracer.in_transform or not self._has_all_paths(roots, targets):
+            raise Unlowerable("a part of its forward could not be compiled with it", layout_known=True)
+        backward, self.tracer.has_derivatives = BackwardPass(self), True
+        try:
+            found = backward.run(roots, seeds, targets, **options)
+        except Stopped as error:
+            raise Unlowerable(f"it cannot be traced: {error}") from error
+        if backward.specializing:
+            raise Specialized(backward.specializing[0])
+        if not retain_graph:
+            self.spent.update(step for step in backward.ran if autograd.saves_tensors(step))
+        return found
+
+    def _has_all_paths(self, roots: Any, targets: Any) -> bool:
+        """Return whether each path from the roots to a target lies in the fragment.
+
+        An input with a history of its own may have been computed from another input, but not from a later result.
+        """
+        steps = autograd.steps_behind(roots)
+        reached = {id(step.variable) for step in steps if autograd.is_accumulator(step)}
+        with_history = (reached - self.leaves) | {id(fake) for fake in self.inputs if fake.grad_fn in steps}
+        older = {*map(id, targets)} & {*map(id, self.inputs)}
+        return all(with_history <= {target} for target in older)
 
     def _backward(self, node: Node, roots: Any, seeds: Any, leaves: Any, retain_graph: bool) -> gradients.Gradients:
         """Do what `gradients.gradients` does, with the ops of the backward between two markers."""
@@ -201,12 +273,8 @@ class Replay:
             raise Specialized(backward.specializing[0])
         if [each is None for each in found] != [proxy is None for proxy in node.result]:
             raise Unlowerable("it reaches other leaves on fake tensors")
-        results = [*gradients.settled(leaves, found, lambda each: tracer.proxy_of(each).storage in older)]
-        for position, (fake, recorded) in enumerate(zip(results, node.result)):
-            if fake is not None and hints(tracer.geometry(fake)[1]) != hints(recorded.strides):  # where a size is 1
-                shape, strides, _ = tracer.geometry(fake)
-                wanted = map_leaves(tracer.symbols.to_torch, symbolic_strides(shape, hints(recorded.strides), strides))
-                results[position] = fake.as_strided(fake.shape, wanted)
+        settled = gradients.settled(leaves, found, lambda each: tracer.proxy_of(each).storage in older)
+        results = [*map(self._with_recorded_strides, settled, node.result)]
         tracer.nodes.append(Node(gradients.ENDS, (), location=node.location))
         if not retain_graph:
             self.spent.update(step for step in backward.ran if autograd.saves_tensors(step))
@@ -249,19 +317,19 @@ class Replay:
             traced = self.tracer.proxy_of(fake)
             _check_all_but_strides(recorded, traced, argument_storages)
             if hints(traced.strides) != hints(recorded.strides):
-                corrections[self._result_to_correct(recorded, traced, start)] = hints(recorded.strides)
+                corrections[self.result_to_correct(recorded, traced, start)] = hints(recorded.strides)
         return corrections
 
-    def _result_to_correct(self, recorded: Proxy, traced: Proxy, start: int) -> tuple[int, int]:
+    def result_to_correct(self, recorded: Proxy, traced: Proxy, start: int) -> tuple[int, int]:
         """Return the index of the ATen node that defines `traced`, and the position of `traced` among its results."""
         nodes = self.tracer.nodes
         index = next((i for i in range(start, len(nodes)) if traced in nodes[i].outputs), None)
         if index is None:
-            raise Unlowerable(_WRONG_STRIDES)
+            raise Unlowerable(WRONG_STRIDES)
         # A view can be given other strides only if they address the same elements.
         is_alias = any(value.storage is traced.storage for value in nodes[index].inputs)
         if is_alias and not layout.equivalent(hints(recorded.shape), hints(recorded.strides), hints(traced.strides)):
-            raise Unlowerable(_WRONG_STRIDES)
+            raise Unlowerable(WRONG_STRIDES)
         return index, nodes[index].outputs.index(traced)
 
     def _check_history(self, node: Node, recorded: Proxy, fake: torch.Tensor, argument_storages: set[Storage]) -> None:
@@ -276,7 +344,7 @@ class Replay:
 
     # Joining the ATen nodes to the source trace
 
-    def _take_symbolic_layouts(self, results: Results) -> None:
+    def take_symbolic_layouts(self, results: Results) -> None:
         """Give each recorded proxy the symbolic layout of its fake tensor."""
         for recorded, fake in results:
             shape, strides, offset = self.tracer.geometry(fake)
@@ -362,15 +430,6 @@ def _check_all_but_strides(recorded: Proxy, traced: Any, argument_storages: set[
     other_offset = hint(traced.offset) != hint(recorded.offset) and recorded.numel != 0
     if (aliases_argument and traced.storage is not recorded.storage) or other_offset:
         raise Unlowerable("its fake kernel aliases differently")
-
-
-def _can_run_twice(node: Node, lowered: list[Node]) -> bool:
-    """Return whether a source node can be replayed again, given the ATen nodes of its first replay.
-
-    A Function's body, a cast that autocast has cached, and a write would each leave state that a second replay sees.
-    """
-    caches_casts = node.mode is not None and node.mode.casts is not None
-    return not (node.op.bodies or gradients.is_backward(node) or caches_casts or any(step.writes for step in lowered))
 
 
 def _confirm_layouts(lowered: list[Node], observed: set[Storage]) -> None:

@@ -127,7 +127,10 @@ class GradientTape:
         tracer.nodes, replay.backward_guards = [], guards
         try:
             with tracer.active(), modes.mode(inference=False, autocast=()):
-                return [*map(tracer.proxy_of, backward.run(roots, cotangents, [replay.fakes[p] for p in inputs]))]
+                found = backward.run(roots, cotangents, [replay.fakes[p] for p in inputs])
+                if any(each in tracer.zero_tangents for each in found):
+                    raise Unlowerable("it gives a gradient without memory")
+                return [*map(tracer.proxy_of, found)]
         except (Exception, Stopped) as error:
             raise Unlowerable(f"its backward cannot be traced: {error}", backward.current, layout_known=True) from error
 

@@ -20,7 +20,8 @@ def name_of(program):
 
 def marked_if_slow(program):
     """Programs that train launch many kernels, each of which takes Triton's interpreter a while."""
-    is_slow = program.__module__.removeprefix("programs.") in ("autograd", "dynamic", "training", "whole_step")
+    slow = ("autograd", "dynamic", "training", "transforms", "whole_step")
+    is_slow = program.__module__.removeprefix("programs.") in slow
     return pytest.param(program, marks=pytest.mark.long if is_slow else ())
 
 

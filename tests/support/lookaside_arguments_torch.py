@@ -6,6 +6,8 @@ import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
 from lookaside_trials import Row, Table
 from programs.subclasses import Pair
+from torch._dynamo import compiled_autograd
+from torch._functorch.predispatch import lazy_load_decompositions
 from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 from torch.cuda import nvtx
@@ -191,6 +193,23 @@ _AUTOGRAD = [
     ),
 ]
 
+_TRANSFORMS = [
+    Row(
+        [torch._C._functorch._vmap_increment_nesting, torch._C._functorch._add_batch_dim, lazy_load_decompositions],
+        "torch.func.vmap(torch.sin)($plain)",
+        "torch.func.vmap($callback, in_dims=$dim, chunk_size=n + 1)($tensor)",
+        changes=_SCALE,
+    ),
+    Row(
+        [torch._C._functorch.get_inplace_requires_grad_allowed, compiled_autograd._disable],
+        "torch.func.grad(lambda x: x.sin().sum())($plain)",
+        "torch.func.jacrev($callback, has_aux=$flag)($tensor)",
+        changes=_SCALE,
+    ),
+    Row(torch._C._functorch._func_increment_nesting, "torch.func.functionalize(torch.sin)($plain)"),
+    Row(torch.func.linearize, "fn(torch.sin)"),
+]
+
 _MODES = [
     Row(
         [torch.is_grad_enabled, torch.is_inference_mode_enabled, _torch.any_autocast, torch.get_default_dtype]
@@ -312,4 +331,5 @@ _DISTRIBUTED = [
     Row(Shard.__eq__, "fn($placement, $placement)", "fn($placement, $operand)", **_GROUP),
 ]
 
-TABLE = Table("lookaside_objects_torch", POOLS, _OPS + _OBJECTS + _AUTOGRAD + _MODES + _RANGES + _CUDA + _DISTRIBUTED)
+_ROWS = _OPS + _OBJECTS + _AUTOGRAD + _TRANSFORMS + _MODES + _RANGES + _CUDA + _DISTRIBUTED
+TABLE = Table("lookaside_objects_torch", POOLS, _ROWS)

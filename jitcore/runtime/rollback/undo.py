@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from jitcore import _torch
-from jitcore.ir import checks, layout, streams, traits, wrapping
+from jitcore.ir import checks, gradients, layout, streams, traits, wrapping
 from jitcore.ir.checks import memory_of
 from jitcore.ir.nesting import calls, walk
 from jitcore.ir.trace import Node, Trace
@@ -65,6 +65,7 @@ class RollbackPlan:
         self._tensors = [(position, storage not in journalled) for position, storage in written.items()]
         self._with_gaps = any(traits.has(node, Trait.ADDRESSES_STORAGE) for node in walk(undoable))
         self._wrappers = _rebound_wrappers(source, undoable)
+        self._retracked = _retracked_inputs(source)
         # Any input that is not a tensor may be a generator.
         self._objects = [position for position, value in enumerate(source.inputs) if not isinstance(value, Proxy)]
         self.needs_snapshot = any(
@@ -74,13 +75,15 @@ class RollbackPlan:
                 self.has_draw_log,
                 self._tensors,
                 self._wrappers,
+                self._retracked,
                 self._objects,
                 self.switches_streams,
             )
         )
         self._unsaved = storages_of(source.inputs) - set(written.values())
         # Whether a run that has ended can be made again without rolling anything back.
-        self.is_repeatable = not any(map(partial(_leaves_a_mark, storages_of(source.inputs)), walk(source.nodes)))
+        leaves_a_mark = any(map(partial(_leaves_a_mark, storages_of(source.inputs)), walk(source.nodes)))
+        self.is_repeatable = not (leaves_a_mark or self._retracked)
 
     def _log_draws(self, compiled: Trace, generators: list[torch.Generator], *, can_fail: bool) -> None:
         """Find the generators to save. If values can make the run fail, have `executed` say when it draws."""
@@ -124,7 +127,9 @@ class RollbackPlan:
         draws = None
         if (certain := [*self._certain, *passed_generators]) or self._possible or self.has_draw_log:
             draws = DrawLog(certain, self._possible, is_bracketed=self.has_draw_log)
-        return Snapshot(tensors, [wrapping.snapshot(inputs[n]) for n in self._wrappers], draws)
+        journal: Journal = [wrapping.snapshot(inputs[n]) for n in self._wrappers]
+        journal += [partial(inputs[n].requires_grad_, inputs[n].requires_grad) for n in self._retracked]
+        return Snapshot(tensors, journal, draws)
 
 
 def _leaves_a_mark(inputs: Collection[Storage], node: Node) -> bool:
@@ -151,6 +156,12 @@ def _rebound_wrappers(source: Trace, nodes: Sequence[Node]) -> list[int]:
     """Return the positions of the inputs that are wrapper subclasses, and whose attributes one of `nodes` changes."""
     rebound = {node.args[0] for node in nodes if node.op is checks.REBIND and node.result.wrapping}
     return [position for position, value in enumerate(source.inputs) if value in rebound]
+
+
+def _retracked_inputs(source: Trace) -> list[int]:
+    """Return the positions of the inputs whose `requires_grad` the trace sets."""
+    targets = {node.args[0] for node in walk(source.nodes) if gradients.sets_requires_grad(node.op.fn, node.args)}
+    return [position for position, value in enumerate(source.inputs) if value in targets]
 
 
 def keep(tensor: Tensor, *, with_gaps: bool = False) -> Callable[[], Any]:

@@ -19,13 +19,14 @@ from typing import Any, NamedTuple, Protocol
 from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 
-from jitcore._torch import autograd
+from jitcore._torch import autograd, transforms
 from jitcore.frontend import kinds
 from jitcore.frontend.builder import ArgumentSnapshot, Builder, opaque
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import TensorContext
 from jitcore.frontend.lookasides.registry import family, lookaside
-from jitcore.frontend.lookasides.torch import ranges
+from jitcore.frontend.lookasides.torch import ranges, stale_reads
+from jitcore.frontend.lookasides.torch.tensors import call_opaque, is_argument
 from jitcore.ir import checks, codegen, modes
 from jitcore.ir.trace import Kind, Mode, Node, Op, Trace, free_values
 from jitcore.ir.values import Proxy, Value, leaves, map_leaves, values_in
@@ -33,6 +34,7 @@ from jitcore.ir.values import Proxy, Value, leaves, map_leaves, values_in
 _MATERIALIZE = "materialize_grads"
 # The attributes of a Function that change how torch calls its backward, and that a shim does not have.
 _OPTIONS = ("boxed_grads_call", "clear_saved_tensors_on_access")
+_METHODS = ("forward", "setup_context", "backward", "vjp", "jvp", "vmap")
 _APPLY = getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"])
 
 
@@ -186,6 +188,8 @@ def _apply_builtin(rec: FunctionContext, fn: Any, /, *args: Any, **kwargs: Any) 
 def _apply(rec: FunctionContext, fn: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Record `Function.apply`: interpret the forward inside a shim, and append one node that holds the forward's."""
     builder = rec.builder
+    if builder.transforms.is_open or transforms.depth():
+        return _apply_in_transform(rec, fn, cls, args, kwargs)
     forward, setup = (rec.call(getattr, cls, name) for name in ("forward", "setup_context"))
     has_setup = setup is not Function.setup_context
     if not (rec.sources.get(cls) or _is_self_contained(cls)) or (kwargs and not has_setup):
@@ -233,6 +237,19 @@ def _apply(rec: FunctionContext, fn: Any, cls: Any, /, *args: Any, **kwargs: Any
     if rec.fallback:
         return result
     return _append_node(rec, cls, body, arguments, recorded[0], snapshot, result)
+
+
+def _apply_in_transform(rec: FunctionContext, fn: Any, cls: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Record a Function in a `torch.func` transform as an opaque node, since torch decides which methods it calls."""
+    methods = [getattr(cls, name) for name in _METHODS]
+    if rec.pure or not rec.sources.get(cls) or not is_argument(rec, (args, kwargs)):
+        reason = f"it applies {cls.__name__} in a torch.func transform, and defines it or passes objects to it"
+        return rec.fall_back(reason, fn, cls, *args, **kwargs)
+    if any(stale_reads.may_read_writes(rec, method) for method in methods):
+        reason = f"{cls.__name__} may read Python state that the call has written, in a torch.func transform"
+        return rec.fall_back(reason, fn, cls, *args, **kwargs)
+    rec.builder.backwards.add(_backward_of(cls))
+    return call_opaque(rec, fn, cls, *args, **kwargs)
 
 
 def _is_self_contained(cls: Any) -> bool:

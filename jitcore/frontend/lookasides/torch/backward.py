@@ -84,7 +84,7 @@ def _record_backward(
     fn, (retain_graph, create_graph, grad_variables) = torch.autograd.backward, args[2:5]
     steps = autograd.steps_behind(roots)
     found = autograd.leaves_by_arrival(steps)
-    older = _inputs_with_history(rec)
+    older = inputs_with_history(rec)
     if _has_hooks_on_nodes(rec, found):
         return rec.fall_back("a leaf's node in the autograd graph has hooks", fn, *args)
     rec.dynamic.floats_vary = True  # an optimizer reads its step count with `item`
@@ -103,6 +103,8 @@ def _fallback_reason(rec: TensorContext, args: tuple[Any, ...]) -> str | None:
     builder = rec.builder
     if rec.pure or builder.checkpointed or builder.is_in_function:
         return "it calls backward inside an autograd.Function or a checkpoint"
+    if builder.transforms.is_open:
+        return "it calls backward inside a torch.func transform or a level of forward-mode AD"
     if not is_argument(rec, args) or any(
         kinds.is_a(leaf, kinds.SCALARS) and builder.known(leaf) for leaf in leaves(args)
     ):
@@ -122,7 +124,8 @@ def _is_tracked_leaf(value: Any) -> bool:
     return _is_tracked(value) and value.is_leaf
 
 
-def _inputs_with_history(rec: TensorContext) -> list[Tensor]:
+def inputs_with_history(rec: TensorContext) -> list[Tensor]:
+    """Return the inputs of the trace so far that are not leaves, and guard which ones those are."""
     tracked = [*filter(_is_tracked, rec.builder.inputs.values())]
     return [tensor for tensor in tracked if not _is_leaf(rec, tensor)]
 

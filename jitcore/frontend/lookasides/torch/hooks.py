@@ -1,4 +1,4 @@
-"""Lookasides for autograd's hooks, and for `torch.autograd.grad`, which may run them."""
+"""Lookasides for autograd's hooks."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from jitcore import _torch
 from jitcore.frontend import kinds
 from jitcore.frontend.lookasides.context import TensorContext
 from jitcore.frontend.lookasides.registry import lookaside
-from jitcore.frontend.lookasides.torch import stale_reads
-from jitcore.frontend.lookasides.torch.tensors import call_opaque, is_argument, mark_irreversible
+from jitcore.frontend.lookasides.torch.tensors import call_opaque, mark_irreversible
 
 
 @lookaside(torch.Tensor.register_hook)
@@ -32,21 +31,6 @@ def _remove_hook(rec: TensorContext, fn: Any, handle: Any, /) -> None:
         call_opaque(rec, fn, handle)
     else:
         rec.enter(fn, handle)
-
-
-@lookaside(torch.autograd.grad)
-def _autograd_grad(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Record `torch.autograd.grad` as an opaque node, unless Python code that it runs could see stale state."""
-    if rec.builder.hooks or not is_argument(rec, (args, kwargs)):
-        return rec.fall_back("it takes gradients through its own hooks", fn, *args, **kwargs)
-    if any(stale_reads.may_read_writes(rec, backward) for backward in rec.builder.backwards):
-        return rec.fall_back(
-            "it runs a backward that may read Python state that the call has written", fn, *args, **kwargs
-        )
-    result = call_opaque(rec, fn, *args, **kwargs)
-    if any(not t.is_leaf for t in rec.builder.inputs.values() if kinds.is_tensor(t)):
-        mark_irreversible(rec)  # the call may have freed part of the caller's autograd graph
-    return result
 
 
 @lookaside(torch.utils.hooks.BackwardHook.setup_input_hook, torch.utils.hooks.BackwardHook.setup_output_hook)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore._torch import callables, operators
+from jitcore._torch import callables, operators, transforms
 from jitcore._torch.settings import attention_order
 from jitcore.frontend import kinds
 from jitcore.frontend.builder import ArgumentSnapshot, needs_value
@@ -25,7 +25,7 @@ from jitcore.frontend.lookasides.registry import family, lookaside
 from jitcore.frontend.lookasides.torch import numpy_scalars, patches, stale_reads, switches, transfers
 from jitcore.frontend.lookasides.torch.writes import attempted_writes, first_tensor, silent_writes
 from jitcore.interpreter import MISSING
-from jitcore.ir import rnn, traits
+from jitcore.ir import gradients, rnn, traits
 from jitcore.ir.trace import Kind, Node, Op
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, leaves
@@ -115,6 +115,24 @@ def call(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _record_op(rec, fn, name, arguments, args, kwargs)
 
 
+@lookaside(torch.Tensor.requires_grad_)
+def _require_grad(rec: TensorContext, fn: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Record `requires_grad_`, unless the call has given the tensor a history. A node would end the fragment."""
+    is_own = type(tensor) is torch.Tensor and rec.builder.known(tensor) and not rec.sources.get(tensor)
+    turns_on = not kwargs and len(args) < 2 and all(flag is True for flag in args)
+    if is_own and turns_on and tensor.grad_fn is not None and not rec.builder.transforms.is_open:
+        return tensor
+    return call(rec, fn, tensor, *args, **kwargs)
+
+
+def _edits_graph(name: str, tensors: list[Any]) -> bool:
+    """Return whether a call has to be opaque for changing a tensor object or its place in the autograd graph.
+
+    A transform makes leaves of its own wrappers, which never leave the node that lowering makes of it.
+    """
+    return name in _GRAPH_EDITS and not (name == "requires_grad_" and any(map(transforms.is_wrapped, tensors)))
+
+
 def _as_dimension(rec: PythonContext, dim: Any) -> Any:
     """Return a dimension that is a number or a tensor of one integer as a constant, and anything else unchanged."""
     is_integer = kinds.is_tensor(dim) and rec.call(getattr, dim, "ndim") == 0 and dim.dtype in _INDEX_DTYPES
@@ -186,7 +204,7 @@ def _record_op(rec: TensorContext, fn: Any, name: str, arguments: Any, args: Any
     tensors = [leaf for leaf in leaves(arguments) if kinds.is_tensor(leaf)]
     if transfers.pins_argument(fn) and tensors:  # it returns its argument if that is pinned, which no guard covers
         call_opaque(rec, torch.Tensor.is_pinned, tensors[0])
-    edits_graph = name in _GRAPH_EDITS
+    edits_graph = _edits_graph(name, tensors)
     is_opaque = _is_cudnn_rnn(fn, tensors) or transfers.pins(fn, kwargs) or edits_graph or _is_composed_in_python(fn)
     op = rec.builder.op(fn, Kind.OPAQUE if is_opaque else Kind.SOURCE)
     if rec.dry:
@@ -200,7 +218,7 @@ def _record_op(rec: TensorContext, fn: Any, name: str, arguments: Any, args: Any
         rec.builder.note_attempted_writes(attempted_writes(fn, *arguments), tensors)
         raise
     transfers.keep_in_order(rec, op)
-    if edits_graph and rec.sources.get(first_tensor(*arguments)):
+    if edits_graph and rec.sources.get(first_tensor(*arguments)) and not gradients.sets_requires_grad(fn, args):
         mark_irreversible(rec)
     return result
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
+from jitcore._torch import transforms
 from jitcore.frontend import kinds
 from jitcore.ir import traits
 from jitcore.ir.traits import Trait
@@ -29,7 +30,7 @@ def silent_writes(fn: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     tensors = [leaf for leaf in leaves((args, kwargs)) if kinds.is_tensor(leaf)]
     if traits.has(fn, Trait.UPDATES_STATISTICS) and _may_be_training(args, kwargs):
         normalised = first_tensor(args, kwargs)
-        return [t for t in tensors if t is not normalised and not t.requires_grad]
+        return [t for t in tensors if t is not normalised and not transforms.requires_grad(t)]
     if operator := _torch.operator_name(fn):
         return _declared_writes(operator, args, kwargs)
     declared = _declared_writes(f"aten::{fn.__name__}", args, kwargs) if type(fn) is types.BuiltinFunctionType else []

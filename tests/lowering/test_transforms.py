@@ -1,0 +1,42 @@
+"""The ops of `torch.func` transforms and of `torch.autograd.grad` reach the ATen traces."""
+
+import oracle
+import pytest
+import torch
+from programs import transforms
+from torch.func import functionalize, grad, vjp, vmap
+
+import jitcore
+from jitcore.ir.trace import Kind
+
+LOWERED_WHOLE = [
+    transforms.per_sample_gradients_of_a_module,
+    transforms.a_constant_has_no_tangent_even_beside_an_infinity,
+    transforms.a_transform_takes_any_batch_size_and_number,
+    transforms.an_ensemble_updates_its_statistics,
+    transforms.a_loss_on_the_slope_of_an_argument,
+]
+
+
+@pytest.mark.parametrize("program", LOWERED_WHOLE)
+def test_no_transform_or_gradient_is_left_to_eager(program):
+    (f,) = oracle.check(program, exact_strides=True)
+    opaque = [node for node in jitcore.last_traces(f)[-1].nodes if node.observed and node.op.kind is Kind.OPAQUE]
+    assert [node.op.fn for node in opaque] in ([], [torch.Tensor.requires_grad_])
+    assert jitcore.cache_info(f).misses <= 2
+
+
+def test_a_function_and_its_derivative_fuse_into_one_kernel():
+    slopes = vmap(grad(lambda x: (x.tanh() * x).sum()))
+    (f,) = oracle.check(oracle.calling(slopes, lambda: (torch.randn(4, 3, device=oracle.DEVICE),)), "triton")
+    (kernel,) = oracle.kernels(f)[0]
+    assert "tanh" in kernel
+
+
+def test_what_cannot_be_recorded_is_named_as_the_user_wrote_it():
+    with pytest.raises(jitcore.TraceError, match=r"it uses torch\.func\.functionalize"):
+        jitcore.jit(functionalize(torch.sin), strict=True)(torch.ones(2))
+    _, pull = vjp(torch.sin, torch.ones(2))
+    with pytest.raises(jitcore.TraceError, match=r"torch\.func transform that began outside the call"):
+        jitcore.jit(pull, strict=True)(torch.ones(2))
+    assert not transforms.is_in_a_transform()
