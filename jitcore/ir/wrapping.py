@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
+import itertools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,7 +35,8 @@ def freeze(obj: Any, depth: int = 0) -> Any:
     if isinstance(obj, (Tensor, torch.SymInt)) or depth > _MAX_DEPTH:
         return id(obj)
     if isinstance(obj, (tuple, list, dict)):
-        items = obj.items() if isinstance(obj, dict) else obj
+        # The pairs of a dict are temporary, so their ids must never stand for them.
+        items = itertools.chain.from_iterable(obj.items()) if isinstance(obj, dict) else obj
         return type(obj), *(freeze(item, depth + 1) for item in items)
     if isinstance(obj, (set, float)):
         return frozenset(obj) if isinstance(obj, set) else repr(obj)
