@@ -7,19 +7,50 @@ import enum
 import itertools
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from jitcore._torch import wrappers
-from jitcore.ir.values import leaves
+from jitcore._torch import without_overrides, wrappers
+from jitcore.ir.values import leaves, map_leaves
 
 is_mesh, is_pending, is_placement = wrappers.is_mesh, wrappers.is_pending, wrappers.is_placement
 
 _MAX_DEPTH = 6  # `freeze` compares objects that are nested more deeply by identity
 # `freeze` does not look at the attributes of instances of these types.
 _WITHOUT_STATE = (type, types.ModuleType, types.FunctionType, enum.Enum, Tensor)
+_SIMPLE = frozenset((int, str, bool, type(None), torch.dtype))
+_SHAPE_TYPES = (tuple, list, torch.Size)
+
+
+class _OwnShape(NamedTuple):
+    """Stands, in a wrapper's context or attributes, for a sequence of this class that equals the wrapper's shape."""
+
+    cls: type
+
+
+def is_shape(obj: Any, shape: Any) -> bool:
+    """Return whether `obj` is a sequence of sizes that equals `shape`, which has dimensions."""
+    if type(obj) not in _SHAPE_TYPES or not 0 < len(obj) == len(shape):
+        return False
+    # The last sizes are the least likely to be symbols, whose comparison may add a guard.
+    return all(type(a) in (int, torch.SymInt) and a == b for a, b in zip(reversed(obj), reversed(shape)))
+
+
+def _without_shape(tree: Any, tensor: Tensor) -> Any:
+    """Return nested tuples, lists and dicts with an `_OwnShape` for each sequence that equals a wrapper's shape."""
+    with without_overrides():
+        shape = tensor.shape
+
+    def visit(obj: Any, depth: int) -> Any:
+        if (cls := type(obj)) is dict and depth <= _MAX_DEPTH:
+            return {key: item if type(item) in _SIMPLE else visit(item, depth + 1) for key, item in obj.items()}
+        if is_shape(obj, shape):
+            return _OwnShape(cls)
+        return cls([visit(item, depth + 1) for item in obj]) if cls in (tuple, list) and depth <= _MAX_DEPTH else obj
+
+    return visit(tree, 0)
 
 
 def is_wrapper(tensor: Any) -> bool:
@@ -30,6 +61,8 @@ def is_wrapper(tensor: Any) -> bool:
 
 def freeze(obj: Any, depth: int = 0) -> Any:
     """Return a snapshot of the state of `obj`. Two snapshots are equal only if the state was the same both times."""
+    if type(obj) in _SIMPLE:
+        return type(obj), obj
     if is_mesh(obj):
         return obj, wrappers.group_names(obj)
     if isinstance(obj, (Tensor, torch.SymInt)) or depth > _MAX_DEPTH:
@@ -48,7 +81,8 @@ def freeze(obj: Any, depth: int = 0) -> Any:
 class Wrapping:
     """A recipe that rebuilds a wrapper subclass around other inner tensors when it is called.
 
-    Two recipes are equal if their wrappers have the same class and context, whatever their sizes are.
+    Two recipes are equal if their wrappers have the same class and context, whatever their sizes are. Where the context
+    holds the wrapper's shape, a rebuilt wrapper's holds its own.
     """
 
     def __init__(self, tensor: Any) -> None:
@@ -57,7 +91,8 @@ class Wrapping:
         # The attributes that flattening lists: the names of those that are tensors, and the values of the others.
         self.names = tuple(name for name in names if isinstance(getattr(tensor, name), Tensor))
         self.others = {name: getattr(tensor, name) for name in names if name not in self.names}
-        self.context, self.distributed = context, wrappers.is_dtensor(tensor)
+        self.distributed = wrappers.is_dtensor(tensor)
+        self.context = context = context if self.distributed or context is None else _without_shape(context, tensor)
         # A DTensor's context holds its sizes, which unflattening replaces and which cannot be hashed when they are
         # symbolic. Its mesh and placements are compared instead.
         self.placements = tensor.placements if self.distributed else ()
@@ -94,14 +129,16 @@ class Wrapping:
         if self.pending:  # compiled code has waited for the collective, so it gives a plain tensor
             return inner[0].detach()
         parts = dict(zip(self.names, inner)) | self.others
-        made = self.cls.__tensor_unflatten__(parts, _copied(self.context), torch.Size(shape), tuple(strides))
+        context = map_leaves(lambda leaf: leaf.cls(shape) if type(leaf) is _OwnShape else leaf, _copied(self.context))
+        made = self.cls.__tensor_unflatten__(parts, context, torch.Size(shape), tuple(strides))
         return made.requires_grad_(False) if made.requires_grad else made
 
 
 def attributes(tensor: Tensor) -> Any:
     """Return a snapshot of a wrapper's class and attributes, except tensors and the markers that torch sets."""
     own = (item for item in vars(tensor).items() if not wrappers.is_marker_attribute(item[0]))
-    return type(tensor), freeze({name: value for name, value in own if not isinstance(value, Tensor)})
+    plain = {name: value for name, value in own if not isinstance(value, Tensor)}
+    return type(tensor), freeze(_without_shape(plain, tensor))
 
 
 def state(tensor: Tensor) -> Any:

@@ -10,7 +10,7 @@ import torch
 from jitcore._torch import callables
 from jitcore.frontend import kinds
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
-from jitcore.frontend.lookasides.torch import grad_attribute
+from jitcore.frontend.lookasides.torch import grad_attribute, wrapper_sizes
 from jitcore.frontend.lookasides.torch.tensors import call, call_opaque
 from jitcore.interpreter import MISSING
 from jitcore.ir import checks
@@ -96,5 +96,6 @@ def read_wrapper(rec: TensorContext, tensor: Any, name: str) -> Any:
     changed = any(node.op is checks.REBIND and node.result is proxy for node in rec.builder.nodes)
     if changed or not (rec.sources.get(tensor) or proxy.wrapping.complete):
         rec.stop(f"it reads the {name} of a {type(tensor).__name__}, which an op has set")
-    rec.dynamic.frozen |= tensor in rec.dynamic and not rec.sources.get(tensor)  # the attribute may hold sizes
+    if tensor in rec.dynamic and not rec.sources.get(tensor) and not rec.fallback:  # the attribute may hold sizes
+        return wrapper_sizes.read_attribute(rec, tensor, name)
     return MISSING
