@@ -141,6 +141,8 @@ class Effects:
             read = self._read_of_entry(container, key)
         elif type(key) is int and -(size := kinds.container_base(container).__len__(container)) <= key < 0:
             key += size
+        elif source.contents is None:  # a list that is written at a run-time index is not tested as a whole
+            read = list.__getitem__, container, key
         if update := self.updates.note_write(source, key, value, read):
             self._update(places.item, container, key, source.seen[key], value, update)
         else:
