@@ -60,6 +60,16 @@ class _Overwritten:
     numbers: list[Any]
 
 
+def _length_relied_on(source: GuardSource) -> int | None:
+    """Return the former length of a list that the call appended to, if it has counted it or picked an appended item."""
+    if not any(method is list.append for method, _, _ in source.writes):
+        return None
+    if source.dynamic_length is not None:
+        return source.dynamic_length
+    length = len(source.original)
+    return length if any(index >= length for index, _ in source.run_time_keys.values()) else None
+
+
 class Updates:
     """The places that one recorded call has read and then written."""
 
@@ -120,6 +130,8 @@ class Updates:
                 tests.append(
                     (source.path, f"not {call(iterates_as, name(source.value), name(tuple(source.contents)))}")
                 )
+            elif (length := _length_relied_on(source)) is not None:
+                tests.append((source.path, f"{call(list.__len__, name(source.value))} != {name(length)}"))
         return tests
 
     def _depended_on(self, nodes: list[Node], named: Container[int]) -> list[_Overwritten]:

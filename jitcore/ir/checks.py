@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import reprlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from jitcore.ir.layout import Shape
 from jitcore.ir.sizes import hints
 from jitcore.ir.trace import Kind, Op, unlinked
 
+# An int is never dynamic if its magnitude needs more bits than this, since kernels compute in 64 bits.
+MAX_INT_BITS = 62
 _Ints = tuple[int, ...]  # sizes or strides at run time, when no size is symbolic
 
 
@@ -39,6 +42,52 @@ def check(value: Any, expected: Any) -> None:
     """Raise `CheckFailed` unless `value` is the same as it was in the recording."""
     if not same(value, expected):
         raise CheckFailed(f"a value was {expected!r} and is now {value!r}")
+
+
+def check_is(value: Any, expected: Any) -> None:
+    """Raise `CheckFailed` unless `value` is the very object `expected`."""
+    if value is not expected:
+        raise CheckFailed("two calls of a cached function no longer give the same object")
+
+
+class Pattern(NamedTuple):
+    """The class and the items of a container. An item is a pattern, a constant, or the class of a number or a text."""
+
+    cls: Any
+    items: tuple[Any, ...]
+    keys: tuple[Any, ...]  # of a dict
+
+
+def _fits(value: Any, pattern: Any) -> bool:
+    if type(pattern) is Pattern:
+        cls, items, keys = pattern
+        if type(value) is not cls or len(value) != len(items) or (keys and not same(tuple(value), keys)):
+            return False
+        for item, expected in zip(value.values() if keys else value, items):
+            if item is not expected and not _fits(item, expected):  # most are the very constants that were recorded
+                return False
+        return True
+    if pattern is int:
+        return type(value) is int and not abs(value) >> MAX_INT_BITS
+    return type(value) is pattern or same(value, pattern)
+
+
+def check_pattern(value: Any, pattern: Any) -> None:
+    """Raise `CheckFailed` unless `value` fits a `Pattern`, or one of its items."""
+    if not _fits(value, pattern):
+        raise CheckFailed(f"a cached function now gives {reprlib.repr(value)}")
+
+
+def call_cached(cached: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function under `lru_cache`. Lowering keeps such a node behind the guards that came before it."""
+    return cached(*args, **kwargs)
+
+
+def part_of(whole: Any, *path: int | str) -> Any:
+    """Return the item of nested containers that a path of indices and keys leads to."""
+    for key in path:
+        whole = whole[key]
+    return whole
 
 
 def assume(holds: bool, claim: str) -> None:
@@ -114,11 +163,13 @@ def name(number: Any) -> Any:
 
 
 # The functions of the ops that do nothing but check.
-TESTS = (check, assume, check_layout, check_wrapping, check_raises)
-CHECK, ASSUME, CHECK_LAYOUT, CHECK_WRAPPING, CHECK_RAISES = CHECKS = tuple(
+TESTS = (check, assume, check_layout, check_wrapping, check_raises, check_is, check_pattern)
+CHECK, ASSUME, CHECK_LAYOUT, CHECK_WRAPPING, CHECK_RAISES, CHECK_IS, CHECK_PATTERN = CHECKS = tuple(
     Op(f"prims.{fn.__name__}", fn, Kind.OPAQUE, ordered=True) for fn in TESTS
 )
-CHECK_NUMBER = Op(CHECK.name, check, Kind.NUMBER, ordered=True)
+CHECK_NUMBER, CHECK_IS_NUMBER, CHECK_PATTERN_NUMBER = (
+    Op(op.name, op.fn, Kind.NUMBER, ordered=True) for op in (CHECK, CHECK_IS, CHECK_PATTERN)
+)
 REFUSE_OVERFLOW = Op("prims.refuse_overflow", refuse_overflow, Kind.OPAQUE, ordered=True)
 NAME = Op("prims.name", name, Kind.OPAQUE)
 UNWRAP, WAIT = (Op(f"prims.{fn.__name__}", fn, Kind.OPAQUE) for fn in (wrapping.unwrap, wrapping.wait))

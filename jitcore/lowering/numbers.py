@@ -20,6 +20,7 @@ import torch
 from jitcore.fake_tracing.symbols import Symbols
 from jitcore.ir import checks, codegen, layout
 from jitcore.ir.layout import Layout
+from jitcore.ir.printer import literal
 from jitcore.ir.sizes import Expression, Size, Sym, Symbol, hint, hints, symbols_of
 from jitcore.ir.trace import Kind, Location, Node, Op, Trace, Variation
 from jitcore.ir.values import Proxy, Value, leaves, map_leaves, values_in
@@ -69,6 +70,8 @@ class Numbers:
         self._epochs: dict[Value, int] = {}  # the epoch of each result of a hoisted node
         self._volatile: set[Symbol | Value] = set()  # those that are volatile, and the host's values made from them
         self._conversions: dict[tuple[Any, Value], Any] = {}  # the symbol for `int` or `float` of a NumPy scalar
+        self._cached_calls: dict[tuple[str, ...], Value] = {}  # the result of each, by its arguments
+        self._placed_guards: set[str] = set()
         for value in trace.inputs:
             for member in self._unwrap(value, None, checked=False):
                 if member in self.dynamic_values:
@@ -191,6 +194,10 @@ class Numbers:
         operands = [*leaves((args, node.kwargs))]
         if any(isinstance(leaf, Proxy) for leaf in operands):
             return _ON_PROXIES[fn](*args, **node.kwargs) if fn in _ON_PROXIES else self._in_torch(fn, node, fake_of)
+        if fn is checks.call_cached:
+            return self._call_cached(node, operands)
+        if fn is checks.check_is and args[0] is args[1]:
+            return None
         if not any(isinstance(leaf, (Expression, Value)) for leaf in operands):  # constants give the recorded result
             return map_leaves(lambda out: self.dynamic_values[out].seen if out else None, node.result)
         if all(type(leaf) in (int, bool, Sym) for leaf in operands):
@@ -200,11 +207,13 @@ class Numbers:
                 return self._in_torch(_ON_INTEGERS[fn], node, fake_of)
             if _is_small_power(node):
                 return math.prod([args[0]] * args[1])
-        if fn in (int, float) and len(operands) == 1 and type(args[0]) is Value:  # each op converts its own argument
-            if (fn, args[0]) not in self._conversions:
-                self._conversions[fn, args[0]] = self._compute_on_host(node, operands)
-            return self._conversions[fn, args[0]]
-        return self._compute_on_host(node, operands)
+        return self._convert(node) if _is_conversion(node) else self._compute_on_host(node, operands)
+
+    def _convert(self, node: Node) -> Any:
+        """Return the one symbol for `int` or `float` of a value, though each op that takes it has such a node."""
+        if (key := (node.op.fn, node.args[0])) not in self._conversions:
+            self._conversions[key] = self._compute_on_host(node, [*node.args])
+        return self._conversions[key]
 
     def _in_torch(self, fn: Callable[..., Any], node: Node, fake_of: FakeOf) -> Any:
         """Call `fn` on a node's arguments as fake tensors and SymInts, and return the result in jitcore's symbols."""
@@ -216,9 +225,22 @@ class Numbers:
             bool(args[1] > 0)  # with the test above, this guards that the divisor keeps its sign and is never zero
         return map_leaves(self.symbols.from_torch, fn(*args, **kwargs))
 
-    def _compute_on_host(self, node: Node, operands: list[Any]) -> Any:
+    def _call_cached(self, node: Node, operands: list[Any]) -> Value:
+        """Hoist a call of a cached function, unless the same call came before, and return the value of its result.
+
+        It may run the program's code, so it stays behind the guards and checks of the branches that lead to it.
+        """
+        spelled = [literal(leaf) or (leaf.name if type(leaf) is Value else f"<{id(leaf)}>") for leaf in operands]
+        key = str(map_leaves(lambda leaf: None, (node.args, node.kwargs))), *spelled
+        if key not in self._cached_calls:
+            self._add_guards()
+            self._cached_calls[key] = self._compute_on_host(node, operands, self.symbols.epoch)
+        return self._cached_calls[key]
+
+    def _compute_on_host(self, node: Node, operands: list[Any], earliest: int = 0) -> Any:
         """Hoist a node to the first epoch in which its operands are known, and return what stands for its result."""
-        epoch = max([self.symbols.epoch_of(operands), *(self._epochs[v] for v in operands if type(v) is Value)])
+        epochs = (self._epochs[operand] for operand in operands if type(operand) is Value)
+        epoch = max(earliest, self.symbols.epoch_of(operands), *epochs)
         if node.result is None:
             self._hoist(node, epoch)
             return None
@@ -236,6 +258,14 @@ class Numbers:
 
     # The result
 
+    def _add_guards(self) -> None:
+        """Schedule a check for each guard on the symbols that has none yet, in the first epoch that knows them."""
+        for text, (condition, location) in self.symbols.guards.items():
+            if text not in self._placed_guards:
+                self._placed_guards.add(text)
+                test = Node(checks.ASSUME, (condition, text[1:-1]), location=location)
+                self._hoist(test, self.symbols.epoch_of([condition]))
+
     def nodes_by_epoch(self) -> dict[int, list[Node]]:
         """Return the nodes that run at the start of each epoch: the hoisted ones, and then a check for each guard.
 
@@ -243,14 +273,15 @@ class Numbers:
         """
         if self.symbols:
             self.symbols.guard_derived_facts()
-        epochs = defaultdict(list, {epoch: list(nodes) for epoch, nodes in self._hoisted.items()})
-        for condition, location in self.symbols.guards.values():
-            test = Node(checks.ASSUME, (condition, repr(condition)[1:-1]), location=location)
-            epochs[self.symbols.epoch_of([condition])].append(test)
+        self._add_guards()
         return {
             epoch: [replace(node, op=_with_kind(node.op, Kind.OPAQUE if epoch else Kind.NUMBER)) for node in nodes]
-            for epoch, nodes in epochs.items()
+            for epoch, nodes in self._hoisted.items()
         }
+
+
+def _is_conversion(node: Node) -> bool:
+    return node.op.fn in (int, float) and not node.kwargs and [*map(type, node.args)] == [Value]
 
 
 def _is_small_power(node: Node) -> bool:

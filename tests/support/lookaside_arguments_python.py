@@ -331,6 +331,7 @@ CLASSES = [
         "fn($int)",
     ),
     row([type.__instancecheck__, type.__subclasscheck__], "fn($class, $instance)", "fn($class, $class)"),
+    row([torch.nn.Tanh.__subclasses__, bool.__subclasses__], "fn()"),
     row(torch.LongTensor.__instancecheck__, "fn($tensor)", "fn($object)"),
     row(
         abc.ABCMeta.__instancecheck__, "fn(Abstract, $instance)", "fn(Structural, $object)", "fn(Abstract, instance=n)"

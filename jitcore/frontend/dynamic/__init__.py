@@ -5,5 +5,6 @@ earlier recordings saw. A size or number that has had another value before is dy
 number for it, and the prologue does not guard its value. What leaves is a `Variation` for each dynamic value of the
 source trace, from which lowering makes symbolic sizes.
 
-Start reading at `values.py`. `profile.py` holds the shape profile, and `numbers.py` makes the run-time numbers.
+Start reading at `values.py`. `profile.py` holds the shape profile, `numbers.py` makes the run-time numbers, and
+`expressions.py` lets the prologue compute them. `products.py` relates a cached function's sizes to its arguments.
 """

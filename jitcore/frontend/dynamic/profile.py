@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from jitcore.frontend import kinds
+from jitcore.ir.checks import MAX_INT_BITS
 from jitcore.ir.layout import Layout, Shape
 from jitcore.ir.trace import Location, Variation
 
-# An int is never dynamic if its magnitude needs more bits than this, since kernels compute in 64 bits.
-MAX_INT_BITS = 62
 _MAX_REMEMBERED_VALUES = 4
 
 
@@ -33,6 +32,7 @@ class ShapeProfile:
         # The values that were seen, by key and then by how often that key had already occurred in the call.
         self.seen: dict[Hashable, dict[int, list[Any]]] = defaultdict(dict)
         self.failed_check_lines: set[Location | None] = set()  # the lines whose results have failed a check
+        self.appended: set[str] = set()  # the paths of the lists that a call has appended to
         # By the position of an argument, which of its sizes the caller has declared dynamic.
         self.declared: dict[int, tuple[bool, ...]] = {}
 
@@ -80,6 +80,10 @@ class ShapeObserver:
         """Observe a text or a tuple of atoms, and return whether it has had another value."""
         digest = hash(value)  # the value itself may be large, and a collision only costs a recording
         return any(other != digest for other in self._observe((key, type(value).__name__), digest, None))
+
+    def earlier(self, key: Hashable, value: Any) -> list[Any]:
+        """Observe any immutable value, and return the first few that earlier recordings saw in its place."""
+        return self._observe(key, value, None)
 
     def commit(self) -> None:
         """Add this recording's observations to the shape profile."""

@@ -11,14 +11,15 @@ import torch
 
 from jitcore import _torch
 from jitcore.frontend import kinds
+from jitcore.frontend.dynamic.expressions import Expressions
 from jitcore.frontend.dynamic.numbers import distinct_copy
-from jitcore.frontend.dynamic.profile import MAX_INT_BITS, ShapeObserver, ShapeProfile
+from jitcore.frontend.dynamic.profile import ShapeObserver, ShapeProfile
 from jitcore.frontend.guards.facts import PlainRead, PlainTest, Read, TypeTest
-from jitcore.frontend.guards.tracker import GuardSource, SourceTracker, Store
+from jitcore.frontend.guards.tracker import Dynamics, GuardSource, SourceTracker, Store
 from jitcore.frontend.value_table import ValueTable
-from jitcore.ir.printer import keyword_source, tuple_source
+from jitcore.ir.checks import MAX_INT_BITS
 from jitcore.ir.trace import Kind, Node, Variation
-from jitcore.ir.values import Proxy, Sizes, Value, leaves, map_leaves, values_in
+from jitcore.ir.values import Proxy, Value, leaves, map_leaves
 
 _MAX_NAMED = 3  # the arguments of a call that a message names
 _OFTEN = 2  # as a count of earlier values, this keeps lowering from specializing a number
@@ -54,13 +55,16 @@ class DynamicValues:
         self._table, self._sources = table, sources
         # Without an observer, nothing is dynamic.
         self.observer = ShapeObserver(profile) if profile and profile.dynamic is not False else None
-        if self.observer:
-            sources.has_changed = self.observer.has_changed
         self._all_dynamic = bool(profile and profile.dynamic)
         self._declared = {f"args[{n}]": sizes for n, sizes in profile.declared.items()} if profile else {}
         self.values: dict[Value, Variation] = {}
         self.variables: dict[Value, str] = {}  # the prologue's variable for each dynamic number that is an input
         self._subjects: dict[Value, str] = {}  # what messages call each of those
+        self.expressions = Expressions(table, sources, self.variables)
+        if profile and (observer := self.observer):
+            sources.dynamics = Dynamics(observer.has_changed, observer.number, self.expressions.of, profile.appended)
+        # By id, each result of a cached function that holds lists: itself, its value, and what the program got for it.
+        self.cached_results: dict[int, tuple[Any, Value, Any]] = {}
         # For each dynamic input, the prologue's length once it was read, and a test that is true if it has changed.
         # A recording that falls back uses these tests as guards.
         self.static_guards: list[tuple[int, str]] = []
@@ -97,21 +101,24 @@ class DynamicValues:
         self._note_static_guard(f"({source.variable}.shape, {source.variable}.stride()) != {proxy.layout}")
         return True
 
-    def input_number(self, number: Any, expression: str, subject: str, store: Store, read: Read | None) -> Any:
+    def input_number(self, number: Any, expression: str, subject: str, store: Store | None, read: Read | None) -> Any:
         """Observe a number that the prologue reads by `expression`, and that messages call `subject`.
 
         If the number is dynamic, make a copy of it an input of the trace, guard only its type, and return the copy.
         `store` puts the copy in the number's place, so that the program gets the copy however it goes on to read it.
-        Return None if the number is not dynamic. A text is only passed here once it is known to change.
+        Return None if the number is not dynamic. A text is only passed here once it is known to change, and so is a
+        number without a `store`.
         """
         if self.observer is None:
             return None
-        variation = Variation(number) if type(number) in kinds.TEXTS else self.observer.number(subject, number)
+        is_known_to_change = store is None or type(number) in kinds.TEXTS
+        variation = Variation(number) if is_known_to_change else self.observer.number(subject, number)
         if variation is None and expression in self._declared:
             variation = Variation(number, (-1,))
         if variation is None or (copy := self.add_input(variation, expression, subject, read)) is None:
             return None
-        store(copy)
+        if store:
+            store(copy)
         return copy
 
     def add_input(self, variation: Variation, expression: str, subject: str, read: Read | None = None) -> Any:
@@ -158,9 +165,7 @@ class DynamicValues:
 
         A branch on a text, such as `mode == "train"`, then costs one guard and nothing in the trace.
         """
-        sources, (args, kwargs) = self._sources, arguments
-        texts = [*map(self._source_of, args), *(keyword_source(k, self._source_of(v)) for k, v in kwargs.items())]
-        expression = f"{sources.script.constant(fn)}({', '.join(texts)})"
+        sources, expression = self._sources, self.expressions.call(fn, *arguments)
         names = [self._subjects[arg] if type(arg) is Value else reprlib.repr(arg) for arg in leaves(arguments)]
         subject, read = f"{fn.__name__}({', '.join(names[:_MAX_NAMED])})", PlainRead(expression)
         if kinds.can_be_run_time(result):
@@ -171,20 +176,6 @@ class DynamicValues:
             sources.add_source(result, expression, None, subject, read).is_changing = True
             return result
         return sources.track(result, expression, None, subject, read=read)
-
-    def _source_of(self, tree: Any) -> str:
-        """Return the prologue's expression for a tree of constants and of values that it holds in variables."""
-        if type(tree) is Value:
-            return self.variables[tree]
-        if type(tree) is dict:
-            return f"{{{', '.join(f'{self._source_of(k)}: {self._source_of(v)}' for k, v in tree.items())}}}"
-        if not values_in(tree) and type(tree) is not list:
-            return self._sources.script.constant(tree)
-        parts = (tree.start, tree.stop, tree.step) if type(tree) is slice else tree
-        display = tuple_source([*map(self._source_of, parts)])
-        return {slice: f"slice{display}", list: f"[*{display}]", Sizes: f"torch.Size({display})"}.get(
-            type(tree), display
-        )
 
     def with_constant_texts(self, node: Node) -> Node:
         """Return a torch call's node with a guarded constant for each text of the prologue, which lowering needs."""
@@ -203,6 +194,7 @@ class DynamicValues:
             return
         if node.op.kind is Kind.NUMBER:
             self.values.update((value, Variation(number)) for value, number in numbers.items())
+            self.expressions.note(node)
             return
         has_dynamic_inputs = self._all_dynamic or (bool(self.values) and not self.values.keys().isdisjoint(node.inputs))
         for position, out in enumerate(node.outputs):

@@ -14,11 +14,20 @@ from functools import cached_property
 from typing import Any
 
 from jitcore.frontend import kinds, places
-from jitcore.frontend.guards import facts
+from jitcore.frontend.guards import facts, keys
 from jitcore.frontend.guards.batches import Batches
 from jitcore.frontend.guards.consistency import is_unchanged
 from jitcore.frontend.guards.facts import DICT, DictRead, DictTest, Fact, PlainRead, PlainTest, Read
-from jitcore.frontend.guards.tracker import Guard, GuardSource, SourceTracker, Store, path_to, step_for, store_nowhere
+from jitcore.frontend.guards.tracker import (
+    Guard,
+    GuardSource,
+    SourceTracker,
+    Store,
+    is_short_number_tuple,
+    path_to,
+    step_for,
+    store_nowhere,
+)
 from jitcore.frontend.guards.versions import dict_behind
 from jitcore.interpreter import MISSING
 from jitcore.ir.values import leaves
@@ -31,6 +40,7 @@ _COPIED_FIELD: dict[type, Any] = {deque: vars(deque)["maxlen"], defaultdict: var
 _CLASSES_WITH_PLAIN_FIELDS = (types.FunctionType, types.MethodType, property)
 # These read a class's namespace and MRO whatever its metaclass overrides.
 _NAMESPACE, _MRO = vars(type)["__dict__"], vars(type)["__mro__"]
+_ANY_KEY = "<key>"  # the step of a path for a run-time key
 _MAX_DYNAMIC_ITEMS = 4096  # of a sequence that is read as a whole
 
 
@@ -39,6 +49,31 @@ def _is_versioned(source: GuardSource) -> bool:
     if type(source.value) is types.MappingProxyType:
         return not source.expression and dict_behind(source.value) is not None
     return kinds.is_a(source.value, dict)
+
+
+def _class_behind(source: GuardSource) -> Any:
+    """Return the class whose attributes a mapping shows, or None if it is not the namespace of a class."""
+    owner = source.parent
+    return owner.value if owner and owner.cached_reads.get("namespace") is source.value else None
+
+
+def _keeps_positions(source: GuardSource) -> bool:
+    """Return whether each item of a sequence that the call has not overwritten is still where it was."""
+    return all(
+        method is list.append or (method is list.__setitem__ and type(args[0]) is int)
+        for method, args, _ in source.writes
+    )
+
+
+def _is_read_by_position(source: GuardSource) -> bool:
+    """Return whether the length and the items of a container can still be guarded without all of its contents."""
+    if source.original is None:
+        return True
+    return (bool(source.run_time_keys) or source.dynamic_length is not None) and _keeps_positions(source)
+
+
+def _original_length(source: GuardSource) -> int:
+    return kinds.container_base(source.value).__len__(source.value) if source.original is None else len(source.original)
 
 
 def is_assignable(obj: Any, descriptor: Any) -> bool:
@@ -66,6 +101,11 @@ class GuardSources(SourceTracker):
             self._replaced.append((place, copy, original))
 
         return store
+
+    def lend(self, container: Any, key: Any, copy: Any) -> None:
+        """Put an equal copy of an item in its place in a list or a dict, until the recording ends."""
+        if copy is not container[key]:
+            self._store_in(places.item(container, key), container[key])(copy)
 
     def restore_originals(self) -> None:
         """Give each place that still holds a dynamic copy its own object back, since `is` can tell the two apart."""
@@ -190,6 +230,8 @@ class GuardSources(SourceTracker):
         is_view = type(mapping) is types.MappingProxyType
         value = mapping.get(key, MISSING) if is_view else dict.get(mapping, key, MISSING)
         source = self.by_id.get(id(mapping))
+        if source and source.run_time_keys:
+            keys.relate(self, source, key)
         if source and key in source.seen:
             return self._read_again(source, key, value)
         if source and not source.contents_guarded and key not in source.covered:
@@ -205,41 +247,102 @@ class GuardSources(SourceTracker):
         return found
 
     def _guard_entry(self, source: GuardSource, key: Any, value: Any) -> Any:
-        mapping, variable, key_text = source.value, source.variable, self.expression(key)
+        mapping, variable, is_run_time = source.value, source.variable, id(key) in source.run_time_keys
+        key_text = source.run_time_keys[id(key)][1] if is_run_time else self.expression(key)
         is_exact_type = type(mapping) in (dict, types.MappingProxyType)
-        step = key if type(key) is str else key_text
+        step = _ANY_KEY if is_run_time else key if type(key) is str else key_text
         # The hash of any other type of key may change, or may run the program's code.
-        is_versioned = type(key) in (str, int) and _is_versioned(source)
+        is_versioned = type(key) in (str, int) and _is_versioned(source) and not is_run_time
         if value is MISSING and is_exact_type:
-            fact = DictTest(variable, f"{key_text} in {DICT}", holds_if_empty=True) if is_versioned else None
-            self.guard(
-                f"{key_text} in {variable}", f"{path_to(source, step)} is absent", f"{variable}[{key_text}]", fact
-            )
+            failure = f"{key_text} in {variable}"
+            fact: Fact | None = PlainTest(failure) if is_run_time else None
+            if is_versioned:
+                fact = DictTest(variable, f"{key_text} in {DICT}", holds_if_empty=True)
+            self.guard(failure, f"{path_to(source, step)} is absent", f"{variable}[{key_text}]", fact)
             return value
-        # The call itself may have replaced the value, and then the program cannot be given a run-time number for it.
-        is_there = kinds.is_a(mapping, dict) and (source.original is None or dict.get(mapping, key, MISSING) is value)
-        store = self._store_in(places.dict_entry(mapping, key), value) if is_there else None
         lookup = "{}.get({}, MISSING)" if is_exact_type else "dict.get({}, {}, MISSING)"
         expression = lookup.format(variable, key_text)
         read: Read | None = None
         if is_versioned:
             read = DictRead(variable, lookup.format(DICT, key_text), key=key_text if is_exact_type else "")
-        elif type(key) in kinds.PLAIN_TENSORS and kinds.is_a(mapping, dict):
+        elif (is_run_time or type(key) in kinds.PLAIN_TENSORS) and kinds.is_a(mapping, dict):
             read = PlainRead(expression)
-        return self.track(value, expression, source, step, store, read)
+        return self.track(value, expression, source, step, self._store_for_entry(source, key, value), read)
+
+    def _store_for_entry(self, source: GuardSource, key: Any, value: Any) -> Store | None:
+        """Return the function that puts a dynamic copy of `value` in its entry of a mapping, if there can be one."""
+        mapping = source.value
+        if (cls := _class_behind(source)) is not None:
+            is_plain = type(key) is str and not key.startswith("__")  # CPython gives a meaning to the other names
+            return self._store_in(places.class_attribute(cls, key), value) if is_plain else None
+        # The call itself may have replaced the value, and then the program cannot be given a run-time number for it.
+        is_there = kinds.is_a(mapping, dict) and (source.original is None or dict.get(mapping, key, MISSING) is value)
+        return self._store_in(places.dict_entry(mapping, key), value) if is_there else None
 
     def item(self, sequence: Any, index: int) -> Any:
-        """Return and guard the item of a sequence at `index`, and guard the length. Raise if there is no such item."""
+        """Return and guard the item of a sequence at `index`. Raise if there is no such item.
+
+        The index is a constant, or else one for which `takes_run_time_index` is true.
+        """
         source, base = self.by_id.get(id(sequence)), kinds.container_base(sequence)
-        if source is None or source.contents_guarded:
-            return base.__getitem__(sequence, index)
-        size = self.length(sequence)
-        # `length` guards all the contents of a sequence that the call has written to.
-        if source.contents_guarded or not -size <= index < size:
-            return base.__getitem__(sequence, index)
-        if (index := index % size) not in source.covered:
-            return self._track_item(source, index, self._builtin_call(source, "__getitem__", index))
-        return source.seen[index] if base is tuple else base.__getitem__(sequence, index)
+        size = base.__len__(sequence)
+        if source and not (_is_read_by_position(source) and -size <= index < size):
+            self.length(sequence)
+        elif source and not source.contents_guarded and (position := self._position(source, index)) is not None:
+            if position not in source.covered:
+                text = source.run_time_keys[id(index)][1] if id(index) in source.run_time_keys else position
+                return self._track_item(source, position, self._builtin_call(source, "__getitem__", text))
+            if base is tuple:
+                return source.seen[position]
+        return base.__getitem__(sequence, index)
+
+    def _position(self, source: GuardSource, index: int) -> int | None:
+        """Guard and return the position that an index had before the call, or None if the call has appended it."""
+        size, before = kinds.container_base(source.value).__len__(source.value), _original_length(source)
+        text = source.run_time_keys[id(index)][1] if id(index) in source.run_time_keys else None
+        if before - size <= index < 0:
+            return None
+        if text is None and (index < 0 or source.dynamic_length is None):
+            self._guard_length(source, before)
+            index %= size
+        else:
+            if index >= before and source.dynamic_length is None:
+                self._guard_length(source, before)
+            length, text = self._builtin_call(source, "__len__"), text or str(index)
+            failure = f"not 0 <= {text} < {length}" if index < before else f"{text} - {length} != {index - before}"
+            where = "an item" if index < before else "an item that the call appends"
+            self.guard(failure, f"the index {text} picks {where} of {source.path}", text, PlainTest(failure))
+        keys.relate(self, source, index)
+        return index if index < before else None
+
+    def takes_run_time_index(self, sequence: Any, index: Any) -> bool:
+        """Return whether a run-time index can pick an item of an older list or tuple without being specialized."""
+        source, base = self.by_id.get(id(sequence)), kinds.container_base(sequence)
+        if source is None or source.contents_guarded or base not in (list, tuple) or not _keeps_positions(source):
+            return False
+        return type(index) is int and 0 <= index < base.__len__(sequence) and keys.admit(self, sequence, index)
+
+    def will_overwrite(self, items: list[Any], index: Any) -> bool:
+        """Guard a write to a list at a run-time index, and return True. Return False if it needs `guard_contents`."""
+        if not self.takes_run_time_index(items, index) or self._position(self.by_id[id(items)], index) is None:
+            return False
+        self.by_id[id(items)].covered.add(index)
+        return True
+
+    def dynamic_length(self, items: Any) -> tuple[int, int] | None:
+        """Return the length of a list before the call as a run-time number, and how many items it has since gained.
+
+        Return None unless the list is one that the function appends to, and that has had other lengths.
+        """
+        source = self.by_id.get(id(items))
+        if type(items) is not list or source is None or source.contents_guarded or not _keeps_positions(source):
+            return None
+        before, subject = _original_length(source), f"the length of {source.path}"
+        if "length" not in source.cached_reads:
+            source.cached_reads["length"] = before  # each recording observes it once
+            if self.is_other_than_before(subject, before) and source.path in self.dynamics.appended:
+                source.dynamic_length = self.dynamic_number(before, f"len({source.variable})", subject)
+        return None if source.dynamic_length is None else (source.dynamic_length, len(items) - before)
 
     def _track_item(self, source: GuardSource, index: int, expression: str) -> Any:
         """Track an item of a sequence that the call has not written to. A tuple cannot be given a dynamic copy."""
@@ -247,7 +350,8 @@ class GuardSources(SourceTracker):
         value = base.__getitem__(sequence, index)
         store = store_nowhere if base is tuple else self._store_in(places.item(sequence, index), value)
         source.covered.add(index)
-        source.seen[index] = self.track(value, expression, source, str(index), store, PlainRead(expression))
+        step = _ANY_KEY if id(index) in source.run_time_keys else str(index)
+        source.seen[index] = self.track(value, expression, source, step, store, PlainRead(expression))
         return source.seen[index]
 
     def with_dynamic_items(self, container: Any) -> Any:
@@ -258,7 +362,7 @@ class GuardSources(SourceTracker):
         source = self.by_id.get(id(container))
         is_tuple = kinds.is_a(container, tuple)
         if not source or source.contents_guarded or not is_tuple or tuple.__len__(container) > _MAX_DYNAMIC_ITEMS:
-            self.guard_contents(container)
+            self.guard_contents(container, iterating=True)
             return container
         own = kinds.contents(container)
         items = tuple(self.item(container, index) for index in range(self.length(container)))
@@ -278,10 +382,10 @@ class GuardSources(SourceTracker):
     def length(self, container: Any) -> int:
         """Return and guard the length of a container."""
         size, source = kinds.container_base(container).__len__(container), self.by_id.get(id(container))
-        if source and source.original is not None:  # after a write, the length may depend on what the container held
-            self.guard_contents(container)
+        if source and not _is_read_by_position(source):  # after a write, the length may depend on what it held
+            self.guard_contents(container, iterating=True)
         elif source and not source.contents_guarded:
-            self._guard_length(source, size)
+            self._guard_length(source, _original_length(source))
         return size
 
     def _guard_length(self, source: GuardSource, size: int) -> None:
@@ -294,31 +398,46 @@ class GuardSources(SourceTracker):
             fact = PlainTest(failure) if size else facts.EmptyTest(source.variable, cls is OrderedDict)
         self.guard(failure, f"{source.path or source.step} has {size} items", length, fact)
 
-    def guard_contents(self, container: Any) -> None:
-        """Guard everything that a container held at the start of the call, one level deep."""
+    def guard_contents(self, container: Any, *, iterating: bool = False) -> None:
+        """Guard everything that a container held at the start of the call, one level deep.
+
+        Pass `iterating` if it will only be iterated over or counted, so that a dict can keep its run-time keys.
+        """
         source = self.by_id.get(id(container))
-        if source is None or source.contents_guarded:
+        if source is None:
             return
-        source.contents_guarded = True
+        if not source.contents_guarded:
+            self._guard_all_items(source)
+        if not (iterating and kinds.is_a(container, dict)):
+            keys.specialize(self, source)
+
+    def _guard_all_items(self, source: GuardSource) -> None:
+        container, source.contents_guarded = source.value, True
         if descriptor := _COPIED_FIELD.get(kinds.container_base(container)):
             self.slot(container, descriptor)
         contents = kinds.contents(container) if source.original is None else source.original
+        if type(contents) is not dict or len(contents) > keys.MAX_KEYS:
+            keys.specialize(self, source)
         if self._may_have_dynamic_items(source, contents):
             contents = self._track_items(source, contents)
+        elif keys.is_table_of_hooks(source, contents):
+            contents = dict(zip(keys.track_hook_ids(self, source, tuple(contents)), contents.values()))
         else:
             self._guard_iteration(source, tuple(contents))
         source.contents = contents
         if type(contents) is dict:
             # The values that become dynamic are replaced by their copies, here as in the dict itself.
             for key, value in contents.items():
+                if source.run_time_keys:
+                    keys.relate(self, source, key)
                 if key not in source.covered:
                     contents[key] = self._track_entry(source, key, value)
 
     def _may_have_dynamic_items(self, source: GuardSource, contents: Any) -> bool:
-        """Return whether a container is a list, not yet written to, that holds objects or texts that have changed."""
+        """Return whether a container is a list, not yet written to, whose items are tracked one by one."""
         if type(source.value) is not list or source.original is not None or not 0 < len(contents) <= _MAX_DYNAMIC_ITEMS:
             return False
-        if not kinds.is_atom(contents):
+        if not kinds.is_atom(contents) or is_short_number_tuple(contents):
             return True
         has_texts = any(type(leaf) in kinds.TEXTS for leaf in leaves(contents))
         source.is_changing |= has_texts and self.is_other_than_before(f"the content of {source.path}", contents)

@@ -31,7 +31,7 @@ _MAX_DYNAMIC_TUPLE = 8
 # A function that puts its argument in the place from which a value was read.
 Store = Callable[[Any], Any]
 # The signature of `DynamicValues.input_number`.
-InputNumber = Callable[[Any, str, str, Store, Read | None], Any]
+InputNumber = Callable[[Any, str, str, Store | None, Read | None], Any]
 
 
 class Guard(NamedTuple):
@@ -40,6 +40,20 @@ class Guard(NamedTuple):
     claim: str  # what the guard assumes, in words
     location: Location | None  # the line of the program that first relied on it
     probe: str = ""  # an expression, in the prologue's variables, for the thing that the claim is about
+
+
+class Dynamics(NamedTuple):
+    """What the guard sources ask about the dynamic values of a recording."""
+
+    # Observes a text or a tuple of atoms under a path, and says whether earlier recordings saw another one there.
+    has_changed: Callable[[str, Any], bool]
+    observe_number: Callable[[str, Any], object]
+    # Returns the prologue's variable for a run-time number, or None for a constant or one that only the trace knows.
+    expression_of: Callable[[Any], str | None]
+    appended: set[str]  # the paths of the lists that recordings of this function have appended to
+
+
+_NOTHING_DYNAMIC = Dynamics(lambda path, value: False, lambda path, value: None, lambda number: None, set())
 
 
 @dataclass(eq=False)
@@ -56,9 +70,13 @@ class GuardSource:
     function_guarded: bool = False  # it is a function whose code, globals and cells are guarded
     contents_guarded: bool = False  # it is a container all of whose items are guarded
     is_changing: bool = False  # it is a sequence that has had other items, so every text in it is dynamic
+    is_fixed: bool = False  # nothing that is read from it, at any depth, is to become dynamic
     original: Any = None  # a container's contents before the call first wrote to it; None until then
     # The keys, indices, attributes and slots that need no further guard, because they have one or were overwritten.
     covered: set[Any] = field(default_factory=set)
+    # By id, each key or index that is a run-time number, with its expression in the prologue. See `keys.py`.
+    run_time_keys: dict[int, tuple[Any, str]] = field(default_factory=dict)
+    dynamic_length: int | None = None  # the run-time number for a list's length at the start of the call
     cached_reads: dict[Any, Any] = field(default_factory=dict)  # the results of reads that may make a new object
     seen: dict[Any, Any] = field(default_factory=dict)  # what the call last read or wrote, by key, index or slot
     contents: Any = None  # if `contents_guarded`, the container's contents at the start of the call
@@ -92,7 +110,7 @@ def store_nowhere(copy: Any) -> None:
     """Serve as the `Store` of a value that the program can only get as the result of `track`."""
 
 
-def _is_short_number_tuple(value: Any) -> bool:
+def is_short_number_tuple(value: Any) -> bool:
     """Return whether `value` is a tuple whose items may become dynamic, such as an image's size or Adam's betas."""
     if type(value) not in (tuple, torch.Size) or len(value) > _MAX_DYNAMIC_TUPLE:
         return False
@@ -111,15 +129,17 @@ class SourceTracker:
         number an input of the trace, it returns the copy that the program gets, and otherwise None. `specialize` turns
         a run-time number into a constant.
         """
-        self._locate, self._input_number, self._specialize = locate, input_number, specialize
-        # Observes a text or a tuple of atoms under a path, and says whether earlier recordings saw another one there.
-        self.has_changed: Callable[[str, Any], bool] = lambda path, value: False
+        self._locate, self._input_number, self.specialize = locate, input_number, specialize
+        self.dynamics = _NOTHING_DYNAMIC._replace(appended=set())
         self.script = PrologueScript()
         self.guards: list[Guard] = []
         self.by_id: dict[int, GuardSource] = {}
         self.fresh_classes: dict[int, type] = {}  # by id, the classes that the call itself defined
         # By the id of each dynamic number or tuple that the program got: that copy, and the object that it replaced.
         self.originals: dict[int, tuple[Any, Any]] = {}
+        # By id, the older containers that hold run-time numbers which no guard source explains, with those numbers.
+        # They are specialized if the program reaches the container by a guard source after all.
+        self.borrowed: dict[int, list[Any]] = {}
         self._failures: set[str] = set()
         self.changed = ""  # the path of the first place that the call found changed when it read it again
 
@@ -212,7 +232,9 @@ class SourceTracker:
         unless it is a short one of numbers. Give a `read` only if the expression runs none of the program's code.
         """
         subject = path_to(parent, step) or step
-        if store and (copy := self._make_dynamic(value, expression, parent, step, store, read)) is not None:
+        if store and parent and parent.is_fixed:
+            self.dynamics.observe_number(subject, value)  # a later recording may find it where it can be dynamic
+        elif store and (copy := self._make_dynamic(value, expression, parent, step, store, read)) is not None:
             self.originals[id(copy)] = copy, value
             return copy
         if kinds.is_atom(value) and not (type(value) is tuple and id(value) in self.by_id):
@@ -227,9 +249,12 @@ class SourceTracker:
         self, value: Any, expression: str, parent: GuardSource | None, step: str, read: Read | None = None
     ) -> GuardSource:
         """Give a guard source to an object that the prologue reads by `expression`, and guard its type."""
+        for number in self.borrowed.pop(id(value), ()):
+            self.specialize(number)
         variable = self.script.bind(step or type(value).__name__, expression)
         self.script.describe_last_line(read and read._replace(variable=variable))
         source = self.by_id[id(value)] = GuardSource(value, variable, parent, step, expression)
+        source.is_fixed = bool(parent and parent.is_fixed)
         self._guard_type(variable, type(value), path_to(parent, step) or step)
         return source
 
@@ -240,7 +265,7 @@ class SourceTracker:
         specialized, because the prologue passes the recorded value.
         """
         for leaf in leaves((args, kwargs)):
-            self._specialize(leaf)
+            self.specialize(leaf)
         arguments = [*map(self.expression, args), *(keyword_source(k, self.expression(v)) for k, v in kwargs.items())]
         callee = source.variable if (source := self.get(fn)) else self.script.constant(fn)
         name = getattr(fn, "__name__", "result")
@@ -272,7 +297,7 @@ class SourceTracker:
         cls, subject = type(value), path_to(parent, step) or step
         if cls in (int, float) or kinds.is_numpy_number(value):
             return self._input_number(value, expression, subject, store, read)
-        if _is_short_number_tuple(value):
+        if is_short_number_tuple(value):
             if copy := self._make_items_dynamic(value, expression, subject):
                 store(copy)
             return copy
@@ -287,10 +312,17 @@ class SourceTracker:
         self.add_source(copy, expression, parent, step, read).is_changing = True
         return copy
 
+    def dynamic_number(self, number: int, expression: str, subject: str) -> int:
+        """Return a run-time number for the result of a plain read that is known to change, or else guard its value."""
+        if (copy := self._input_number(number, expression, subject, None, PlainRead(expression))) is not None:
+            return copy
+        self.guard_value(expression, number, subject, PlainRead(expression))
+        return number
+
     def is_other_than_before(self, subject: str, atom: Any) -> bool:
         """Observe a text or a tuple of atoms, and return whether an earlier recording saw another one in its place."""
         try:
-            return self.has_changed(subject, atom)
+            return self.dynamics.has_changed(subject, atom)
         except TypeError:  # a slice cannot be hashed before Python 3.12
             return False
 

@@ -22,6 +22,7 @@ from torch.torch_version import TorchVersion
 
 from jitcore.frontend import kinds
 from jitcore.frontend.builder import ArgumentSnapshot
+from jitcore.frontend.guards import keys
 from jitcore.frontend.lookasides.context import PythonContext
 from jitcore.interpreter import MISSING
 from jitcore.ir.trace import Kind, Node
@@ -195,6 +196,8 @@ def guard_lookup(rec: PythonContext, container: Any, value: Any) -> Any:
 
     The prologue cannot look up an object that the call made, so in that case every key of the container is guarded.
     """
+    if kinds.is_a(container, dict) and keys.admit(rec.sources, container, value):
+        return value
     guard_key(rec, value)
     if rec.sources.get(container) and not rec.sources.reachable(value):
         rec.sources.guard_contents(container)

@@ -6,6 +6,7 @@ contents, so a method that reads a single item guards that item alone.
 
 from __future__ import annotations
 
+import operator
 from collections import OrderedDict, deque
 from typing import Any
 
@@ -18,6 +19,9 @@ _ALL = (dict, OrderedDict, list, tuple, deque, set, frozenset)
 
 @lookaside(*methods(_ALL, "__len__"))
 def _length(rec: PythonContext, fn: Any, container: Any, /) -> int:
+    if found := rec.sources.dynamic_length(container):
+        before, gained = found
+        return data.call_pure(rec, operator.add, before, gained) if gained else before
     return rec.sources.length(container)
 
 

@@ -102,3 +102,20 @@ def _abc_subclass_check(rec: PythonContext, fn: Any, cls: Any, /, subclass: Any)
         return rec.sources.read_call(fn, cls, subclass)
     rec.sources.read_call(abc.get_cache_token)
     return fn(cls, subclass)
+
+
+def _is_bound_subclasses(fn: Any) -> bool:
+    is_named_so = type(fn) is types.BuiltinFunctionType and fn.__name__ == "__subclasses__"
+    return is_named_so and kinds.is_a(fn.__self__, type)
+
+
+def _subclasses_of(cls: type) -> tuple[type, ...]:
+    return tuple(type.__subclasses__(cls))
+
+
+@family(_is_bound_subclasses)
+def _list_subclasses(rec: PythonContext, fn: Any, /) -> list[type]:
+    """Return and guard the subclasses of a class, by which a library such as einops finds its backends."""
+    if not rec.sources.get(fn.__self__) or rec.sources.fresh_classes:
+        return rec.fall_back("it lists subclasses after defining a class", fn)
+    return rec.call(list, rec.sources.read_call(_subclasses_of, fn.__self__))

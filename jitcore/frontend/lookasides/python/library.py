@@ -11,7 +11,6 @@ import types
 import weakref
 from typing import Any
 
-from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext
 from jitcore.frontend.lookasides.python.stand_ins import iterate
@@ -69,16 +68,6 @@ def _count_items(rec: PythonContext, fn: Any, counts: Any, iterable: Any, /) -> 
     items, get = iterate(rec, iterable), rec.call(getattr, counts, "get")
     for item in items:
         rec.call(operator.setitem, counts, item, rec.call(operator.add, rec.call(get, item, 0), 1))
-
-
-@lookaside(type(functools.cache(print)).__call__)
-def _call_cached(rec: PythonContext, fn: Any, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call an `lru_cache` function unrecorded, and make the prologue repeat the call and guard its result."""
-    arguments = (*args, *kwargs.values())
-    if any(map(kinds.is_tensor, arguments)) or not rec.sources.reachable((cached, *arguments)):
-        return rec.fall_back("it passes a tensor or a new object to an lru_cache", cached, *args, **kwargs)
-    data.guard_key(rec, arguments)
-    return data.query(rec, cached, *args, **kwargs)
 
 
 @lookaside(weakref.ref.__call__, threading.get_ident, threading.current_thread)

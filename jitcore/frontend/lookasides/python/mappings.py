@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from jitcore.frontend import kinds
+from jitcore.frontend.guards import keys
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext
 from jitcore.frontend.lookasides.python.attributes import instance_dict
@@ -39,7 +40,9 @@ def _look_up(rec: PythonContext, fn: Any, mapping: Any, key: Any, default: Any =
 
 @lookaside(dict.__contains__)
 def _has_key(rec: PythonContext, fn: Any, mapping: Any, key: Any, /) -> bool:
-    return not data.lacks_changing_int(rec, mapping, key) and _entry(rec, mapping, key) is not MISSING
+    if not keys.admit(rec.sources, mapping, key) and data.lacks_changing_int(rec, mapping, key):
+        return False
+    return _entry(rec, mapping, key) is not MISSING
 
 
 @lookaside(dict.__getitem__)
@@ -65,8 +68,12 @@ def _make_default(rec: PythonContext, fn: Any, mapping: Any, key: Any, /) -> Any
 
 @lookaside(*methods((dict, OrderedDict), "__setitem__"))
 def _store(rec: PythonContext, fn: Any, mapping: Any, key: Any, value: Any, /) -> None:
-    rec.effects.mutate(fn, mapping, data.guard_key(rec, key), value)
-    if source := rec.sources.get(mapping):
+    if not keys.admit(rec.sources, mapping, key):
+        data.guard_key(rec, key)
+    if (source := rec.sources.get(mapping)) and source.run_time_keys:
+        keys.relate(rec.sources, source, key)
+    rec.effects.mutate(fn, mapping, key, value)
+    if source:
         source.covered.add(key)  # a later read sees this write, and so needs no guard
 
 
@@ -135,15 +142,15 @@ def _merge_ordered(rec: PythonContext, source: Any, store: _Store) -> None:
     """Call `store` for each key and value that `OrderedDict.update` takes from `source`."""
     if type(source) is dict:
         _merge(rec, source, store)
-    elif (keys := rec.call(getattr, source, "keys", MISSING)) is not MISSING:
-        _store_by_keys(rec, source, rec.call(keys), store)
+    elif (method := rec.call(getattr, source, "keys", MISSING)) is not MISSING:
+        _store_by_keys(rec, source, rec.call(method), store)
     else:
         items = rec.call(getattr, source, "items", MISSING)
         _store_pairs(rec, source if items is MISSING else rec.call(items), store)
 
 
-def _store_by_keys(rec: PythonContext, source: Any, keys: Any, store: _Store) -> None:
-    for key in iterate(rec, keys):
+def _store_by_keys(rec: PythonContext, source: Any, names: Any, store: _Store) -> None:
+    for key in iterate(rec, names):
         store(key, rec.call(operator.getitem, source, key))
 
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import operator
+import reprlib
 from collections import deque
 from typing import Any
 
 import torch
 
 from jitcore.frontend import kinds
+from jitcore.frontend.guards.tracker import store_nowhere
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext
 from jitcore.frontend.lookasides.python import iteration
 from jitcore.frontend.lookasides.python.stand_ins import Iterable, equal, gather, iterate, option
 from jitcore.frontend.lookasides.registry import lookaside, methods, refuse
+from jitcore.interpreter import MISSING
 
 _SEQUENCES = (list, tuple, deque, torch.Size)
 _MAXLEN = vars(deque)["maxlen"]
@@ -91,8 +94,23 @@ def _repeat(rec: PythonContext, fn: Any, sequence: Any, count: Any, /) -> Any:
 # Reading
 
 
+def _pick_constant(rec: PythonContext, sequence: Any, index: Any) -> Any:
+    """Let the prologue pick from a tuple of constants by a run-time index. Return `MISSING` in any other case."""
+    if type(sequence) is not tuple or type(index) is not int or not rec.dynamic.expressions.has(index):
+        return MISSING
+    is_constant = all(type(item) in kinds.ATOMS and not rec.builder.known(item) for item in sequence)
+    if not is_constant or rec.sources.get(sequence) or not -len(sequence) <= index < len(sequence):
+        return MISSING
+    expression = rec.dynamic.expressions.call(operator.getitem, (sequence, rec.builder.known(index)), {})
+    return rec.sources.track(sequence[index], expression, None, f"an item of {reprlib.repr(sequence)}", store_nowhere)
+
+
 @lookaside(*methods(_SEQUENCES, "__getitem__"))
 def _item(rec: PythonContext, fn: Any, sequence: Any, index: Any, /) -> Any:
+    if rec.sources.takes_run_time_index(sequence, index):
+        return rec.sources.item(sequence, index)
+    if (picked := _pick_constant(rec, sequence, index)) is not MISSING:
+        return picked
     index = data.as_index(rec, index) if fn.__objclass__ is deque else data.as_subscript(rec, index)
     if isinstance(index, int):
         return rec.sources.item(sequence, index)
@@ -153,6 +171,8 @@ def _compare_sequences(rec: PythonContext, fn: Any, a: Any, b: Any, /) -> Any:
 def _append(rec: PythonContext, fn: Any, sequence: Any, item: Any, /) -> None:
     if fn.__objclass__ is deque:  # its maximum length decides whether adding an item drops another
         rec.sources.slot(sequence, _MAXLEN)
+    elif source := rec.sources.get(sequence):
+        rec.sources.dynamics.appended.add(source.path)
     rec.effects.mutate(fn, sequence, item)
 
 
@@ -176,6 +196,8 @@ def _extend(rec: PythonContext, fn: Any, sequence: Any, items: Any, /) -> Any:
 @lookaside(*methods((list, deque), "__setitem__ __delitem__ insert pop rotate __imul__"))
 def _edit_at(rec: PythonContext, fn: Any, sequence: Any, /, *args: Any) -> Any:
     """Run a method that changes a sequence and whose first argument, if any, is a position or a count."""
+    if fn is list.__setitem__ and len(args) == 2 and rec.sources.will_overwrite(sequence, args[0]):
+        return rec.effects.mutate(fn, sequence, *args)
     if fn is deque.pop and args:
         return refuse(rec, fn, sequence, *args)
     if fn is deque.__imul__ and data.overrides(rec, type(sequence), "__iter__", "__len__"):

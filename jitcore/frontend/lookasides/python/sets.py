@@ -61,9 +61,18 @@ def _frozen(rec: PythonContext, item: Any) -> Any:
     return rec.call(frozenset, item) if is_unhashable_set else item
 
 
+def _is_as_before_the_call(rec: PythonContext, container: Any) -> bool:
+    """Return whether the prologue can reach a set, and finds in it what the program now does."""
+    source = rec.sources.get(container)
+    return source.original is None if source else kinds.is_atom(container)
+
+
 @lookaside(*methods(_SETS, "__contains__"))
 def _in_set(rec: PythonContext, fn: Any, container: Any, item: Any, /) -> bool:
     """Test for membership of a set. If the prologue can repeat the test, only its answer is guarded."""
+    if type(item) in (int, str) and rec.dynamic.expressions.has(item) and _is_as_before_the_call(rec, container):
+        expression = rec.dynamic.expressions.call(fn, (container, rec.builder.known(item)), {})
+        return rec.sources.track(fn(container, item), expression, None, f"whether a set has {rec.builder.known(item)}")
     if data.lacks_changing_int(rec, container, item):
         return False
     item = data.guard_lookup(rec, container, _frozen(rec, item))

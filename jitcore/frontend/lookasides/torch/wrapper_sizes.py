@@ -1,7 +1,8 @@
 """Reads the attributes of a wrapper subclass that the call made, and whose sizes are dynamic.
 
 Such an attribute may follow from the sizes. One that equals the wrapper's shape is taken always to do so, and any other
-is taken to be constant. The wrapper's recipe vouches for that if its context holds the attribute, and else a check does.
+is taken to be constant. The wrapper's recipe vouches for that if its context holds the attribute. Otherwise a
+check does.
 """
 
 from __future__ import annotations
