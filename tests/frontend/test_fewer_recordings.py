@@ -1,6 +1,8 @@
 """Tests that values which change in every call cost two or three recordings, and give eager's results."""
 
 import collections
+import functools
+import itertools
 import os
 import re
 import types
@@ -11,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 import jitcore
 
@@ -229,3 +232,334 @@ def test_a_whole_step_takes_its_learning_rate_from_numpy(make):
             yield list(model.parameters())
 
     assert recordings(program) <= 3
+
+
+# Functions under `lru_cache`
+
+Plan = collections.namedtuple("Plan", "sizes scale")
+RECIPES = {
+    "tuple": (lambda shape: (shape[0] * 2, shape[1] // 2), lambda x, sizes: x.reshape(sizes).sin()),
+    "nested": (lambda shape: ([shape[0], 2, -1], None, {0: shape[0]}), lambda x, r: x.view(r[0]) * r[2][0]),
+    "named": (lambda shape: Plan([shape[0] + 1, 4], shape[0] ** -0.5), lambda x, p: x.new_ones(p.sizes) * p.scale),
+    "number": (lambda shape: -(-shape[0] // 4) * 4, lambda x, rows: F.pad(x, (0, 0, 0, rows - len(x) + 1))),
+    "text": (lambda shape: f"{shape[0]} rows", lambda x, text: (x * 2, text)),
+    "returned": (lambda shape: [shape[0], "rows"], lambda x, sizes: (x * 2, sizes)),
+    "tensor": (lambda shape: torch.ones(shape[0], shape[0]).tril(), lambda x, mask: mask @ x),
+    "random tensor": (lambda shape: torch.randn(shape[0], 4), lambda x, noise: noise + torch.rand_like(x)),
+    "object": (lambda shape: types.SimpleNamespace(rows=shape[0]), lambda x, plan: x / plan.rows),
+}
+
+
+@pytest.mark.parametrize("recipe, use", RECIPES.values(), ids=RECIPES)
+def test_a_cached_function_takes_a_dynamic_size(recipe, use):
+    def program(jit):
+        cached = functools.lru_cache(recipe)
+        yield from calling(
+            lambda x: [use(y, cached(y.shape)) for y in (x, x.cos())],
+            lambda n: (torch.randn(n + 2, 4, requires_grad=True),),
+        )(jit)
+
+    (f,) = oracle.check(program)
+    assert jitcore.cache_info(f).misses <= 3 and not opaque_calls(f)
+
+
+def test_a_cached_function_runs_as_often_as_in_eager_and_keeps_its_stale_results():
+    def program(jit):
+        log, settings = [], {"extra": 1}
+
+        @functools.cache
+        def padded(rows):
+            log.append(rows)
+            return rows + settings["extra"]
+
+        f = jit(lambda x: x.new_ones(padded(len(x))) if len(x) < 7 else x)
+        for rows in (2, 3, 4, 5, 9, 3, 4, 6, 8, 5):
+            settings["extra"] = 1 if rows != 6 and 9 not in log else 5
+            yield f(torch.randn(rows)), log
+
+    assert recordings(program) <= 3
+
+
+def test_a_wrong_guess_at_a_cached_size_costs_one_recording():
+    def program(jit):
+        clipped = functools.cache(lambda rows: min(rows, 5))
+        yield from calling(lambda x: x[: clipped(len(x))] * 2, lambda n: (torch.randn(n + 2),))(jit)
+
+    assert recordings(program) == 3
+
+
+def test_a_write_to_a_cached_list_reaches_the_cache():
+    def program(jit):
+        sizes = functools.cache(lambda rows: [rows, 0])
+
+        def step(x):
+            sizes(len(x))[1] = -1
+            return x * 2
+
+        f = jit(step)
+        for rows in range(2, 8):
+            yield f(torch.randn(rows)), sizes(rows)
+
+    assert recordings(program) == 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_dynamic_size_coincides_with_a_constant_one_when_it_is_recorded(order):
+    def program(jit):
+        sizes = functools.cache(lambda rows: ([rows, rows + 1],))
+        fn = lambda x: [x.new_ones(sizes(rows)[0]) for rows in (len(x), 3)[::order]]  # noqa: E731
+        yield from calling(fn, lambda n: (torch.randn(n + 2),))(jit)
+
+    assert recordings(program) <= 4
+
+
+def test_a_cached_function_raises_for_a_new_size():
+    def program(jit):
+        @functools.cache
+        def half(rows):
+            if rows % 2:
+                raise ValueError("odd")
+            return rows // 2
+
+        f = jit(lambda x: x.view(half(len(x)), 2))
+        for rows in (2, 4, 6, 8, 7, 10):
+            yield oracle.raised(lambda rows=rows: f(torch.randn(rows)))
+
+    assert recordings(program) == 2
+
+
+def test_a_cached_function_sees_what_the_call_has_written():
+    def program(jit):
+        state = {"offset": 0}
+        shifted = functools.cache(lambda rows: rows + state["offset"])
+
+        def step(x):
+            state["offset"] = 3
+            y = x * shifted(len(x))
+            state["offset"] = 0
+            return y
+
+        f = jit(step)
+        for rows in (2, 3, 4, 2, 3, 4):
+            yield f(torch.randn(rows))
+
+    oracle.check(program)
+
+
+# Hooks
+
+REGISTERING = {
+    "forward": lambda layer, seen: [layer.register_forward_hook(lambda m, args, out: seen.append(out))],
+    "pre": lambda layer, seen: [layer.register_forward_pre_hook(lambda m, args: args[0] * 2)],
+    "several": lambda layer, seen: [
+        layer.register_forward_hook(lambda m, args, kwargs, out: out + 1, with_kwargs=True),
+        layer.register_forward_hook(lambda m, args, out: out * 3, prepend=True),
+    ],
+    "global": lambda layer, seen: [nn.modules.module.register_module_forward_hook(lambda m, a, out: seen.append(out))],
+}
+
+
+@pytest.mark.parametrize("where", ["inside", "around", "both"])
+@pytest.mark.parametrize("register", REGISTERING.values(), ids=REGISTERING)
+def test_a_hook_is_registered_and_removed_for_each_call(register, where):
+    def program(jit):
+        model = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+        model[0].register_forward_hook(lambda m, args, out: out - 1)
+
+        def hooked(fn):
+            def run(x):
+                handles = register(model[0], seen := [])
+                try:
+                    return fn(x), seen
+                finally:
+                    for handle in handles:
+                        handle.remove()
+
+            return run
+
+        f = jit((lambda x: model(x)) if where == "around" else hooked(model))
+        for _ in range(CALLS):
+            first = RemovableHandle.next_id
+            yield (f if where == "inside" else hooked(f))(torch.randn(2, 3))
+            yield RemovableHandle.next_id > first, len(model[0]._forward_hooks)
+
+    assert recordings(program) == 2
+
+
+def test_a_handle_outlives_the_call_that_registers_its_hook():
+    def program(jit):
+        layer = nn.Linear(3, 3)
+
+        def step(x, old):
+            y = layer(x)
+            old.remove()
+            return y, layer.register_forward_hook(lambda m, args, out: out * 2)
+
+        f, handle = jit(step), layer.register_forward_hook(lambda m, args, out: out * 2)
+        for _ in range(CALLS):
+            y, handle = f(torch.randn(3), handle)
+            yield y, list(layer._forward_hooks) == [handle.id]
+
+    assert recordings(program) <= 3
+
+
+# Keys and indices
+
+
+class Block(nn.Module):
+    def __init__(self, index, use):
+        super().__init__()
+        self.layer_idx, self.use, self.linear = index, use, nn.Linear(3, 3)
+
+    def forward(self, x, cache):
+        return self.use(self.linear(x), cache, self.layer_idx)
+
+
+def extend(x, cache, index):
+    if len(cache) <= index:
+        cache.append(x)
+    else:
+        cache[index] = torch.cat([cache[index], x])
+    return cache[index].sum(0, keepdim=True)
+
+
+def overwrite(x, cache, index):
+    cache[index] = cache[index] + x
+    return cache[index] * 2
+
+
+def by_name(x, cache, index):
+    cache[f"layer{index}"] = cache.get(f"layer{index}", 0) + x
+    return x
+
+
+BLOCKS = 8
+CACHES = {
+    "list": (overwrite, lambda: [torch.randn(1, 3) for _ in range(BLOCKS)], 2),
+    "dict": (overwrite, lambda: {n: torch.randn(1, 3) for n in range(BLOCKS)}, 2),
+    "tuple": (lambda x, cache, n: x + cache[n][1], lambda: tuple((0, torch.randn(3)) for _ in range(BLOCKS)), 2),
+    "modules": (lambda x, heads, n: heads[n](x), lambda: nn.ModuleList(nn.Linear(3, 3) for _ in range(BLOCKS)), 2),
+    "neighbour": (lambda x, cache, n: x * cache[n + 1], lambda: [torch.randn(3) for _ in range(BLOCKS + 1)], 2),
+    "numbers": (lambda x, scales, n: x * scales[n], lambda: [n / 2 for n in range(BLOCKS)], 3),
+    "constant tuple": (lambda x, _, n: x * (0.5, 1.5, 2.5, 3.5, 4.5, 5.5, 6.5, 7.5)[n], list, 3),
+    "set": (lambda x, chosen, n: x * 2 if n in chosen else x, lambda: {0, 1, 2, 4, 7}, 3),
+    "names": (by_name, dict, 3),
+    "growing": (extend, list, 4),  # each of its two branches is recorded twice
+}
+
+
+@pytest.mark.parametrize("use, make_cache, most", CACHES.values(), ids=CACHES)
+def test_layers_differ_only_in_an_index(use, make_cache, most):
+    def program(jit):
+        blocks, cache, f = [Block(n, use) for n in range(BLOCKS)], make_cache(), jit(Block.forward)
+        with torch.no_grad():
+            for _ in range(4):
+                x = torch.randn(1, 3)
+                for block in blocks:
+                    yield (x := f(block, x, cache)), None if isinstance(cache, nn.Module) else cache
+
+    assert recordings(program) <= most
+
+
+def swap(items, i, j):
+    items[i] = items[j] + items[0]
+    return items[i], items[j], items[1]
+
+
+def count(items, i, j):
+    items[i] += 1
+    items[j] += 10
+    return items[2]
+
+
+def overwrite_then_read_all(items, i, j):
+    items[i] = -1
+    return items[j], list(items.items() if isinstance(items, dict) else items)
+
+
+def delete_then_copy(items, i, j):
+    del items[i]
+    items[j % len(items)] = 7
+    return len(items), items.copy()[1 if isinstance(items, list) or i != 1 else 0]
+
+
+@pytest.mark.parametrize("make", [list, lambda values: dict(enumerate(values))], ids=["list", "dict"])
+@pytest.mark.parametrize("fn", [swap, count, overwrite_then_read_all, delete_then_copy])
+def test_changing_keys_may_coincide_with_each_other_and_with_constants(fn, make):
+    def program(jit):
+        f = jit(fn)
+        for i, j in [(3, 4), (4, 3), (3, 4), *itertools.product((0, 1, 2, 4), (0, 2, 4))] * 2:
+            items = make(n * 100 for n in range(5))
+            yield f(items, i, j), items
+
+    oracle.check(program)
+
+
+def test_an_index_goes_out_of_range_or_below_zero():
+    def program(jit):
+        f, items = jit(lambda items, n: items[n] * 2), [torch.randn(2) for _ in range(4)]
+        for n in (0, 1, 2, 3, -1, 2, 1):
+            yield f(items, n), oracle.raised(lambda: f(items, 4))
+
+    oracle.check(program)
+
+
+# Wrapper subclasses
+
+
+class Quantized(torch.Tensor):
+    """A flat tensor of bytes with a scale. Its context holds its shape, and an object that is nested deeply."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, codes, scale, shape, options=None):
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=scale.dtype)
+
+    def __init__(self, codes, scale, shape, options=None):
+        self.codes, self.scale, self.full_shape, self.options, self.bits = codes, scale, list(shape), options, 8
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], {"full_shape": self.full_shape, "options": self.options}
+
+    @staticmethod
+    def __tensor_unflatten__(parts, context, shape, strides):
+        return Quantized(parts["codes"], parts["scale"], context["full_shape"], context["options"])
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs=None):
+        if func is torch.ops.aten.neg.default:
+            return Quantized(args[0].codes, -args[0].scale, args[0].full_shape, args[0].options)
+        return func(*(dequantize(arg) if isinstance(arg, cls) else arg for arg in args), **kwargs or {})
+
+
+def quantize(x, options=None):
+    scale = x.abs().max() / 127
+    return Quantized((x / scale).round().to(torch.int8).flatten(), scale, x.shape, options)
+
+
+def dequantize(t):
+    return (t.codes * t.scale).view(t.full_shape)
+
+
+NESTED = types.SimpleNamespace(activations=types.SimpleNamespace(granularity=types.SimpleNamespace(dim=-1)))
+WRAPPING = {
+    "argument": (lambda t: t.sin(), quantize),
+    "argument and result": (lambda t: -t, quantize),
+    "attributes of an argument": (lambda t: dequantize(t) * t.bits, quantize),
+    "made": (lambda x: quantize(x).sin(), lambda x: x),
+    "returned": (lambda x: -quantize(x), lambda x: x),
+    "attributes of a result": (lambda x: dequantize(t := -quantize(x)) * t.bits, lambda x: x),
+    "nested options": (lambda t: t.sin(), lambda x: quantize(x, NESTED)),
+}
+
+
+@pytest.mark.parametrize("fn, make", WRAPPING.values(), ids=WRAPPING)
+def test_a_wrapper_holds_its_own_shape(fn, make):
+    def program(jit):
+        f = jit(fn)
+        for rows in range(2, 9):
+            out = f(make(torch.randn(rows, 4)))
+            yield type(out).__name__, out + 0, getattr(out, "full_shape", None)
+
+    (f,) = oracle.check(program)
+    assert jitcore.cache_info(f).misses == 2 and not opaque_calls(f)
