@@ -4,10 +4,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
+import user_kernels
 from lookaside_trials import Row, Table
 from programs.subclasses import Pair
 from torch._dynamo import compiled_autograd
 from torch._functorch.predispatch import lazy_load_decompositions
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
 from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 from torch.cuda import nvtx
@@ -210,6 +212,20 @@ _TRANSFORMS = [
     Row(torch.func.linearize, "fn(torch.sin)"),
 ]
 
+_KERNELS = [
+    Row(
+        type(user_kernels.scaled_sum).run,
+        "launch_scaled_sum(torch.rand(n + 2, device=DEVICE), torch.rand(n + 2, device=DEVICE), $number)",
+        "fn(scaled_sum, $number)",
+        setup="from oracle import DEVICE; from user_kernels import launch_scaled_sum, scaled_sum",
+    ),
+    Row(torch.library.wrap_triton, "fn($operand)"),
+    Row(
+        triton_kernel_wrapper_mutation,
+        "fn(kernel_idx=-1, constant_args_idx=-1, grid=[], tma_descriptor_metadata={}, kwargs={})",
+    ),
+]
+
 _MODES = [
     Row(
         [torch.is_grad_enabled, torch.is_inference_mode_enabled, _torch.any_autocast, torch.get_default_dtype]
@@ -331,5 +347,5 @@ _DISTRIBUTED = [
     Row(Shard.__eq__, "fn($placement, $placement)", "fn($placement, $operand)", **_GROUP),
 ]
 
-_ROWS = _OPS + _OBJECTS + _AUTOGRAD + _TRANSFORMS + _MODES + _RANGES + _CUDA + _DISTRIBUTED
+_ROWS = _OPS + _OBJECTS + _AUTOGRAD + _TRANSFORMS + _KERNELS + _MODES + _RANGES + _CUDA + _DISTRIBUTED
 TABLE = Table("lookaside_objects_torch", POOLS, _ROWS)
