@@ -57,13 +57,14 @@ class Builder:
         self.touched_attention = False  # whether the trace depends on the settings of the attention backends
         # The runtime may set this. It gets each torch call's arguments, and returns a context for the call to run in.
         self.around: Callable[[Any], AbstractContextManager[Any]] = nullcontext
-        # Lookasides set the next eight.
+        # Lookasides set the next nine.
         self.escaped: dict[int, Any] = {}  # by id, the run-time numbers that outlive the latest Function's forward
         self.checkpointed: Checkpoint | None = None  # the innermost one whose function the program is in
         self.awaits_policy: Checkpoint | None = None  # the one whose `context_fn` the program is in
         self.cast_lifetime = 0  # how many times the program has cleared autocast's cache of cast weights
         self.hooks: list[Any] = []  # the hooks that the program has registered for the backward
         self.is_in_function = False  # whether the program is in the forward of an autograd.Function
+        self.is_in_branch = False  # whether it is in a function of `cond` or `while_loop`, on fake tensors
         self.backwards: set[Any] = set()  # the backward of each autograd.Function that was applied
         self.transforms = TransformState()
         self._node_count = 0  # unlike `nodes`, this includes the bodies of Functions

@@ -65,6 +65,11 @@ class ValueTable:
             storage = inner[0].storage
         return Proxy(name, tensor.dtype, tensor.device, *layout, storage, wrapping=recipe, inner=inner)
 
+    def share_storage(self, fake: Any, real: Any) -> None:
+        """Give the proxies of all tensors in the storage of `fake` the storage that the proxy of `real` has."""
+        if proxy := self.known(real):
+            self._storages[fake.untyped_storage()] = proxy.storage
+
     def suggest_name(self, obj: Any, name: str) -> None:
         """Name the value of `obj` after the program's variable `name`, unless the value already has a chosen name."""
         if (value := self.known(obj)) in self._unnamed and name.strip("_"):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from jitcore.frontend.lookasides.torch.autograd_function import FunctionCall
+from jitcore.ir.control_flow import ControlFlow
 from jitcore.ir.trace import Node, Observed, Op, Trace
 from jitcore.ir.transforms import TransformCall
 from jitcore.ir.values import Names, Proxy, map_leaves
@@ -21,8 +22,13 @@ def copy_source(source: Trace) -> Trace:
 
 
 def with_body(node: Node, nodes: list[Node]) -> Node:
-    """Return a copy of the node of an autograd.Function or of a transform, whose body consists of `nodes`."""
+    """Return a copy of the node of an autograd.Function or of a transform, whose body consists of `nodes`.
+
+    The node of a `cond` or a loop is returned as it is. Its bodies are never lowered, and have their own checks.
+    """
     call = node.op.fn
+    if isinstance(call, ControlFlow):
+        return node
     if isinstance(call, TransformCall):
         body = replace(call.body, nodes=nodes)
         return replace(node, op=replace(node.op, fn=TransformCall(body), bodies=(body,)))

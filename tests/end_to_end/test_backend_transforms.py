@@ -2,6 +2,7 @@
 
 import oracle
 import pytest
+import test_control_flow as control_flow
 import torch
 from backend_name import BACKEND
 from programs import transforms
@@ -27,6 +28,8 @@ def fresh_dynamo():
         transforms.per_sample_gradients_of_a_module,
         transforms.the_function_from_vjp_is_called_in_the_call_and_after_it,
         transforms.dual_tensors,
+        control_flow.both_branches_share_a_recording_and_give_each_parameter_a_gradient,
+        control_flow.any_number_of_rounds_shares_a_recording,
         transforms.a_loss_on_the_slope_of_an_argument,
     ],
 )

@@ -212,6 +212,15 @@ _TRANSFORMS = [
     Row(torch.func.linearize, "fn(torch.sin)"),
 ]
 
+# Eager has Dynamo compile the functions of `cond` and `while_loop`, so those two are tried where it does not.
+_CONTROL_FLOW = [
+    Row(torch.cond, "fn($flag, torch.sin, $callback, ($tensor,))", "fn($plain, torch.sin, torch.cos)", changes=_SCALE),
+    Row(torch.while_loop, "fn($number, torch.sin, ($plain,))"),
+    Row(torch.ops.higher_order.cond, "fn(t > 0, lambda x: (x.sin(),), lambda x: (x * n,), ($plain,))"),
+    Row(torch.ops.higher_order.while_loop, "fn(lambda i, x: i < 2, lambda i, x: (i + 1, x * 2), (t, $plain), ())"),
+    Row([torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling], "fn()"),
+]
+
 _KERNELS = [
     Row(
         type(user_kernels.scaled_sum).run,
@@ -347,5 +356,5 @@ _DISTRIBUTED = [
     Row(Shard.__eq__, "fn($placement, $placement)", "fn($placement, $operand)", **_GROUP),
 ]
 
-_ROWS = _OPS + _OBJECTS + _AUTOGRAD + _TRANSFORMS + _KERNELS + _MODES + _RANGES + _CUDA + _DISTRIBUTED
+_ROWS = _OPS + _OBJECTS + _AUTOGRAD + _TRANSFORMS + _CONTROL_FLOW + _KERNELS + _MODES + _RANGES + _CUDA + _DISTRIBUTED
 TABLE = Table("lookaside_objects_torch", POOLS, _ROWS)

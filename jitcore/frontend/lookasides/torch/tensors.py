@@ -213,8 +213,7 @@ def _record_op(rec: TensorContext, fn: Any, name: str, arguments: Any, args: Any
     try:
         result = _record(rec, op, arguments, args, kwargs, silent_writes(fn, *arguments))
     except Exception as error:
-        if any(type(t) is _torch.FakeTensor or t.is_meta for t in tensors) and _needs_values(error):
-            rec.stop(f"{name or fn} needs the values of a meta or fake tensor")
+        _stop_if_values_are_missing(rec, name or fn, tensors, error)
         rec.builder.note_attempted_writes(attempted_writes(fn, *arguments), tensors)
         raise
     transfers.keep_in_order(rec, op)
@@ -275,6 +274,14 @@ def _query_dynamic_sizes(rec: TensorContext, fn: Any, arguments: Any) -> Any:
     fn, args = (torch.Tensor.size, (*args, 0)) if fn.__name__ == "__len__" else (fn, args)
     node = Node(builder.op(fn, Kind.NUMBER), *builder.symbolic((args, kwargs)))
     return builder.finish(node, ArgumentSnapshot(builder, []), result)
+
+
+def _stop_if_values_are_missing(rec: TensorContext, op: Any, tensors: list[Any], error: Exception) -> None:
+    """Stop if an op has raised `error` only because its tensors have no values."""
+    if _needs_values(error) and rec.builder.is_in_branch:
+        rec.stop(f"a function of its torch.cond or torch.while_loop calls {op}, whose sizes may depend on values")
+    if _needs_values(error) and any(type(t) is _torch.FakeTensor or t.is_meta for t in tensors):
+        rec.stop(f"{op} needs the values of a meta or fake tensor")
 
 
 def _needs_values(error: Exception) -> bool:
