@@ -13,7 +13,11 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from torch.utils.hooks import BackwardHook
+
+from jitcore import _torch
 from jitcore.frontend.guards.consistency import is_unchanged, iterates_as
+from jitcore.frontend.guards.keys import is_counter_of_hooks
 from jitcore.frontend.guards.tracker import GuardSource, path_to, step_for
 from jitcore.frontend.script import Script
 from jitcore.frontend.value_table import ValueTable
@@ -21,6 +25,8 @@ from jitcore.ir import codegen
 from jitcore.ir.nesting import walk
 from jitcore.ir.trace import Node
 
+# The functions of the nodes that register hooks.
+_HOOKING = (_torch.register_hook, BackwardHook.setup_input_hook, BackwardHook.setup_output_hook)
 _COMMUTATIVE = (operator.add, operator.mul)
 # A `__setattr__` may do some arithmetic of its own before it stores a result.
 _REMEMBERED_OPERATIONS = 8
@@ -136,7 +142,11 @@ class Updates:
 
     def _depended_on(self, nodes: list[Node], named: Container[int]) -> list[_Overwritten]:
         """Return the overwritten places, except those whose number is dynamic and served only to update them."""
-        places = [place for place in self._places.values() if place]
+        places = [
+            place
+            for (source, key), place in self._places.items()
+            if place and not (is_counter_of_hooks(source, key) and any(n.op.fn in _HOOKING for n in walk(nodes)))
+        ]
         place_of: dict[Any, _Overwritten] = {}  # by each run-time number, the place that it was only used to update
         for place in places:
             values = [self._values.known(number) for number in place.numbers]

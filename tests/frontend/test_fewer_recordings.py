@@ -355,6 +355,7 @@ REGISTERING = {
         layer.register_forward_hook(lambda m, args, kwargs, out: out + 1, with_kwargs=True),
         layer.register_forward_hook(lambda m, args, out: out * 3, prepend=True),
     ],
+    "always": lambda layer, seen: [layer.register_forward_hook(lambda m, args, out: out * 2, always_call=True)],
     "global": lambda layer, seen: [nn.modules.module.register_module_forward_hook(lambda m, a, out: seen.append(out))],
 }
 
@@ -384,6 +385,44 @@ def test_a_hook_is_registered_and_removed_for_each_call(register, where):
             yield RemovableHandle.next_id > first, len(model[0]._forward_hooks)
 
     assert recordings(program) == 2
+
+
+def test_hooks_for_the_backward_are_registered_inside_the_call():
+    def program(jit):
+        layer = nn.Linear(3, 3)
+
+        def triple_gradient(module, args, out):
+            out.register_hook(lambda grad: grad * 3)
+
+        def step(x):
+            with layer.register_forward_hook(triple_gradient):
+                y = layer(x)
+            with layer.register_full_backward_hook(lambda m, inputs, outputs: (inputs[0] + 1,)):
+                return layer(y)
+
+        yield from calling(step, lambda n: (torch.randn(3, requires_grad=True),))(jit)
+
+    assert recordings(program) == 2
+
+
+def test_a_hook_that_is_always_called_runs_once_when_a_later_one_raises():
+    def program(jit):
+        layer = nn.Linear(3, 3)
+
+        def step(x):
+            try:
+                return layer(x)
+            except ZeroDivisionError:
+                return x
+
+        f = jit(step)
+        for _ in range(3):
+            seen = []
+            with layer.register_forward_hook(lambda *_, seen=seen: seen.append(1), always_call=True):  # noqa: SIM117
+                with layer.register_forward_hook(lambda *_: 1 / 0):
+                    yield [f(torch.randn(3)) for _ in range(2)], seen
+
+    oracle.check(program)
 
 
 def test_a_handle_outlives_the_call_that_registers_its_hook():

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from typing import Any
 
+from torch.utils.hooks import RemovableHandle
+
 from jitcore.frontend import kinds
 from jitcore.frontend.guards.facts import PlainTest
 from jitcore.frontend.guards.tracker import GuardSource, SourceTracker
@@ -68,6 +70,14 @@ def is_table_of_hooks(source: GuardSource, contents: Any) -> bool:
     """Return whether a container is one of torch's tables of hooks, whose keys are the ids of their handles."""
     is_named_so = type(source.value) is OrderedDict and source.step.endswith("hooks")
     return is_named_so and 0 < len(contents) <= MAX_KEYS and all(type(key) is int for key in contents)
+
+
+def is_counter_of_hooks(source: GuardSource, key: Any) -> bool:
+    """Return whether a place is the counter from which handles take their ids.
+
+    A node that registers a hook on a tensor advances it unseen. That does no harm, since such a hook has another table.
+    """
+    return source.parent is not None and source.parent.value is RemovableHandle and key == "next_id"
 
 
 def track_hook_ids(sources: SourceTracker, source: GuardSource, ids: tuple[int, ...]) -> tuple[int, ...]:

@@ -8,6 +8,8 @@ from collections.abc import ItemsView
 from functools import partial
 from typing import Any
 
+import torch
+
 from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext
@@ -61,6 +63,17 @@ def _frozen(rec: PythonContext, item: Any) -> Any:
     return rec.call(frozenset, item) if is_unhashable_set else item
 
 
+def _holds_hook_ids(rec: PythonContext, container: Any) -> bool:
+    """Return whether a set is the one in which a module's call notes the hooks that have run.
+
+    That code only adds ids, and tests for them after an exception, so they need not be specialized until then.
+    """
+    is_in_module_call = bool(rec.frames) and rec.frames[-1].globals is vars(torch.nn.modules.module)
+    if not is_in_module_call or rec.frames[-1].function.__name__ not in ("inner", "_call_impl"):
+        return False
+    return not rec.effects.outlives(container)
+
+
 def _is_as_before_the_call(rec: PythonContext, container: Any) -> bool:
     """Return whether the prologue can reach a set, and finds in it what the program now does."""
     source = rec.sources.get(container)
@@ -73,6 +86,8 @@ def _in_set(rec: PythonContext, fn: Any, container: Any, item: Any, /) -> bool:
     if type(item) in (int, str) and rec.dynamic.expressions.has(item) and _is_as_before_the_call(rec, container):
         expression = rec.dynamic.expressions.call(fn, (container, rec.builder.known(item)), {})
         return rec.sources.track(fn(container, item), expression, None, f"whether a set has {rec.builder.known(item)}")
+    if _holds_hook_ids(rec, container):
+        _guard_members(rec, container)
     if data.lacks_changing_int(rec, container, item):
         return False
     item = data.guard_lookup(rec, container, _frozen(rec, item))
@@ -84,6 +99,8 @@ def _in_set(rec: PythonContext, fn: Any, container: Any, item: Any, /) -> bool:
 
 @lookaside(*methods(set, "add discard remove"))
 def _edit_set(rec: PythonContext, fn: Any, container: Any, item: Any, /) -> None:
+    if fn is set.add and type(item) is int and _holds_hook_ids(rec, container) and item not in container:
+        return fn(container, item)
     key = data.guard_key(rec, item if fn is set.add else _frozen(rec, item))
     if fn is set.remove and key not in set(_guard_members(rec, container)):
         raise KeyError(item)
