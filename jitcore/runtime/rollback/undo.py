@@ -15,7 +15,7 @@ from jitcore.ir.checks import memory_of
 from jitcore.ir.nesting import calls, walk
 from jitcore.ir.trace import Node, Trace
 from jitcore.ir.traits import Trait
-from jitcore.ir.values import Proxy, Storage, storages_of
+from jitcore.ir.values import Proxy, Storage, Value, storages_of
 from jitcore.runtime import rng
 from jitcore.runtime.rollback import analysis
 from jitcore.runtime.rollback.collectives import add_collective_log
@@ -66,8 +66,9 @@ class RollbackPlan:
         self._with_gaps = any(traits.has(node, Trait.ADDRESSES_STORAGE) for node in walk(undoable))
         self._wrappers = _rebound_wrappers(source, undoable)
         self._retracked = _retracked_inputs(source)
-        # Any input that is not a tensor may be a generator.
-        self._objects = [position for position, value in enumerate(source.inputs) if not isinstance(value, Proxy)]
+        # Any input that is not a tensor, a number or a text may be a generator.
+        objects = (value for value in source.inputs if type(value) is Value and value not in source.dynamic_values)
+        self._objects = [*map(source.inputs.index, objects)]
         self.needs_snapshot = any(
             (
                 self._certain,
