@@ -141,6 +141,11 @@ def test_a_text_that_is_used_costs_only_guards(fn):
     assert "guard_sizes" not in trace.prologue and "_apply(" not in str(trace) and not opaque_calls(f)
 
 
+def test_a_text_leaves_an_entry_on_the_fast_path():
+    (f,) = oracle.check(calling(lambda x, name: (x * 2, name), lambda n: (torch.randn(3), f"{n}.png")))
+    assert f._cache.entries[0].has_fast_path
+
+
 def test_a_changing_tuple_is_guarded_where_it_is_used():
     def fn(x, names, table):
         return x * len(names), names == ("a", "b"), table.get(names, 0), "c" in names
