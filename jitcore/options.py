@@ -18,6 +18,7 @@ class Options:
     cuda_graphs: bool = False
     passes: tuple[Callable[[Any], Any], ...] = ()  # functions from Trace to Trace
     memory_budget: float | None = None
+    max_recordings: int = 64
 
 
 def parse(given: dict[str, Any], check_executors: Callable[[Any], tuple[Any, ...]]) -> Options:
@@ -26,7 +27,7 @@ def parse(given: dict[str, Any], check_executors: Callable[[Any], tuple[Any, ...
     for name, value in given.items():
         if name not in valid:
             raise TypeError(f"unknown option {name!r}; the valid ones are {', '.join(valid)}")
-        if name in ("executors", "passes", "memory_budget") or (name == "dynamic" and value is None):
+        if name in ("executors", "passes", "memory_budget", "max_recordings") or (name == "dynamic" and value is None):
             continue
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
@@ -35,6 +36,10 @@ def parse(given: dict[str, Any], check_executors: Callable[[Any], tuple[Any, ...
             raise TypeError(f"memory_budget must be a number or None, not {budget!r}")
         if not 0 < budget <= 1:
             raise ValueError(f"memory_budget is a share of what would be saved, above 0 and at most 1, not {budget!r}")
+    if type(limit := given.get("max_recordings", 1)) is not int:
+        raise TypeError(f"max_recordings must be an int, not {limit!r}")
+    if limit < 1:
+        raise ValueError(f"max_recordings must be at least 1, not {limit}")
     passes, names = given.get("passes", ()), given.get("executors")
     if not isinstance(passes, Sequence) or not all(map(callable, passes)):
         raise TypeError(f"passes must be a list of functions from trace to trace, not {passes!r}")

@@ -22,6 +22,13 @@ def only_disables_dynamo(fn: Any) -> bool:
     return type(fn) is FunctionType and fn.__code__.co_filename.endswith(files) and "__wrapped__" in vars(fn)
 
 
+def is_marked_as_disabled(fn: Any) -> bool:
+    """Return whether `fn` is what `torch.compiler.disable` has made of a callable that is not torch's own."""
+    if not only_disables_dynamo(fn) or not vars(fn).get("_torchdynamo_disable"):
+        return False
+    return not str(getattr(fn.__wrapped__, "__module__", "")).startswith("torch.")
+
+
 def tags_modules_for_dynamo(fn: Any) -> bool:
     """Return whether `fn` is the hook that `torch.compile` patches into `Module.__init__` to track new modules."""
     return (

@@ -87,6 +87,9 @@ class Effects:
         self.gradients: dict[int, Any] = {}  # by id, the tensors whose `grad` the epilogue has to set
         self.dropped: set[int] = set()  # those among them whose older gradient the call begins by dropping
         self.updates = Updates(builder.values)
+        self.writes = 0  # counts the writes to any object, old or new, and the steps of iterators
+        self.open_blocks = 0  # the blocks that the call has entered and not left, of kinds that a hit does not enter
+        self.advanced: dict[int, int] = {}  # by id, how many items the call has taken from each older iterator
 
     def outlives(self, obj: Any) -> bool:
         """Return whether `obj` exists before the epilogue runs, so that the epilogue has to repeat writes to it.
@@ -110,6 +113,7 @@ class Effects:
     def perform(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn` now, log the call for the epilogue, and return its result."""
         self.stop_if_forbidden()
+        self.writes += 1
         result = fn(*args, **kwargs)
         self.log.append(Effect(fn, args, kwargs))
         return result
@@ -117,6 +121,7 @@ class Effects:
     def mutate(self, method: Any, container: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call a builtin method that writes to `container`, and log the call if the container outlives the trace."""
         self.stop_if_copied(container)
+        self.writes += 1
         if not self.outlives(container):
             return method(container, *args, **kwargs)
         if (source := self._sources.get(container)) is None:
@@ -174,6 +179,7 @@ class Effects:
 
     def write_slot(self, obj: Any, descriptor: Any, value: Any) -> None:
         """Write a field of `obj` through a C descriptor, or delete it if `value` is `MISSING`, and log the write."""
+        self.writes += 1
         if self._host.finished or not self.outlives(obj):
             set_slot(descriptor, obj, value)
             return
@@ -203,10 +209,6 @@ class Effects:
         if self.outlives(tensor):
             self.gradients[id(tensor)] = tensor
 
-    def log_gradients(self) -> None:
-        """Log the last value that the finished call has given to each `grad`."""
-        self.log += (Effect(setattr, (tensor, "grad", tensor.grad), {}) for tensor in self.gradients.values())
-
     def write_class(self, cls: type, name: str, value: Any) -> None:
         """Set an attribute of an older class, or delete it if `value` is `MISSING`, and log the write."""
         view = self._sources.namespace_of(cls)
@@ -219,16 +221,20 @@ class Effects:
         self.undo.append(partial(set_class_attribute, cls, name, before))
         source.seen[name] = value
 
-    def log_thread_state(self) -> None:
-        """Log the context variables and the grad mode that the finished call has left changed."""
+    def so_far(self) -> list[Effect]:
+        """Return the log, followed by the present values of the gradients and the thread's state that have changed."""
+        log = [*self.log, *(Effect(setattr, (tensor, "grad", tensor.grad), {}) for tensor in self.gradients.values())]
         for variable, initial in self.context.items():
             if (final := variable.get(MISSING)) is not initial:
-                self.log.append(Effect(ContextVar.set, (variable, final), {}))
+                log.append(Effect(ContextVar.set, (variable, final), {}))
         ambient, now = self._host.ambient, modes.current()
         if now._replace(grad=ambient.grad) != ambient:
             self._host.stop("it leaves autocast, inference mode or the attention backends changed")
+        elif self.open_blocks:
+            self._host.stop("it leaves a block of autocast or `catch_warnings` open")
         elif now.grad != ambient.grad:
-            self.log.append(Effect(_torch.set_grad_enabled, (now.grad,), {}))
+            log.append(Effect(_torch.set_grad_enabled, (now.grad,), {}))
+        return log
 
     def roll_back(self) -> None:
         """Undo the call's writes to Python objects, and restore the grad mode."""

@@ -34,7 +34,7 @@ class RebuilderHost(Protocol):
     @property
     def dry(self) -> bool: ...
 
-    def stop(self, reason: str) -> None: ...
+    def cannot_rebuild(self, obj: Any, reason: str) -> None: ...
 
     def read_cell(self, cell: types.CellType) -> Any: ...
 
@@ -110,7 +110,7 @@ class Rebuilder:
         base = kinds.builtin_base(cls)
         constructor = _constructor_for(base)
         if constructor is None or id(cls) in self._sources.fresh_classes or kinds.is_tensor(obj):
-            self._host.stop(f"{kinds.describe(obj)} that it made outlives the call")
+            self._host.cannot_rebuild(obj, f"{kinds.describe(obj)} that it made outlives the call")
             return "None"
         name = constructor(self, obj, cls, base)
         self._fill_slots(obj)
@@ -150,7 +150,8 @@ class Rebuilder:
         ordered = _ordered_members(items)
         # Strings have another order in each process, so no program can rely on theirs.
         if ordered is None and not any(isinstance(leaf, str | bytes) for leaf in leaves(items)):
-            self._host.stop("a set that it made outlives the call, and cannot be made again in the same order")
+            reason = "a set that it made outlives the call, and cannot be made again in the same order"
+            self._host.cannot_rebuild(collection, reason)
         return ordered or items
 
     # Constructors. Each copies the part of `obj` that belongs to `base`, the builtin base of its class `cls`, and

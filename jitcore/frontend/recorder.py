@@ -13,7 +13,7 @@ the `Recording`. The recorder hands out the work to these collaborators, none of
 from __future__ import annotations
 
 import contextlib
-import os
+import copy
 import sys
 import types
 from collections.abc import Callable
@@ -23,13 +23,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitcore import errors
 from jitcore._process import extra_threads
-from jitcore.frontend import kinds, process_state
+from jitcore.frontend import kinds, origins, process_state
 from jitcore.frontend.builder import Builder
 from jitcore.frontend.dynamic.profile import ShapeProfile
 from jitcore.frontend.dynamic.values import DynamicValues
-from jitcore.frontend.effects import Effects
+from jitcore.frontend.effects import Effect, Effects
 from jitcore.frontend.epilogue import Rebuilder
 from jitcore.frontend.guards import aliasing, consistency, overrides
 from jitcore.frontend.guards.prologue import compile_prologue
@@ -47,8 +46,6 @@ from jitcore.ir.printer import tuple_source
 from jitcore.ir.trace import Kind, Location, Mode, Node, Op, Trace
 from jitcore.ir.values import Proxy
 
-# The folders of torch and jitcore. All other code counts as the user's.
-_LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, errors.__file__))
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 
 
@@ -92,8 +89,15 @@ class Recording:
     changed: str = ""
 
 
+class Obstacle(NamedTuple):
+    """Something that keeps a recording from ending where it is, and the object at fault if there is one."""
+
+    reason: str
+    culprit: Any = None
+
+
 def _is_library(frame: Frame) -> bool:
-    return frame.function.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
+    return origins.is_torch(frame.function.__code__)
 
 
 def _only_restores_modes(leave: Any) -> bool:
@@ -103,13 +107,14 @@ def _only_restores_modes(leave: Any) -> bool:
     if type(leave.__self__) is contextlib._GeneratorContextManager:
         frame = Interpreter.frame_of(leave.__self__.gen)
         return frame is not None and _is_library(frame)
-    return function is contextlib.nullcontext.__exit__ or function.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
+    return function is contextlib.nullcontext.__exit__ or origins.is_torch(function.__code__)
 
 
 class Recorder(Interpreter):
     """An interpreter that runs one call on the caller's real objects, and records it.
 
-    When the recorder meets something that it cannot record, it stops, and the rest of the call runs in eager.
+    When the recorder meets something that it cannot record, it stops, and the rest of the call runs in eager. The
+    subclass in `segments/` ends only a segment there.
     """
 
     ambient: Mode  # the grad mode, autocast state and attention backends at the start of the call
@@ -141,11 +146,13 @@ class Recorder(Interpreter):
         self.sampled_state = process_state.sample()
         self.flags = CallFlags()
         self.fallback: FallbackReason | None = None  # set when the recording stops
+        self.has_refused = False  # whether it has raised `Stopped`
         self.finished = False  # set by `release`
         self.was_interrupted = False  # whether the program has met an exception that did not follow from its inputs
         self._entry_point: Location | None = None  # the definition of the first of the user's functions that was called
         self._parameters = [self.sources.script.names.fresh(name) for name in ("fn", "args", "kwargs")]
         self._prologue_length_at_stop = 0
+        self._obstacles: list[Obstacle] | None = None  # while `_conclude` runs, what `stop` has been told
 
     # Recording one call
 
@@ -195,29 +202,43 @@ class Recorder(Interpreter):
 
     def finish(self, result: Any) -> Recording:
         """Return the recording of the call, after `run` has returned `result`."""
-        if self.fallback:
-            return self._fallback_recording()
-        self._stop_if_unfinished()
-        self.effects.log_gradients()
-        self.effects.log_thread_state()
-        rebuilder = self._rebuilder("epilogue")
-        for effect in self.effects.log:
-            rebuilder.replay(effect)
-        returned = rebuilder.expression(result)
-        sources = [*self.sources.by_id.values()]
-        tests = self.effects.updates.conflict_tests(sources, self.builder.nodes, rebuilder)
-        self.sources.batches.guard()
-        builder = self.builder
-        is_fixed = not any(isinstance(value, Proxy) and value in self.dynamic.values for value in builder.inputs)
-        aliasing.guard_overlaps(
-            self.sources, builder.inputs, builder.extents, builder.nodes, self.stop, has_fixed_sizes=is_fixed
-        )
-        if self.fallback:  # each of the steps above may have stopped the recording
-            return self._fallback_recording()
+        if not self.fallback:
+            outcome = self._conclude(self._rebuilder("epilogue"), lambda rebuilder: rebuilder.expression(result))
+            if isinstance(outcome, Recording):
+                return outcome
+            Recorder.stop(self, outcome[0].reason)
+        return self._fallback_recording()
+
+    def _conclude(self, rebuilder: Rebuilder, write_result: Callable[[Any], str]) -> Recording | list[Obstacle]:
+        """Return a recording of the call up to here, or what stands in the way. The recorder can go on afterwards.
+
+        `write_result(rebuilder)` returns the expression for what the epilogue returns.
+        """
+        self._obstacles = obstacles = list[Obstacle]()
+        try:
+            self._stop_if_unfinished()
+            for effect in (effects := self.effects.so_far()):
+                rebuilder.replay(effect)
+            returned = write_result(rebuilder)
+            for generator in self.generators_with_cleanup():
+                if id(generator) not in rebuilder.named:
+                    self.cannot_rebuild(generator, "it leaves a generator suspended inside a `try` or `with` block")
+            sources = [*self.sources.by_id.values()]
+            tests = self.effects.updates.conflict_tests(sources, self.builder.nodes, rebuilder)
+            self.sources.batches.guard()
+            builder = self.builder
+            is_fixed = not any(isinstance(value, Proxy) and value in self.dynamic.values for value in builder.inputs)
+            aliasing.guard_overlaps(
+                self.sources, builder.inputs, builder.extents, builder.nodes, self.stop, has_fixed_sizes=is_fixed
+            )
+        finally:
+            self._obstacles = None
+        if obstacles:
+            return obstacles
         aliasing.guard_distinct(self.sources)
         state_test = state_guard(self._state, attention=self.builder.touched_attention)
         self.sources.script.namespace[self._state_test_name] = state_test
-        recording = self._assemble(rebuilder, returned, tests)
+        recording = self._assemble(rebuilder, returned, effects, tests)
         recording.changed = self.sources.changed
         if extra_threads() and not recording.changed:
             recording.changed = consistency.find_changed_container(sources, self.sources.originals)
@@ -227,8 +248,6 @@ class Recorder(Interpreter):
 
     def _stop_if_unfinished(self) -> None:
         """Stop if the call has left a change in place that its trace relies on not being there."""
-        if self.has_pending_cleanup():
-            self.stop("it leaves a generator suspended inside a `try` or `with` block")
         if self.flags.open_ranges:
             self.stop("it leaves a profiler's range open")
         if any(read(*args) != before for (read, *args), before in self.flags.autocast_settings.items()):
@@ -237,7 +256,9 @@ class Recorder(Interpreter):
             if not definition.is_current():  # lowering is about to call the function again
                 self.stop(f"it patches or restores something that {kinds.describe(fn)} reads, after calling it")
 
-    def _assemble(self, rebuilder: Rebuilder, returned: str, conflict_tests: list[tuple[str, str]]) -> Recording:
+    def _assemble(
+        self, rebuilder: Rebuilder, returned: str, effects: list[Effect], conflict_tests: list[tuple[str, str]]
+    ) -> Recording:
         """Make the trace, and compile the prologue, the conflict tests and the epilogue that returns `returned`."""
         builder, sources = self.builder, self.sources
         # The epilogue gets older objects and input numbers from the prologue, and its other parameters from the trace.
@@ -248,18 +269,20 @@ class Recorder(Interpreter):
         from_trace = {name: builder.known(obj) for name, obj in needed.items() if name not in from_prologue}
         inputs = [self.dynamic.variables.get(value) or sources.expression(obj) for value, obj in builder.inputs.items()]
         prologue_result = f"{tuple_source(inputs)}, {tuple_source([*from_prologue.values()])}"
-        prologue, prologue_source = compile_prologue(sources.script, self._parameters, prologue_result)
+        script = copy.copy(sources.script)  # it is pruned later, and the recorder may add lines until then
+        vars(script).update({k: v.copy() for k, v in vars(script).items() if type(v) in (list, dict)})
+        prologue, prologue_source = compile_prologue(script, self._parameters, prologue_result)
         epilogue, epilogue_source = rebuilder.script.finish([*from_prologue, *from_trace], returned)
 
         name = builder.names.fresh(self._entry_point.function if self._entry_point else "computation")
-        trace = Trace(name, tuple(builder.inputs), builder.nodes, tuple(from_trace.values()), builder.names)
+        trace = Trace(name, tuple(builder.inputs), [*builder.nodes], tuple(from_trace.values()), builder.names)
         trace.ambient, trace.prologue, trace.epilogue = self.ambient, prologue_source, epilogue_source
-        trace.dynamic_values, trace.frozen = self.dynamic.values, self.dynamic.frozen
+        trace.dynamic_values, trace.frozen = dict(self.dynamic.values), self.dynamic.frozen
         trace.drops_gradients = tuple(
             n for n, obj in enumerate(builder.inputs.values()) if id(obj) in self.effects.dropped
         )
         find_conflict = conflict_finder(rebuilder.script, [*from_prologue, *from_trace], conflict_tests)
-        return Recording(prologue, sources.guards, None, trace, epilogue, bool(self.effects.log), find_conflict)
+        return Recording(prologue, [*sources.guards], None, trace, epilogue, bool(effects), find_conflict)
 
     def _fallback_recording(self) -> Recording:
         """Return a recording without a trace, whose guards pass for calls that would fall back at the same point."""
@@ -287,16 +310,37 @@ class Recorder(Interpreter):
 
         `reason` is a clause about the call, which the user sees. Only the first stop of a recording counts.
         """
-        if not self.fallback:
-            self.fallback = FallbackReason(reason, self.location())
-            self._prologue_length_at_stop = len(self.sources.script.lines)
-            if self.strict:
-                raise Stopped(self.fallback)
+        if self._obstacles is not None:
+            self._obstacles.append(Obstacle(reason))
+        elif not self.fallback:
+            self._give_up(FallbackReason(*origins.in_users_terms(reason, self.frames, self.location())))
+
+    def _give_up(self, reason: FallbackReason) -> None:
+        self.fallback, self._prologue_length_at_stop = reason, len(self.sources.script.lines)
+        self._refuse_if_strict()
+
+    def _refuse_if_strict(self) -> None:
+        if self.strict:
+            self.has_refused = True
+            raise Stopped(self.fallback)
 
     def fall_back(self, reason: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Stop recording, then call `fn` in eager and return its result."""
         self.stop(reason)
         return self.native(fn, *args, **kwargs)
+
+    def abandon(self, reason: str) -> None:
+        Recorder.stop(self, reason)
+
+    def can_suspend(self) -> bool:
+        return False
+
+    def cannot_rebuild(self, obj: Any, reason: str) -> None:
+        """Stop recording, because an epilogue would have to make a copy of `obj` and cannot."""
+        if self._obstacles is None:
+            self.stop(reason)
+        else:
+            self._obstacles.append(Obstacle(reason, obj))
 
     def location(self) -> Location | None:
         """Return the current line of the innermost frame of the user's code, or of the innermost frame if none is."""
@@ -351,16 +395,16 @@ class Recorder(Interpreter):
         """
         # A dry run keeps recording while it unwinds, since the writes of `finally` clauses must be undone too.
         if self.finished or (self.fallback and not self.dry):
-            return self.native(fn, *args, **kwargs)
+            return self._call_unrecorded(fn, args, kwargs)
         sources = self.sources
         if type(fn) is types.MethodType:
             return self.call(sources.attribute(fn, "__func__"), sources.attribute(fn, "__self__"), *args, **kwargs)
         if self.frames and (emulate := introspection.emulation(fn, args)) and fn is not eval and fn is not exec:
-            return emulate(self, self.frames[-1], *args, **kwargs)
+            return self._call_lookaside(emulate, self.frames[-1], args, kwargs)
         if handler := registry.find(fn):
             if type(fn) is types.FunctionType and sources.get(fn):
                 sources.guard_identity(fn)
-            return handler(self, fn, *args, **kwargs)
+            return self._call_lookaside(handler, fn, args, kwargs)
         if type(fn) is types.FunctionType:
             return self.enter(fn, *args, **kwargs)
         # Lookasides of C methods are registered for the descriptors, such as `list.append`.
@@ -375,10 +419,19 @@ class Recorder(Interpreter):
             return self.fall_back(reason, fn, *args, **kwargs)
         return self.call(self.bind_descriptor(method, fn, type(fn)), *args, **kwargs)
 
+    def tail_call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(fn, *args, **kwargs)
+
+    def _call_lookaside(self, handler: Any, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return handler(self, fn, *args, **kwargs)
+
+    def _call_unrecorded(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.native(fn, *args, **kwargs)
+
     def enter(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Guard and interpret the Python function `fn`, even if it has a lookaside."""
         sources, code = self.sources, fn.__code__
-        is_users = not code.co_filename.startswith(_LIBRARY_FOLDERS)
+        is_users = not origins.is_torch(code)
         if is_users and self._entry_point is None:
             self._entry_point = Location(code.co_filename, code.co_firstlineno, code.co_name)
         sources.guard_function(fn)

@@ -11,7 +11,8 @@ from jitcore.executors.custom.claimed import Claimed
 from jitcore.ir import checks, prims, traits
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.traits import Trait
-from jitcore.runtime.cache import Cache, is_disabled
+from jitcore.runtime.cache import Cache
+from jitcore.runtime.places import is_disabled
 
 _MAX_ROWS = 30
 # Why each kind of check ends a fusion.
@@ -92,8 +93,8 @@ def _fusion_lines(cache: Cache) -> Iterator[str]:
         if last.fusing:
             barriers = ((_describe_barrier(node), node) for node in nodes)
             yield from _section(f"what stopped a fusion in the {side}", barriers)
-    if last.fusing and cache.reserving_obstacle and any(node.op.random for node in last.executed.nodes):
-        yield f"its kernels do not draw eager's random numbers themselves: {cache.reserving_obstacle}"
+    if last.fusing and cache.compiler.reserving_obstacle and any(node.op.random for node in last.executed.nodes):
+        yield f"its kernels do not draw eager's random numbers themselves: {cache.compiler.reserving_obstacle}"
     if last.captured_unfused:
         yield "it was captured in a CUDA graph with eager's ops: its kernels were not yet checked, or had fast_random"
     if not last.fusing:

@@ -37,10 +37,20 @@ class Thrown(NamedTuple):
     error: BaseException
 
 
+class Suspended(BaseException):
+    """The exception that leaves the evaluation loop between two instructions. No handler of the program sees it."""
+
+    def __init__(self, frames: list[Frame]) -> None:
+        self.frames = frames  # the calls that were running, outermost first, which can be resumed
+
+
 class Frame:
     """The variables, value stack and position of one call of an interpreted function."""
 
-    __slots__ = ("builtins", "code", "function", "globals", "handled", "keywords", "names", "pc", "slots", "stack")
+    __slots__ = (
+        "builtins", "code", "driver", "function", "globals", "handled", "keywords", "names", "pc", "site", "slots",
+        "stack",
+    )  # fmt: skip
 
     def __init__(self, function: FunctionType, code: DecodedCode, arguments: tuple[Any, ...]) -> None:
         self.function = function
@@ -53,6 +63,9 @@ class Frame:
         self.keywords: tuple[str, ...] = ()  # the keyword names for the next CALL, before Python 3.13
         self.handled: BaseException | None = None  # the exception that this frame is handling
         self.names: Any = None  # the namespace of a class body
+        self.site: Any = None  # what a subclass of the interpreter knows about a frame that it can suspend
+        # If set, this runs a generator's frame in place of the interpreter that made it. It takes an error to raise.
+        self.driver: Callable[[Frame, BaseException | None], Exit] | None = None
 
     @property
     def line(self) -> int:
@@ -76,13 +89,7 @@ class Frame:
 
         An `__exit__` does not count if `ignores_errors` is true of that bound method.
         """
-        instructions = self.code.instructions
-        handler = instructions[self.pc - 1].handler
-        while handler is not None:
-            # A clause and the exit of a `with` block both start with PUSH_EXC_INFO. Other handlers only clean up.
-            if instructions[handler.target].name == "PUSH_EXC_INFO":
-                is_with = instructions[handler.target + 1].name == "WITH_EXCEPT_START"
-                if not (is_with and ignores_errors(self.stack[handler.depth - 1])):
-                    return True
-            handler = instructions[handler.target].handler
+        for handler, is_with in self.code.enclosing_blocks(self.pc - 1):
+            if not (is_with and ignores_errors(self.stack[handler.depth - 1])):
+                return True
         return False

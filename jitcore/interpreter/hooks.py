@@ -59,6 +59,9 @@ class Hooks:
         else:
             cell.cell_contents = value
 
+    def entered(self, frame: Frame) -> None:
+        """Observe a new frame, before it is added to `frames`. By default this does nothing."""
+
     def assigned(self, frame: Frame, name: str, value: Any) -> None:
         """Observe the assignment of a value to a local variable. By default this does nothing."""
 

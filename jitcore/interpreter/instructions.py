@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dis
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -48,6 +48,31 @@ class DecodedCode:
         self.is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
         self.instructions = _decode_instructions(code, opcodes)
         self.problem = "async code" if code.co_flags & _ASYNC else _unknown_instruction(self.instructions, intrinsics)
+
+    def enclosing_blocks(self, pc: int) -> Iterator[tuple[ExceptionHandler, bool]]:
+        """Yield the handler of each `try` and `with` around an instruction, innermost first, and if it is a `with`.
+
+        The `__exit__` method of a `with` block lies on the stack at `handler.depth - 1`.
+        """
+        instructions = self.instructions
+        handler = instructions[pc].handler
+        while handler is not None:
+            # A clause and the exit of a `with` block both start with PUSH_EXC_INFO. Other handlers only clean up.
+            if instructions[handler.target].name == "PUSH_EXC_INFO":
+                yield handler, instructions[handler.target + 1].name == "WITH_EXCEPT_START"
+            handler = instructions[handler.target].handler
+
+    def enters_block(self, pc: int) -> bool:
+        """Return whether an instruction calls the `__enter__` of a `with` block, and so leaves `__exit__` behind."""
+        before = self.instructions[pc - 1]
+        return self.instructions[pc].name == "BEFORE_WITH" or (before.name, before.text) == (
+            "LOAD_SPECIAL",
+            "__enter__",
+        )
+
+    def entry_of(self, handler: ExceptionHandler) -> int:
+        """Return the index of the instruction that enters the `with` block which has this handler."""
+        return next(pc for pc, instr in enumerate(self.instructions) if instr.handler == handler) - 1
 
 
 def _decode_instructions(code: CodeType, opcodes: Mapping[str, Callable[..., Any]]) -> list[Instruction]:

@@ -9,7 +9,7 @@ from types import FunctionType, GeneratorType, MethodType
 from typing import Any
 
 from jitcore.interpreter import code, exceptions, introspection
-from jitcore.interpreter.frame import Exit, Frame, Reraise, Thrown
+from jitcore.interpreter.frame import Exit, Frame, Reraise, Suspended, Thrown
 from jitcore.interpreter.hooks import Hooks
 
 
@@ -39,29 +39,44 @@ class Interpreter(Hooks):
     ) -> Any:
         frame = Frame(function, code.decode(function.__code__), code.bind(function, args, kwargs))
         frame.names = names
+        self.entered(frame)
         if not frame.code.is_generator:
-            return self._run(frame).value
+            return self.run_frame(frame).value
         generator: Any = self._generator(frame)
         generator.__name__, generator.__qualname__ = function.__name__, function.__qualname__
         self._generators.add(generator)
         return generator
 
-    def has_pending_cleanup(self) -> bool:
-        """Return whether a generator is still suspended inside a `try` or `with`, and so runs code when it is freed."""
-        frames = filter(None, map(self.frame_of, self._generators))
-        return any(frame.pc and frame.may_catch(lambda _: False) for frame in frames)
+    def unfinished_generators(self) -> list[tuple[Any, Frame]]:
+        """Return each generator that this interpreter has made and that has not finished, with its frame."""
+        return [(generator, frame) for generator in self._generators if (frame := self.frame_of(generator))]
+
+    def generators_with_cleanup(self) -> list[Any]:
+        """Return the generators that are suspended inside a `try` or `with`, and so run code when they are freed."""
+        pairs = self.unfinished_generators()
+        return [generator for generator, frame in pairs if frame.pc and frame.may_catch(lambda _: False)]
 
     @staticmethod
     def owns(generator: Any) -> bool:
         """Return whether an object is a generator whose body the interpreter runs."""
         return inspect.isgenerator(generator) and generator.gi_code is Interpreter._generator.__code__
 
-    def _generator(self, frame: Frame) -> Generator[Any, Any, Any]:
-        """Run a generator's frame inside a real generator, so that CPython handles `send`, `throw` and `close`."""
+    def generator_for(self, frame: Frame) -> Any:
+        """Return a generator that goes on with a frame which has a `driver`, whether or not it has yielded before."""
+        generator = self._generator(frame, Exit(None, False) if frame.pc else None)
+        if frame.pc:
+            next(generator)
+        return generator
+
+    def _generator(self, frame: Frame, outcome: Exit | None = None) -> Generator[Any, Any, Any]:
+        """Run a generator's frame inside a real generator, so that CPython handles `send`, `throw` and `close`.
+
+        If there is an `outcome`, the generator gives that first, without running the frame.
+        """
         thrown: BaseException | None = None
         while True:
             try:
-                outcome = self._run(frame, thrown)
+                outcome = outcome or (frame.driver or self.run_frame)(frame, thrown)
             finally:
                 thrown = None  # its traceback leads back to this frame
             if outcome.returned:
@@ -76,6 +91,7 @@ class Interpreter(Hooks):
                 if frame.code.instructions[frame.pc].arg & 3 >= 2:
                     frame.stack.append(Thrown(error))
                     frame.pc, thrown = frame.pc - 2, None
+            outcome = None
 
     @staticmethod
     def frame_of(generator: Any) -> Frame | None:
@@ -84,22 +100,19 @@ class Interpreter(Hooks):
             return None
         return generator.gi_frame and generator.gi_frame.f_locals["frame"]
 
-    def _run(self, frame: Frame, error: BaseException | None = None) -> Exit:
+    def run_frame(self, frame: Frame, error: BaseException | None = None) -> Exit:
         """Run a frame until it returns or yields. If `error` is given, start by raising it in the frame."""
-        instructions = frame.code.instructions
         reraised = False
         self.frames.append(frame)
         try:
             while True:
                 if error is not None:
-                    self._unwind(frame, error, reraised)
+                    self.unwind(frame, error, reraised)
                     error = None
                 try:
-                    signal = None
-                    while signal is None:
-                        instr = instructions[frame.pc]
-                        frame.pc += 1
-                        signal = instr.run(self, frame, instr)
+                    signal = self.execute(frame)
+                except Suspended:
+                    raise
                 except BaseException as raised:
                     error, reraised = raised, False
                     continue
@@ -110,12 +123,21 @@ class Interpreter(Hooks):
             self.frames.pop()
             error = signal = None  # a traceback must not keep its own exception alive
 
+    def execute(self, frame: Frame) -> Any:
+        """Run a frame's instructions until one raises or gives a signal, and return that signal."""
+        instructions, signal = frame.code.instructions, None
+        while signal is None:
+            instr = instructions[frame.pc]
+            frame.pc += 1
+            signal = instr.run(self, frame, instr)
+        return signal
+
     def _linked_frames(self) -> list[Frame]:
         """Return the frames that a traceback's entry keeps alive: its own and its callers', up to a generator's."""
         generators = [position for position, frame in enumerate(self.frames) if frame.code.is_generator]
         return self.frames[max(generators, default=0) :]
 
-    def _unwind(self, frame: Frame, error: BaseException, reraised: bool) -> None:
+    def unwind(self, frame: Frame, error: BaseException, reraised: bool) -> None:
         """Jump to the current instruction's exception handler, or raise `error` out of the frame if it has none."""
         self.raised(error)
         exceptions.blame(error, self.caller(), reraised=reraised, keep_alive=self._linked_frames())

@@ -9,7 +9,7 @@ from jitcore._process import recursion_limit, recursion_limit_raised
 __all__ = ["MAX_DEPTH", "deep_stack", "recursion_limit"]
 
 MAX_DEPTH = 120  # interpreted frames; well within the C stack of every supported Python
-_REAL_FRAMES_PER_FRAME = 16
+_REAL_FRAMES_PER_FRAME = 22
 
 
 def deep_stack() -> AbstractContextManager[None]:

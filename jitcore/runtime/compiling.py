@@ -1,19 +1,33 @@
-"""Calls the compiler, and passes it the two parts of the runtime that it needs but may not import.
+"""Makes a cache entry of a recording, by calling the compiler.
 
-These are the function that attaches an autograd node, and the runner of CUDA graphs.
+The compiler is passed the two parts of the runtime that it needs but may not import: the function that attaches an
+autograd node, and the runner of CUDA graphs.
 """
 
 from __future__ import annotations
 
+import logging
+import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
+from jitcore._process import closes_its_blocks, collector_paused
 from jitcore.compiler import Linker
 from jitcore.compiler.compilation import Compilation
+from jitcore.errors import KernelWarning
 from jitcore.executors.selection import Selection
+from jitcore.frontend import FallbackReason
+from jitcore.frontend.segments.recorder import Segment
 from jitcore.ir.trace import Pass, Trace
+from jitcore.ir.verifier import InvalidTrace
+from jitcore.options import Options
+from jitcore.runtime import reserving
 from jitcore.runtime.backward.attaching import AutogradAttacher
+from jitcore.runtime.entry import Entry
 from jitcore.runtime.graphs import GraphRunner, Pools
+
+log = logging.getLogger(__name__)
 
 
 def compile_trace(
@@ -36,3 +50,62 @@ def compile_trace(
     return Compilation(
         source, executors, passes, linker=linker, attach=attach, hold_inputs=hold_inputs, may_reserve=may_reserve
     )
+
+
+class EntryCompiler:
+    """Compiles the segments of one jitted function."""
+
+    def __init__(self, options: Options, note: Callable[[str], None], drop_entries: Callable[[], None]) -> None:
+        """`note` is given events for `explain`. `drop_entries` is a method that empties the function's cache."""
+        self._executors, self._passes, self._note = Selection(options), options.passes, note
+        self._drop_entries = weakref.WeakMethod(drop_entries)
+        self._hold_inputs = True  # see `compile_trace`
+        self.reserving_obstacle: str | None = None  # why the latest entry leaves its random draws to torch
+
+    @closes_its_blocks
+    @collector_paused()
+    def entry(self, segment: Segment, *, is_whole_call: bool, refusal: str | None) -> Entry:
+        """Return an entry that runs a segment compiled, or one that falls back to eager if compiling fails.
+
+        `refusal` says why an earlier entry could not reserve random numbers in this call.
+        """
+        trace = segment.recording.trace
+        assert trace
+        self.reserving_obstacle = refusal or reserving.obstacle(trace.devices())
+        # The rest of the call may overwrite a segment's inputs, which in eager would be intermediate values.
+        hold_inputs = self._hold_inputs and is_whole_call
+        entry = self._compile(segment, trace, hold_inputs)
+        if entry.fallback and trace.dynamic_values and not trace.frozen:  # it may still compile without symbolic sizes
+            self._note(f"kept its sizes fixed: {entry.fallback}")
+            entry = self._compile(segment, replace(trace, frozen=True), hold_inputs)
+        entry.is_whole_call = is_whole_call
+        return entry
+
+    def _compile(self, segment: Segment, trace: Trace, hold_inputs: bool) -> Entry:
+        # The reference is weak so that an autograd graph does not keep the cache alive.
+        stop_holding_inputs = weakref.WeakMethod(self._stop_holding_inputs)
+        try:
+            compilation = compile_trace(
+                trace,
+                self._executors,
+                self._passes,
+                hold_inputs=hold_inputs,
+                may_reserve=self.reserving_obstacle is None,
+                on_overwritten_input=lambda: (method := stop_holding_inputs()) and method(),
+            )
+            return Entry(segment, compilation)
+        except Exception as error:
+            # The user has to see a warning that their filter has made an error, and a fault in a pass of their own.
+            may_be_users_pass = self._passes and isinstance(error, (InvalidTrace, TypeError))
+            if isinstance(error, KernelWarning) or may_be_users_pass:
+                raise
+            log.debug("compiling %s failed", trace.name, exc_info=True)
+            location = next((node.location for node in trace.nodes), None)
+            fallback = FallbackReason(f"compiling it failed with {type(error).__name__}: {error}", location)
+            return Entry(segment, None, fallback)
+
+    def _stop_holding_inputs(self) -> None:
+        """Drop all compiled entries, and compile later ones so that their backward reads only what eager's would."""
+        self._hold_inputs = False
+        if drop_entries := self._drop_entries():
+            drop_entries()

@@ -10,13 +10,17 @@ from jitcore._process import cached_property, new_lock
 from jitcore.compiler import Linker, RecoverableError
 from jitcore.compiler.compilation import Compilation
 from jitcore.errors import KernelWarning
-from jitcore.frontend import FallbackReason, Recording
+from jitcore.frontend import FallbackReason
+from jitcore.frontend.segments.recorder import Segment
+from jitcore.frontend.segments.survey import is_tensor_op
 from jitcore.interpreter import MISSING, exceptions
 from jitcore.ir import checks, codegen, prims, rnn, streams, traits
 from jitcore.ir.printer import Printer
 from jitcore.ir.redrawing import GENERATOR_STATE
+from jitcore.ir.sizes import hint
 from jitcore.ir.trace import Location, Node, Trace
 from jitcore.ir.traits import Trait
+from jitcore.ir.values import Proxy
 from jitcore.runtime import rng
 from jitcore.runtime.reserving import Reservations
 from jitcore.runtime.rollback import undo
@@ -24,6 +28,7 @@ from jitcore.runtime.rollback.collectives import CollectiveLog
 
 # Held from the test for conflicts to the end of the epilogue. Entries of different functions may write the same places.
 _COMMIT_LOCK = new_lock()
+_MICROSECONDS_PER_OP, _BYTES_PER_MICROSECOND = 4, 1024
 
 
 class Failure(NamedTuple):
@@ -36,6 +41,7 @@ class Failure(NamedTuple):
     generators: tuple[Any, ...] = ()  # the generators that the trace draws from
     kept_draws: bool = False  # another thread has drawn from one of them meanwhile, so that it could not be rewound
     on_reserving: bool = False  # nothing ran, since `error` keeps the call from reserving random numbers
+    on_values: bool = False  # a check failed on something that the trace had computed
 
 
 # Why an entry did not serve a call: its run failed, the guard with this number failed, or (None) its prologue raised.
@@ -102,6 +108,7 @@ class Executable:
         node = _node_at(cause.__traceback__, self._nodes_by_line)
         on_numbers = bool(node and self._is_symbolic and node.op.fn in checks.TESTS)
         failure = _failure(cause, cause.__traceback__, node, on_numbers=on_numbers)
+        failure = failure._replace(on_values=isinstance(cause, checks.CheckFailed))
         return (
             failure._replace(generators=tuple(draws.generators.values()), kept_draws=kept_draws) if draws else failure
         )
@@ -153,8 +160,11 @@ class Entry:
     """
 
     def __init__(
-        self, recording: Recording, compilation: Compilation | None, fallback: FallbackReason | None = None
+        self, segment: Segment, compilation: Compilation | None, fallback: FallbackReason | None = None
     ) -> None:
+        recording, self.boundary, self.rounds = segment.recording, segment.boundary, segment.rounds
+        self.is_irreversible = False  # whether it falls back because a failed check could not be rolled back
+        self.is_whole_call = False  # whether it both begins and ends the call
         self.prologue, self.guards, self.epilogue = recording.prologue, recording.guards, recording.epilogue
         self.find_conflict = recording.find_conflict
         self.compilation, self.fallback = compilation, fallback or recording.fallback
@@ -165,7 +175,7 @@ class Entry:
             compilation.unlowered, compilation.executed, generators, recording.has_effects
         )
         if node := self._rollback.irreversible_node:
-            self.compilation, self.fallback = None, _cannot_roll_back(node)
+            self.compilation, self.fallback, self.is_irreversible = None, _cannot_roll_back(node), True
             return
 
         compilation.executed, self.is_repeatable = self._rollback.executed, self._rollback.is_repeatable
@@ -229,6 +239,13 @@ class Entry:
             self.compilation.captured_unfused = True
             return self._unlowered
         return self.run
+
+    @cached_property
+    def work(self) -> int:
+        """A rough count of the microseconds that eager would spend on the trace's ops."""
+        nodes = filter(is_tensor_op, self.compilation.source.nodes if self.compilation else ())
+        sizes = (sum(out.nbytes for out in node.outputs if isinstance(out, Proxy)) for node in nodes)
+        return sum(_MICROSECONDS_PER_OP + hint(size) // _BYTES_PER_MICROSECOND for size in sizes)
 
     @cached_property
     def _unlowered(self) -> Executable:

@@ -77,4 +77,4 @@ def restore(version: int, target: Any, options: dict[str, Any]) -> Any:
 @lookaside(JittedFunction.__call__)
 def _inline(rec: PythonContext, fn: Any, jitted: JittedFunction, /, *args: Any, **kwargs: Any) -> Any:
     """Record a call of one jitted function by another as part of the caller's trace."""
-    return rec.call(rec.sources.attribute(jitted, "_fn"), *args, **kwargs)
+    return rec.tail_call(rec.sources.attribute(jitted, "_fn"), *args, **kwargs)

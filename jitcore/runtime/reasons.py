@@ -11,12 +11,11 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore.frontend import kinds
+from jitcore.frontend import FallbackReason, kinds
 from jitcore.frontend.guards.prologue import plain_form
 from jitcore.frontend.guards.sources import Guard
 from jitcore.interpreter import MISSING
 from jitcore.ir.printer import one_line
-from jitcore.ir.trace import Location
 from jitcore.runtime.entry import Entry, Failure, Rejection
 
 
@@ -62,15 +61,20 @@ def _first_failure(entry: Entry, number: int, call: tuple[Any, ...]) -> tuple[Gu
     return guard, now
 
 
-def _at(location: Location | None) -> str:
-    return f" (at {location})" if location else ""
-
-
-def describe_rejection(entry: Entry, rejection: Rejection, *call: Any) -> str:
-    """Return a clause that says why an entry rejected a call. `call` is the function, its args and its kwargs."""
+def describe_rejection(entry: Entry, rejection: Rejection, *call: Any) -> FallbackReason:
+    """Return why an entry rejected a call, and at which line. `call` is the function, its args and its kwargs."""
     if isinstance(rejection, Failure):
-        return rejection.error + _at(rejection.location)
+        return FallbackReason(rejection.error, rejection.location)
     if rejection is None:
-        return "something that it read is gone"
+        return FallbackReason("something that it read is gone", None)
     guard, now = _first_failure(entry, rejection, call)
-    return f"it is no longer true that {guard.claim}{now}{_at(guard.location)}"
+    return FallbackReason(f"it is no longer true that {guard.claim}{now}", guard.location)
+
+
+def advice(fallback: FallbackReason) -> str:
+    """Return a sentence on what the user can do about a fallback."""
+    if fallback.reason.startswith("it has been recorded"):
+        return "Keep that from changing, move the line into a function under torch.compiler.disable, or raise max_recordings."
+    if fallback.reason.startswith(("compiling it failed", "its compiled code failed")):
+        return "That is a fault in jitcore; please report it."
+    return "Move that code out of the jitted function, or into one under torch.compiler.disable, which runs as plain Python."

@@ -64,6 +64,9 @@ class PythonContext(Protocol):
         Use it for anything that may run the program's code, including operators: `rec.call(operator.add, a, b)`.
         """
 
+    def tail_call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call `fn` as the last thing that the lookaside does, so that a segment can end inside `fn`."""
+
     def enter(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Interpret the Python function `fn`, even if it has a lookaside."""
 
@@ -90,14 +93,23 @@ class PythonContext(Protocol):
     # Falling back
 
     def stop(self, reason: str) -> Any:
-        """Stop recording, so that the rest of the call runs in eager.
+        """Stop recording, so that the program's current instruction runs as plain Python, between two segments.
 
         This method usually returns, and the lookaside must then still do what eager would. `reason` is shown to the
         user, and is a clause about the call, such as "it reads through a weak proxy".
         """
 
     def fall_back(self, reason: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Stop recording, then call `fn` in eager and return its result."""
+        """Stop recording, then call `fn` in eager and return its result.
+
+        Prefer this to `stop`. It says that `fn` has not run yet, which saves the segment a second recording.
+        """
+
+    def abandon(self, reason: str) -> None:
+        """Stop recording for good, because the program needs real frames. Later calls run in eager as a whole."""
+
+    def can_suspend(self) -> bool:
+        """Return whether the call that the lookaside handles could be made between two segments."""
 
     # What the recording has gathered
 

@@ -154,12 +154,13 @@ def _call_partial(rec: PythonContext, fn: Any, bound: Any, /, *args: Any, **kwar
     rest, placeholder = iter(args), getattr(functools, "Placeholder", MISSING)
     if sum(arg is placeholder for arg in first) > len(args):
         return refuse(rec, fn, bound, *args, **kwargs)
-    return rec.call(target, *[next(rest) if arg is placeholder else arg for arg in first], *rest, **{**named, **kwargs})
+    leading = [next(rest) if arg is placeholder else arg for arg in first]
+    return rec.tail_call(target, *leading, *rest, **{**named, **kwargs})
 
 
 @lookaside(staticmethod.__call__)
 def _call_static(rec: PythonContext, fn: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return rec.call(rec.sources.attribute(wrapper, "__func__"), *args, **kwargs)
+    return rec.tail_call(rec.sources.attribute(wrapper, "__func__"), *args, **kwargs)
 
 
 @lookaside(*(cls.__new__ for cls in kinds.SCALARS))

@@ -28,10 +28,10 @@ def _read_context(rec: PythonContext, fn: Any, variable: Any, /, *default: Any) 
 
 @lookaside(ContextVar.set, ContextVar.reset)
 def _write_context(rec: PythonContext, fn: Any, variable: Any, value: Any, /) -> Any:
-    """Set or reset a context variable, and note its first value, so that `Effects.close` can log the net change."""
+    """Set or reset a context variable, and note its first value, so that `Effects.so_far` can log the net change."""
     effects = rec.effects
     if fn is ContextVar.reset and rec.sources.get(value):
-        rec.stop("it resets a context variable that was set before the call")
+        return rec.fall_back("it resets a context variable that was set before the call", fn, variable, value)
     if variable not in effects.context:
         with contextlib.suppress(LookupError):  # guard its first value, which a reset makes visible again
             _read_context(rec, ContextVar.get, variable)

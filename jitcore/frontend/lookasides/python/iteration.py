@@ -17,7 +17,7 @@ from typing import Any
 from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext
-from jitcore.frontend.lookasides.python import stand_ins
+from jitcore.frontend.lookasides.python import older_iterators, stand_ins
 from jitcore.frontend.lookasides.python.stand_ins import Iterable, Truths, iterate, option
 from jitcore.frontend.lookasides.registry import family, lookaside, methods, refuse
 from jitcore.interpreter import MISSING
@@ -60,7 +60,7 @@ def _next(rec: PythonContext, fn: Any, iterator: Any, /, *default: Any) -> Any:
     method = rec.class_attribute(type(iterator), "__next__")
     if method is MISSING or len(default) > 1:
         return refuse(rec, fn, iterator, *default)
-    if not data.is_hook(method):
+    if not data.is_hook(method) or stand_ins.is_stand_in(iterator):
         return _advance(rec, fn, iterator, *default)
     try:
         return data.call_special(rec, method, iterator)
@@ -78,10 +78,17 @@ def _is_iterator_method(fn: Any) -> bool:
 @family(_is_iterator_method)
 @lookaside(*methods(types.GeneratorType, "send close"))
 def _advance(rec: PythonContext, fn: Any, iterator: Any, /, *args: Any) -> Any:
-    """Advance a C iterator or a generator. The state of one that is older than the call cannot be guarded."""
-    if rec.sources.get(iterator):
-        rec.stop(f"it advances {kinds.describe(iterator)} that is older than the call")
-    return fn(iterator, *args)
+    """Advance a C iterator or a generator. One that is older than the call has to be able to tell its next item."""
+    if fn.__name__ == "__iter__":
+        return fn(iterator, *args)
+    if not rec.sources.get(iterator):
+        rec.effects.writes += 1
+        return fn(iterator, *args)
+    if fn.__name__ not in ("next", "__next__") or not older_iterators.is_predictable(rec, iterator):
+        return rec.fall_back(f"it advances {kinds.describe(iterator)} that is older than the call", fn, iterator, *args)
+    if (item := older_iterators.advance(rec, iterator)) is not MISSING:
+        return item
+    return fn(iterator, *args)  # it is exhausted, so this raises or gives the default
 
 
 @lookaside(types.GeneratorType.throw)

@@ -125,6 +125,7 @@ def _catch_warnings(rec: PythonContext, fn: Any, manager: Any, /) -> Any:
     if settings["_record"] or rec.effects.outlives(manager):
         return rec.fall_back("it collects warnings", fn, manager)
     fn(manager)  # the recording may stop before the block ends, and then the manager's own `__exit__` runs
+    rec.effects.open_blocks += 1
     if not rec.dry:
         rec.effects.stop_if_forbidden()
         rec.effects.log.append(Effect(_open_warning_scope, settings["_filter"] or (), {}))
@@ -134,8 +135,9 @@ def _catch_warnings(rec: PythonContext, fn: Any, manager: Any, /) -> Any:
 @lookaside(warnings.catch_warnings.__exit__)
 def _stop_catching(rec: PythonContext, fn: Any, manager: Any, /, *error: Any) -> None:
     if rec.effects.outlives(manager):
-        rec.stop("it leaves a `catch_warnings` block that began before the call")
+        return rec.fall_back("it leaves a `catch_warnings` block that began before the call", fn, manager, *error)
     fn(manager, *error)
+    rec.effects.open_blocks -= 1
     if not rec.dry:
         rec.effects.log.append(Effect(_close_warning_scope, (), {}))
 

@@ -25,6 +25,13 @@ def _current_exception(rec: PythonContext, fn: Any, /) -> Any:
     return fn()
 
 
+@lookaside(sys._getframe, breakpoint)
+def _inspect_stack(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Give up on a program that looks at its own frames, since those of the interpreter are not real."""
+    rec.abandon(f"it calls {kinds.describe(fn)}, which needs the real frames of the program")
+    return rec.native(fn, *args, **kwargs)
+
+
 @lookaside(sys.getrecursionlimit)
 def _recursion_limit(rec: PythonContext, fn: Any, /) -> int:
     """Return and guard the program's recursion limit, which is lower than the one in force during a recording."""

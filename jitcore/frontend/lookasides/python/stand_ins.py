@@ -36,6 +36,10 @@ class _StandIn:
         self.rec, self.value = rec, value
 
 
+def is_stand_in(obj: Any) -> bool:
+    return kinds.is_a(obj, _StandIn)
+
+
 class _Iterator(_StandIn):
     def __iter__(self) -> _Iterator:
         return self

@@ -9,6 +9,7 @@ import torch
 
 from jitcore import _torch
 from jitcore._torch import callables, settings
+from jitcore._torch.dynamo import is_marked_as_disabled
 from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
@@ -33,6 +34,7 @@ def _use_mode(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     for argument in filter(kinds.is_atom, (*args, *kwargs.values())):
         rec.builder.specialize(argument)
     result = fn(*args, **kwargs)
+    rec.effects.open_blocks += (fn is torch.autocast_increment_nesting) - (fn is torch.autocast_decrement_nesting)
     # The state guard covers anomaly mode only for a call that starts with grad mode on.
     if torch.is_grad_enabled() and not rec.ambient.grad and rec.sources.read_call(torch.is_anomaly_enabled):
         rec.stop("it runs under anomaly mode")
@@ -130,5 +132,8 @@ def _annotation(rec: PythonContext, fn: Any, /, *args: Any) -> Any:
 
 @family(_torch.only_disables_dynamo, broad=True)
 def _call_wrapped(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Skip a wrapper that only keeps Dynamo out of a function, and record the function itself."""
-    return rec.call(rec.call(getattr, fn, "__wrapped__"), *args, **kwargs)
+    """End the segment at a function that the user has marked, and skip any other wrapper that keeps Dynamo out."""
+    wrapped = rec.call(getattr, fn, "__wrapped__")
+    if is_marked_as_disabled(fn) and rec.can_suspend():
+        return rec.fall_back(f"it calls {kinds.describe(wrapped)}, under torch.compiler.disable", fn, *args, **kwargs)
+    return rec.tail_call(wrapped, *args, **kwargs)

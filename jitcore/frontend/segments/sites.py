@@ -1,0 +1,101 @@
+"""The tree of the paths of calls in one jitted function, with what has been learned about their instructions."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from types import CellType, FunctionType
+from typing import Any, NamedTuple
+
+from jitcore.frontend.recorder import FallbackReason
+from jitcore.interpreter import Frame
+from jitcore.interpreter.code import decode
+from jitcore.ir.trace import Location
+
+
+class Cause(enum.Enum):
+    """Why an instruction is marked."""
+
+    # It once led to something that cannot be recorded. It is a boundary only in a recording in which it does so again.
+    SUSPECT = enum.auto()
+    # It makes an object or enters a block that a later boundary cannot hand over, or it advances a generator.
+    FOREIGN = enum.auto()
+    # It takes a value that keeps changing, as a branch does. It is a boundary wherever a segment can end.
+    VALUE = enum.auto()
+
+
+class Mark(NamedTuple):
+    cause: Cause
+    reason: FallbackReason
+
+
+class Site:
+    """A function, as it is reached by one path of calls. Its tables are keyed by the index of an instruction."""
+
+    def __init__(self, frame: Frame | None = None, caller: Position | None = None) -> None:
+        """Make the site of a frame, or without one the root of a tree, whose children are the outermost frames."""
+        self.caller = caller
+        self.children: dict[tuple[Any, ...], Site] = {}
+        self.marks: dict[int, Mark] = {}
+        self.refused: set[int] = set()  # no segment could end there, so they are not marked for a value again
+        self.glue: set[int] = set()  # between segments these run as plain Python, since a segment would gain nothing
+        self.uncompiled: dict[int, FallbackReason] = {}  # the boundaries that run tensor ops
+        self.places: dict[int, Any] = {}  # the runtime's entries for the segments that start there
+        self.plain: str | None = None  # if set, the reason why each call of the function is a boundary
+        self.has_ops = False  # whether this function of a foreign library has been seen to run tensor ops
+        if frame:
+            self.code, self._code, self._globals = frame.code, frame.function.__code__, frame.globals
+
+    def child(self, pc: int, frame: Frame) -> Site:
+        """Return the site of a frame that the instruction `pc` has called."""
+        key = pc, frame.code, id(frame.globals)
+        return self.children.get(key) or self.children.setdefault(key, Site(frame, Position(self, pc)))
+
+    def plain_callee(self, pc: int, function: FunctionType) -> str | None:
+        """Return why a call of `function` by the instruction `pc` has to be a boundary, or None if it need not be."""
+        child = self.children.get((pc, decode(function.__code__), id(function.__globals__)))
+        return child.plain if child else None
+
+    def function(self) -> FunctionType:
+        """Return a function for a frame of this site that has started, and so no longer needs its closure."""
+        return FunctionType(self._code, self._globals, closure=tuple(CellType() for _ in self._code.co_freevars))
+
+    def location(self, pc: int) -> Location:
+        return Location(self._code.co_filename, self.code.instructions[pc].line, self._code.co_name)
+
+    def subtree(self) -> Iterator[Site]:
+        yield self
+        for child in list(self.children.values()):
+            yield from child.subtree()
+
+
+class Position(NamedTuple):
+    """An instruction on one path of calls."""
+
+    site: Site
+    pc: int
+
+    def mark(self, cause: Cause, reason: str | FallbackReason) -> bool:
+        """Mark the instruction, and return whether that changes how it is recorded."""
+        old = self.site.marks.get(self.pc)
+        if (old and cause is not Cause.FOREIGN and old.cause is not Cause.SUSPECT) or (old and old.cause is cause):
+            return False
+        if cause is Cause.VALUE and self.pc in self.site.refused:
+            return False
+        if isinstance(reason, str):
+            reason = FallbackReason(reason, self.site.location(self.pc))
+        self.site.marks[self.pc] = Mark(cause, reason)
+        return True
+
+
+class PositionedLocation(Location):
+    """A line of the program, with the instruction to mark if a guard or a check from that line keeps failing."""
+
+    position: Position
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Location, tuple(self)
+
+
+def position_of(location: Location | None) -> Position | None:
+    return location.position if isinstance(location, PositionedLocation) else None

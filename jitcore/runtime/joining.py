@@ -1,0 +1,80 @@
+"""Decides which branches and loops become boundaries, so that the paths through them share their segments.
+
+One trace for each path is fastest while the paths are few. But n independent branches have 2^n paths, and a loop has one
+for each count.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from jitcore.frontend import FallbackReason
+from jitcore.frontend.segments.recorder import Segment
+from jitcore.frontend.segments.sites import Cause, Position, position_of
+from jitcore.ir import checks
+from jitcore.runtime.entry import Entry, Failure, Rejection
+
+_MAX_PATHS = 3  # the recordings that checks of values may cause at one place
+# A check that fails this often, and in one run of eight, wastes too much work unless its trace is short.
+_MANY_FAILURES, _FAILURE_RATE, _SHORT_TRACE = 32, 8, 16
+# A loop of this many rounds becomes a boundary the second time that it misses, and a long one the first time.
+_ROUNDS, _LONG_ROUNDS = 8, 64
+_MAX_NUMBER_MISSES = 8  # the recordings that one use of a changing number may cause
+
+
+class Joiner:
+    """What has made one place miss."""
+
+    def __init__(self) -> None:
+        self._failures: Counter[Position] = Counter()  # the failed checks of values, also in calls that then hit
+        self._paths = 0  # the recordings that those have caused
+        self._misses: Counter[Position] = Counter()  # the recordings that guards have caused
+
+    def makes_needless(self, entry: Entry, failure: Failure, hits: int) -> bool:
+        """Count a failed check of a value, and return whether a boundary now takes the place of that check."""
+        if (position := position_of(failure.location)) is None or entry.compilation is None:
+            return False
+        self._failures[position] += 1
+        count, is_long = self._failures[position], len(entry.compilation.source.nodes) > _SHORT_TRACE
+        if is_long and count >= _MANY_FAILURES and count * _FAILURE_RATE >= hits:
+            _mark_value(position)
+        mark = position.site.marks.get(position.pc)
+        return mark is not None and mark.cause is Cause.VALUE
+
+    def marks_cause(self, entry: Entry, rejection: Rejection, cause: FallbackReason, *, is_eager: bool) -> bool:
+        """Count a miss, and return whether its cause has become a boundary. `entry` came nearest to serving the call.
+
+        With `is_eager`, the function is known to have many paths, so one failed check is enough.
+        """
+        if (position := position_of(cause.location)) is None:
+            return False
+        if isinstance(rejection, Failure) and rejection.on_values:
+            self._paths += 1
+            return (is_eager or self._paths >= _MAX_PATHS) and any([*map(_mark_value, list(self._failures))])
+        self._misses[position] += 1
+        site, pc = position
+        misses, rounds = self._misses[position], entry.rounds[site, site.code.instructions[pc].line]
+        if rounds >= _LONG_ROUNDS or (rounds >= _ROUNDS and misses > 1):
+            reason = "it repeats a loop a number of times that changes"
+            return any([Position(site, each).mark(Cause.VALUE, reason) for each in _loop_header(position)])
+        is_number = isinstance(rejection, Failure) and rejection.on_numbers
+        return is_number and misses >= _MAX_NUMBER_MISSES and _mark_value(position)
+
+    @staticmethod
+    def marks_checks(segment: Segment) -> bool:
+        """Make a boundary of each check in a segment that could not be rolled back. Return whether there was any."""
+        nodes = segment.recording.trace.nodes if segment.recording.trace else []
+        positions = (position_of(node.location) for node in nodes if node.op is checks.CHECK)
+        return any([_mark_value(position) for position in positions if position])
+
+
+def _mark_value(position: Position) -> bool:
+    return position.mark(Cause.VALUE, "it depends on a value that changes")
+
+
+def _loop_header(position: Position) -> list[int]:
+    """Return an instruction on the first line of a loop, and the later ones there that start or continue the loop."""
+    instructions, pc = position.site.code.instructions, position.pc
+    line = instructions[pc].line
+    same_line = (n for n in range(len(instructions)) if instructions[n].line == line)
+    return [pc, *(n for n in same_line if n > pc and instructions[n].name in ("GET_ITER", "FOR_ITER"))]
