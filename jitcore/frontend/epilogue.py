@@ -197,6 +197,10 @@ class Rebuilder:
         name = self._construct(obj, cls, obj.__code__, obj.__globals__, None, None, obj.__closure__)
         for field in _FUNCTION_FIELDS:
             self._emit_call(setattr, obj, field, getattr(obj, field))
+        # From Python 3.14 on, reading `__annotations__` would evaluate them.
+        for field in ("__annotate__" if hasattr(obj, "__annotate__") else "__annotations__", "__type_params__"):
+            if value := getattr(obj, field, None):
+                self._emit_call(setattr, obj, field, value)
         return name
 
     def _new_cell(self, obj: Any, cls: type, base: Any) -> str:

@@ -471,6 +471,10 @@ class Recorder(Interpreter):
             self.sources.guard_identity(namespace, "namespace")
         return self.sources.entry(namespace, name)
 
+    def read_items(self, container: Any) -> Any:
+        self.sources.guard_contents(container)  # an earlier segment may have built it
+        return container
+
     def read_cell(self, cell: types.CellType) -> Any:
         """Return the contents of a closure cell, or `MISSING`, and guard them if the cell is older than the call."""
         return self.sources.slot(cell, _CELL_CONTENTS)

@@ -59,6 +59,10 @@ class Hooks:
         else:
             cell.cell_contents = value
 
+    def read_items(self, container: Any) -> Any:
+        """Return a builtin container from the stack, whose items an instruction is about to use without a call."""
+        return container
+
     def entered(self, frame: Frame) -> None:
         """Observe a new frame, before it is added to `frames`. By default this does nothing."""
 

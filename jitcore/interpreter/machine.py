@@ -83,7 +83,8 @@ class Interpreter(Hooks):
                 return outcome.value
             exceptions.set_handled(frame.handled)
             try:
-                frame.stack.append((yield outcome.value))
+                sent = [(yield outcome.value)]  # an epilogue may give the frame its stack in the meantime
+                frame.stack.append(sent.pop())
             except BaseException as error:
                 thrown = error
                 # The argument of the next instruction, RESUME, says whether the frame is suspended in `yield from`.

@@ -359,9 +359,9 @@ def _merge(vm: Hooks, frame: Frame, instr: Instruction) -> None:
     if type(other) is not dict and not vm.call(hasattr, other, "keys"):
         raise TypeError(f"{type(other).__name__!r} object is not a mapping")
     target, entries = frame.stack[-instr.arg], vm.call(dict, other)
-    if instr.name == "DICT_MERGE" and (repeated := [key for key in entries if key in target]):
+    if instr.name == "DICT_MERGE" and (repeated := [key for key in entries if key in vm.read_items(target)]):
         raise TypeError(f"got multiple values for keyword argument {repeated[0]!r}")
-    target.update(entries)
+    vm.call(dict.update, target, entries)
 
 
 # Iteration
@@ -405,7 +405,7 @@ def _delegate(vm: Hooks, receiver: Any, value: Any) -> Any:
     """Pass a sent value or a thrown exception to the inner iterator of `yield from`, and return what it yields."""
     if type(value) is not Thrown:
         return vm.call(next, receiver) if value is None else vm.call(vm.call(getattr, receiver, "send"), value)
-    closing = isinstance(value.error, GeneratorExit)
+    closing = isinstance(vm.read_items(value).error, GeneratorExit)
     method = vm.call(getattr, receiver, "close" if closing else "throw", None)
     if method is not None and not closing:
         return vm.call(method, value.error)
@@ -486,7 +486,8 @@ def _match_group(vm: Hooks, frame: Frame, instr: Instruction) -> None:
 def context_method(vm: Hooks, manager: Any, name: str) -> Any:
     """Return the bound `__enter__` or `__exit__` of a context manager, or raise CPython's error if it has none."""
     if (method := vm.special(manager, name)) is MISSING:
-        raise TypeError(f"{type(manager).__name__!r} object does not support the context manager protocol")
+        missed = f" (missed {name} method)" if name == "__exit__" or sys.version_info >= (3, 14) else ""
+        raise TypeError(f"{type(manager).__name__!r} object does not support the context manager protocol{missed}")
     return method
 
 

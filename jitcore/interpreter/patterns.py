@@ -14,7 +14,7 @@ SEQUENCE, MAPPING, _MATCHES_ITSELF = 1 << 5, 1 << 6, 1 << 22
 def match_keys(vm: Hooks, subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """Return the subject's value for each key of a mapping pattern, or None if a key is missing."""
     values = []
-    for position, key in enumerate(keys):
+    for position, key in enumerate(vm.read_items(keys)):
         if key in keys[:position]:
             raise ValueError(f"mapping pattern checks duplicate key ({key!r})")
         values.append(vm.call(vm.call(getattr, subject, "get"), key, MISSING))

@@ -21,8 +21,9 @@ from jitcore.interpreter.opcodes import Opcode, applying, consuming, nothing, op
 _FUNCTION_PARTS = {1: "__defaults__", 2: "__kwdefaults__", 4: "__annotations__", 8: "__closure__", 16: "__annotate__"}
 
 
-def _function(frame: Frame, code: Any, parts: dict[str, Any]) -> FunctionType:
+def _function(vm: Hooks, frame: Frame, code: Any, parts: dict[str, Any]) -> FunctionType:
     """Return a new function for a code object, with the attributes in `parts`."""
+    parts = {name: vm.read_items(part) if type(part) is tuple else part for name, part in parts.items()}
     function = FunctionType(code, frame.globals, closure=parts.pop("__closure__", None))
     for name, part in parts.items():
         setattr(function, name, dict(zip(part[::2], part[1::2])) if name == "__annotations__" else part)
@@ -47,7 +48,7 @@ PY311: dict[str, Opcode] = {
     **{f"POP_JUMP_{way}_IF_{test}": run for way in ("FORWARD", "BACKWARD") for test, run in ops.BRANCHES.items()},
     "PRECALL": nothing,
     "UNARY_POSITIVE": applying(operator.pos),
-    "LIST_TO_TUPLE": pushing(1, lambda vm, instr, items: tuple(items)),
+    "LIST_TO_TUPLE": pushing(1, lambda vm, instr, items: tuple(vm.read_items(items))),
     "PREP_RERAISE_STAR": pushing(2, lambda vm, instr, *operands: exceptions.merge_group(*operands)),
     "LOAD_ATTR": lambda vm, frame, instr: _load_attribute(vm, frame, instr, frame.stack.pop(), False),
     "LOAD_METHOD": lambda vm, frame, instr: _load_attribute(vm, frame, instr, frame.stack.pop(), True),
@@ -84,7 +85,7 @@ def _send_and_clean_up(vm: Hooks, frame: Frame, instr: Instruction) -> None:
 def _make_function(vm: Hooks, frame: Frame, instr: Instruction) -> None:
     code = frame.stack.pop()
     names = [name for flag, name in _FUNCTION_PARTS.items() if instr.arg & flag]
-    frame.stack.append(_function(frame, code, dict(zip(names, frame.pop_many(len(names))))))
+    frame.stack.append(_function(vm, frame, code, dict(zip(names, frame.pop_many(len(names))))))
 
 
 @opcode("FORMAT_VALUE", table=PY311)
@@ -98,7 +99,7 @@ def _format_value(vm: Hooks, frame: Frame, instr: Instruction) -> None:
 # The functions that CALL_INTRINSIC_1 and CALL_INTRINSIC_2 can call, by the names that `dis` gives them.
 INTRINSICS: dict[str, Callable[..., Any]] = {
     "INTRINSIC_UNARY_POSITIVE": lambda vm, value: vm.call(operator.pos, value),
-    "INTRINSIC_LIST_TO_TUPLE": lambda vm, items: tuple(items),
+    "INTRINSIC_LIST_TO_TUPLE": lambda vm, items: tuple(vm.read_items(items)),
     "INTRINSIC_STOPITERATION_ERROR": lambda vm, error: error,  # the real generator around the frame converts it
     "INTRINSIC_PREP_RERAISE_STAR": lambda vm, *operands: exceptions.merge_group(*operands),
 }
@@ -194,7 +195,7 @@ def _make_function_from_parts(vm: Hooks, frame: Frame, instr: Instruction) -> No
     while (following := frame.code.instructions[frame.pc]).name == "SET_FUNCTION_ATTRIBUTE":
         parts[_FUNCTION_PARTS[following.arg]] = frame.stack.pop()
         frame.pc += 1
-    frame.stack.append(_function(frame, code, parts))
+    frame.stack.append(_function(vm, frame, code, parts))
 
 
 PY313["SET_FUNCTION_ATTRIBUTE"] = nothing
@@ -244,7 +245,7 @@ def _build_interpolation(vm: Hooks, frame: Frame, instr: Instruction) -> None:
 
 @opcode("BUILD_TEMPLATE", table=PY314)
 def _build_template(vm: Hooks, frame: Frame, instr: Instruction) -> None:
-    strings, fields = frame.pop_many(2)
+    strings, fields = map(vm.read_items, frame.pop_many(2))
     parts = [part for pair in zip(strings, fields) for part in pair]
     frame.stack.append(vm.call(importlib.import_module("string.templatelib").Template, *parts, strings[-1]))
 

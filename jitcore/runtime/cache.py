@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import sys
+import threading
 import traceback
 import warnings
 from collections import deque
@@ -15,13 +16,14 @@ from jitcore.errors import FallbackWarning
 from jitcore.frontend import FallbackReason
 from jitcore.frontend.segments.recorder import SegmentRecorder
 from jitcore.frontend.segments.sites import Site
+from jitcore.interpreter.frame import Exit, Frame
 from jitcore.ir.trace import Location
 from jitcore.options import Options
 from jitcore.runtime import reasons
 from jitcore.runtime.compiling import EntryCompiler
 from jitcore.runtime.entry import Entry
-from jitcore.runtime.places import Call, Place, Recorded, is_disabled, strict_error
-from jitcore.runtime.segments import Driver, Tally
+from jitcore.runtime.places import Call, Place, Recorded, strict_error
+from jitcore.runtime.segments import Tally, run_frames
 
 _MAX_EVENTS = 256
 # If the boundaries in one call of a function cost more microseconds than this and than its ops, it is left to CPython.
@@ -37,12 +39,18 @@ class CacheInfo(NamedTuple):
     fallbacks: int
 
 
+class CurrentTally(threading.local):
+    """The tally of the call that this thread is running, for the generators that C code advances in it."""
+
+    tally: Tally | None = None
+
+
 class Cache(Place):
     """The entries of one jitted function or module, and the statistics that `cache_info` and `explain` show."""
 
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options = name, options
-        super().__init__(self, "first call")
+        super().__init__(options, "first call")
         self.misses = self.fallbacks = 0
         self.events: deque[str] = deque(maxlen=_MAX_EVENTS)  # why calls were recorded or ran in eager
         self.note = self.events.append
@@ -50,8 +58,7 @@ class Cache(Place):
         self.root_site = Site()
         self.has_joined = False  # whether a branch on a value has been made a boundary
         self.exhausted: dict[Location, FallbackReason] = {}  # see `Limits.refusal`
-        self._driver = Driver(self)
-        self.run_generator = self._driver.run_generator
+        self._current = CurrentTally()
         self._last_segments: list[Entry] = []
         self._warned: set[FallbackReason] = set()
 
@@ -71,8 +78,20 @@ class Cache(Place):
         for place in (self, *(place for site in self.root_site.subtree() for place in site.places.values())):
             place.forget_entries()
 
-    def _miss(self, call: Call, *args: Any) -> Any:
-        return call[0](*call[1], **call[2]) if is_disabled() else super()._miss(call, *args)
+    def run_generator(self, frame: Frame, error: BaseException | None) -> Exit:
+        """Run a generator's frame, in segments of its own, until it yields or returns."""
+        frame.site = frame.site or self.root_site.child(-1, frame)
+        try:
+            return run_frames(self, [frame], self._current.tally or Tally(), error=error)
+        finally:
+            del error  # its traceback leads back to this frame
+
+    @property
+    def _owner(self) -> Cache:
+        return self
+
+    def _run_disabled(self, call: Call) -> Any:
+        return call[0](*call[1], **call[2])
 
     def _go_on(self, entry: Entry, result: Any) -> Any:
         tally = Tally()
@@ -104,7 +123,11 @@ class Cache(Place):
 
     def _finish_call(self, frames: Any, tally: Tally, *, at_boundary: bool) -> Any:
         """Run a call from its first boundary on, count it, and return its result."""
-        result = self._driver.finish_call(frames, tally, at_boundary=at_boundary)
+        outer, self._current.tally = self._current.tally, tally
+        try:
+            result = run_frames(self, frames, tally, at_boundary=at_boundary).value
+        finally:
+            self._current.tally = outer
         self._last_segments = segments = [*tally.entries]
         self.last = segments[-1].compilation if segments else None
         if tally.fallback:

@@ -77,20 +77,24 @@ class Recorded:
 class Place:
     """The entries for the segments that start at one point of a jitted function."""
 
-    def __init__(self, owner: Owner, first_reason: str) -> None:
+    def __init__(self, options: Options, first_reason: str) -> None:
         """Make a place without entries. `first_reason` is what `explain` gives as the cause of its first recording."""
-        self._owner, self._first_reason = owner, first_reason
+        self._first_reason = first_reason
         # The most recently used entry is first. The tuple is replaced whole, so that other threads can iterate over it.
         self.entries: tuple[Entry, ...] = ()
         self.hits = 0
         self.last: Compilation | None = None  # that of the last call, or None if the call ran in eager
-        self.shape_profile = ShapeProfile(owner.options.dynamic)
-        self._limits, self._joiner = Limits(owner.options.max_recordings), Joiner()
+        self.shape_profile = ShapeProfile(options.dynamic)
+        self._limits, self._joiner = Limits(options.max_recordings), Joiner()
         self._contention = Contention()
         # The generators that failed runs have drawn from. Calls that are not compiled announce that they use them too.
         self._generators: tuple[Any, ...] = ()
 
     # What a subclass provides
+
+    @property
+    def _owner(self) -> Owner:
+        raise NotImplementedError
 
     def _go_on(self, entry: Entry, result: Any) -> Any:
         """Return the outcome of `call`, after an entry that is not a whole call has given `result`."""
@@ -98,6 +102,10 @@ class Place:
 
     def _run_plain(self, reason: FallbackReason, call: Call, context: AbstractContextManager[Any]) -> Any:
         """Return the outcome of `call` without compiled code. What runs has to run in `context`."""
+        raise NotImplementedError
+
+    def _run_disabled(self, call: Call) -> Any:
+        """Return the outcome of `call` without compiled code, and without counting that as a fallback."""
         raise NotImplementedError
 
     def _run_recorder(self, recorder: SegmentRecorder, call: Call) -> Any:
@@ -200,6 +208,8 @@ class Place:
     def _miss(self, call: Call, rejections: Rejections, collectives: CollectiveLog | None) -> Any:
         """Run a segment that no compiled entry has served, in the recorder or as plain Python."""
         limits = self._limits
+        if is_disabled():
+            return self._run_disabled(call)
         if limits.reached:
             self.entries = limits.worth_trying(self.entries, self.hits)
         if reason := limits.reached or limits.known_fallback(call):

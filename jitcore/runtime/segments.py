@@ -6,7 +6,6 @@ the segment that starts at the position which that leaves, and so on until the o
 
 from __future__ import annotations
 
-import threading
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -19,15 +18,15 @@ from jitcore.interpreter import Frame, exceptions
 from jitcore.interpreter.frame import Exit
 from jitcore.interpreter.stepping import Stepper
 from jitcore.runtime.entry import Entry
-from jitcore.runtime.places import Call, Owner, Place, Recorded, is_disabled, strict_error
+from jitcore.runtime.places import Call, Owner, Place, Recorded, strict_error
 
 # No segment starts with one of these, which would only make it guard a value that it does not need.
-_TRIVIAL = ("POP_TOP", "STORE_FAST", "JUMP_", "POP_JUMP_", "PUSH_EXC_INFO", "RESUME", "NOP", "END_FOR", "POP_ITER")
-# A place's `call` returns one of these, or the `Exit` of the outermost frame.
+_TRIVIAL = ("POP_TOP", "STORE_FAST", "JUMP_", "POP_JUMP_", "PUSH_EXC_INFO", "RESUME", "NOP", "END_FOR", "POP_ITER", "YIELD_VALUE", "UNPACK_SEQUENCE")
 _AT_BOUNDARY, _MOVED = object(), object()
 _COST_OF_SEGMENT = 16  # in plain instructions, each of which takes about a microsecond
 _GLUE_RECORDINGS = 3  # after this many, a segment without tensor ops is glue even if it calls Python functions
 _SURVEYED_RUNS = 2
+_NO_KEYWORDS: dict[str, Any] = {}
 
 
 class Tally:
@@ -48,66 +47,48 @@ class Tally:
             self.entries[recorded.entry] = None
 
 
-class _Current(threading.local):
-    tally: Tally | None = None
+def run_frames(
+    owner: Owner, frames: list[Frame], tally: Tally, *, at_boundary: bool = False, error: BaseException | None = None
+) -> Exit:
+    """Run suspended frames until the outermost returns or yields. If there is an `error`, start by raising it.
+
+    `at_boundary` says that the next instruction is one that the last segment could not cover.
+    """
+    stepper, costs = Stepper(frames), tally.costs
+    context = stepper, tally
+    try:
+        if error is not None:
+            stepper.throw(error)
+        while True:
+            frame = frames[-1]
+            site, pc = frame.site, frame.pc
+            if at_boundary or pc in site.glue or not (place := site.places.get(pc) or _new_place(owner, site, pc)):
+                costs[site] = costs.get(site, 0) + 1
+                if pc in site.uncompiled:
+                    _note_fallback(owner, stepper, tally, site.uncompiled[pc])
+                outcome, at_boundary = _step(stepper, frame), False
+            else:
+                costs[site] = costs.get(site, 0) + _COST_OF_SEGMENT
+                outcome = place.run(frames, context)
+                at_boundary = outcome is _AT_BOUNDARY
+            if type(outcome) is Exit:
+                return outcome
+    except Stopped as stopped:
+        raise strict_error(owner, stopped.args[0]) from None
+    except BaseException as raised:
+        _leave_blocks(frames, raised)
+        exceptions.blame(raised, None)
+        raise
+    finally:
+        del error
 
 
-class Driver:
-    """The evaluation loop for the segments of one jitted function."""
-
-    def __init__(self, owner: Owner) -> None:
-        self._owner, self._current = owner, _Current()
-
-    def finish_call(self, frames: list[Frame], tally: Tally, *, at_boundary: bool) -> Any:
-        """Run suspended frames to the end of their call, and return its result."""
-        outer, self._current.tally = self._current.tally, tally
-        try:
-            return self._run(frames, tally, at_boundary, None).value
-        finally:
-            self._current.tally = outer
-
-    def run_generator(self, frame: Frame, error: BaseException | None) -> Exit:
-        """Run a generator's frame, in segments of its own, until it yields or returns."""
-        frame.site = frame.site or self._owner.root_site.child(-1, frame)
-        try:
-            return self._run([frame], self._current.tally or Tally(), False, error)
-        finally:
-            del error  # its traceback leads back to this frame
-
-    def _run(self, frames: list[Frame], tally: Tally, at_boundary: bool, error: BaseException | None) -> Exit:
-        stepper, costs = Stepper(frames), tally.costs
-        try:
-            if error is not None:
-                stepper.throw(error)
-            while True:
-                frame = frames[-1]
-                site, pc = frame.site, frame.pc
-                place = None if at_boundary or pc in site.glue else site.places.get(pc) or self._new_place(site, pc)
-                costs[site] = costs.get(site, 0) + (1 if place is None else _COST_OF_SEGMENT)
-                if place is None:
-                    if pc in site.uncompiled:
-                        _fall_back(self._owner, stepper, tally, site.uncompiled[pc])
-                    outcome, at_boundary = _step(stepper, frame), False
-                else:
-                    outcome = place.call(frames, (stepper, tally), {})
-                    at_boundary = outcome is _AT_BOUNDARY
-                if type(outcome) is Exit:
-                    return outcome
-        except Stopped as stopped:
-            raise strict_error(self._owner, stopped.args[0]) from None
-        except BaseException as raised:
-            _leave_blocks(frames, raised)
-            exceptions.blame(raised, None)
-            raise
-        finally:
-            del error
-
-    def _new_place(self, site: Site, pc: int) -> Place | None:
-        name = site.code.instructions[pc].name
-        if name.startswith(_TRIVIAL) or name == "YIELD_VALUE":
-            site.glue.add(pc)
-            return None
-        return site.places.setdefault(pc, _ResumedPlace(self._owner, site, pc))
+def _new_place(owner: Owner, site: Site, pc: int) -> _ResumedPlace | None:
+    """Return a new place for the segments that start at an instruction, or make it glue if none should."""
+    if site.code.instructions[pc].name.startswith(_TRIVIAL):
+        site.glue.add(pc)
+        return None
+    return site.places.setdefault(pc, _ResumedPlace(owner, site, pc))
 
 
 def _step(stepper: Stepper, frame: Frame) -> Exit | None:
@@ -118,7 +99,7 @@ def _step(stepper: Stepper, frame: Frame) -> Exit | None:
     return outcome
 
 
-def _fall_back(owner: Owner, stepper: Stepper, tally: Tally, reason: FallbackReason) -> None:
+def _note_fallback(owner: Owner, stepper: Stepper, tally: Tally, reason: FallbackReason) -> None:
     """Note that tensor ops are about to run as plain Python, or unwind the program if the options are strict."""
     tally.fallback = tally.fallback or reason
     if owner.options.strict:
@@ -145,28 +126,34 @@ class _ResumedPlace(Place):
     """A place after a boundary. Its `call` takes the frames, and the stepper and the tally as `args`."""
 
     def __init__(self, owner: Owner, site: Site, pc: int) -> None:
-        super().__init__(owner, f"first time after the boundary at {site.location(max(pc - 1, 0))}")
+        super().__init__(owner.options, f"first time after the boundary at {site.location(max(pc - 1, 0))}")
+        self._shared = owner
         self._site, self._plain_runs, self._has_plain_ops = site, 0, False
 
-    def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        outcome = super().call(fn, args, kwargs)
+    def run(self, frames: list[Frame], context: tuple[Stepper, Tally]) -> Any:
+        """Run one segment. Return `_AT_BOUNDARY`, `_MOVED`, or the `Exit` of the outermost frame."""
+        outcome = self.call(frames, context, _NO_KEYWORDS)
         if type(outcome) is not tuple:
             return outcome
-        (entry, result), tally = outcome, args[1]
+        (entry, result), tally = outcome, context[1]
         self.hits += 1
         tally.entries[entry], work = None, tally.work
         work[self._site] = work.get(self._site, 0) + entry.work
         if entry.boundary is None:
             return Exit(result, True)
-        if (site := fn[-1].site) is not self._site:
+        if (site := frames[-1].site) is not self._site:
             work[site] = work.get(site, 0) + entry.work
         return _AT_BOUNDARY
 
     def _go_on(self, entry: Entry, result: Any) -> Any:
         return entry, result
 
-    def _miss(self, call: Call, *args: Any) -> Any:
-        return self._step_through(call) if is_disabled() else super()._miss(call, *args)
+    @property
+    def _owner(self) -> Owner:
+        return self._shared
+
+    def _run_disabled(self, call: Call) -> Any:
+        return self._step_through(call)
 
     def _run_plain(self, reason: FallbackReason, call: Call, context: AbstractContextManager[Any]) -> Any:
         """Step through the segment. It counts as a fallback if one of its first runs is seen to have tensor ops."""

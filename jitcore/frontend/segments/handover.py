@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType, GeneratorType
+from types import CellType, FunctionType, GeneratorType
 from typing import Any
 
 import torch
@@ -54,6 +54,8 @@ def adopt(frame: Frame, expression: str, sources: GuardSources) -> None:
     frame.slots, stack = LazySlots(frame, expression, sources), frame.stack
     for n, value in enumerate(stack):
         sources.track(value, f"{expression}.stack[{n}]", None, f"operand{n}", partial(stack.__setitem__, n))
+    if not frame.pc:  # it has yet to copy the cells of its closure
+        sources.guard_function(sources.track(frame.function, f"{expression}.function", None, "function"))
     if frame.code.is_generator:
         sources.track(frame.handled, f"{expression}.handled", None, "handled")
 
@@ -105,7 +107,7 @@ class FrameRebuilder(Rebuilder):
                 self._update(self.script.bind("frame", f"{result}[{n}]"), frame)
                 continue
             site, slots, stack = frame.site, self._display(self._slots(frame).values()), self._stack(frame)
-            arguments = f"{self.script.constant(site.function())}, {self.script.constant(site, 'site')}, {frame.pc}"
+            arguments = f"{self._function(frame)}, {self.script.constant(site, 'site')}, {frame.pc}"
             lines.append(f"{result}.append({self.script.constant(new_frame)}({arguments}, {slots}, {stack}))")
             if frame.keywords:
                 lines.append(f"{result}[-1].keywords = {frame.keywords!r}")
@@ -123,6 +125,14 @@ class FrameRebuilder(Rebuilder):
     @staticmethod
     def _display(expressions: Any) -> str:
         return f"[{', '.join(expressions)}]"
+
+    def _function(self, frame: Frame) -> str:
+        """Return an expression for a frame's function. One that has started no longer needs its closure."""
+        if not frame.pc:
+            return self.expression(frame.function)
+        source = frame.function.__code__
+        stand_in = FunctionType(source, frame.globals, closure=tuple(CellType() for _ in source.co_freevars))
+        return self.script.constant(stand_in)
 
     def _stack(self, frame: Frame) -> str:
         return self._display([*map(self.expression, frame.stack)])
@@ -204,7 +214,7 @@ class FrameRebuilder(Rebuilder):
         if (frame := Interpreter.frame_of(generator)) is None:
             return self._construct(generator, _finished_generator)
         constant = self.script.constant
-        function = constant(Site(frame).function()) if frame.pc else self.expression(frame.function)
+        function = self._function(frame)
         # The variables come last, since they may refer to the generator.
         name = self.script.bind("frame", f"{constant(new_frame)}({function}, None, {frame.pc}, [], [])")
         if frame.handled is not None:

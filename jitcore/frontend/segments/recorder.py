@@ -35,6 +35,8 @@ from jitcore.interpreter.stack import deep_stack
 from jitcore.ir.trace import Location
 
 _CALLS = frozenset(("CALL", "CALL_KW", "CALL_FUNCTION_EX"))
+# These look into exception groups without guards, which is right only for groups that the same segment has made.
+_ON_GROUPS = frozenset(("CHECK_EG_MATCH", "PREP_RERAISE_STAR", "INTRINSIC_PREP_RERAISE_STAR"))
 # An epilogue can make any object of these types, so it does not matter where one was made.
 _COMMON_TYPES = frozenset((*kinds.ATOMS, *kinds.PLAIN_TENSORS, tuple, list, dict, types.MethodType, types.FunctionType))
 # A checkpoint takes time in proportion to the trace. After this many, a suspect instruction is a boundary outright.
@@ -193,6 +195,7 @@ class SegmentRecorder(Recorder):
             self._hand_over_generators()
         if self.is_dropped and self.dynamic.observer:
             self.dynamic.observer.commit()
+        self._keep = lambda segment: None
         self._starts, self._resumed, self._survey, self._handled_at_start = {}, None, None, None
         super().release()
 
@@ -271,6 +274,8 @@ class SegmentRecorder(Recorder):
                 self._heed(site.marks[pc], depth)
             elif instr.name == "YIELD_VALUE" and not self.fallback:
                 self._end(FallbackReason("it yields", self.location()), depth, is_clean=True)
+            elif self._resumed and (instr.name in _ON_GROUPS or instr.text in _ON_GROUPS) and not self.fallback:
+                self._end(FallbackReason("it handles an exception group", self.location()), depth, is_clean=True)
             signal = instr.run(self, frame, instr)
             start.stack.clear()  # so that the operands are freed when they would be in eager
             if frame.pc <= pc:
@@ -345,15 +350,17 @@ class SegmentRecorder(Recorder):
         return position if cls is type(obj) and id(cls) not in self.sources.fresh_classes else None
 
     def raised(self, error: BaseException) -> None:
-        super().raised(error)
         frame, self._is_clean = self.frames[-1], False
+        name = frame.code.instructions[frame.pc - 1].name
+        if name == "RAISE_VARARGS" and self._resumed and self.sources.get(error):
+            self.stop("it raises an exception from an earlier segment")  # a hit would not add to its traceback
+        super().raised(error)
         if frame.site and not self.finished:
             if start := self._starts.get(len(self.frames)):
                 start.stack.clear()
-            is_raise = frame.code.instructions[frame.pc - 1].name in ("RAISE_VARARGS", "RERAISE")
-            if is_raise:
+            if name in ("RAISE_VARARGS", "RERAISE"):
                 self._last_raise = self._position(len(self.frames))
-            self._note_birth(error, is_new=frame.code.instructions[frame.pc - 1].name == "RAISE_VARARGS")
+            self._note_birth(error, is_new=name == "RAISE_VARARGS")
 
     # Ending a segment
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from jitcore.frontend.recorder import FallbackReason
@@ -55,10 +55,6 @@ class Site:
         """Return why a call of `function` by the instruction `pc` has to be a boundary, or None if it need not be."""
         child = self.children.get((pc, decode(function.__code__), id(function.__globals__)))
         return child.plain if child else None
-
-    def function(self) -> FunctionType:
-        """Return a function for a frame of this site that has started, and so no longer needs its closure."""
-        return FunctionType(self._code, self._globals, closure=tuple(CellType() for _ in self._code.co_freevars))
 
     def location(self, pc: int) -> Location:
         return Location(self._code.co_filename, self.code.instructions[pc].line, self._code.co_name)

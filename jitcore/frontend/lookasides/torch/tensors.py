@@ -17,7 +17,7 @@ import torch
 from jitcore import _torch
 from jitcore._torch import callables, operators, transforms
 from jitcore._torch.settings import attention_order
-from jitcore.frontend import kinds
+from jitcore.frontend import kinds, subclasses
 from jitcore.frontend.builder import ArgumentSnapshot, needs_value
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import PythonContext, TensorContext
@@ -202,6 +202,9 @@ def _make_constant(rec: PythonContext, arguments: Any, *, keeps_numbers: bool) -
 def _record_op(rec: TensorContext, fn: Any, name: str, arguments: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an op and append its node. `arguments` is the unpacked form of `(args, kwargs)`."""
     tensors = [leaf for leaf in leaves(arguments) if kinds.is_tensor(leaf)]
+    for tensor in tensors:
+        if not rec.builder.known(tensor) and (problem := subclasses.unsupported(tensor)):
+            return rec.fall_back(f"it uses {problem}", fn, *args, **kwargs)
     if transfers.pins_argument(fn) and tensors:  # it returns its argument if that is pinned, which no guard covers
         call_opaque(rec, torch.Tensor.is_pinned, tensors[0])
     edits_graph = _edits_graph(name, tensors)
