@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sysconfig
 import types
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from jitcore.ir.trace import Location
 _TORCH_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, errors.__file__))
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _PACKAGE_FOLDERS = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
+_CALLS_PRIVATE = re.compile(r"it calls (\S*\.)?_")
 
 
 def is_torch(code: types.CodeType) -> bool:
@@ -59,8 +61,7 @@ def in_users_terms(reason: str, frames: Sequence[Frame], location: Location | No
     caller, callee = frames[own[-1]], frames[own[-1] + 1]
     location = Location(codes[own[-1]].co_filename, caller.line, codes[own[-1]].co_name)
     name = _public_name(callee)
-    # The name of whatever the library calls in turn would mean nothing to the user.
-    is_internal = reason.endswith("which may have effects that a trace cannot replay")
+    is_internal = _CALLS_PRIVATE.match(reason)  # such a name would mean nothing to the user
     return f"it calls {name}, {'which a trace cannot replay' if is_internal else f'where {reason}'}", location
 
 

@@ -38,14 +38,14 @@ def _analyse(code: DecodedCode, source: CodeType) -> list[int]:
             after = 0 if instr.name in _NEVER_FALL_THROUGH else live[pc + 1]
             if dis.opmap[instr.name] in dis.hasjrel:
                 after |= live[instr.value]
-            reads, writes = _accesses(instr)
+            reads, writes = slots_accessed(instr)
             before = always | reads | (after & ~writes) | (live[instr.handler.target] if instr.handler else 0)
             has_changed |= before != live[pc]
             live[pc] = before
     return live
 
 
-def _accesses(instr: Instruction) -> tuple[int, int]:
+def slots_accessed(instr: Instruction) -> tuple[int, int]:
     """Return the masks of the slots that an instruction reads and of those that it overwrites."""
     if "FAST" not in instr.name:
         return 0, 0

@@ -56,7 +56,6 @@ class Cache(Place):
         self.note = self.events.append
         self.compiler = EntryCompiler(options, self.note, self._drop_all_entries)
         self.root_site = Site()
-        self.has_joined = False  # whether a branch on a value has been made a boundary
         self.exhausted: dict[Location, FallbackReason] = {}  # see `Limits.refusal`
         self._current = CurrentTally()
         self._last_segments: list[Entry] = []

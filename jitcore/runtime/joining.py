@@ -41,23 +41,24 @@ class Joiner:
         mark = position.site.marks.get(position.pc)
         return mark is not None and mark.cause is Cause.VALUE
 
-    def marks_cause(self, entry: Entry, rejection: Rejection, cause: FallbackReason, *, is_eager: bool) -> bool:
+    def marks_cause(self, entry: Entry, rejection: Rejection, cause: FallbackReason) -> bool:
         """Count a miss, and return whether its cause has become a boundary. `entry` came nearest to serving the call.
 
-        With `is_eager`, the function is known to have many paths, so one failed check is enough.
+        A call of one segment is worth keeping whole, so it gets more recordings than one that has boundaries anyway.
         """
         if (position := position_of(cause.location)) is None:
             return False
         if isinstance(rejection, Failure) and rejection.on_values:
             self._paths += 1
-            return (is_eager or self._paths >= _MAX_PATHS) and any([*map(_mark_value, list(self._failures))])
+            return (not entry.is_whole_call or self._paths >= _MAX_PATHS) and any([*map(_mark_value, list(self._failures))])
         self._misses[position] += 1
         site, pc = position
         misses, rounds = self._misses[position], entry.rounds[site, site.code.instructions[pc].line]
-        if rounds >= _LONG_ROUNDS or (rounds >= _ROUNDS and misses > 1):
+        is_number = isinstance(rejection, Failure) and rejection.on_numbers
+        is_split = is_number and rounds > 0 and not entry.is_whole_call
+        if rounds >= _LONG_ROUNDS or (rounds >= _ROUNDS and misses > 1) or is_split:
             reason = "it repeats a loop a number of times that changes"
             return any([Position(site, each).mark(Cause.VALUE, reason) for each in _loop_header(position)])
-        is_number = isinstance(rejection, Failure) and rejection.on_numbers
         return is_number and misses >= _MAX_NUMBER_MISSES and _mark_value(position)
 
     @staticmethod
@@ -69,6 +70,13 @@ class Joiner:
 
 
 def _mark_value(position: Position) -> bool:
+    """Mark an instruction, and the head of the innermost `for` loop around it, where the paths through it join."""
+    site, pc = position
+    instructions = site.code.instructions
+    heads = (n for n in reversed(range(pc)) if instructions[n].name == "FOR_ITER" and instructions[n].value > pc)
+    if (head := next(heads, None)) is not None:
+        Position(site, head).mark(Cause.VALUE, "the paths through a loop join there")
+        site.glue.add(head)
     return position.mark(Cause.VALUE, "it depends on a value that changes")
 
 

@@ -49,7 +49,6 @@ class Owner(Protocol):
     options: Options
     compiler: EntryCompiler
     root_site: Site
-    has_joined: bool
     exhausted: dict[Location, FallbackReason]
 
     def note(self, event: str) -> None: ...
@@ -219,8 +218,7 @@ class Place:
         cause = reasons.describe_rejection(*nearest, *call) if nearest else FallbackReason(self._first_reason, None)
         if reason := limits.refusal(cause, self._owner.exhausted):
             return self._fall_back(reason, call, collectives)
-        if nearest and self._joiner.marks_cause(*nearest, cause, is_eager=self._owner.has_joined):
-            self._owner.has_joined |= isinstance(nearest[1], Failure) and nearest[1].on_values
+        if nearest and self._joiner.marks_cause(*nearest, cause):
             self._drop(nearest[0])
         failures = [(entry, why) for entry, why in rejections if isinstance(why, Failure)]
         return self._after_recording(self._record(call, cause, failures, collectives), call)

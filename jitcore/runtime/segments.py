@@ -24,7 +24,8 @@ from jitcore.runtime.places import Call, Owner, Place, Recorded, strict_error
 _TRIVIAL = ("POP_TOP", "STORE_FAST", "JUMP_", "POP_JUMP_", "PUSH_EXC_INFO", "RESUME", "NOP", "END_FOR", "POP_ITER", "YIELD_VALUE", "UNPACK_SEQUENCE")
 _AT_BOUNDARY, _MOVED = object(), object()
 _COST_OF_SEGMENT = 16  # in plain instructions, each of which takes about a microsecond
-_GLUE_RECORDINGS = 3  # after this many, a segment without tensor ops is glue even if it calls Python functions
+# A segment without tensor ops is left to plain Python if it is this short, or once its place has recorded this often.
+_GLUE_STEPS, _GLUE_RECORDINGS = 64, 2
 _SURVEYED_RUNS = 2
 _NO_KEYWORDS: dict[str, Any] = {}
 
@@ -204,12 +205,9 @@ class _ResumedPlace(Place):
         return recorded.result or _MOVED
 
     def _absorbs(self, segment: Segment) -> bool:
+        is_short = segment.steps <= _GLUE_STEPS and not segment.calls_python
         keeps_missing = self._limits.recordings > _GLUE_RECORDINGS
-        if (
-            not segment.glue
-            or any(entry.work for entry in self.entries)
-            or (segment.calls_python and not keeps_missing)
-        ):
+        if not segment.glue or not (is_short or keeps_missing) or any(entry.work for entry in self.entries):
             return False
         for site, pc in segment.glue:
             site.glue.add(pc)

@@ -26,6 +26,7 @@ from jitcore.frontend.dynamic.profile import ShapeProfile
 from jitcore.frontend.effects import Effect
 from jitcore.frontend.recorder import FallbackReason, Obstacle, Recorder, Recording
 from jitcore.frontend.segments import handover, obstacles
+from jitcore.frontend.segments.instructions import has_finalizer, unrecordable
 from jitcore.frontend.segments.sites import Cause, Mark, Position, PositionedLocation, Site
 from jitcore.frontend.segments.survey import Survey, is_tensor_op
 from jitcore.interpreter import Frame
@@ -35,13 +36,10 @@ from jitcore.interpreter.stack import deep_stack
 from jitcore.ir.trace import Location
 
 _CALLS = frozenset(("CALL", "CALL_KW", "CALL_FUNCTION_EX"))
-# These look into exception groups without guards, which is right only for groups that the same segment has made.
-_ON_GROUPS = frozenset(("CHECK_EG_MATCH", "PREP_RERAISE_STAR", "INTRINSIC_PREP_RERAISE_STAR"))
 # An epilogue can make any object of these types, so it does not matter where one was made.
 _COMMON_TYPES = frozenset((*kinds.ATOMS, *kinds.PLAIN_TENSORS, tuple, list, dict, types.MethodType, types.FunctionType))
 # A checkpoint takes time in proportion to the trace. After this many, a suspect instruction is a boundary outright.
 _MAX_CHECKPOINTS = 32
-_MAX_GLUE = 64  # instructions
 
 
 class Segment(NamedTuple):
@@ -50,8 +48,9 @@ class Segment(NamedTuple):
     recording: Recording
     boundary: FallbackReason | None  # why it ends before the call does, if it does
     rounds: Counter[tuple[Site, int]]  # how often the loop on each line went round
-    # If it is short, has no tensor ops and ends in a frame that it resumed: its instructions in those frames.
+    # If it has no tensor ops and ends in a frame that it resumed: its instructions in those frames.
     glue: tuple[Position, ...] = ()
+    steps: int = 0  # how many instructions it ran in them
     calls_python: bool = False
 
 
@@ -90,7 +89,8 @@ class SegmentRecorder(Recorder):
         self.uncompiled: FallbackReason | None = None  # set if the boundary has run tensor ops
         self.abandoned: FallbackReason | None = None  # set if the function must not be suspended at all
         self.is_dropped = False  # whether instructions were marked instead, so that the segment is recorded again
-        self._visited: list[Position] = []  # the first instructions that have run in the resumed frames
+        self._visited: set[Position] = set()  # the instructions that have run in the resumed frames
+        self._steps = 0
         self._calls_python = False
         self._rounds: Counter[tuple[Site, int]] = Counter()
         self._has_unwound = False  # whether a return or an exception has left all the resumed frames
@@ -172,9 +172,9 @@ class SegmentRecorder(Recorder):
         return Segment(self._fallback_recording(), None, self._rounds)
 
     def _segment(self, recording: Recording) -> Segment:
-        is_short = 0 < len(self._visited) <= _MAX_GLUE and not any(map(is_tensor_op, self._nodes))
-        is_glue = is_short and (not self.frames or type(self.frames[-1].slots) is handover.LazySlots)
-        return Segment(recording, None, self._rounds, tuple(self._visited) if is_glue else (), self._calls_python)
+        ends_in_resumed = not self.frames or type(self.frames[-1].slots) is handover.LazySlots
+        glue = tuple(self._visited) if ends_in_resumed and not any(map(is_tensor_op, self._nodes)) else ()
+        return Segment(recording, None, self._rounds, glue, self._steps, self._calls_python)
 
     def _write_result(self, result: Any, rebuilder: Any) -> str:
         self._write_handled(sys.exception(), rebuilder)
@@ -195,7 +195,7 @@ class SegmentRecorder(Recorder):
             self._hand_over_generators()
         if self.is_dropped and self.dynamic.observer:
             self.dynamic.observer.commit()
-        self._keep = lambda segment: None
+        self._keep, self.frames = lambda segment: None, []
         self._starts, self._resumed, self._survey, self._handled_at_start = {}, None, None, None
         super().release()
 
@@ -268,14 +268,13 @@ class SegmentRecorder(Recorder):
             start = _Start(frame.stack[:], frame.keywords, sys.exception(), len(self._nodes), self.effects.writes)
             starts[depth] = start
             self._is_clean = True
-            if is_resumed and len(self._visited) <= _MAX_GLUE:
-                self._visited.append(Position(site, pc))
+            if is_resumed:
+                self._visited.add(Position(site, pc))
+                self._steps += 1
             if pc in site.marks and self._heeds_marks and not self.fallback:
                 self._heed(site.marks[pc], depth)
-            elif instr.name == "YIELD_VALUE" and not self.fallback:
-                self._end(FallbackReason("it yields", self.location()), depth, is_clean=True)
-            elif self._resumed and (instr.name in _ON_GROUPS or instr.text in _ON_GROUPS) and not self.fallback:
-                self._end(FallbackReason("it handles an exception group", self.location()), depth, is_clean=True)
+            elif self._resumed and not self.fallback and (reason := unrecordable(frame, instr, is_outermost=depth == 1)):
+                self._end(FallbackReason(reason, self.location()), depth, is_clean=True)
             signal = instr.run(self, frame, instr)
             start.stack.clear()  # so that the operands are freed when they would be in eager
             if frame.pc <= pc:
@@ -473,6 +472,9 @@ class SegmentRecorder(Recorder):
         if isinstance(outcome, Segment):
             self._keep(outcome._replace(boundary=reason))
             self._hand_over_generators()
+        # What the segment has dropped must be finalized before the boundary can tell.
+        for key in [key for key, source in self.sources.by_id.items() if has_finalizer(source.value)]:
+            self.sources.by_id.pop(key).value = None
         if is_excused:
             return
         on_ops = partial(self._ran_ops, callee.site if callee and is_hoisted and self.is_dropped else None)

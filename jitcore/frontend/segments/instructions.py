@@ -1,0 +1,41 @@
+"""The instructions that can be recorded only on objects which the same segment has made."""
+
+from __future__ import annotations
+
+from types import CellType, GeneratorType
+from typing import Any
+
+from jitcore.frontend import kinds
+from jitcore.interpreter import Frame
+from jitcore.interpreter.instructions import Instruction
+from jitcore.interpreter.liveness import slots_accessed
+
+# These look into exception groups without guards.
+_ON_GROUPS = frozenset(("CHECK_EG_MATCH", "PREP_RERAISE_STAR", "INTRINSIC_PREP_RERAISE_STAR"))
+_CELL_CONTENTS = vars(CellType)["cell_contents"]
+
+
+def has_finalizer(obj: Any) -> bool:
+    """Return whether freeing an object may run code, as it does for a file or a suspended generator."""
+    if type(obj) is GeneratorType:
+        return obj.gi_suspended
+    return any("__del__" in vars(cls) for cls in type(obj).__mro__)
+
+
+def unrecordable(frame: Frame, instr: Instruction, *, is_outermost: bool) -> str | None:
+    """Return why the next instruction of a frame has to be a boundary in a segment that is not the first, if it has."""
+    name, dropped = instr.name, list[Any]()
+    if name == "YIELD_VALUE":
+        return "it yields"
+    if name in _ON_GROUPS or instr.text in _ON_GROUPS:
+        return "it handles an exception group"
+    if name in ("POP_TOP", "POP_ITER"):
+        dropped = frame.stack[-1:]
+    elif name in ("STORE_DEREF", "DELETE_DEREF"):
+        dropped = [kinds.slot_value(_CELL_CONTENTS, list.__getitem__(frame.slots, instr.arg))]
+    elif name.startswith("RETURN_") and not is_outermost:
+        dropped = list.copy(frame.slots)
+    elif overwritten := slots_accessed(instr)[1]:
+        dropped = [value for slot, value in enumerate(list.copy(frame.slots)) if overwritten >> slot & 1]
+    # A hit would free it only in the epilogue, after effects that come later in the program.
+    return "it drops an object that has a finalizer" if any(map(has_finalizer, dropped)) else None
