@@ -87,6 +87,7 @@ class Recording:
     has_effects: bool = False
     find_conflict: Callable[..., str | None] | None = None
     changed: str = ""
+    is_layout_free: bool = False  # whether the trace has to run as it is, since its tensors' layouts are not guarded
 
 
 class Obstacle(NamedTuple):
@@ -226,11 +227,8 @@ class Recorder(Interpreter):
             sources = [*self.sources.by_id.values()]
             tests = self.effects.updates.conflict_tests(sources, self.builder.nodes, rebuilder)
             self.sources.batches.guard()
-            builder = self.builder
-            is_fixed = not any(isinstance(value, Proxy) and value in self.dynamic.values for value in builder.inputs)
-            aliasing.guard_overlaps(
-                self.sources, builder.inputs, builder.extents, builder.nodes, self.stop, has_fixed_sizes=is_fixed
-            )
+            if not (is_layout_free := not effects and self._is_layout_free()):
+                self._guard_overlaps()
         finally:
             self._obstacles = None
         if obstacles:
@@ -238,13 +236,24 @@ class Recorder(Interpreter):
         aliasing.guard_distinct(self.sources)
         state_test = state_guard(self._state, attention=self.builder.touched_attention)
         self.sources.script.namespace[self._state_test_name] = state_test
-        recording = self._assemble(rebuilder, returned, effects, tests)
+        recording = self._assemble(rebuilder, returned, effects, tests, is_layout_free=is_layout_free)
         recording.changed = self.sources.changed
         if extra_threads() and not recording.changed:
             recording.changed = consistency.find_changed_container(sources, self.sources.originals)
         if self.dynamic.observer:
             self.dynamic.observer.commit()
         return recording
+
+    def _is_layout_free(self) -> bool:
+        """Return whether the trace is to run as it is, on tensors of any layout. See `segments/layout_free.py`."""
+        return False
+
+    def _guard_overlaps(self) -> None:
+        builder = self.builder
+        is_fixed = not any(isinstance(value, Proxy) and value in self.dynamic.values for value in builder.inputs)
+        aliasing.guard_overlaps(
+            self.sources, builder.inputs, builder.extents, builder.nodes, self.stop, has_fixed_sizes=is_fixed
+        )
 
     def _stop_if_unfinished(self) -> None:
         """Stop if the call has left a change in place that its trace relies on not being there."""
@@ -257,7 +266,13 @@ class Recorder(Interpreter):
                 self.stop(f"it patches or restores something that {kinds.describe(fn)} reads, after calling it")
 
     def _assemble(
-        self, rebuilder: Rebuilder, returned: str, effects: list[Effect], conflict_tests: list[tuple[str, str]]
+        self,
+        rebuilder: Rebuilder,
+        returned: str,
+        effects: list[Effect],
+        conflict_tests: list[tuple[str, str]],
+        *,
+        is_layout_free: bool,
     ) -> Recording:
         """Make the trace, and compile the prologue, the conflict tests and the epilogue that returns `returned`."""
         builder, sources = self.builder, self.sources
@@ -271,7 +286,11 @@ class Recorder(Interpreter):
         prologue_result = f"{tuple_source(inputs)}, {tuple_source([*from_prologue.values()])}"
         script = copy.copy(sources.script)  # it is pruned later, and the recorder may add lines until then
         vars(script).update({k: v.copy() for k, v in vars(script).items() if type(v) in (list, dict)})
-        prologue, prologue_source = compile_prologue(script, self._parameters, prologue_result)
+        if is_layout_free:  # such a segment tends to meet other objects each time, which pruning does not suit
+            script.relax_tensor_guards()
+            prologue, prologue_source = script.finish(self._parameters, prologue_result)
+        else:
+            prologue, prologue_source = compile_prologue(script, self._parameters, prologue_result)
         epilogue, epilogue_source = rebuilder.script.finish([*from_prologue, *from_trace], returned)
 
         name = builder.names.fresh(self._entry_point.function if self._entry_point else "computation")
@@ -282,7 +301,9 @@ class Recorder(Interpreter):
             n for n, obj in enumerate(builder.inputs.values()) if id(obj) in self.effects.dropped
         )
         find_conflict = conflict_finder(rebuilder.script, [*from_prologue, *from_trace], conflict_tests)
-        return Recording(prologue, [*sources.guards], None, trace, epilogue, bool(effects), find_conflict)
+        recording = Recording(prologue, [*sources.guards], None, trace, epilogue, bool(effects), find_conflict)
+        recording.is_layout_free = is_layout_free
+        return recording
 
     def _fallback_recording(self) -> Recording:
         """Return a recording without a trace, whose guards pass for calls that would fall back at the same point."""

@@ -83,6 +83,7 @@ _WITH_ARGUMENTS: dict[int, Callable[..., Any]] = {
     id(exec): _with_frame_scope(exec),
     id(builtins.__build_class__): build_class,
 }
+EMULATED = frozenset((*_WITHOUT_ARGUMENTS, *_WITH_ARGUMENTS))  # the ids of the functions that may need it
 
 
 def emulation(fn: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:

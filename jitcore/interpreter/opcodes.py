@@ -376,7 +376,10 @@ def _unpacking(vm: Hooks, value: Any) -> Any:
 
 @opcode("UNPACK_SEQUENCE")
 def _unpack(vm: Hooks, frame: Frame, instr: Instruction) -> None:
-    items = vm.call(list, vm.call(itertools.islice, _unpacking(vm, frame.stack.pop()), instr.arg + 1))
+    if type(frame.stack[-1]) is tuple:
+        items = vm.read_items(frame.stack.pop())
+    else:
+        items = vm.call(list, vm.call(itertools.islice, _unpacking(vm, frame.stack.pop()), instr.arg + 1))
     if len(items) < instr.arg:
         raise ValueError(f"not enough values to unpack (expected {instr.arg}, got {len(items)})")
     if len(items) > instr.arg:

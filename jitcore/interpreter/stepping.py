@@ -2,32 +2,51 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any, NoReturn
 
+from jitcore.interpreter import introspection
 from jitcore.interpreter.frame import Exit, Frame
 from jitcore.interpreter.machine import Interpreter
 
 
 class Stepper(Interpreter):
-    """An interpreter for a list of frames in which each but the last waits for the result of the next."""
+    """An interpreter for a list of frames in which each but the last waits for the result of the next.
+
+    A frame's `site` has a dict `callers`, in which this keeps the result of `caller` for each instruction.
+    """
 
     def __init__(self, frames: list[Frame]) -> None:
         # It never interprets a generator function, so it does without the tables of its base class.
-        self.frames = frames
+        self.frames, self.steps = frames, 0
 
-    call = Interpreter.native
+    def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if id(fn) in introspection.EMULATED:
+            return self.native(fn, *args, **kwargs)
+        frame = self.frames[-1]
+        callers = frame.site.callers if frame.site else {}
+        if (caller := callers.get(frame.pc)) is None:
+            caller = callers[frame.pc] = self.caller()
+        return caller(fn, *args, **kwargs)
 
     def truth(self, value: Any) -> bool:
-        return value if type(value) is bool else super().truth(value)
+        return value if type(value) is bool else self.call(bool, value)
 
-    def step(self) -> Exit | None:
-        """Run one instruction. Return the outermost frame's signal if that has returned or yielded, and else None."""
+    def step(self, further: Container[int] = ()) -> Exit | None:
+        """Run one instruction, and then more for as long as the same frame is at one of those in `further`.
+
+        Return the outermost frame's signal if that has returned or yielded, and else None.
+        """
         frames = self.frames
         frame = frames[-1]
-        instr = frame.code.instructions[frame.pc]
-        frame.pc += 1
+        instructions = frame.code.instructions
         try:
-            signal = instr.run(self, frame, instr)
+            while True:
+                instr = instructions[frame.pc]
+                frame.pc += 1
+                self.steps += 1
+                if (signal := instr.run(self, frame, instr)) is not None or frame.pc not in further:
+                    break
         except BaseException as raised:
             error, reraised = raised, False
         else:

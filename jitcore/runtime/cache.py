@@ -94,7 +94,7 @@ class Cache(Place):
 
     def _go_on(self, entry: Entry, result: Any) -> Any:
         tally = Tally()
-        tally.entries[entry], tally.work[result[-1].site] = None, entry.work
+        tally.entries[entry] = None
         return self._finish_call(result, tally, at_boundary=True)
 
     def _run_plain(self, reason: FallbackReason, call: Call, context: AbstractContextManager[Any]) -> Any:
@@ -135,7 +135,7 @@ class Cache(Place):
             self.misses += 1
         else:
             self.hits += 1
-        if not tally.has_recorded and max(tally.costs.values()) > _MAX_OVERHEAD:
+        if tally.costs and not tally.has_recorded:
             self._leave_to_cpython(tally)
         return result
 

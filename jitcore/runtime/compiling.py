@@ -12,12 +12,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from jitcore._process import closes_its_blocks, collector_paused
+import torch
+
+from jitcore._process import cached_property, closes_its_blocks, collector_paused
 from jitcore.compiler import Linker
 from jitcore.compiler.compilation import Compilation
+from jitcore.compiler.verbatim import VerbatimCompilation
 from jitcore.errors import KernelWarning
 from jitcore.executors.selection import Selection
 from jitcore.frontend import FallbackReason
+from jitcore.frontend.segments import layout_free
 from jitcore.frontend.segments.recorder import Segment
 from jitcore.ir.trace import Pass, Trace
 from jitcore.ir.verifier import InvalidTrace
@@ -62,6 +66,14 @@ class EntryCompiler:
         self._hold_inputs = True  # see `compile_trace`
         self.reserving_obstacle: str | None = None  # why the latest entry leaves its random draws to torch
 
+    @cached_property
+    def leaves_cpu_to_torch(self) -> bool:
+        """Whether every op on the CPU is run by torch as it was recorded."""
+        chosen = self._executors
+        is_unfused = chosen.by_default or len(chosen.executors) == 1
+        is_plain = not (self._passes or chosen.has_claims or chosen.memory_budget)
+        return is_plain and is_unfused and not chosen.fuses(torch.device("cpu"))
+
     @closes_its_blocks
     @collector_paused()
     def entry(self, segment: Segment, *, is_whole_call: bool, refusal: str | None) -> Entry:
@@ -71,17 +83,20 @@ class EntryCompiler:
         """
         trace = segment.recording.trace
         assert trace
+        if segment.recording.is_layout_free:
+            linker = Linker(self._executors, partial(GraphRunner, pools=Pools()))
+            return Entry(segment, VerbatimCompilation(trace, linker), runs_source=True)
         self.reserving_obstacle = refusal or reserving.obstacle(trace.devices())
         # The rest of the call may overwrite a segment's inputs, which in eager would be intermediate values.
         hold_inputs = self._hold_inputs and is_whole_call
-        entry = self._compile(segment, trace, hold_inputs)
+        entry = self._compile(segment, trace, hold_inputs, is_whole_call)
         if entry.fallback and trace.dynamic_values and not trace.frozen:  # it may still compile without symbolic sizes
             self._note(f"kept its sizes fixed: {entry.fallback}")
-            entry = self._compile(segment, replace(trace, frozen=True), hold_inputs)
+            entry = self._compile(segment, replace(trace, frozen=True), hold_inputs, is_whole_call)
         entry.is_whole_call = is_whole_call
         return entry
 
-    def _compile(self, segment: Segment, trace: Trace, hold_inputs: bool) -> Entry:
+    def _compile(self, segment: Segment, trace: Trace, hold_inputs: bool, is_whole_call: bool) -> Entry:
         # The reference is weak so that an autograd graph does not keep the cache alive.
         stop_holding_inputs = weakref.WeakMethod(self._stop_holding_inputs)
         try:
@@ -93,7 +108,8 @@ class EntryCompiler:
                 may_reserve=self.reserving_obstacle is None,
                 on_overwritten_input=lambda: (method := stop_holding_inputs()) and method(),
             )
-            return Entry(segment, compilation)
+            is_short = not is_whole_call and len(trace.nodes) <= layout_free.MAX_OPS and not compilation.fusing
+            return Entry(segment, compilation, runs_source=is_short and self.leaves_cpu_to_torch)
         except Exception as error:
             # The user has to see a warning that their filter has made an error, and a fault in a pass of their own.
             may_be_users_pass = self._passes and isinstance(error, (InvalidTrace, TypeError))

@@ -23,7 +23,7 @@ from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy
 from jitcore.runtime import rng
 from jitcore.runtime.reserving import Reservations
-from jitcore.runtime.rollback import undo
+from jitcore.runtime.rollback import analysis, undo
 from jitcore.runtime.rollback.collectives import CollectiveLog
 
 # Held from the test for conflicts to the end of the epilogue. Entries of different functions may write the same places.
@@ -160,8 +160,14 @@ class Entry:
     """
 
     def __init__(
-        self, segment: Segment, compilation: Compilation | None, fallback: FallbackReason | None = None
+        self,
+        segment: Segment,
+        compilation: Compilation | None,
+        fallback: FallbackReason | None = None,
+        *,
+        runs_source: bool = False,
     ) -> None:
+        """With `runs_source`, run the source trace under torch's own autograd, if it never has to be rolled back."""
         recording, self.boundary, self.rounds = segment.recording, segment.boundary, segment.rounds
         self.is_irreversible = False  # whether it falls back because a failed check could not be rolled back
         self.is_whole_call = False  # whether it both begins and ends the call
@@ -178,9 +184,18 @@ class Entry:
             self.compilation, self.fallback, self.is_irreversible = None, _cannot_roll_back(node), True
             return
 
-        compilation.executed, self.is_repeatable = self._rollback.executed, self._rollback.is_repeatable
-        self.run = Executable(compilation.executed, compilation.linker, self._rollback)
+        self.is_repeatable = self._rollback.is_repeatable
         self._size_guards = compilation.guards and SizeGuards(compilation.guards)
+        # An error of the source trace is eager's own, at the point where eager would have raised it.
+        nodes = compilation.source.nodes
+        needs_rollback = self._rollback.has_checks or recording.has_effects or any(map(analysis.is_caught, nodes))
+        self._runs_source = runs_source and not needs_rollback and not any(map(traits.communicates, nodes))
+        if self._runs_source:
+            compilation.executed, compilation.fragments, self.run = compilation.unlowered, [], self._unlowered
+            self.has_fast_path = not self._size_guards
+            return
+        compilation.executed = self._rollback.executed
+        self.run = Executable(compilation.executed, compilation.linker, self._rollback)
         self._backward_guards = [guard for part in compilation.fragments for guard in part.fragment.guards]
         self._uses_autograd = any(node.observed and node.observed.tracked_results for node in compilation.source.nodes)
         self._seeds_on_host = any(map(_reads_a_gpus_generator, compilation.executed.nodes))
@@ -204,6 +219,8 @@ class Entry:
         """
         if self._size_guards and (failure := self._size_guards(inputs)):
             return failure
+        if self._runs_source:
+            return self.run(inputs)
         if any(guard() is not None for guard in self._backward_guards):
             return Failure("the backward of an autograd.Function would now do something else", None, on_numbers=True)
         run = self.run

@@ -50,7 +50,7 @@ class Joiner:
             return False
         if isinstance(rejection, Failure) and rejection.on_values:
             self._paths += 1
-            return (not entry.is_whole_call or self._paths >= _MAX_PATHS) and any([*map(_mark_value, list(self._failures))])
+            return (not entry.is_whole_call or self._paths >= _MAX_PATHS) and any([*map(_mark_value, self._to_mark())])
         self._misses[position] += 1
         site, pc = position
         misses, rounds = self._misses[position], entry.rounds[site, site.code.instructions[pc].line]
@@ -61,12 +61,24 @@ class Joiner:
             return any([Position(site, each).mark(Cause.VALUE, reason) for each in _loop_header(position)])
         return is_number and misses >= _MAX_NUMBER_MISSES and _mark_value(position)
 
+    def _to_mark(self) -> list[Position]:
+        """Return the branches whose checks have failed, or else all such checks.
+
+        The sizes that have changed get another chance, since the shorter segments may not depend on them.
+        """
+        failed = list(self._failures)
+        return [position for position in failed if _is_branch(position)] or failed
+
     @staticmethod
     def marks_checks(segment: Segment) -> bool:
         """Make a boundary of each check in a segment that could not be rolled back. Return whether there was any."""
         nodes = segment.recording.trace.nodes if segment.recording.trace else []
         positions = (position_of(node.location) for node in nodes if node.op is checks.CHECK)
         return any([_mark_value(position) for position in positions if position])
+
+
+def _is_branch(position: Position) -> bool:
+    return any(word in position.site.code.instructions[position.pc].name for word in ("JUMP", "TO_BOOL", "COMPARE"))
 
 
 def _mark_value(position: Position) -> bool:

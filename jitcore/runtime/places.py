@@ -262,6 +262,7 @@ class Place:
             strict=owner.options.strict,
             profile=self.shape_profile,
             heeds_marks=not collectives,
+            leaves_cpu_to_torch=owner.compiler.leaves_cpu_to_torch,
         )
         if collectives:
             recorder.builder.around = collectives.rewind().replaying

@@ -12,7 +12,7 @@ from typing import Any
 from jitcore.frontend import FallbackReason, Stopped
 from jitcore.frontend.segments import obstacles
 from jitcore.frontend.segments.recorder import Segment, SegmentRecorder
-from jitcore.frontend.segments.sites import Site
+from jitcore.frontend.segments.sites import Cause, Site
 from jitcore.frontend.segments.survey import Survey
 from jitcore.interpreter import Frame, exceptions
 from jitcore.interpreter.frame import Exit
@@ -21,12 +21,25 @@ from jitcore.runtime.entry import Entry
 from jitcore.runtime.places import Call, Owner, Place, Recorded, strict_error
 
 # No segment starts with one of these, which would only make it guard a value that it does not need.
-_TRIVIAL = ("POP_TOP", "STORE_FAST", "JUMP_", "POP_JUMP_", "PUSH_EXC_INFO", "RESUME", "NOP", "END_FOR", "POP_ITER", "YIELD_VALUE", "UNPACK_SEQUENCE")
-_AT_BOUNDARY, _MOVED = object(), object()
+_TRIVIAL = (
+    "POP_TOP",
+    "STORE_FAST",
+    "JUMP_",
+    "POP_JUMP_",
+    "PUSH_EXC_INFO",
+    "RESUME",
+    "NOP",
+    "END_FOR",
+    "POP_ITER",
+    "YIELD_VALUE",
+    "UNPACK_SEQUENCE",
+)
+_MOVED = object()
 _COST_OF_SEGMENT = 16  # in plain instructions, each of which takes about a microsecond
 # A segment without tensor ops is left to plain Python if it is this short, or once its place has recorded this often.
 _GLUE_STEPS, _GLUE_RECORDINGS = 64, 2
 _SURVEYED_RUNS = 2
+_COSTLY = 1000  # steps, after which a call keeps account of where it spends them
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
@@ -42,6 +55,14 @@ class Tally:
         self.costs: dict[Site, int] = {}  # the overhead of the segments and instructions that started at each site
         self.work: dict[Site, int] = {}  # the `Entry.work` of the segments that started or ended there
 
+    def attribute(self, stepper: Stepper, site: Site, outcome: Any) -> None:
+        """Charge the steps beyond `_COSTLY` to a site, and credit it with the work of the segment that it has run."""
+        self.costs[site] = self.costs.get(site, 0) + stepper.steps - _COSTLY
+        stepper.steps = _COSTLY
+        if type(outcome) is Entry:
+            for each in {site, stepper.frames[-1].site}:
+                self.work[each] = self.work.get(each, 0) + outcome.work
+
     def add(self, recorded: Recorded) -> None:
         self.has_recorded, self.fallback = True, self.fallback or recorded.fallback
         if recorded.entry:
@@ -55,7 +76,7 @@ def run_frames(
 
     `at_boundary` says that the next instruction is one that the last segment could not cover.
     """
-    stepper, costs = Stepper(frames), tally.costs
+    stepper = Stepper(frames)
     context = stepper, tally
     try:
         if error is not None:
@@ -63,15 +84,18 @@ def run_frames(
         while True:
             frame = frames[-1]
             site, pc = frame.site, frame.pc
-            if at_boundary or pc in site.glue or not (place := site.places.get(pc) or _new_place(owner, site, pc)):
-                costs[site] = costs.get(site, 0) + 1
-                if pc in site.uncompiled:
-                    _note_fallback(owner, stepper, tally, site.uncompiled[pc])
-                outcome, at_boundary = _step(stepper, frame), False
-            else:
-                costs[site] = costs.get(site, 0) + _COST_OF_SEGMENT
-                outcome = place.run(frames, context)
-                at_boundary = outcome is _AT_BOUNDARY
+            if pc in site.quick:
+                outcome, at_boundary = stepper.step(site.quick), False
+            elif at_boundary or pc in site.glue or not (place := site.places.get(pc) or _new_place(owner, site, pc)):
+                outcome, at_boundary = _step_with_care(owner, stepper, tally), False
+            elif type(outcome := place.call(frames, context, _NO_KEYWORDS)) is Entry:  # it has ended at a boundary
+                tally.entries[outcome] = None
+                stepper.steps, at_boundary = stepper.steps + _COST_OF_SEGMENT, True
+            elif type(outcome) is tuple:  # an entry has ended the call
+                tally.entries[outcome[0]] = None
+                return Exit(outcome[1], True)
+            if stepper.steps > _COSTLY:
+                tally.attribute(stepper, site, outcome)
             if type(outcome) is Exit:
                 return outcome
     except Stopped as stopped:
@@ -100,11 +124,21 @@ def _step(stepper: Stepper, frame: Frame) -> Exit | None:
     return outcome
 
 
-def _note_fallback(owner: Owner, stepper: Stepper, tally: Tally, reason: FallbackReason) -> None:
-    """Note that tensor ops are about to run as plain Python, or unwind the program if the options are strict."""
-    tally.fallback = tally.fallback or reason
-    if owner.options.strict:
-        stepper.abort(Stopped(reason))
+def _step_with_care(owner: Owner, stepper: Stepper, tally: Tally) -> Exit | None:
+    """Run an instruction that may be a fallback or enter a block. If it is glue and does neither, note that."""
+    frame = stepper.frames[-1]
+    site, pc = frame.site, frame.pc
+    if reason := site.uncompiled.get(pc):
+        tally.fallback = tally.fallback or reason
+        if owner.options.strict:
+            stepper.abort(Stopped(reason))
+    elif not site.code.enters_block(pc) and (pc in site.glue or _is_always_boundary(site, pc)):
+        site.quick.add(pc)
+    return _step(stepper, frame)
+
+
+def _is_always_boundary(site: Site, pc: int) -> bool:
+    return pc in site.marks and site.marks[pc].cause is not Cause.SUSPECT
 
 
 def _leave_blocks(frames: list[Frame], error: BaseException) -> None:
@@ -124,30 +158,20 @@ def _count_foreign_exits(frame: Frame) -> int:
 
 
 class _ResumedPlace(Place):
-    """A place after a boundary. Its `call` takes the frames, and the stepper and the tally as `args`."""
+    """A place after a boundary. Its `call` takes the frames, and the stepper and the tally as `args`.
+
+    That returns the entry which has run up to a boundary, or a tuple of the entry which has ended the call and the
+    result. Without an entry, it returns the `Exit` of the outermost frame, or else `_MOVED`.
+    """
 
     def __init__(self, owner: Owner, site: Site, pc: int) -> None:
         super().__init__(owner.options, f"first time after the boundary at {site.location(max(pc - 1, 0))}")
         self._shared = owner
         self._site, self._plain_runs, self._has_plain_ops = site, 0, False
 
-    def run(self, frames: list[Frame], context: tuple[Stepper, Tally]) -> Any:
-        """Run one segment. Return `_AT_BOUNDARY`, `_MOVED`, or the `Exit` of the outermost frame."""
-        outcome = self.call(frames, context, _NO_KEYWORDS)
-        if type(outcome) is not tuple:
-            return outcome
-        (entry, result), tally = outcome, context[1]
-        self.hits += 1
-        tally.entries[entry], work = None, tally.work
-        work[self._site] = work.get(self._site, 0) + entry.work
-        if entry.boundary is None:
-            return Exit(result, True)
-        if (site := frames[-1].site) is not self._site:
-            work[site] = work.get(site, 0) + entry.work
-        return _AT_BOUNDARY
-
     def _go_on(self, entry: Entry, result: Any) -> Any:
-        return entry, result
+        self.hits += 1
+        return entry if entry.boundary else (entry, result)
 
     @property
     def _owner(self) -> Owner:
@@ -179,11 +203,10 @@ class _ResumedPlace(Place):
 
     def _step_through(self, call: Call) -> Any:
         """Run the innermost frame as plain Python until it ends, leaves a foreign block, or reaches another place."""
-        frames, (stepper, tally), _ = call
+        frames, (stepper, _), _ = call
         frame, site = frames[-1], self._site
         blocks = _count_foreign_exits(frame)
         while True:
-            tally.costs[site] += 1
             if outcome := _step(stepper, frame):
                 return outcome
             if frames[-1] is not frame or ((place := site.places.get(frame.pc)) and place.entries):

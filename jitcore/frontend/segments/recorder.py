@@ -25,7 +25,7 @@ from jitcore.frontend import kinds, origins
 from jitcore.frontend.dynamic.profile import ShapeProfile
 from jitcore.frontend.effects import Effect
 from jitcore.frontend.recorder import FallbackReason, Obstacle, Recorder, Recording
-from jitcore.frontend.segments import handover, obstacles
+from jitcore.frontend.segments import handover, layout_free, obstacles
 from jitcore.frontend.segments.instructions import has_finalizer, unrecordable
 from jitcore.frontend.segments.sites import Cause, Mark, Position, PositionedLocation, Site
 from jitcore.frontend.segments.survey import Survey, is_tensor_op
@@ -78,11 +78,12 @@ class SegmentRecorder(Recorder):
         strict: bool,
         profile: ShapeProfile,
         heeds_marks: bool,
+        leaves_cpu_to_torch: bool,
     ) -> None:
         """Make a recorder for a function with the sites under `root`. `driver` runs generators that are handed over.
 
         `keep` is given a segment that ends at a boundary. It is called before the boundary runs, since that may change
-        torch's global state.
+        torch's global state. `leaves_cpu_to_torch` says that no executor or pass would change a trace on the CPU.
         """
         super().__init__(strict=strict, profile=profile)
         self._root, self._driver, self._keep, self._heeds_marks = root, driver, keep, heeds_marks
@@ -100,6 +101,7 @@ class SegmentRecorder(Recorder):
         self._starts: dict[int, _Start] = {}  # by the depth of each frame that has a site
         self._is_clean = False  # whether no call of the innermost frame's instruction has returned
         self._checkpoints_taken = 0
+        self._may_be_layout_free, self._is_cutting = leaves_cpu_to_torch, False
         self._births: dict[int, tuple[type, Position]] = {}  # by id, where uncommon objects were made or raised
         self._last_raise: Position | None = None
         self._boundary: Position | None = None
@@ -175,6 +177,12 @@ class SegmentRecorder(Recorder):
         ends_in_resumed = not self.frames or type(self.frames[-1].slots) is handover.LazySlots
         glue = tuple(self._visited) if ends_in_resumed and not any(map(is_tensor_op, self._nodes)) else ()
         return Segment(recording, None, self._rounds, glue, self._steps, self._calls_python)
+
+    def _is_layout_free(self) -> bool:
+        is_whole_call = not self._resumed and not self._is_cutting
+        if is_whole_call or not self._may_be_layout_free:
+            return False
+        return all(layout_free.is_plain_call(node, self.ambient) for node in self._nodes)
 
     def _write_result(self, result: Any, rebuilder: Any) -> str:
         self._write_handled(sys.exception(), rebuilder)
@@ -273,7 +281,9 @@ class SegmentRecorder(Recorder):
                 self._steps += 1
             if pc in site.marks and self._heeds_marks and not self.fallback:
                 self._heed(site.marks[pc], depth)
-            elif self._resumed and not self.fallback and (reason := unrecordable(frame, instr, is_outermost=depth == 1)):
+            elif (
+                self._resumed and not self.fallback and (reason := unrecordable(frame, instr, is_outermost=depth == 1))
+            ):
                 self._end(FallbackReason(reason, self.location()), depth, is_clean=True)
             signal = instr.run(self, frame, instr)
             start.stack.clear()  # so that the operands are freed when they would be in eager
@@ -309,6 +319,9 @@ class SegmentRecorder(Recorder):
             self._is_clean = _only_reads(fn)
         if was_clean and (fn is tuple or fn is dict) and len(args) == 1 and type(args[0]) in (tuple, list, dict):
             self._copied_arguments()
+        if self._may_be_layout_free:
+            is_short = len(self._nodes) <= layout_free.MAX_OPS
+            self._may_be_layout_free = is_short and not layout_free.reveals_metadata(fn, (args, kwargs), result)
         if type(result) not in _COMMON_TYPES:
             # Only the lookaside that made an object returns one that nothing else refers to.
             unshared = object()
@@ -434,9 +447,11 @@ class SegmentRecorder(Recorder):
         rebuilder.keeps_all = any(node.op.fn is torch.Tensor.data_ptr for node in self._nodes)
         now = frame.stack, frame.keywords, frame.pc
         frame.stack, frame.keywords, frame.pc = start.stack, start.keywords, frame.pc - 1
+        self._is_cutting = True
         try:
             outcome = self._conclude(rebuilder, partial(self._write_frames, start.handled))
         finally:
+            self._is_cutting = False
             frame.stack, frame.keywords, frame.pc = now
         return self._segment(outcome) if isinstance(outcome, Recording) else outcome
 
@@ -492,6 +507,7 @@ class SegmentRecorder(Recorder):
             site.marks.pop(pc, None)
             return
         self.uncompiled = site.uncompiled[pc] = self.fallback
+        site.quick.discard(pc)
         if self.strict:
             self._boundary_depth = 0
             self._refuse_if_strict()

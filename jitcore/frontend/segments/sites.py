@@ -39,6 +39,8 @@ class Site:
         self.marks: dict[int, Mark] = {}
         self.refused: set[int] = set()  # no segment could end there, so they are not marked for a value again
         self.glue: set[int] = set()  # between segments these run as plain Python, since a segment would gain nothing
+        self.quick: set[int] = set()  # the glue that the runtime has found to need no attention
+        self.callers: dict[int, Any] = {}  # see `Stepper`
         self.uncompiled: dict[int, FallbackReason] = {}  # the boundaries that run tensor ops
         self.places: dict[int, Any] = {}  # the runtime's entries for the segments that start there
         self.plain: str | None = None  # if set, the reason why each call of the function is a boundary
