@@ -9,11 +9,10 @@ from functools import partial
 from typing import Any, TypeVar, overload
 
 from jitcore import options as option_parser
-from jitcore.compiler.compilation import Compilation
 from jitcore.executors.protocol import Executor
 from jitcore.executors.registry import validate
 from jitcore.frontend.lookasides import registry
-from jitcore.inspection import owners, planning
+from jitcore.inspection import owners, planning, segments
 from jitcore.inspection.explanation import explanation
 from jitcore.inspection.plans import Plan
 from jitcore.inspection.report import Report, build_report
@@ -89,23 +88,18 @@ def lookaside(function: Callable[..., Any]) -> Callable[[F], F]:
     return register
 
 
-def _last_compilation(f: Any) -> Compilation | None:
-    """Return the compilation of the last call of `f`, or None if there was no call or it ran in eager."""
-    return next((cache.last for cache in reversed(owners.caches(f))), None)
-
-
 def last_traces(f: Any) -> list[Trace]:
     """Return each stage of the last call of `f`, from the source trace to the one that runs, or [] if it was eager."""
-    return list(last.forward_traces) if (last := _last_compilation(f)) else []
+    return next(map(segments.forward_traces, reversed(owners.caches(f))), [])
 
 
 def last_backward_traces(f: Any) -> list[Trace]:
     """Return each stage of the backward of the last call of `f`, or [] if that call has no compiled backward."""
-    return last.backward_traces() if (last := _last_compilation(f)) else []
+    return next(map(segments.backward_traces, reversed(owners.caches(f))), [])
 
 
 def cache_info(f: Any) -> CacheInfo:
-    """Count the calls of `f` that ran compiled code, were recorded, and ran in eager. One that raised is left out."""
+    """Count the calls of `f` that recorded nothing, that recorded, and that ran tensor ops as plain Python."""
     caches = owners.caches(f)
     return CacheInfo(*(sum(getattr(cache, count) for cache in caches) for count in CacheInfo._fields))
 
@@ -121,7 +115,8 @@ def report(f: Any, path: str | os.PathLike[str] | None = None) -> Report:
     A notebook displays the result. If `path` is given, the page is also written to that file.
     """
     name = next((cache.name for cache in reversed(owners.caches(f))), "")
-    launches = str(planning.of_last_call(last)) if (last := _last_compilation(f)) else ""
+    compilations = next(map(segments.compilations, reversed(owners.caches(f))), list[Any]())
+    launches = "\n\n".join(str(planning.of_last_call(compilation)) for compilation in compilations)
     page = build_report(name, explain(f), last_traces(f), last_backward_traces(f), launches)
     if path is not None:
         page.save(path)

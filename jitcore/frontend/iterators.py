@@ -40,7 +40,7 @@ def upcoming(iterator: Any, distance: int) -> Any:
     if make is reversed:
         return (
             list.__getitem__(items, index - distance)
-            if 0 <= index - distance and index < list.__len__(items)
+            if index - distance >= 0 and index < list.__len__(items)
             else MISSING
         )
     base: Any = list if issubclass(type(items), list) else tuple if issubclass(type(items), tuple) else type(items)

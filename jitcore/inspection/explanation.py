@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 
 from jitcore.compiler import Linker
 from jitcore.executors.custom.claimed import Claimed
+from jitcore.frontend.segments.survey import is_tensor_op
+from jitcore.inspection import segments
 from jitcore.ir import checks, prims, traits
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.traits import Trait
@@ -82,22 +84,39 @@ def _section(title: str, rows: Iterable[tuple[str | None, Node]]) -> Iterator[st
         yield f"  and {len(counts) - _MAX_ROWS} more"
 
 
+def _segment_lines(cache: Cache) -> Iterator[str]:
+    """Yield the lines on where the segments of a cache's last call end, if it had a boundary."""
+    if entries := cache.last_segments:
+        yield "the segments of the last call:"
+    for entry in entries:
+        ops = sum(map(is_tensor_op, entry.compilation.source.nodes if entry.compilation else ()))
+        end = f"a boundary: {entry.boundary}" if entry.boundary else "the end of the call"
+        yield f"  {ops} {'op' if ops == 1 else 'ops'}, and then {end}"
+
+
 def _fusion_lines(cache: Cache) -> Iterator[str]:
     """Yield the lines on what was and was not fused in a cache's last call."""
-    if (last := cache.last) is None:
+    if not (compilations := segments.compilations(cache)):
         return
-    for side, traces in (("forward", [last.executed]), ("backward", last.backward_traces()[-1:])):
-        nodes = [node for trace in traces for node in executed_nodes(trace)]
-        fusions = ((_describe_fusion(node, last.linker), node) for node in nodes)
+    is_fusing = any(each.fusing for each in compilations)
+    for side in ("forward", "backward"):
+        traces = [
+            (t, each)
+            for each in compilations
+            for t in ([each.executed] if side == "forward" else each.backward_traces()[-1:])
+        ]
+        nodes = [(node, each.linker) for trace, each in traces for node in executed_nodes(trace)]
+        fusions = ((_describe_fusion(node, linker), node) for node, linker in nodes)
         yield from _section(f"fused in the last call's {side}", fusions)
-        if last.fusing:
-            barriers = ((_describe_barrier(node), node) for node in nodes)
+        if is_fusing:
+            barriers = ((_describe_barrier(node), node) for node, _ in nodes)
             yield from _section(f"what stopped a fusion in the {side}", barriers)
-    if last.fusing and cache.compiler.reserving_obstacle and any(node.op.random for node in last.executed.nodes):
-        yield f"its kernels do not draw eager's random numbers themselves: {cache.compiler.reserving_obstacle}"
-    if last.captured_unfused:
+    draws = any(node.op.random for each in compilations for node in each.executed.nodes)
+    if is_fusing and draws and (obstacle := cache.compiler.reserving_obstacle):
+        yield f"its kernels do not draw eager's random numbers themselves: {obstacle}"
+    if any(each.captured_unfused for each in compilations):
         yield "it was captured in a CUDA graph with eager's ops: its kernels were not yet checked, or had fast_random"
-    if not last.fusing:
+    if not is_fusing:
         yield "nothing is fused: none of its executors makes kernels for its devices"
 
 
@@ -106,5 +125,5 @@ def explanation(caches: list[Cache]) -> Text:
     lines = ["JITCORE_DISABLE is set, so calls run in eager"] if is_disabled() else []
     for cache in caches:
         lines.append(f"{cache.name}: {cache.hits} hits, {cache.misses} misses, {cache.fallbacks} fallbacks")
-        lines += (*(f"  {event}" for event in cache.events), *_fusion_lines(cache))
+        lines += (*(f"  {event}" for event in cache.events), *_segment_lines(cache), *_fusion_lines(cache))
     return Text("\n".join(lines) or "no graph has reached the jitcore backend")

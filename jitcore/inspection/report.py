@@ -120,7 +120,8 @@ class _Page:
         """Yield the HTML for the source of each function that has an op, from its `def` to its last op."""
         functions: dict[tuple[str, str], set[int]] = defaultdict(set)
         for trace in (traces[0] for traces in self.sides.values()):
-            for node in (n for t in (trace, *(b for n in trace.nodes for b in n.op.bodies)) for n in t.nodes):
+            outer = [node for each in (trace, *trace.siblings) for node in each.nodes]
+            for node in (*outer, *(inner for n in outer for body in n.op.bodies for inner in body.nodes)):
                 if node.location:
                     functions[node.location.file, node.location.function].add(node.location.line)
         shown: dict[str, set[int]] = defaultdict(set)

@@ -78,6 +78,8 @@ class Printer:
         names = [value.name for value in trace.inputs]
         parameters = [*(["boxed"] if trace.boxed else names), *(symbol.name for symbol in trace.symbols)]
         lines = [f"# stage: {one_line(trace.stage)}", f"def {trace.name}({', '.join(parameters)}):"]
+        if trace.comment:
+            lines.insert(1, f"# {one_line(trace.comment)}")
         if trace.boxed:
             lines += [f"    {tuple_source(names)} = boxed", "    boxed.clear()"]
         lines += [f"    # {one_line(value.describe())}" for value in trace.inputs if isinstance(value, Proxy)]

@@ -165,6 +165,7 @@ class Trace:
     dynamic_values: dict[Value, Variation] = field(default_factory=dict)
     frozen: bool = False  # the recording used dynamic values in a way that only guards on their exact values cover
     drops_gradients: tuple[int, ...] = ()  # the positions of the inputs whose older `grad` the call sets to None
+    comment: str = ""  # a line that is printed above the function, for inspection
     prologue: str = ""  # the source of the guards, for inspection
     epilogue: str = ""  # the source of the side effects, for inspection
     # Returns a kernel's source, given its description. Only the copies of traces that users inspect have this.

@@ -25,10 +25,10 @@ from jitcore.frontend import kinds, origins
 from jitcore.frontend.dynamic.profile import ShapeProfile
 from jitcore.frontend.effects import Effect
 from jitcore.frontend.recorder import FallbackReason, Obstacle, Recorder, Recording
-from jitcore.frontend.segments import handover, layout_free, obstacles
+from jitcore.frontend.segments import expansions, handover, layout_free, obstacles
 from jitcore.frontend.segments.instructions import has_finalizer, unrecordable
 from jitcore.frontend.segments.sites import Cause, Mark, Position, PositionedLocation, Site
-from jitcore.frontend.segments.survey import Survey, is_tensor_op
+from jitcore.frontend.segments.survey import Survey, is_conversion, is_tensor_op
 from jitcore.interpreter import Frame
 from jitcore.interpreter.exceptions import set_handled
 from jitcore.interpreter.frame import Exit, Suspended
@@ -63,7 +63,13 @@ class _Start:
     handled: BaseException | None
     nodes: int  # the length of the trace
     writes: int  # the count of `Effects.writes`
+    call: tuple[Any, tuple[Any, ...]] | None = None  # the callable and the arguments that it has given a lookaside
     checkpoint: Segment | list[Obstacle] | None = None
+
+    def drop_operands(self) -> None:
+        """Let the operands be freed when they would be in eager."""
+        self.stack.clear()
+        self.call = None
 
 
 class SegmentRecorder(Recorder):
@@ -232,7 +238,8 @@ class SegmentRecorder(Recorder):
             return Position(self._root, 0)
         frame = self.frames[-1]
         pc = frame.pc - 1
-        is_direct = frame.site and frame.code.instructions[pc].name in _CALLS and not frame.code.enters_block(pc)
+        is_call = frame.code.instructions[pc].name in _CALLS and not frame.code.enters_block(pc)
+        is_direct = frame.site and (is_call or pc in frame.site.expanded)
         return Position(frame.site, pc) if is_direct else None
 
     def can_suspend(self) -> bool:
@@ -286,7 +293,7 @@ class SegmentRecorder(Recorder):
             ):
                 self._end(FallbackReason(reason, self.location()), depth, is_clean=True)
             signal = instr.run(self, frame, instr)
-            start.stack.clear()  # so that the operands are freed when they would be in eager
+            start.drop_operands()
             if frame.pc <= pc:
                 self._rounds[site, instructions[frame.pc].line] += 1
                 self._rounds[site, instr.line] += instr.line != instructions[frame.pc].line
@@ -306,6 +313,10 @@ class SegmentRecorder(Recorder):
         return super().enter(fn, *args, **kwargs)
 
     def _call_lookaside(self, handler: Any, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._detours and self.frames and (frame := self.frames[-1]).site:
+            self._starts[len(self.frames)].call = fn, args
+            if frame.pc - 1 in frame.site.expanded and (expansion := self._expansion(len(self.frames))):
+                return self.call(*expansion, **kwargs)
         was_clean = self._is_clean
         self._detours += 1
         try:
@@ -327,6 +338,11 @@ class SegmentRecorder(Recorder):
             unshared = object()
             self._note_birth(result, is_new=sys.getrefcount(result) <= sys.getrefcount(unshared))
         return result
+
+    def _expansion(self, depth: int) -> tuple[Any, ...] | None:
+        """Return the call of a polyfill that can replace the lookaside which the frame at `depth` has called."""
+        frame, call = self.frames[depth - 1], self._starts[depth].call
+        return call and expansions.find(self, frame.code.instructions[frame.pc - 1], *call)
 
     def _copied_arguments(self) -> None:
         """Note that the instruction has only copied a plain container, as one does before a call with `*` or `**`."""
@@ -369,7 +385,7 @@ class SegmentRecorder(Recorder):
         super().raised(error)
         if frame.site and not self.finished:
             if start := self._starts.get(len(self.frames)):
-                start.stack.clear()
+                start.drop_operands()
             if name in ("RAISE_VARARGS", "RERAISE"):
                 self._last_raise = self._position(len(self.frames))
             self._note_birth(error, is_new=name == "RAISE_VARARGS")
@@ -419,7 +435,8 @@ class SegmentRecorder(Recorder):
     def _has_ops_since(self, depth: int) -> bool:
         """Return whether the current instruction of the frame at `depth` has recorded tensor ops."""
         nodes = self._nodes[self._starts[depth].nodes :]
-        return any(map(is_tensor_op, nodes if self.builder.nodes is self._nodes else (*nodes, *self.builder.nodes)))
+        nodes += () if self.builder.nodes is self._nodes else self.builder.nodes  # those of a Function's body
+        return any(is_tensor_op(node) and not is_conversion(node.op.fn) for node in nodes)
 
     def _heed(self, mark: Mark, depth: int) -> None:
         """Take a checkpoint before a marked instruction, and end the segment there unless it is only suspect."""
@@ -471,12 +488,10 @@ class SegmentRecorder(Recorder):
         if (outcome := self._starts[depth].checkpoint) is None:
             is_unchanged = is_clean and self.effects.writes == self._starts[depth].writes
             is_whole = self.builder.nodes is self._nodes and not self.builder.checkpointed
-            outcome = self._cut(depth) if is_unchanged and is_whole and not self._has_ops_since(depth) else None
+            has_ops = any(map(is_tensor_op, self._nodes[self._starts[depth].nodes :]))
+            outcome = self._cut(depth) if is_unchanged and is_whole and not has_ops else None
         if outcome is None:
-            # A generator has segments of its own once the instruction that advances it is a boundary.
-            in_generator = bool(callee and callee.code.is_generator)
-            position.mark(Cause.FOREIGN if in_generator else Cause.SUSPECT, reason)
-            is_excused |= in_generator
+            is_excused |= self._prepare_next_recording(depth, reason)
         elif (
             outcome and isinstance(outcome, list) and not obstacles.clear(outcome, self.frames[:depth], self._birth_of)
         ):
@@ -497,6 +512,21 @@ class SegmentRecorder(Recorder):
             on_ops()
         else:
             self._survey = Survey(self, on_ops)
+
+    def _prepare_next_recording(self, depth: int, reason: FallbackReason) -> bool:
+        """Mark an instruction that has gone too far to be cut off. Return whether its callee will get segments."""
+        position, callee = self._position(depth), self.frames[depth] if depth < len(self.frames) else None
+        if callee and callee.code.is_generator:  # it has segments of its own once advancing it is a boundary
+            position.mark(Cause.FOREIGN, reason)
+            return True
+        is_programs = (
+            callee and not origins.is_foreign(callee.function) and not origins.is_torch(callee.function.__code__)
+        )
+        if is_programs and position.pc not in position.site.expanded and self._expansion(depth):
+            position.site.expanded.add(position.pc)
+            return True
+        position.mark(Cause.SUSPECT, reason)
+        return False
 
     def _ran_ops(self, hoisted: Site | None) -> None:
         """Note that the boundary runs tensor ops. If it was `hoisted` out of a library, it goes back inside."""

@@ -37,6 +37,7 @@ class Site:
         self.caller = caller
         self.children: dict[tuple[Any, ...], Site] = {}
         self.marks: dict[int, Mark] = {}
+        self.expanded: set[int] = set()  # these call the program's method through a polyfill from `expansions`
         self.refused: set[int] = set()  # no segment could end there, so they are not marked for a value again
         self.glue: set[int] = set()  # between segments these run as plain Python, since a segment would gain nothing
         self.quick: set[int] = set()  # the glue that the runtime has found to need no attention

@@ -27,9 +27,7 @@ from jitcore.ir.values import Proxy
 _MAX_CALLS = 5000
 # These take data into or out of torch, or ask about a tensor, so there is nothing in them to compile.
 _CONVERSIONS = frozenset(
-    "numpy from_numpy frombuffer from_dlpack as_tensor asarray tensor tolist item cpu detach data_ptr storage "
-    "untyped_storage __array__ __dlpack__ __format__ __repr__ __len__ __bool__ __float__ __int__ __index__ __hash__ "
-    "size dim numel stride element_size is_contiguous is_floating_point".split()
+    ["numpy", "from_numpy", "frombuffer", "from_dlpack", "as_tensor", "asarray", "tensor", "tolist", "item", "cpu", "detach", "data_ptr", "storage", "untyped_storage", "__array__", "__dlpack__", "__format__", "__repr__", "__len__", "__bool__", "__float__", "__int__", "__index__", "__hash__", "size", "dim", "numel", "stride", "element_size", "is_contiguous", "is_floating_point"]
 )
 # Code that names one of these may look at its callers' frames, which only CPython can show it.
 _INTROSPECTIVE = frozenset(("_getframe", "currentframe", "warn"))
@@ -40,10 +38,14 @@ def is_tensor_op(node: Node) -> bool:
     return node.op.kind is not Kind.NUMBER and bool(node.writes or any(isinstance(out, Proxy) for out in node.outputs))
 
 
+def is_conversion(fn: Any) -> bool:
+    return getattr(fn, "__name__", "") in _CONVERSIONS
+
+
 def _runs_tensor_ops(fn: Any, args: tuple[Any, ...]) -> bool:
     """Return whether a call is an op, or belongs to a part of torch that runs ops out of the survey's sight."""
     if _torch.is_operator(fn):
-        return getattr(fn, "__name__", "") not in _CONVERSIONS
+        return not is_conversion(fn)
     if type(fn) is types.BuiltinFunctionType and fn.__module__ == "_operator":
         return fn not in _TESTS and any(map(kinds.is_tensor, args[:2])) and not kinds.container_base(args[0])
     if kinds.is_a(fn, (torch.jit.ScriptFunction, torch.ScriptMethod)):
