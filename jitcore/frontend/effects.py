@@ -201,6 +201,7 @@ class Effects:
     def write_gradient(self, tensor: Any, gradient: Any) -> None:
         """Set the `grad` of a tensor. Only its last value is logged, so earlier ones need not outlive the trace."""
         self.stop_if_forbidden()
+        self.writes += 1
         if id(tensor) not in self.gradients:
             self.undo.append(partial(setattr, tensor, "grad", old := tensor.grad if tensor.is_leaf else None))
             if gradient is None and old is not None:

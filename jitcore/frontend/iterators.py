@@ -14,8 +14,8 @@ from jitcore.interpreter import MISSING
 # The iterators that can be made again from what `__reduce__` returns, which refers to the sequence itself.
 OVER_SEQUENCES = frozenset(map(type, (iter([]), iter(()), iter(range(1)), iter("a"), iter("\u0100"), reversed([]))))
 # For each iterator over a dict, the method that gives its view. Their `__reduce__` copies the remaining items.
-OVER_DICTS = {type(iter(view({}))): view for view in (dict.keys, dict.values, dict.items)}
-_OVER_ORDERED_DICT = type(iter(OrderedDict()))
+OVER_DICTS: dict[type, Any] = {type(iter(view({}))): view for view in (dict.keys, dict.values, dict.items)}
+_OVER_ORDERED_DICT: type = type(iter(OrderedDict()))
 LEAVES = frozenset((*OVER_SEQUENCES, *OVER_DICTS, _OVER_ORDERED_DICT))
 _MAX_COPIED_ITEMS = 256
 

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jitcore._process import extra_threads
+from jitcore._torch.dynamo import only_disables_dynamo
 from jitcore.frontend import kinds, origins, process_state
 from jitcore.frontend.builder import Builder
 from jitcore.frontend.dynamic.profile import ShapeProfile
@@ -424,7 +425,8 @@ class Recorder(Interpreter):
             return self._call_lookaside(emulate, self.frames[-1], args, kwargs)
         if handler := registry.find(fn):
             if type(fn) is types.FunctionType and sources.get(fn):
-                sources.guard_identity(fn)
+                # A wrapper of Dynamo's may be made anew for each call, and its lookaside guards what it wraps.
+                (sources.guard_function if only_disables_dynamo(fn) else sources.guard_identity)(fn)
             return self._call_lookaside(handler, fn, args, kwargs)
         if type(fn) is types.FunctionType:
             return self.enter(fn, *args, **kwargs)

@@ -40,7 +40,8 @@ class ValueTable:
             value = self._proxy(transforms.unwrapped(obj), name)
             value.transformed = transforms.is_wrapped(obj)
             # Tensors are held weakly, so that recording frees activations when eager would.
-            self.by_id[id(obj)] = weakref.ref(obj), value
+            # The callback keeps the reference apart from the one that the program would get.
+            self.by_id[id(obj)] = weakref.ref(obj, id), value
         else:
             value = Value(name)
             self.by_id[id(obj)] = (lambda: obj), value

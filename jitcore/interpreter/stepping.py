@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any, NoReturn
 
 from jitcore.interpreter import introspection
@@ -16,11 +16,16 @@ class Stepper(Interpreter):
     A frame's `site` has a dict `callers`, in which this keeps the result of `caller` for each instruction.
     """
 
+    # If set, this makes each call instead. It takes the callable, the positional arguments and the keywords.
+    watcher: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any] | None = None
+
     def __init__(self, frames: list[Frame]) -> None:
         # It never interprets a generator function, so it does without the tables of its base class.
         self.frames, self.steps = frames, 0
 
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.watcher:
+            return self.watcher(fn, args, kwargs)
         if id(fn) in introspection.EMULATED:
             return self.native(fn, *args, **kwargs)
         frame = self.frames[-1]
@@ -78,7 +83,7 @@ class Stepper(Interpreter):
             del error
 
     def abort(self, error: BaseException) -> NoReturn:
-        """Raise an error before the next instruction, run the cleanup code that it meets, and raise it to the caller."""
+        """Raise an error before the next instruction, run the cleanup code that it meets, and then let it out."""
         self.frames[-1].pc += 1
         self.throw(error)
         while self.step() is None:

@@ -113,7 +113,7 @@ class Cache(Place):
         if recorded.frames:
             (tally := Tally()).add(recorded)
             return self._finish_call(recorded.frames, tally, at_boundary=False)
-        self.last = recorded.entry and recorded.entry.compilation
+        self.last = recorded.entry.compilation if recorded.entry else None
         if recorded.fallback:
             self._report_fallback(recorded.fallback, "runs in eager")
         else:

@@ -1,7 +1,7 @@
 """Decides which branches and loops become boundaries, so that the paths through them share their segments.
 
-One trace for each path is fastest while the paths are few. But n independent branches have 2^n paths, and a loop has one
-for each count.
+One trace for each path is fastest while the paths are few. But n independent branches have 2^n paths, and a loop has
+one for each count.
 """
 
 from __future__ import annotations

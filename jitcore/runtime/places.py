@@ -286,6 +286,7 @@ class Place:
             if recorder.abandoned:
                 owner.abandon(recorder.abandoned)
         if recorder.is_dropped:
+            self.entries, recorded.entry = tuple(each for each in self.entries if each is not recorded.entry), None
             self._limits.recordings += 1
             owner.note(f"recorded, and found where a segment has to end: {recorder.fallback or cause}")
         recorded.fallback = recorded.fallback or recorder.uncompiled
@@ -337,7 +338,7 @@ class Place:
             fallback = FallbackReason(f"its compiled code failed with {failure.error}", failure.location)
             return Entry(segment, None, fallback)
         refusal = next((failure.error for _, failure in failures if failure.on_reserving), None)
-        is_whole_call = self is self._owner and not segment.boundary  # type: ignore[comparison-overlap]
+        is_whole_call = self is self._owner and not segment.boundary
         return self._owner.compiler.entry(segment, is_whole_call=is_whole_call, refusal=refusal)
 
 

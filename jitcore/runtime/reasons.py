@@ -74,7 +74,7 @@ def describe_rejection(entry: Entry, rejection: Rejection, *call: Any) -> Fallba
 def advice(fallback: FallbackReason) -> str:
     """Return a sentence on what the user can do about a fallback."""
     if fallback.reason.startswith("it has been recorded"):
-        return "Keep that from changing, move the line into a function under torch.compiler.disable, or raise max_recordings."
+        return "Keep that from changing, move the line under torch.compiler.disable, or raise max_recordings."
     if fallback.reason.startswith(("compiling it failed", "its compiled code failed")):
         return "That is a fault in jitcore; please report it."
-    return "Move that code out of the jitted function, or into one under torch.compiler.disable, which runs as plain Python."
+    return "Move that code out of the jitted function, or accept this by moving it under torch.compiler.disable."

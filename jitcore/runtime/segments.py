@@ -1,7 +1,7 @@
 """Runs a call from its first boundary to its end.
 
-The call's state is a list of interpreted frames. The driver runs the instruction at a boundary as plain Python, looks up
-the segment that starts at the position which that leaves, and so on until the outermost frame returns.
+The call's state is a list of interpreted frames. The driver runs the instruction at a boundary as plain Python, looks
+up the segment that starts at the position which that leaves, and so on until the outermost frame returns.
 """
 
 from __future__ import annotations
@@ -191,13 +191,12 @@ class _ResumedPlace(Place):
 
         self._plain_runs += 1
         if self._owner.options.strict or (not self._has_plain_ops and self._plain_runs <= _SURVEYED_RUNS):
-            survey = Survey(stepper, on_ops)
-            stepper.call = lambda fn, /, *args, **kwargs: survey.call(fn, args, kwargs)
+            stepper.watcher = Survey(stepper, on_ops).call
         try:
             with context:
                 return self._step_through(call)
         finally:
-            vars(stepper).pop("call", None)
+            stepper.watcher = None
             if self._has_plain_ops:
                 tally.fallback = tally.fallback or reason
 

@@ -1,7 +1,6 @@
 import copy
 import gc
 import inspect
-import os
 import pickle
 import subprocess
 import sys
@@ -21,7 +20,6 @@ import jitcore
 from jitcore import FallbackWarning, TraceError, cache_info, jit, last_backward_traces, last_traces
 from jitcore.frontend import builder
 from jitcore.interpreter import code
-from jitcore.runtime import cache
 
 
 @jit
@@ -133,7 +131,7 @@ def test_an_error_in_compiled_code_shows_the_users_line(writes_first):
 
 def impure(x, log):
     log.append("before")
-    return x * (os.getpid() > 0)
+    return x.to_sparse().mul(1).to_dense()
 
 
 def test_what_cannot_be_recorded_runs_in_eager_with_one_warning():
@@ -141,9 +139,9 @@ def test_what_cannot_be_recorded_runs_in_eager_with_one_warning():
     with pytest.warns(FallbackWarning) as caught:
         results = [f(torch.ones(size), log) for size in (2, 2, 3)]
     line = impure.__code__.co_firstlineno + 2
-    assert len(caught) == 1 and "getpid" in str(caught[0].message) and f"test_api.py:{line}" in str(caught[0].message)
+    assert len(caught) == 1 and "sparse" in str(caught[0].message) and f"test_api.py:{line}" in str(caught[0].message)
     assert [r.tolist() for r in results] == [[1, 1], [1, 1], [1, 1, 1]] and log == ["before"] * 3
-    assert cache_info(f) == (0, 0, 3) and last_traces(f) == last_backward_traces(f) == []
+    assert cache_info(f) == (0, 0, 3) and last_backward_traces(f) == []
 
 
 def test_strict_raises_past_the_programs_handlers():
@@ -154,7 +152,7 @@ def test_strict_raises_past_the_programs_handlers():
             except Exception:
                 return None
 
-    with pytest.raises(TraceError, match="getpid"):
+    with pytest.raises(TraceError, match="sparse"):
         jit(swallows, strict=True)(torch.ones(2))
     assert torch.is_grad_enabled() and not issubclass(TraceError, RuntimeError)
 
@@ -168,9 +166,8 @@ def test_explain_names_the_guard_and_the_line():
     assert "settings.gain is 2" in jitcore.explain(f) and "test_api.py" in jitcore.explain(f)
 
 
-def test_limit_on_entries(monkeypatch):
-    monkeypatch.setattr(cache, "MAX_ENTRIES", 3)
-    f = jit(lambda x: x + 1, dynamic=False)
+def test_limit_on_entries():
+    f = jit(lambda x: x + 1, dynamic=False, max_recordings=3)
     with pytest.warns(FallbackWarning, match="recorded 3 times") as caught:
         for size in (1, 2, 3, 4, 5, 1):
             assert f(torch.zeros(size)).tolist() == [1] * size
@@ -227,12 +224,12 @@ def test_nothing_is_kept_alive_even_without_the_collector(backward):
 def test_recording_frees_activations_as_eager_does():
     def program(x, probe):
         hidden = x.sin()
-        probe.append(weakref.ref(hidden))  # stops the recording, but the interpreter goes on
+        probe.append(weakref.ref(hidden))  # ends the segment
         hidden = hidden.cos()
         return probe[0]() is None
 
-    with pytest.warns(FallbackWarning):
-        assert jit(program)(torch.ones(2), [])
+    f = jit(program, strict=True)
+    assert [f(torch.ones(2), []) for _ in range(3)] == [True] * 3
 
 
 def test_threads_share_one_function():
@@ -327,10 +324,10 @@ print(jitcore.cache_info(f).hits, *[w.message for w in caught if w.category is j
 def test_strict_raises_even_if_cleanup_code_fails_over_it():
     def program(x):
         try:
-            handle = os.getpid()
+            handle = x.to_sparse()
         finally:
             x = x * handle
         return x
 
-    with pytest.raises(TraceError, match="getpid"):
+    with pytest.raises(TraceError, match="sparse"):
         jit(program, strict=True)(torch.ones(2))

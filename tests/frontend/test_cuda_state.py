@@ -176,8 +176,9 @@ def test_a_write_behind_a_wait_is_not_undone_from_an_earlier_copy():
         torch.cuda.current_stream().wait_stream(side)
         return x if x.add_(1).sum() > 0 else -x
 
-    with pytest.raises(jitcore.TraceError, match="could not be undone"):
-        jitcore.jit(body, strict=True)(torch.ones(2))
+    f, x = jitcore.jit(body, strict=True), torch.full((2,), -3.0)
+    assert [f(x)[0].item() for _ in range(5)] == [2, 1, 0, 1, 2] and x[0] == 2
+    assert "could not be undone" in jitcore.explain(f) and "prims.check(" not in str(jitcore.last_traces(f)[-1])
 
 
 def test_planning_puts_the_stream_back():
@@ -314,7 +315,7 @@ def cudnn(monkeypatch):
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
-def test_a_cudnn_rnn_with_dropout_compiles_unless_a_branch_follows(cudnn, layer, packed):
+def test_a_cudnn_rnn_with_dropout_compiles_with_a_boundary_at_a_later_branch(cudnn, layer, packed):
     def run(module, x):
         return module(nn.utils.rnn.pack_padded_sequence(x, [3, 2]))[0].data if packed else module(x)[0]
 
@@ -327,8 +328,8 @@ def test_a_cudnn_rnn_with_dropout_compiles_unless_a_branch_follows(cudnn, layer,
     oracle.check(program)
     module, x = layer(2, 2, 2, dropout=0.5), torch.randn(3, 2, 2)
     branching = jitcore.jit(lambda x: bool(run(module, x).sum() > 0), strict=True)
-    with pytest.raises(jitcore.TraceError, match="could not be undone"):
-        branching(x)
+    branching(x), branching(x)
+    assert "could not be undone" in jitcore.explain(branching) and "a boundary" in jitcore.explain(branching)
     with pytest.raises(jitcore.TraceError, match="planning cannot undo"):
         jitcore.plan(lambda x: run(module, x), x)
     module.eval()

@@ -4,6 +4,7 @@
 """
 
 import os
+import sys
 from collections import defaultdict
 
 import lookaside_arguments_python
@@ -37,6 +38,7 @@ SUBJECTS = subjects_by_handler()
 def test_every_lookaside_has_arguments():
     listed = [fn for subjects in SUBJECTS.values() for _, _, fn in subjects]
     registered = [fn for fn, handler in registry._BY_IDENTITY.values() if handler.__module__.startswith(COVERED)]
+    listed += [sys._getframe, breakpoint]  # these give up on the call, which `test_segments.py` tests
     assert not [fn for fn in registered if not any(fn is other for other in listed)]
     members = [fn for fn in listed if id(fn) not in registry._BY_IDENTITY]
     families = [family for family in registry._FAMILIES if family.handler.__module__.startswith(COVERED)]

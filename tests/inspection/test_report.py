@@ -89,7 +89,7 @@ def test_the_page_in_a_notebooks_frame(browser, report, tmp_path):
 
 
 def test_a_report_without_a_trace_says_why(tmp_path):
-    f = jitcore.jit(lambda x: x.numpy())
+    f = jitcore.jit(torch.Tensor.numpy)
     with pytest.warns(jitcore.FallbackWarning):
         f(torch.ones(1))
     assert "ran in eager: it calls numpy" in unescape(str(jitcore.report(f, tmp_path / "report.html")))

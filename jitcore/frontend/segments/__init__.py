@@ -4,7 +4,9 @@ A call's arguments enter, or the interpreted frames that an earlier segment has 
 either returns the call's result or hands over the frames. A boundary is one instruction of the program, which
 `runtime/segments.py` runs as plain Python before it looks for the next segment.
 
-Start reading at `sites.py`, which defines positions, and then `recorder.py`, which decides where a segment ends.
-`handover.py` reads and rebuilds frames, `obstacles.py` moves a boundary if they cannot be rebuilt, and `survey.py` finds
-out whether a boundary runs tensor ops.
+Start reading at `sites.py`, which defines positions. `following.py` tracks the frames that can be suspended, and
+`recorder.py` decides where a segment ends. `handover.py` reads and rebuilds frames, and `obstacles.py` moves a boundary
+if they cannot be rebuilt. `expansions.py` lets more frames be suspended, and `instructions.py` lists the instructions
+that are boundaries in themselves. `survey.py` finds out whether a boundary runs tensor ops, and `layout_free.py`
+recognises the segments that need no lowering.
 """

@@ -27,28 +27,36 @@ def find(rec: PythonContext, instr: Instruction, fn: Any, args: tuple[Any, ...])
 
     `instr` is making that call, and the function's result has to be all that it pushes.
     """
-    if not args:
-        return None
-    cls = type(args[0])
-    if fn is _TYPE_CALL and instr.name.startswith("CALL") and kinds.is_a(args[0], type):
-        has_plain_init = type(rec.class_attribute(args[0], "__init__")) is FunctionType
-        has_plain_new = rec.class_attribute(args[0], "__new__") is object.__new__
-        is_simple = has_plain_init and has_plain_new and rec.class_attribute(args[0], "__del__") is MISSING
-        return (_instantiate, *args) if is_simple else None
+    if fn is _TYPE_CALL and instr.name.startswith("CALL") and args and kinds.is_a(args[0], type):
+        return (_instantiate, *args) if _has_only_init(rec, args[0]) else None
     if fn is getattr and instr.name == "LOAD_ATTR" and "NULL" not in instr.text:
-        found = rec.class_attribute(cls, args[1])
+        found = rec.class_attribute(cls := type(args[0]), args[1])
         is_plain = type(found) is property and rec.class_attribute(cls, "__getattribute__") is object.__getattribute__
         return (_read_property, *args, found, rec.class_attribute(cls, "__getattr__")) if is_plain else None
-    if not instr.name.startswith("BINARY_"):
+    return _find_operator(rec, instr.text, fn, *args) if instr.name in ("BINARY_OP", "BINARY_SUBSCR") else None
+
+
+def _has_only_init(rec: PythonContext, cls: type) -> bool:
+    has_init = type(rec.class_attribute(cls, "__init__")) is FunctionType
+    has_default_new = rec.class_attribute(cls, "__new__") is object.__new__
+    return has_init and has_default_new and rec.class_attribute(cls, "__del__") is MISSING
+
+
+def _find_operator(rec: PythonContext, symbol: str, fn: Any, a: Any, b: Any) -> tuple[Any, ...] | None:
+    name = "getitem" if fn is operator.getitem else _ARITHMETIC.get(fn)
+    if (
+        not name
+        or kinds.is_tensor(a)
+        or type(method := rec.class_attribute(type(a), f"__{name}__")) is not FunctionType
+    ):
         return None
-    if fn is operator.getitem and type(method := rec.class_attribute(cls, "__getitem__")) is FunctionType:
-        return method, *args
-    # An operand of a subclass may be asked first.
-    if (name := _ARITHMETIC.get(fn)) and (type(args[1]) is cls or cls not in type(args[1]).__mro__):
-        method = rec.class_attribute(cls, f"__{name}__")
-        reflected = MISSING if type(args[1]) is cls else rec.class_attribute(type(args[1]), f"__r{name}__")
-        return (_operate, method, reflected, instr.text, *args) if type(method) is FunctionType else None
-    return None
+    if name == "getitem":
+        return method, a, b
+    if type(a) is type(b):
+        return _operate, method, MISSING, symbol, a, b
+    reflected = rec.class_attribute(type(b), f"__r{name}__")
+    is_asked_first = type(a) in type(b).__mro__  # as a subclass may be
+    return None if is_asked_first else (_operate, method, reflected, symbol, a, b)
 
 
 def _instantiate(cls: Any, /, *args: Any, **kwargs: Any) -> Any:

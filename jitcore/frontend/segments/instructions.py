@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from types import CellType, GeneratorType
 from typing import Any
 
@@ -16,7 +17,9 @@ _CELL_CONTENTS = vars(CellType)["cell_contents"]
 
 
 def has_finalizer(obj: Any) -> bool:
-    """Return whether freeing an object may run code, as it does for a file or a suspended generator."""
+    """Return whether freeing an object can be noticed, as it can for a file or a suspended generator."""
+    if kinds.is_tensor(obj):
+        return any(type(ref) is weakref.ref and ref.__callback__ is None for ref in weakref.getweakrefs(obj))
     if type(obj) is GeneratorType:
         return obj.gi_suspended
     return any("__del__" in vars(cls) for cls in type(obj).__mro__)

@@ -54,8 +54,8 @@ def _is_replayable(leave: Any) -> bool:
 def clear(obstacles: list[Obstacle], frames: Sequence[Frame], birth_of: Callable[[Any], Position | None]) -> bool:
     """Mark the instructions that caused some obstacles, and return whether another recording may now get further."""
     has_changed = False
-    for reason, culprit in obstacles:
-        if birth := birth_of(culprit):
+    for obstacle in obstacles:
+        if birth := birth_of(obstacle.culprit):
             has_changed |= birth.mark(Cause.FOREIGN, "it makes an object that a trace cannot make again")
     if has_changed:
         return True

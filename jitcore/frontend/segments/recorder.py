@@ -1,8 +1,7 @@
 """The recorder of one segment: it starts from a call or from suspended frames, and ends at a return or a boundary.
 
-A frame can be suspended if it was called straight from a call instruction of such a frame, so that resuming its caller
-only takes pushing the result. Those frames have a `site`. When the recording has to stop, the current instruction of the
-innermost of them becomes the boundary, together with whatever it has called through lookasides.
+When the recording has to stop, the current instruction of the innermost frame that can be suspended becomes the
+boundary, together with whatever it has called through lookasides.
 
 The segment ends *before* that instruction. If the instruction has already changed something, that state is gone, so the
 recording is dropped and the instruction is marked. The next recording takes a checkpoint there.
@@ -10,34 +9,29 @@ recording is dropped and the instruction is marked. The next recording takes a c
 
 from __future__ import annotations
 
-import inspect
 import sys
-import types
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from jitcore.frontend import kinds, origins
+from jitcore.frontend import origins
 from jitcore.frontend.dynamic.profile import ShapeProfile
 from jitcore.frontend.effects import Effect
 from jitcore.frontend.recorder import FallbackReason, Obstacle, Recorder, Recording
-from jitcore.frontend.segments import expansions, handover, layout_free, obstacles
+from jitcore.frontend.segments import handover, layout_free, obstacles
+from jitcore.frontend.segments.following import FrameFollower
 from jitcore.frontend.segments.instructions import has_finalizer, unrecordable
-from jitcore.frontend.segments.sites import Cause, Mark, Position, PositionedLocation, Site
+from jitcore.frontend.segments.sites import Cause, Mark, Position, Site
 from jitcore.frontend.segments.survey import Survey, is_conversion, is_tensor_op
 from jitcore.interpreter import Frame
 from jitcore.interpreter.exceptions import set_handled
 from jitcore.interpreter.frame import Exit, Suspended
+from jitcore.interpreter.instructions import Instruction
 from jitcore.interpreter.stack import deep_stack
-from jitcore.ir.trace import Location
 
-_CALLS = frozenset(("CALL", "CALL_KW", "CALL_FUNCTION_EX"))
-# An epilogue can make any object of these types, so it does not matter where one was made.
-_COMMON_TYPES = frozenset((*kinds.ATOMS, *kinds.PLAIN_TENSORS, tuple, list, dict, types.MethodType, types.FunctionType))
 # A checkpoint takes time in proportion to the trace. After this many, a suspect instruction is a boundary outright.
 _MAX_CHECKPOINTS = 32
 
@@ -54,25 +48,7 @@ class Segment(NamedTuple):
     calls_python: bool = False
 
 
-@dataclass(slots=True)
-class _Start:
-    """The state of a frame before its current instruction."""
-
-    stack: list[Any]
-    keywords: tuple[str, ...]
-    handled: BaseException | None
-    nodes: int  # the length of the trace
-    writes: int  # the count of `Effects.writes`
-    call: tuple[Any, tuple[Any, ...]] | None = None  # the callable and the arguments that it has given a lookaside
-    checkpoint: Segment | list[Obstacle] | None = None
-
-    def drop_operands(self) -> None:
-        """Let the operands be freed when they would be in eager."""
-        self.stack.clear()
-        self.call = None
-
-
-class SegmentRecorder(Recorder):
+class SegmentRecorder(FrameFollower):
     """A recorder whose `run` and `resume` raise `Suspended` once they have run the instruction at a boundary."""
 
     def __init__(
@@ -91,27 +67,17 @@ class SegmentRecorder(Recorder):
         `keep` is given a segment that ends at a boundary. It is called before the boundary runs, since that may change
         torch's global state. `leaves_cpu_to_torch` says that no executor or pass would change a trace on the CPU.
         """
-        super().__init__(strict=strict, profile=profile)
-        self._root, self._driver, self._keep, self._heeds_marks = root, driver, keep, heeds_marks
+        super().__init__(root, strict=strict, profile=profile, leaves_cpu_to_torch=leaves_cpu_to_torch)
+        self._driver, self._keep, self._heeds_marks = driver, keep, heeds_marks
         self.uncompiled: FallbackReason | None = None  # set if the boundary has run tensor ops
         self.abandoned: FallbackReason | None = None  # set if the function must not be suspended at all
         self.is_dropped = False  # whether instructions were marked instead, so that the segment is recorded again
-        self._visited: set[Position] = set()  # the instructions that have run in the resumed frames
-        self._steps = 0
-        self._calls_python = False
-        self._rounds: Counter[tuple[Site, int]] = Counter()
-        self._has_unwound = False  # whether a return or an exception has left all the resumed frames
         self._resumed: list[Frame] | None = None
-        self._handled_at_start, self._nodes = sys.exception(), self.builder.nodes
-        self._detours = 0  # the lookasides that are running, and will do more than pass on the result of a call
-        self._starts: dict[int, _Start] = {}  # by the depth of each frame that has a site
-        self._is_clean = False  # whether no call of the innermost frame's instruction has returned
+        self._has_unwound = False  # whether a return or an exception has left all the resumed frames
+        self._handled_at_start = sys.exception()
         self._checkpoints_taken = 0
-        self._may_be_layout_free, self._is_cutting = leaves_cpu_to_torch, False
-        self._births: dict[int, tuple[type, Position]] = {}  # by id, where uncommon objects were made or raised
-        self._last_raise: Position | None = None
+        self._is_cutting = False
         self._boundary: Position | None = None
-        self._boundary_depth = 0
         self._survey: Survey | None = None
 
     # Starting and ending
@@ -138,31 +104,6 @@ class SegmentRecorder(Recorder):
                 self._last_raise.mark(Cause.FOREIGN, "it raises an exception")
             raise
 
-    def _run_outwards(self, variable: str) -> Exit:
-        """Run the innermost frame, and pass its result or its exception on to each of its callers in turn."""
-        error: BaseException | None = None
-        outcome: Exit | None = None
-        try:
-            while self.frames:
-                frame = self.frames[-1]
-                if not self.fallback:
-                    handover.adopt(frame, f"{variable}[{len(self.frames) - 1}]", self.sources)
-                if outcome:
-                    frame.stack.append(outcome.value)
-                outcome = None
-                try:
-                    outcome, error = self.run_frame(self.frames.pop(), error), None
-                except Suspended:
-                    raise
-                except BaseException as raised:
-                    if not self.frames:
-                        raise
-                    error = raised
-        finally:
-            error = None
-        assert outcome
-        return outcome
-
     def last_segment(self, result: Any) -> Segment | None:
         """Return the segment that has ended the call with `result`, or None if it has to be recorded again."""
         if self._resumed and result:
@@ -182,7 +123,7 @@ class SegmentRecorder(Recorder):
     def _segment(self, recording: Recording) -> Segment:
         ends_in_resumed = not self.frames or type(self.frames[-1].slots) is handover.LazySlots
         glue = tuple(self._visited) if ends_in_resumed and not any(map(is_tensor_op, self._nodes)) else ()
-        return Segment(recording, None, self._rounds, glue, self._steps, self._calls_python)
+        return Segment(recording, None, self._rounds, glue, self._visited.total(), self._calls_python)
 
     def _is_layout_free(self) -> bool:
         is_whole_call = not self._resumed and not self._is_cutting
@@ -218,93 +159,20 @@ class SegmentRecorder(Recorder):
         for _, frame in self.unfinished_generators():
             frame.driver = None if origins.is_foreign(frame.function) else self._driver
 
-    # Following the frames that can be suspended
+    # Ending a segment
 
-    def entered(self, frame: Frame) -> None:
-        self._is_clean, self._calls_python = False, True
-        if (
-            not frame.code.is_generator
-            and not self.fallback
-            and not self.finished
-            and (caller := self._direct_caller())
-        ):
-            frame.site = caller.site.child(caller.pc, frame)
-
-    def _direct_caller(self) -> Position | None:
-        """Return the instruction whose result is that of the call which is being made, if its frame has a site."""
-        if self._detours:
-            return None
-        if not self.frames:
-            return Position(self._root, 0)
-        frame = self.frames[-1]
-        pc = frame.pc - 1
-        is_call = frame.code.instructions[pc].name in _CALLS and not frame.code.enters_block(pc)
-        is_direct = frame.site and (is_call or pc in frame.site.expanded)
-        return Position(frame.site, pc) if is_direct else None
-
-    def can_suspend(self) -> bool:
-        return bool(self.frames) and self._depth() == len(self.frames)
-
-    def _depth(self) -> int:
-        """Return how many frames have a site. They are the outermost ones."""
-        depth = len(self.frames)
-        while depth and self.frames[depth - 1].site is None:
-            depth -= 1
-        return depth
-
-    def _position(self, depth: int) -> Position:
-        frame = self.frames[depth - 1]
-        return Position(frame.site, frame.pc - 1)
-
-    def location(self) -> Location | None:
-        """Return the program's line, and with it the instruction that would be a boundary if that one were marked."""
-        location, depth = super().location(), self._depth()
-        if not depth or not location or (depth < len(self.frames) and not self.frames[depth].code.is_generator):
-            return location
-        positioned = PositionedLocation(*location)
-        positioned.position = self._position(depth)
-        return positioned
-
-    def execute(self, frame: Frame) -> Any:
-        site = frame.site
-        if site is None or self.finished:
-            try:
-                return super().execute(frame)
-            finally:
-                self._is_clean = False
-        instructions, depth, starts, signal = frame.code.instructions, len(self.frames), self._starts, None
-        is_resumed = type(frame.slots) is handover.LazySlots
-        while signal is None:
-            pc = frame.pc
-            if depth <= self._boundary_depth:
-                raise self._suspension()
-            instr = instructions[pc]
-            frame.pc += 1
-            start = _Start(frame.stack[:], frame.keywords, sys.exception(), len(self._nodes), self.effects.writes)
-            starts[depth] = start
-            self._is_clean = True
-            if is_resumed:
-                self._visited.add(Position(site, pc))
-                self._steps += 1
-            if pc in site.marks and self._heeds_marks and not self.fallback:
-                self._heed(site.marks[pc], depth)
-            elif (
-                self._resumed and not self.fallback and (reason := unrecordable(frame, instr, is_outermost=depth == 1))
-            ):
-                self._end(FallbackReason(reason, self.location()), depth, is_clean=True)
-            signal = instr.run(self, frame, instr)
-            start.drop_operands()
-            if frame.pc <= pc:
-                self._rounds[site, instructions[frame.pc].line] += 1
-                self._rounds[site, instr.line] += instr.line != instructions[frame.pc].line
-        self._is_clean = False
-        return signal
+    def _before_instruction(self, frame: Frame, instr: Instruction, depth: int) -> None:
+        if self.fallback:
+            return
+        if self._heeds_marks and (mark := frame.site.marks.get(frame.pc - 1)):
+            self._heed(mark, depth)
+        if self._resumed and not self.fallback and (reason := unrecordable(frame, instr, is_outermost=depth == 1)):
+            self._end(FallbackReason(reason, self.location()), depth, is_clean=True)
 
     def _suspension(self) -> Suspended:
-        assert self._boundary
-        if len(self.frames) == self._boundary_depth:
+        if self._boundary and len(self.frames) == self._suspends_at:
             obstacles.note_foreign_entry(self.frames[-1], self._boundary.pc)
-        return Suspended([*self.frames])
+        return super()._suspension()
 
     def enter(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.frames and (caller := self._direct_caller()) and (reason := caller.site.plain_callee(caller.pc, fn)):
@@ -312,85 +180,11 @@ class SegmentRecorder(Recorder):
             return self.fall_back(reason, fn, *args, **kwargs)
         return super().enter(fn, *args, **kwargs)
 
-    def _call_lookaside(self, handler: Any, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._detours and self.frames and (frame := self.frames[-1]).site:
-            self._starts[len(self.frames)].call = fn, args
-            if frame.pc - 1 in frame.site.expanded and (expansion := self._expansion(len(self.frames))):
-                return self.call(*expansion, **kwargs)
-        was_clean = self._is_clean
-        self._detours += 1
-        try:
-            result = handler(self, fn, *args, **kwargs)
-        except BaseException:
-            self._is_clean &= _only_reads(fn)
-            raise
-        finally:
-            self._detours -= 1
-        if self._is_clean:
-            self._is_clean = _only_reads(fn)
-        if was_clean and (fn is tuple or fn is dict) and len(args) == 1 and type(args[0]) in (tuple, list, dict):
-            self._copied_arguments()
-        if self._may_be_layout_free:
-            is_short = len(self._nodes) <= layout_free.MAX_OPS
-            self._may_be_layout_free = is_short and not layout_free.reveals_metadata(fn, (args, kwargs), result)
-        if type(result) not in _COMMON_TYPES:
-            # Only the lookaside that made an object returns one that nothing else refers to.
-            unshared = object()
-            self._note_birth(result, is_new=sys.getrefcount(result) <= sys.getrefcount(unshared))
-        return result
-
-    def _expansion(self, depth: int) -> tuple[Any, ...] | None:
-        """Return the call of a polyfill that can replace the lookaside which the frame at `depth` has called."""
-        frame, call = self.frames[depth - 1], self._starts[depth].call
-        return call and expansions.find(self, frame.code.instructions[frame.pc - 1], *call)
-
-    def _copied_arguments(self) -> None:
-        """Note that the instruction has only copied a plain container, as one does before a call with `*` or `**`."""
-        if self._detours == 0 and (start := self._starts.get(len(self.frames))):
-            start.writes, self._is_clean = self.effects.writes, True
-
-    def interpret(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], names: Any = None) -> Any:
-        result = super().interpret(function, args, kwargs, names)
-        if type(result) is types.GeneratorType and function.__code__.co_flags & inspect.CO_GENERATOR:
-            self._note_birth(result, is_new=True)
-        return result
-
-    def tail_call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._detours -= 1
-        try:
-            return self.call(fn, *args, **kwargs)
-        finally:
-            self._detours += 1
-
-    def bind_descriptor(self, found: Any, obj: Any, owner: type) -> Any:
-        self._detours += 1
-        try:
-            return super().bind_descriptor(found, obj, owner)
-        finally:
-            self._detours -= 1
-
-    def _note_birth(self, obj: Any, *, is_new: bool) -> None:
-        if (is_new or not self._birth_of(obj)) and (depth := self._depth()):
-            self._births[id(obj)] = type(obj), self._position(depth)
-
-    def _birth_of(self, obj: Any) -> Position | None:
-        cls, position = self._births.get(id(obj), (None, None))
-        return position if cls is type(obj) and id(cls) not in self.sources.fresh_classes else None
-
     def raised(self, error: BaseException) -> None:
-        frame, self._is_clean = self.frames[-1], False
-        name = frame.code.instructions[frame.pc - 1].name
-        if name == "RAISE_VARARGS" and self._resumed and self.sources.get(error):
+        frame = self.frames[-1]
+        if self._resumed and frame.code.instructions[frame.pc - 1].name == "RAISE_VARARGS" and self.sources.get(error):
             self.stop("it raises an exception from an earlier segment")  # a hit would not add to its traceback
         super().raised(error)
-        if frame.site and not self.finished:
-            if start := self._starts.get(len(self.frames)):
-                start.drop_operands()
-            if name in ("RAISE_VARARGS", "RERAISE"):
-                self._last_raise = self._position(len(self.frames))
-            self._note_birth(error, is_new=name == "RAISE_VARARGS")
-
-    # Ending a segment
 
     def stop(self, reason: str) -> None:
         self._stop(reason, is_clean=False)
@@ -412,12 +206,19 @@ class SegmentRecorder(Recorder):
         return self._survey.call(fn, args, kwargs) if self._survey else self.native(fn, *args, **kwargs)
 
     def _stop(self, reason: str, *, is_clean: bool) -> None:
-        if self._obstacles is not None or self.fallback or self.finished or not (depth := self._depth()):
+        if (
+            self._obstacles is not None
+            or self.fallback
+            or self.finished
+            or (depth := self._depth()) not in self._starts
+        ):
             Recorder.stop(self, reason)
             return
         described = FallbackReason(*origins.in_users_terms(reason, self.frames, self.location()))
         outside = self._outside_library()
-        self._end(described, outside, is_clean=is_clean and outside == len(self.frames), is_hoisted=outside < depth)
+        if outside < depth:  # what the library has done so far is of no account, if it has only computed
+            is_clean = len(self._nodes) == self._starts[outside].nodes
+        self._end(described, outside, is_clean=is_clean and depth == len(self.frames), is_hoisted=outside < depth)
 
     def _outside_library(self) -> int:
         """Return the depth of the frame whose instruction becomes the boundary if the recording stops now.
@@ -454,8 +255,8 @@ class SegmentRecorder(Recorder):
         self._end(mark.reason, depth, is_clean=True, is_excused=mark.cause is Cause.VALUE)
 
     def _cut(self, depth: int) -> Segment | list[Obstacle]:
-        """Return the segment that ends before the innermost frame's instruction, or its obstacles."""
-        frame, start = self.frames[-1], self._starts[depth]
+        """Return the segment that ends before the instruction of the frame at `depth`, or its obstacles."""
+        frame, start = self.frames[depth - 1], self._starts[depth]
         if self.flags.switched_streams:
             return [Obstacle("it is on another stream than it began on")]
         rebuilder = handover.FrameRebuilder("epilogue", self, self._values, self.sources, self.effects)
@@ -464,13 +265,15 @@ class SegmentRecorder(Recorder):
         rebuilder.keeps_all = any(node.op.fn is torch.Tensor.data_ptr for node in self._nodes)
         now = frame.stack, frame.keywords, frame.pc
         frame.stack, frame.keywords, frame.pc = start.stack, start.keywords, frame.pc - 1
-        self._is_cutting = True
+        self._is_cutting, callees = True, self.frames[depth:]
+        del self.frames[depth:]
         try:
             outcome = self._conclude(rebuilder, partial(self._write_frames, start.handled))
+            return self._segment(outcome) if isinstance(outcome, Recording) else outcome
         finally:
             self._is_cutting = False
+            self.frames += callees
             frame.stack, frame.keywords, frame.pc = now
-        return self._segment(outcome) if isinstance(outcome, Recording) else outcome
 
     def _write_frames(self, handled: BaseException | None, rebuilder: handover.FrameRebuilder) -> str:
         frames = rebuilder.hand_over(self.frames, self._resumed)
@@ -484,12 +287,9 @@ class SegmentRecorder(Recorder):
 
         With `is_excused`, the tensor ops of that instruction do not count as a fallback.
         """
-        position, callee = self._position(depth), self.frames[depth] if depth < len(self.frames) else None
-        if (outcome := self._starts[depth].checkpoint) is None:
-            is_unchanged = is_clean and self.effects.writes == self._starts[depth].writes
-            is_whole = self.builder.nodes is self._nodes and not self.builder.checkpointed
-            has_ops = any(map(is_tensor_op, self._nodes[self._starts[depth].nodes :]))
-            outcome = self._cut(depth) if is_unchanged and is_whole and not has_ops else None
+        position = self._position(depth)
+        if (outcome := self._starts[depth].checkpoint) is None and is_clean and self._can_start_again(depth):
+            outcome = self._cut(depth)
         if outcome is None:
             is_excused |= self._prepare_next_recording(depth, reason)
         elif (
@@ -497,21 +297,34 @@ class SegmentRecorder(Recorder):
         ):
             self._give_up(FallbackReason(f"{reason.reason}, while {outcome[0].reason}", reason.location))
             return
-        self.fallback, self._boundary, self._boundary_depth = reason, position, depth
+        self.fallback, self._boundary, self._suspends_at = reason, position, depth
         self.is_dropped = not isinstance(outcome, Segment)
         if isinstance(outcome, Segment):
             self._keep(outcome._replace(boundary=reason))
             self._hand_over_generators()
-        # What the segment has dropped must be finalized before the boundary can tell.
+        self._forget_finalizable()
+        if not is_excused:
+            self._watch_boundary(depth, self.frames[depth].site if is_hoisted else None)
+
+    def _can_start_again(self, depth: int) -> bool:
+        """Return whether the instruction of the frame at `depth` has neither written anything nor run an op."""
+        start, builder = self._starts[depth], self.builder
+        is_in_body = builder.nodes is not self._nodes or builder.checkpointed
+        has_ops = any(map(is_tensor_op, self._nodes[start.nodes :]))
+        return self.effects.writes == start.writes and not is_in_body and not has_ops
+
+    def _forget_finalizable(self) -> None:
+        """Let go of the older objects with finalizers, so that those which the segment has dropped are freed now."""
         for key in [key for key, source in self.sources.by_id.items() if has_finalizer(source.value)]:
-            self.sources.by_id.pop(key).value = None
-        if is_excused:
-            return
-        on_ops = partial(self._ran_ops, callee.site if callee and is_hoisted and self.is_dropped else None)
+            source = self.sources.by_id.pop(key)
+            self._values.inputs.pop(self._values.known(source.value), None)
+            source.value = None
+
+    def _watch_boundary(self, depth: int, hoisted: Site | None) -> None:
         if self._has_ops_since(depth):
-            on_ops()
+            self._ran_ops(hoisted)
         else:
-            self._survey = Survey(self, on_ops)
+            self._survey = Survey(self, partial(self._ran_ops, hoisted))
 
     def _prepare_next_recording(self, depth: int, reason: FallbackReason) -> bool:
         """Mark an instruction that has gone too far to be cut off. Return whether its callee will get segments."""
@@ -533,18 +346,13 @@ class SegmentRecorder(Recorder):
         assert self._boundary and self.fallback
         site, pc = self._boundary
         if hoisted:
-            hoisted.has_ops = True
+            hoisted.has_ops = self.is_dropped = True
             site.marks.pop(pc, None)
+            site.glue.discard(pc)
+            site.quick.discard(pc)
             return
         self.uncompiled = site.uncompiled[pc] = self.fallback
         site.quick.discard(pc)
         if self.strict:
-            self._boundary_depth = 0
+            self._suspends_at = 0
             self._refuse_if_strict()
-
-
-def _only_reads(fn: Any) -> bool:
-    """Return whether a function changes nothing by itself, so that an instruction can start again after it."""
-    if type(fn) is types.WrapperDescriptorType:
-        return fn.__name__ in ("__get__", "__getattribute__")
-    return fn is getattr or fn is isinstance or fn is len

@@ -26,9 +26,12 @@ from jitcore.ir.values import Proxy
 # After this many calls the survey ends, so that it does not interpret a long computation.
 _MAX_CALLS = 5000
 # These take data into or out of torch, or ask about a tensor, so there is nothing in them to compile.
-_CONVERSIONS = frozenset(
-    ["numpy", "from_numpy", "frombuffer", "from_dlpack", "as_tensor", "asarray", "tensor", "tolist", "item", "cpu", "detach", "data_ptr", "storage", "untyped_storage", "__array__", "__dlpack__", "__format__", "__repr__", "__len__", "__bool__", "__float__", "__int__", "__index__", "__hash__", "size", "dim", "numel", "stride", "element_size", "is_contiguous", "is_floating_point"]
-)
+_CONVERSIONS = frozenset((
+    "numpy", "from_numpy", "frombuffer", "from_dlpack", "as_tensor", "asarray", "tensor", "tolist", "item", "cpu",
+    "detach", "data_ptr", "storage", "untyped_storage", "__array__", "__dlpack__", "__format__", "__repr__", "__len__",
+    "__bool__", "__float__", "__int__", "__index__", "__hash__", "size", "dim", "numel", "stride", "element_size",
+    "is_contiguous", "is_floating_point",
+))  # fmt: skip
 # Code that names one of these may look at its callers' frames, which only CPython can show it.
 _INTROSPECTIVE = frozenset(("_getframe", "currentframe", "warn"))
 _TESTS = (operator.truth, operator.is_, operator.is_not, operator.not_)

@@ -36,6 +36,7 @@ def _write_context(rec: PythonContext, fn: Any, variable: Any, value: Any, /) ->
         with contextlib.suppress(LookupError):  # guard its first value, which a reset makes visible again
             _read_context(rec, ContextVar.get, variable)
         effects.context[variable] = variable.get(MISSING)
+    effects.writes += 1
     return fn(variable, value)
 
 

@@ -80,6 +80,7 @@ def _is_iterator_method(fn: Any) -> bool:
 def _advance(rec: PythonContext, fn: Any, iterator: Any, /, *args: Any) -> Any:
     """Advance a C iterator or a generator. One that is older than the call has to be able to tell its next item."""
     if fn.__name__ == "__iter__":
+        rec.effects.writes += 1  # C code may go on to advance it unseen
         return fn(iterator, *args)
     if not rec.sources.get(iterator):
         rec.effects.writes += 1

@@ -126,6 +126,7 @@ def _catch_warnings(rec: PythonContext, fn: Any, manager: Any, /) -> Any:
         return rec.fall_back("it collects warnings", fn, manager)
     fn(manager)  # the recording may stop before the block ends, and then the manager's own `__exit__` runs
     rec.effects.open_blocks += 1
+    rec.effects.writes += 1
     if not rec.dry:
         rec.effects.stop_if_forbidden()
         rec.effects.log.append(Effect(_open_warning_scope, settings["_filter"] or (), {}))

@@ -202,9 +202,8 @@ def _make_constant(rec: PythonContext, arguments: Any, *, keeps_numbers: bool) -
 def _record_op(rec: TensorContext, fn: Any, name: str, arguments: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an op and append its node. `arguments` is the unpacked form of `(args, kwargs)`."""
     tensors = [leaf for leaf in leaves(arguments) if kinds.is_tensor(leaf)]
-    for tensor in tensors:
-        if not rec.builder.known(tensor) and (problem := subclasses.unsupported(tensor)):
-            return rec.fall_back(f"it uses {problem}", fn, *args, **kwargs)
+    if problem := _unsupported_tensor(rec, tensors):
+        return rec.fall_back(f"it uses {problem}", fn, *args, **kwargs)
     if transfers.pins_argument(fn) and tensors:  # it returns its argument if that is pinned, which no guard covers
         call_opaque(rec, torch.Tensor.is_pinned, tensors[0])
     edits_graph = _edits_graph(name, tensors)
@@ -223,6 +222,11 @@ def _record_op(rec: TensorContext, fn: Any, name: str, arguments: Any, args: Any
     if edits_graph and rec.sources.get(first_tensor(*arguments)) and not gradients.sets_requires_grad(fn, args):
         mark_irreversible(rec)
     return result
+
+
+def _unsupported_tensor(rec: PythonContext, tensors: list[Any]) -> str | None:
+    """Describe one of these tensors that a trace cannot take, or return None if it can take them all."""
+    return next(filter(None, (subclasses.unsupported(t) for t in tensors if not rec.builder.known(t))), None)
 
 
 def _is_composed_in_python(fn: Any) -> bool:

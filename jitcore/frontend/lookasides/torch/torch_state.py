@@ -34,6 +34,7 @@ def _use_mode(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     for argument in filter(kinds.is_atom, (*args, *kwargs.values())):
         rec.builder.specialize(argument)
     result = fn(*args, **kwargs)
+    rec.effects.writes += 1
     rec.effects.open_blocks += (fn is torch.autocast_increment_nesting) - (fn is torch.autocast_decrement_nesting)
     # The state guard covers anomaly mode only for a call that starts with grad mode on.
     if torch.is_grad_enabled() and not rec.ambient.grad and rec.sources.read_call(torch.is_anomaly_enabled):
