@@ -56,6 +56,7 @@ class Cache(Place):
         self.note = self.events.append
         self.compiler = EntryCompiler(options, self.note, self._drop_all_entries)
         self.root_site = Site()
+        self.abandoned: FallbackReason | None = None
         self.exhausted: dict[Location, FallbackReason] = {}  # see `Limits.refusal`
         self._current = CurrentTally()
         self._last_segments: list[Entry] = []
@@ -68,10 +69,10 @@ class Cache(Place):
         return segments if segments and segments[-1].compilation is self.last else []
 
     def abandon(self, reason: FallbackReason) -> None:
-        """Run every later call in eager, unless a recording covers all of it."""
+        """Record no more boundaries. From now on, a call runs in eager unless one recording covers all of it."""
         self.entries = tuple(entry for entry in self.entries if entry.is_whole_call)
         self._limits.forget_entries()
-        self._limits.reached = reason
+        self.abandoned = self.abandoned or reason
 
     def _drop_all_entries(self) -> None:
         for place in (self, *(place for site in self.root_site.subtree() for place in site.places.values())):

@@ -49,6 +49,7 @@ class Owner(Protocol):
     options: Options
     compiler: EntryCompiler
     root_site: Site
+    abandoned: FallbackReason | None
     exhausted: dict[Location, FallbackReason]
 
     def note(self, event: str) -> None: ...
@@ -261,9 +262,10 @@ class Place:
             keep,
             strict=owner.options.strict,
             profile=self.shape_profile,
-            heeds_marks=not collectives,
+            heeds_marks=not collectives and not owner.abandoned,
             leaves_cpu_to_torch=owner.compiler.leaves_cpu_to_torch,
         )
+        recorder.abandoned = owner.abandoned if self is owner else None
         if collectives:
             recorder.builder.around = collectives.rewind().replaying
         try:

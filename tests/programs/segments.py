@@ -315,3 +315,27 @@ def a_loop_ends_on_a_tensors_value(jit):
         return x, steps
 
     yield from calling(halve, lambda: (torch.randn(3).mul(10 ** random.uniform(0, 3)).requires_grad_(),), 16)(jit)
+
+
+@case(may_fall_back=True)
+def code_after_a_boundary_walks_eagers_graph(jit):
+    def program(x):
+        y = x.sin().exp()
+        os.getpid()
+        return y.grad_fn.next_functions[0][0].name(), x.cos()[1:]._base.shape
+
+    f = jit(program)
+    for _ in range(4):
+        yield f(*vector())
+
+
+@case(may_fall_back=True)
+def an_old_style_backward_hook_sees_the_last_ops_gradients(jit):
+    model, seen = nn.Sequential(nn.Linear(4, 3), nn.Tanh()), []
+    model.register_backward_hook(lambda module, inputs, outputs: seen.append(inputs))
+    f = jit(model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        for _ in range(4):
+            f(*vector()).sum().backward()
+            yield seen

@@ -14,6 +14,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from torch.autograd.function import BackwardCFunction
+
 from jitcore.frontend import kinds
 from jitcore.frontend.dynamic.profile import ShapeProfile
 from jitcore.frontend.recorder import Recorder
@@ -25,6 +27,7 @@ from jitcore.interpreter.instructions import Instruction
 from jitcore.ir.trace import Location
 
 _CALLS = frozenset(("CALL", "CALL_KW", "CALL_FUNCTION_EX"))
+_OF_EVERY_NODE = ("next_functions", "register_hook", "register_prehook", "name")
 # An epilogue can make any object of these types, so it does not matter where one was made.
 _COMMON_TYPES = frozenset((*kinds.ATOMS, *kinds.PLAIN_TENSORS, tuple, list, dict, types.MethodType, types.FunctionType))
 
@@ -68,6 +71,9 @@ class FrameFollower(Recorder):
     def _before_instruction(self, frame: Frame, instr: Instruction, depth: int) -> None:
         """Observe an instruction of a frame with a site. `frame.pc` already points past it."""
 
+    def _note_graph_use(self) -> None:
+        """Observe that the program is about to look into the autograd graph, or at a view's base."""
+
     def _suspension(self) -> Suspended:
         return Suspended([*self.frames])
 
@@ -101,8 +107,7 @@ class FrameFollower(Recorder):
     def location(self) -> Location | None:
         """Return the program's line, and with it the instruction to mark if what happens now keeps changing."""
         location, depth = super().location(), self._depth()
-        # Marking the instruction would leave its callee to plain Python, unless that is a generator.
-        if not depth or not location or (depth < len(self.frames) and not self.frames[depth].code.is_generator):
+        if not depth or not location or (depth < len(self.frames) and not _is_worth_marking(self.frames[depth])):
             return location
         positioned = PositionedLocation(*location)
         positioned.position = self._position(depth)
@@ -111,7 +116,8 @@ class FrameFollower(Recorder):
     def _birth_of(self, obj: Any) -> Position | None:
         """Return the instruction that made or raised an object, if making that a boundary would help."""
         cls, position = self._births.get(id(obj), (None, None))
-        return position if cls is type(obj) and id(cls) not in self.sources.fresh_classes else None
+        is_hopeless = id(cls) in self.sources.fresh_classes or _looks_into_graph(obj)
+        return position if cls is type(obj) and not is_hopeless else None
 
     def _note_birth(self, obj: Any, *, is_new: bool) -> None:
         if (is_new or not self._birth_of(obj)) and (depth := self._depth()):
@@ -223,6 +229,8 @@ class FrameFollower(Recorder):
             start.call = fn, args
             if frame.pc - 1 in frame.site.expanded and (expansion := self._expansion(len(self.frames))):
                 return self.call(*expansion, **kwargs)
+        if fn is getattr and _looks_into_graph(*args[:2]):
+            self._note_graph_use()
         was_clean = self._is_clean
         self._detours += 1
         try:
@@ -240,6 +248,19 @@ class FrameFollower(Recorder):
             unshared = object()
             self._note_birth(result, is_new=sys.getrefcount(result) <= sys.getrefcount(unshared))
         return result
+
+
+def _is_worth_marking(callee: Frame) -> bool:
+    """Return whether making a boundary of the call of a frame without a site would leave at most one op uncompiled."""
+    return callee.code.is_generator or callee.function.__qualname__.startswith("Tensor.__")
+
+
+def _looks_into_graph(obj: Any = None, name: Any = None) -> bool:
+    if kinds.is_tensor(obj):
+        return type(name) is str and name == "_base"
+    if kinds.is_a(obj, BackwardCFunction):  # a Function's `ctx` is one too
+        return name in _OF_EVERY_NODE
+    return kinds.is_builtin_type(type(obj)) and "next_functions" in vars(type(obj)) and name != "__class__"
 
 
 def _only_reads(fn: Any) -> bool:

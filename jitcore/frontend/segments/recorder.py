@@ -34,6 +34,7 @@ from jitcore.interpreter.stack import deep_stack
 
 # A checkpoint takes time in proportion to the trace. After this many, a suspect instruction is a boundary outright.
 _MAX_CHECKPOINTS = 32
+_USES_GRAPH = "it looks into the autograd graph, which would not be eager's if the code before it were compiled"
 
 
 class Segment(NamedTuple):
@@ -77,6 +78,7 @@ class SegmentRecorder(FrameFollower):
         self._handled_at_start = sys.exception()
         self._checkpoints_taken = 0
         self._is_cutting = False
+        self._uses_graph = False
         self._boundary: Position | None = None
         self._survey: Survey | None = None
 
@@ -114,7 +116,7 @@ class SegmentRecorder(FrameFollower):
             outcome = self._conclude(self._rebuilder("epilogue"), partial(self._write_result, result))
             if isinstance(outcome, Recording):
                 return self._segment(outcome)
-            self.is_dropped = obstacles.clear(outcome, (), self._birth_of)
+            self.is_dropped = not self.abandoned and obstacles.clear(outcome, (), self._birth_of)
             if self.is_dropped:
                 return None
             Recorder.stop(self, outcome[0].reason)
@@ -169,6 +171,11 @@ class SegmentRecorder(FrameFollower):
         if self._resumed and not self.fallback and (reason := unrecordable(frame, instr, is_outermost=depth == 1)):
             self._end(FallbackReason(reason, self.location()), depth, is_clean=True)
 
+    def _note_graph_use(self) -> None:
+        self._uses_graph = True
+        if self._resumed:
+            self._abandon(_USES_GRAPH)
+
     def _suspension(self) -> Suspended:
         if self._boundary and len(self.frames) == self._suspends_at:
             obstacles.note_foreign_entry(self.frames[-1], self._boundary.pc)
@@ -198,8 +205,13 @@ class SegmentRecorder(FrameFollower):
         inner = [frame.function for frame in self.frames[self._outside_library() :]]
         if inner and all(map(origins.is_foreign, inner)) and inner[0].__module__ not in ("inspect", "traceback", "pdb"):
             self.stop(reason)
-        elif not self.fallback:
-            self.abandoned = FallbackReason(*origins.in_users_terms(reason, self.frames, self.location()))
+        else:
+            self._abandon(reason)
+
+    def _abandon(self, reason: str) -> None:
+        if not self.fallback:
+            described = FallbackReason(*origins.in_users_terms(reason, self.frames, self.location()))
+            self.abandoned = self.abandoned or described
             self._give_up(self.abandoned)
 
     def _call_unrecorded(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -287,6 +299,9 @@ class SegmentRecorder(FrameFollower):
 
         With `is_excused`, the tensor ops of that instruction do not count as a fallback.
         """
+        if self._uses_graph or self.abandoned:
+            self._abandon(_USES_GRAPH)
+            return
         position = self._position(depth)
         if (outcome := self._starts[depth].checkpoint) is None and is_clean and self._can_start_again(depth):
             outcome = self._cut(depth)

@@ -37,6 +37,8 @@ def read(rec: TensorContext, tensor: Any, descriptor: Any) -> Any:
         return grad_attribute.read(rec, tensor)
     if name in ("is_leaf", "grad_fn") and (found := _read_history(rec, tensor, descriptor)) is not MISSING:
         return found
+    if name == "grad_fn":  # after a boundary, it would be jitcore's node
+        rec.abandon("it reads a tensor's grad_fn")
     return rec.fall_back(f"it reads a tensor's {name}", descriptor.__get__, tensor)
 
 
