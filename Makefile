@@ -11,7 +11,7 @@ export PYTHONPATH := $(CURDIR)
 export OMP_NUM_THREADS ?= 1
 
 .PHONY: demo test lint bench test-random test-histories test-ops test-matrix test-nvfuser test-install bench-latency
-.PHONY: test-long test-gpu test-old-triton test-widened bench-models bench-memory
+.PHONY: test-boundaries test-packages test-long test-gpu test-old-triton test-widened bench-models bench-memory
 
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -78,6 +78,18 @@ test-histories: $(READY)
 
 test-widened: $(READY)
 	$(RUN) tests/support/random_widened.py $(COUNT) $(FIRST_SEED)
+
+test-boundaries: $(READY)
+	$(RUN) tests/support/forced_boundaries.py 4000 $(FIRST_SEED)
+
+# Some of these would bring a CUDA build of torch with them, so they are installed apart and without their dependencies.
+.venv-packages/ready: tests/packages/requirements.txt $(READY)
+	$(RUN) -m pip install --quiet --no-deps --upgrade --target .venv-packages -r $<
+	rm -rf .venv-packages/test  # torchao's, which would hide CPython's own
+	touch $@
+
+test-packages: .venv-packages/ready
+	PYTHONPATH=$(CURDIR)/.venv-packages:$(CURDIR) $(RUN) -m pytest -q $(PARALLEL) tests/packages
 
 test-ops: $(READY)
 	JITCORE_ALL_OPS=1 $(RUN) -m pytest -q -n 2 tests/end_to_end/test_operators.py

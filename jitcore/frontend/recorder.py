@@ -47,6 +47,7 @@ from jitcore.ir.printer import tuple_source
 from jitcore.ir.trace import Kind, Location, Mode, Node, Op, Trace
 from jitcore.ir.values import Proxy
 
+_NEVER_RECORDED = tuple(map(id, (eval, exec, sys._getframe)))  # these are emulated only once the recording has stopped
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 
 
@@ -421,7 +422,7 @@ class Recorder(Interpreter):
         sources = self.sources
         if type(fn) is types.MethodType:
             return self.call(sources.attribute(fn, "__func__"), sources.attribute(fn, "__self__"), *args, **kwargs)
-        if self.frames and (emulate := introspection.emulation(fn, args)) and fn is not eval and fn is not exec:
+        if self.frames and (emulate := introspection.emulation(fn, args)) and id(fn) not in _NEVER_RECORDED:
             return self._call_lookaside(emulate, self.frames[-1], args, kwargs)
         if handler := registry.find(fn):
             if type(fn) is types.FunctionType and sources.get(fn):

@@ -14,7 +14,7 @@ from jitcore.ir import checks, prims, traits
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.traits import Trait
 from jitcore.runtime.cache import Cache
-from jitcore.runtime.places import is_disabled
+from jitcore.runtime.start_points import is_disabled
 
 _MAX_ROWS = 30
 # Why each kind of check ends a fusion.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import operator
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -71,14 +72,29 @@ def build_class(vm: Hooks, frame: Frame, body: Any, name: str, /, *declared: Any
     return vm.call(meta, name, bases, names, **options)
 
 
+def get_frame(vm: Hooks, frame: Frame, depth: int = 0, /) -> types.FrameType:
+    """Do what `sys._getframe` does, with a real frame that has the line and the variables of each interpreted one."""
+    outermost, *inner = (vm.caller(n) for n in reversed(range(len(vm.frames))))
+    real = innermost = outermost(*inner, sys._getframe)
+    for interpreted in reversed(vm.frames):
+        real.f_locals.update(local_variables(vm, interpreted))
+        real = real.f_back
+    for _ in range(depth):
+        if (innermost := innermost.f_back) is None:
+            raise ValueError("call stack is not deep enough")
+    return innermost
+
+
 _WITHOUT_ARGUMENTS: dict[int, Callable[..., Any]] = {
     id(super): implicit_super,
     id(locals): local_variables,
     id(vars): local_variables,
+    id(sys._getframe): get_frame,
     id(globals): lambda vm, frame: frame.globals,
     id(dir): lambda vm, frame: sorted(local_variables(vm, frame)),
 }
 _WITH_ARGUMENTS: dict[int, Callable[..., Any]] = {
+    id(sys._getframe): get_frame,
     id(eval): _with_frame_scope(eval),
     id(exec): _with_frame_scope(exec),
     id(builtins.__build_class__): build_class,

@@ -1,4 +1,4 @@
-"""The cache of one jitted function: the place at which its calls start, and the statistics of those calls."""
+"""The cache of one jitted function: the start point of its calls, and the statistics of those calls."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from jitcore.frontend import FallbackReason
 from jitcore.frontend.segments.recorder import SegmentRecorder
 from jitcore.frontend.segments.sites import Site
 from jitcore.interpreter.frame import Exit, Frame
-from jitcore.ir.trace import Location
 from jitcore.options import Options
 from jitcore.runtime import reasons
 from jitcore.runtime.compiling import EntryCompiler
 from jitcore.runtime.entry import Entry
-from jitcore.runtime.places import Call, Place, Recorded, strict_error
+from jitcore.runtime.limits import Budget
 from jitcore.runtime.segments import Tally, run_frames
+from jitcore.runtime.start_points import Call, Recorded, StartPoint, strict_error
 
 _MAX_EVENTS = 256
 # If the boundaries in one call of a function cost more microseconds than this and than its ops, it is left to CPython.
@@ -45,19 +45,18 @@ class CurrentTally(threading.local):
     tally: Tally | None = None
 
 
-class Cache(Place):
+class Cache(StartPoint):
     """The entries of one jitted function or module, and the statistics that `cache_info` and `explain` show."""
 
     def __init__(self, name: str, options: Options) -> None:
-        self.name, self.options = name, options
-        super().__init__(options, "first call")
+        self.name, self.options, self.budget = name, options, Budget(options.max_recordings)
+        super().__init__(options, self.budget, "first call")
         self.misses = self.fallbacks = 0
         self.events: deque[str] = deque(maxlen=_MAX_EVENTS)  # why calls were recorded or ran in eager
         self.note = self.events.append
         self.compiler = EntryCompiler(options, self.note, self._drop_all_entries)
         self.root_site = Site()
-        self.abandoned: FallbackReason | None = None
-        self.exhausted: dict[Location, FallbackReason] = {}  # see `Limits.refusal`
+        self.abandoned: FallbackReason | None = None  # set by `abandon`
         self._current = CurrentTally()
         self._last_segments: list[Entry] = []
         self._warned: set[FallbackReason] = set()
@@ -75,8 +74,8 @@ class Cache(Place):
         self.abandoned = self.abandoned or reason
 
     def _drop_all_entries(self) -> None:
-        for place in (self, *(place for site in self.root_site.subtree() for place in site.places.values())):
-            place.forget_entries()
+        for start in (self, *(start for site in self.root_site.subtree() for start in site.start_points.values())):
+            start.forget_entries()
 
     def run_generator(self, frame: Frame, error: BaseException | None) -> Exit:
         """Run a generator's frame, in segments of its own, until it yields or returns."""

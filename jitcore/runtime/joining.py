@@ -14,7 +14,7 @@ from jitcore.frontend.segments.sites import Cause, Position, position_of
 from jitcore.ir import checks
 from jitcore.runtime.entry import Entry, Failure, Rejection
 
-_MAX_PATHS = 3  # the recordings that checks of values may cause at one place
+_MAX_PATHS = 3  # the recordings that checks of values may cause at one start point
 # A check that fails this often, and in one run of eight, wastes too much work unless its trace is short.
 _MANY_FAILURES, _FAILURE_RATE, _SHORT_TRACE = 32, 8, 16
 # A loop of this many rounds becomes a boundary the second time that it misses, and a long one the first time.
@@ -23,7 +23,7 @@ _MAX_NUMBER_MISSES = 8  # the recordings that one use of a changing number may c
 
 
 class Joiner:
-    """What has made one place miss."""
+    """What has made one start point miss."""
 
     def __init__(self) -> None:
         self._failures: Counter[Position] = Counter()  # the failed checks of values, also in calls that then hit

@@ -18,7 +18,7 @@ from jitcore.interpreter import Frame, exceptions
 from jitcore.interpreter.frame import Exit
 from jitcore.interpreter.stepping import Stepper
 from jitcore.runtime.entry import Entry
-from jitcore.runtime.places import Call, Owner, Place, Recorded, strict_error
+from jitcore.runtime.start_points import Call, Owner, Recorded, StartPoint, strict_error
 
 # No segment starts with one of these, which would only make it guard a value that it does not need.
 _TRIVIAL = (
@@ -36,7 +36,7 @@ _TRIVIAL = (
 )
 _MOVED = object()
 _COST_OF_SEGMENT = 16  # in plain instructions, each of which takes about a microsecond
-# A segment without tensor ops is left to plain Python if it is this short, or once its place has recorded this often.
+# A segment without tensor ops is left to plain Python if it is this short, or after this many recordings.
 _GLUE_STEPS, _GLUE_RECORDINGS = 64, 2
 _SURVEYED_RUNS = 2
 _COSTLY = 1000  # steps, after which a call keeps account of where it spends them
@@ -77,27 +77,18 @@ def run_frames(
     `at_boundary` says that the next instruction is one that the last segment could not cover.
     """
     stepper = Stepper(frames)
-    context = stepper, tally
     try:
-        if error is not None:
-            stepper.throw(error)
         while True:
-            frame = frames[-1]
-            site, pc = frame.site, frame.pc
-            if pc in site.quick:
-                outcome, at_boundary = stepper.step(site.quick), False
-            elif at_boundary or pc in site.glue or not (place := site.places.get(pc) or _new_place(owner, site, pc)):
-                outcome, at_boundary = _step_with_care(owner, stepper, tally), False
-            elif type(outcome := place.call(frames, context, _NO_KEYWORDS)) is Entry:  # it has ended at a boundary
-                tally.entries[outcome] = None
-                stepper.steps, at_boundary = stepper.steps + _COST_OF_SEGMENT, True
-            elif type(outcome) is tuple:  # an entry has ended the call
-                tally.entries[outcome[0]] = None
-                return Exit(outcome[1], True)
-            if stepper.steps > _COSTLY:
-                tally.attribute(stepper, site, outcome)
-            if type(outcome) is Exit:
-                return outcome
+            if error is not None:
+                stepper.throw(error)
+            try:
+                return _alternate(owner, stepper, tally, at_boundary)
+            except KeyboardInterrupt as interrupt:
+                if not frames:
+                    raise
+                # It has arrived in compiled code, and the program gets it where the segment began.
+                error, at_boundary = interrupt, False
+                frames[-1].pc += 1
     except Stopped as stopped:
         raise strict_error(owner, stopped.args[0]) from None
     except BaseException as raised:
@@ -108,12 +99,34 @@ def run_frames(
         del error
 
 
-def _new_place(owner: Owner, site: Site, pc: int) -> _ResumedPlace | None:
-    """Return a new place for the segments that start at an instruction, or make it glue if none should."""
+def _alternate(owner: Owner, stepper: Stepper, tally: Tally, at_boundary: bool) -> Exit:
+    """Run segments and the instructions between them in turn, until the outermost frame returns or yields."""
+    frames, context = stepper.frames, (stepper, tally)
+    while True:
+        frame = frames[-1]
+        site, pc = frame.site, frame.pc
+        if pc in site.quick:
+            outcome, at_boundary = stepper.step(site.quick), False
+        elif at_boundary or pc in site.glue or not (start := site.start_points.get(pc) or _begin(owner, site, pc)):
+            outcome, at_boundary = _step_with_care(owner, stepper, tally), False
+        elif type(outcome := start.call(frames, context, _NO_KEYWORDS)) is Entry:  # it has ended at a boundary
+            tally.entries[outcome] = None
+            stepper.steps, at_boundary = stepper.steps + _COST_OF_SEGMENT, True
+        elif type(outcome) is tuple:  # an entry has ended the call
+            tally.entries[outcome[0]] = None
+            return Exit(outcome[1], True)
+        if type(outcome) is Exit:
+            return outcome
+        if stepper.steps > _COSTLY:
+            tally.attribute(stepper, site, outcome)
+
+
+def _begin(owner: Owner, site: Site, pc: int) -> _AfterBoundary | None:
+    """Return a new start point at an instruction, or make the instruction glue if no segment should start there."""
     if site.code.instructions[pc].name.startswith(_TRIVIAL):
         site.glue.add(pc)
         return None
-    return site.places.setdefault(pc, _ResumedPlace(owner, site, pc))
+    return site.start_points.setdefault(pc, _AfterBoundary(owner, site, pc))
 
 
 def _step(stepper: Stepper, frame: Frame) -> Exit | None:
@@ -157,15 +170,17 @@ def _count_foreign_exits(frame: Frame) -> int:
     return sum(type(value) is obstacles.ForeignExit for value in frame.stack)
 
 
-class _ResumedPlace(Place):
-    """A place after a boundary. Its `call` takes the frames, and the stepper and the tally as `args`.
+class _AfterBoundary(StartPoint):
+    """A start point after a boundary. Its `call` takes the frames, and the stepper and the tally as `args`.
 
     That returns the entry which has run up to a boundary, or a tuple of the entry which has ended the call and the
     result. Without an entry, it returns the `Exit` of the outermost frame, or else `_MOVED`.
     """
 
     def __init__(self, owner: Owner, site: Site, pc: int) -> None:
-        super().__init__(owner.options, f"first time after the boundary at {site.location(max(pc - 1, 0))}")
+        super().__init__(
+            owner.options, owner.budget, f"first time after the boundary at {site.location(max(pc - 1, 0))}"
+        )
         self._shared = owner
         self._site, self._plain_runs, self._has_plain_ops = site, 0, False
 
@@ -201,14 +216,14 @@ class _ResumedPlace(Place):
                 tally.fallback = tally.fallback or reason
 
     def _step_through(self, call: Call) -> Any:
-        """Run the innermost frame as plain Python until it ends, leaves a foreign block, or reaches another place."""
+        """Run the innermost frame as plain Python until it ends, leaves a foreign block, or reaches other entries."""
         frames, (stepper, _), _ = call
         frame, site = frames[-1], self._site
         blocks = _count_foreign_exits(frame)
         while True:
             if outcome := _step(stepper, frame):
                 return outcome
-            if frames[-1] is not frame or ((place := site.places.get(frame.pc)) and place.entries):
+            if frames[-1] is not frame or ((start := site.start_points.get(frame.pc)) and start.entries):
                 return _MOVED
             if blocks and frame.code.instructions[frame.pc].name == "POP_TOP" and _count_foreign_exits(frame) < blocks:
                 return _MOVED

@@ -1,3 +1,4 @@
+import forced_boundaries
 import pytest
 import random_histories
 import random_programs
@@ -62,3 +63,10 @@ def test_the_widened_programs_notice_a_missing_guard(monkeypatch):
     monkeypatch.setattr(SourceTracker, "guard_value", lambda *args, **kwargs: None)
     monkeypatch.setattr(random_widened, "MOST_SHRUNK", 0)
     assert random_widened.run((seed, "objects", "torch") for seed in range(10)) == 1
+
+
+@widened
+@on_cpu
+@pytest.mark.parametrize("first, count", [(1, 12), pytest.param(100, 200, marks=pytest.mark.long)])
+def test_random_programs_match_eager_with_forced_boundaries(first, count):
+    assert forced_boundaries.main(count, first) == 0

@@ -131,7 +131,9 @@ def test_an_einops_model_over_ten_batch_sizes():
 def test_a_diffusers_sampling_loop_under_tqdm():
     def make(jit):
         blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2}
-        unet = diffusers.UNet2DModel(8, 1, 1, block_out_channels=(8, 8), layers_per_block=1, norm_num_groups=4, **blocks)
+        unet = diffusers.UNet2DModel(
+            8, 1, 1, block_out_channels=(8, 8), layers_per_block=1, norm_num_groups=4, **blocks
+        )
         scheduler = diffusers.DDPMScheduler()
 
         @torch.no_grad()

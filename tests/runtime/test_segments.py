@@ -164,7 +164,7 @@ def test_a_program_that_looks_at_its_frames_gets_real_ones():
 
     f = jit(program)
     with pytest.warns(FallbackWarning, match="real frames"):
-        assert [f(torch.ones(1))[1] for _ in range(3)][1:] == [True, True]
+        assert [f(torch.ones(1))[1] for _ in range(3)] == [True] * 3
 
 
 def test_independent_branches_take_a_few_recordings_each(recordings):
@@ -277,3 +277,39 @@ def test_the_limit_is_checked_and_pickled():
         warnings.simplefilter("always")
         copy(torch.ones(1)), copy(torch.ones(2))
     assert "recorded once" in str(caught[0].message)
+
+
+def test_an_interrupt_in_a_later_segment_reaches_the_programs_handlers():
+    pending = []
+
+    @torch.library.custom_op("segments::interruptible", mutates_args=())
+    def interruptible(x: torch.Tensor) -> torch.Tensor:
+        if pending:
+            raise pending.pop()
+        return x + 1
+
+    interruptible.register_fake(torch.empty_like)
+
+    def program(x):
+        try:
+            os.getpid()
+            return interruptible(x).tolist()
+        except KeyboardInterrupt:
+            return "interrupted"
+
+    f = jit(program, strict=True)
+    assert [f(torch.ones(1)) for _ in range(3)] == [[2]] * 3
+    pending.append(KeyboardInterrupt())
+    assert [f(torch.ones(1)) for _ in range(2)] == ["interrupted", [2]]
+
+
+def test_a_recursion_with_boundaries_on_ever_new_paths_stops_recording(recordings):
+    def tree(x, depth):
+        x = x.sin() * (os.getpid() > 0)
+        return tree(x, depth - 1) + tree(x.cos(), depth - 1) if depth else x
+
+    f = jit(tree, max_recordings=2)
+    with pytest.warns(FallbackWarning, match="32 times in all"):
+        for _ in range(3):
+            torch.testing.assert_close(f(x := torch.randn(2), 5), tree(x, 5))
+    assert len(recordings) == 32

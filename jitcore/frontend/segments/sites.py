@@ -43,7 +43,7 @@ class Site:
         self.quick: set[int] = set()  # the glue that the runtime has found to need no attention
         self.callers: dict[int, Any] = {}  # see `Stepper`
         self.uncompiled: dict[int, FallbackReason] = {}  # the boundaries that run tensor ops
-        self.places: dict[int, Any] = {}  # the runtime's entries for the segments that start there
+        self.start_points: dict[int, Any] = {}  # the runtime's entries for the segments that start there
         self.plain: str | None = None  # if set, the reason why each call of the function is a boundary
         self.has_ops = False  # whether this function of a foreign library has been seen to run tensor ops
         if frame:

@@ -1,7 +1,7 @@
 """Finds the cache entry that serves a segment, records a new one, or leaves the segment to plain Python.
 
-A *place* is a point at which segments start. The start of the call is one, and `cache.py` has its subclass. The others
-follow boundaries, and `segments.py` has theirs.
+A *start point* is a position at which segments start. The start of the call is one, and `cache.py` has its subclass.
+The others follow boundaries, and `segments.py` has theirs.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ from jitcore.frontend.segments.recorder import Segment, SegmentRecorder
 from jitcore.frontend.segments.sites import Site
 from jitcore.interpreter import MISSING, Frame, exceptions
 from jitcore.interpreter.frame import Exit, Suspended
-from jitcore.ir.trace import Location, Trace, specialize_trace
+from jitcore.ir.trace import Trace, specialize_trace
 from jitcore.options import Options
 from jitcore.runtime import reasons
 from jitcore.runtime.compiling import EntryCompiler
 from jitcore.runtime.contention import Contention
 from jitcore.runtime.entry import Entry, Failure, Rejection
 from jitcore.runtime.joining import Joiner
-from jitcore.runtime.limits import Limits
+from jitcore.runtime.limits import Budget, Limits
 from jitcore.runtime.rollback.collectives import CollectiveLog
 from jitcore.runtime.rollback.draws import Drawer
 
@@ -43,14 +43,14 @@ def is_disabled() -> bool:
 
 
 class Owner(Protocol):
-    """What the places of one jitted function share. `Cache` describes each member."""
+    """What the start points of one jitted function share. `Cache` describes each member."""
 
     name: str
     options: Options
     compiler: EntryCompiler
     root_site: Site
     abandoned: FallbackReason | None
-    exhausted: dict[Location, FallbackReason]
+    budget: Budget
 
     def note(self, event: str) -> None: ...
 
@@ -74,18 +74,18 @@ class Recorded:
         self.error: Exception | None = None  # what the compiler raised, which the program must not be able to catch
 
 
-class Place:
+class StartPoint:
     """The entries for the segments that start at one point of a jitted function."""
 
-    def __init__(self, options: Options, first_reason: str) -> None:
-        """Make a place without entries. `first_reason` is what `explain` gives as the cause of its first recording."""
+    def __init__(self, options: Options, budget: Budget, first_reason: str) -> None:
+        """Begin without entries. `first_reason` is what `explain` gives as the cause of the first recording."""
         self._first_reason = first_reason
         # The most recently used entry is first. The tuple is replaced whole, so that other threads can iterate over it.
         self.entries: tuple[Entry, ...] = ()
         self.hits = 0
         self.last: Compilation | None = None  # that of the last call, or None if the call ran in eager
         self.shape_profile = ShapeProfile(options.dynamic)
-        self._limits, self._joiner = Limits(options.max_recordings), Joiner()
+        self._limits, self._joiner = Limits(budget), Joiner()
         self._contention = Contention()
         # The generators that failed runs have drawn from. Calls that are not compiled announce that they use them too.
         self._generators: tuple[Any, ...] = ()
@@ -217,7 +217,7 @@ class Place:
         # The entry that got furthest differs least from this call. Ask now, before the call changes what guards read.
         nearest = max(rejections, key=_progress, default=None)
         cause = reasons.describe_rejection(*nearest, *call) if nearest else FallbackReason(self._first_reason, None)
-        if reason := limits.refusal(cause, self._owner.exhausted):
+        if reason := limits.refusal(cause):
             return self._fall_back(reason, call, collectives)
         if nearest and self._joiner.marks_cause(*nearest, cause):
             self._drop(nearest[0])
@@ -289,7 +289,7 @@ class Place:
                 owner.abandon(recorder.abandoned)
         if recorder.is_dropped:
             self.entries, recorded.entry = tuple(each for each in self.entries if each is not recorded.entry), None
-            self._limits.recordings += 1
+            self._limits.count_recording()
             owner.note(f"recorded, and found where a segment has to end: {recorder.fallback or cause}")
         recorded.fallback = recorded.fallback or recorder.uncompiled
         return recorded
@@ -311,7 +311,7 @@ class Place:
         if changed or is_disturbed:
             owner.note(f"recorded, but was disturbed and not kept: {cause}")
             return
-        self._limits.recordings += 1
+        self._limits.count_recording()
         if self._absorbs(segment):
             return
         entry = self._make_entry(segment, failures)
