@@ -16,6 +16,7 @@ from jitcore.interpreter import Frame
 from jitcore.ir.trace import Location
 
 _TORCH_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, errors.__file__))
+_TRANSFORMS = os.path.join(_TORCH_FOLDERS[0], "_functorch")
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _PACKAGE_FOLDERS = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
 _CALLS_PRIVATE = re.compile(r"it calls (\S*\.)?_")
@@ -24,6 +25,12 @@ _CALLS_PRIVATE = re.compile(r"it calls (\S*\.)?_")
 def is_torch(code: types.CodeType) -> bool:
     """Return whether code belongs to torch or to jitcore."""
     return code.co_filename.startswith(_TORCH_FOLDERS)
+
+
+def is_transform(code: types.CodeType) -> bool:
+    """Return whether code belongs to one of the transforms of `torch.func`."""
+    file = code.co_filename
+    return file.startswith(_TRANSFORMS) and not file.endswith("functional_call.py")
 
 
 def is_installed(code: types.CodeType) -> bool:

@@ -355,6 +355,9 @@ class Recorder(Interpreter):
     def abandon(self, reason: str) -> None:
         Recorder.stop(self, reason)
 
+    def plain_class(self) -> type[Recorder]:
+        return Recorder
+
     def can_suspend(self) -> bool:
         return False
 
@@ -496,6 +499,8 @@ class Recorder(Interpreter):
         return self.sources.entry(namespace, name)
 
     def read_items(self, container: Any) -> Any:
+        if type(container) is tuple:
+            return self.sources.with_dynamic_items(container)
         self.sources.guard_contents(container)  # an earlier segment may have built it
         return container
 

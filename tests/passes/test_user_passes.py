@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from jitcore import InvalidTrace, TraceError, cache_info, jit, last_traces, lookaside, replace_pattern
+from jitcore import InvalidTrace, TraceError, cache_info, jit, last_traces, lookaside, plan, replace_pattern
 
 aten = torch.ops.aten
 
@@ -230,8 +230,8 @@ def test_lookasides_for_methods_and_for_callables_written_in_c():
     meter, checksum = Meter(), functools.partial(zlib.crc32, b"")
     f = jit(lambda x, fn: meter.scale(x) + fn(), strict=True)
     meter.gain = 2
-    with pytest.raises(TraceError):
-        f(torch.ones(2), checksum)
+    with pytest.raises(TraceError, match="getpid"):
+        plan(f, torch.ones(2), checksum)
     lookaside(Meter.scale)(lambda self, x: x * self.gain)
     lookaside(checksum)(lambda: 0)
     for meter.gain in (2, 2, 3):

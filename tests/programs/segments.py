@@ -339,3 +339,17 @@ def an_old_style_backward_hook_sees_the_last_ops_gradients(jit):
         for _ in range(4):
             f(*vector()).sum().backward()
             yield seen
+
+
+@case(may_fall_back=True)
+def a_boundary_inside_a_transform_moves_around_it(jit):
+    def inner(x):
+        return x.sin().sum() * np.random.rand()
+
+    def program(x):
+        with torch.autograd.forward_ad.dual_level():
+            dual = torch.autograd.forward_ad.make_dual(x, x.cos()).exp()
+            tangent = torch.autograd.forward_ad.unpack_dual(dual * np.random.rand()).tangent
+        return torch.func.vmap(torch.func.grad(inner))(x * 2).exp(), tangent
+
+    yield from calling(program, lambda: (torch.randn(2, 3),), 5)(jit)

@@ -16,7 +16,7 @@ from typing import Any
 
 from torch.autograd.function import BackwardCFunction
 
-from jitcore.frontend import kinds
+from jitcore.frontend import kinds, origins
 from jitcore.frontend.dynamic.profile import ShapeProfile
 from jitcore.frontend.recorder import Recorder
 from jitcore.frontend.segments import expansions, handover, layout_free
@@ -155,7 +155,9 @@ class FrameFollower(Recorder):
 
     def entered(self, frame: Frame) -> None:
         self._is_clean, self._calls_python = False, True
-        if not (frame.code.is_generator or self.fallback or self.finished) and (caller := self._direct_caller()):
+        # A hit would not enter the levels of a transform, so a boundary has to lie around all of it.
+        is_whole = frame.code.is_generator or origins.is_transform(frame.function.__code__)
+        if not (is_whole or self.fallback or self.finished) and (caller := self._direct_caller()):
             frame.site = caller.site.child(caller.pc, frame)
 
     def execute(self, frame: Frame) -> Any:

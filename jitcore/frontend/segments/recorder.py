@@ -271,6 +271,8 @@ class SegmentRecorder(FrameFollower):
         frame, start = self.frames[depth - 1], self._starts[depth]
         if self.flags.switched_streams:
             return [Obstacle("it is on another stream than it began on")]
+        if self.builder.transforms.is_open:
+            return [Obstacle("it is inside a transform")]
         rebuilder = handover.FrameRebuilder("epilogue", self, self._values, self.sources, self.effects)
         rebuilder.driver = self._driver
         # A tensor whose address has been taken has to live as long as in eager.

@@ -92,11 +92,9 @@ class Survey:
 
     def _hides_ops(self, fn: Any, args: tuple[Any, ...]) -> bool:
         """Return whether a call gives tensors to code that may use torch, and that the survey cannot follow."""
-        if not any(map(kinds.is_tensor, args)) or _torch.is_operator(fn):
+        if type(fn) is not types.FunctionType or _torch.is_operator(fn) or not any(map(kinds.is_tensor, args)):
             return False
-        if type(fn) is types.FunctionType:
-            return not origins.is_foreign(fn) and bool(unsupported(fn) or len(self._vm.frames) >= MAX_DEPTH)
-        return False
+        return not origins.is_foreign(fn) and bool(unsupported(fn) or len(self._vm.frames) >= MAX_DEPTH)
 
 
 def _call_method(obj: Any) -> Any:

@@ -44,6 +44,9 @@ class FunctionContext(TensorContext, Protocol):
     def __init__(self, *, pure: bool) -> None:
         """With `pure`, the recorded code may have no side effects, and any tensor that it uses becomes an input."""
 
+    def plain_class(self) -> type[FunctionContext]:
+        """Return the class of a recorder that makes no segments."""
+
     def release(self) -> None:
         """Drop the recorder's references to the program's objects."""
 
@@ -312,7 +315,7 @@ def _append_node(
     outputs = values_in((seen.returned, seen.state, tuple(extras)))
     inputs = values_in((arguments, free_values(body, outputs)))
     forward = Trace(names.fresh(f"{cls.__name__}_forward"), inputs, body, outputs, names, ambient=seen.mode)
-    call = FunctionCall(cls, forward, arguments, seen.returned, seen.state, tuple(extras), type(rec))
+    call = FunctionCall(cls, forward, arguments, seen.returned, seen.state, tuple(extras), rec.plain_class())
     op = Op(names.fresh(f"{cls.__name__}_apply"), call, Kind.SOURCE, bodies=(forward,))
     if any(node.op.kind is Kind.OPAQUE for node in body) or ranges.may_show(rec, _backward_of(cls)):
         op = opaque(op)
