@@ -46,6 +46,11 @@ def is_foreign(function: Any) -> bool:
     return not any(map(_is_from_torch, list(function.__globals__.values())))
 
 
+def is_programs(function: Any) -> bool:
+    """Return whether a Python function may compute with tensors, and is neither torch's nor a foreign library's."""
+    return not is_torch(function.__code__) and not is_foreign(function)
+
+
 def _is_from_torch(value: Any) -> bool:
     if issubclass(type(value), types.ModuleType):
         return str(vars(value).get("__name__")).partition(".")[0] == "torch"

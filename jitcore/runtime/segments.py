@@ -233,9 +233,9 @@ class _AfterBoundary(StartPoint):
 
     def _after_recording(self, recorded: Recorded, call: Call) -> Any:
         frames, (_, tally), _ = call
-        if recorded.fallback and not recorded.frames and not recorded.result:  # the recorder has run nothing
+        if recorded.plain and not recorded.frames and not recorded.result:  # the recorder has run nothing
             tally.has_recorded = True
-            return self._fall_back(recorded.fallback, call, None)
+            return self._fall_back(recorded.plain, call, None)
         tally.add(recorded)
         if recorded.frames:
             frames[:] = recorded.frames

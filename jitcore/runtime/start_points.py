@@ -69,6 +69,7 @@ class Recorded:
     def __init__(self) -> None:
         self.entry: Entry | None = None
         self.fallback: FallbackReason | None = None  # set if tensor ops have run that no entry will run compiled
+        self.plain: FallbackReason | None = None  # set if its entry leaves the segment to plain Python
         self.result: Any = None
         self.frames: list[Frame] | None = None  # set if the call is not over. The boundary has run.
         self.error: Exception | None = None  # what the compiler raised, which the program must not be able to catch
@@ -321,7 +322,9 @@ class StartPoint:
             if owner.options.strict and recording.trace:
                 raise strict_error(owner, entry.fallback)
             self._limits.add_fallback(entry)
-            recorded.fallback = entry.fallback
+            recorded.plain = entry.fallback
+            if recording.trace or self is owner:  # otherwise the recorder knows whether any ops have run
+                recorded.fallback = entry.fallback
         else:
             self.entries, recorded.entry = (entry, *self.entries), entry
             owner.note(f"recorded: {cause}")

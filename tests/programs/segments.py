@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from oracle import calling, case, raised
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def vector():
@@ -353,3 +354,29 @@ def a_boundary_inside_a_transform_moves_around_it(jit):
         return torch.func.vmap(torch.func.grad(inner))(x * 2).exp(), tangent
 
     yield from calling(program, lambda: (torch.randn(2, 3),), 5)(jit)
+
+
+@registered
+def a_numpy_array_indexes_a_tensor(x):
+    order, weight = np.random.permutation(4), np.random.beta(1, 1)
+    return weight * x + (1 - weight) * x[order]
+
+
+@contextlib.contextmanager
+def casting():
+    torch.set_autocast_enabled("cpu", True)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cpu", False)
+
+
+@registered
+def boundaries_lie_in_torchs_blocks_and_in_the_programs_own(x):
+    query = x.reshape(1, 1, 2, 2)
+    with torch.profiler.record_function("attention"), sdpa_kernel(SDPBackend.MATH):
+        os.getpid()
+        y = nn.functional.scaled_dot_product_attention(query, query, query)
+    with casting():
+        os.getpid()
+        return y, query @ query

@@ -201,9 +201,9 @@ class FrameRebuilder(Rebuilder):
         if cls is GeneratorType:
             if not Interpreter.owns(iterator) or iterator.gi_running:
                 return False
-            # The generator of a library such as tqdm is better run by CPython than in segments.
+            # The generator of torch or of a library such as tqdm is better run by CPython than in segments.
             frame = Interpreter.frame_of(iterator)
-            return frame is None or not origins.is_foreign(frame.function)
+            return frame is None or origins.is_programs(frame.function)
         if cls in (enumerate, zip):
             return all(map(self._is_portable, iterator.__reduce__()[1][: 1 if cls is enumerate else None]))
         if cls in iterators.OVER_SEQUENCES:

@@ -119,6 +119,8 @@ class SegmentRecorder(FrameFollower):
             self.is_dropped = not self.abandoned and obstacles.clear(outcome, (), self._birth_of)
             if self.is_dropped:
                 return None
+            if self._resumed:
+                return self._plain_segment(FallbackReason(outcome[0].reason, self.location()))
             Recorder.stop(self, outcome[0].reason)
         return Segment(self._fallback_recording(), None, self._rounds)
 
@@ -159,7 +161,7 @@ class SegmentRecorder(FrameFollower):
     def _hand_over_generators(self) -> None:
         """Give the generators of the recorded call the driver that they would have if an epilogue had made them."""
         for _, frame in self.unfinished_generators():
-            frame.driver = None if origins.is_foreign(frame.function) else self._driver
+            frame.driver = self._driver if origins.is_programs(frame.function) else None
 
     # Ending a segment
 
@@ -213,6 +215,10 @@ class SegmentRecorder(FrameFollower):
             described = FallbackReason(*origins.in_users_terms(reason, self.frames, self.location()))
             self.abandoned = self.abandoned or described
             self._give_up(self.abandoned)
+
+    def _give_up(self, reason: FallbackReason) -> None:
+        self.uncompiled = reason if self._resumed else None
+        super()._give_up(reason)
 
     def _call_unrecorded(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._survey.call(fn, args, kwargs) if self._survey else self.native(fn, *args, **kwargs)
@@ -312,8 +318,11 @@ class SegmentRecorder(FrameFollower):
         elif (
             outcome and isinstance(outcome, list) and not obstacles.clear(outcome, self.frames[:depth], self._birth_of)
         ):
-            self._give_up(FallbackReason(f"{reason.reason}, while {outcome[0].reason}", reason.location))
-            return
+            reason = FallbackReason(f"{reason.reason}, while {outcome[0].reason}", reason.location)
+            if not self._resumed:
+                self._give_up(reason)
+                return
+            outcome = self._plain_segment(reason)
         self.fallback, self._boundary, self._suspends_at = reason, position, depth
         self.is_dropped = not isinstance(outcome, Segment)
         if isinstance(outcome, Segment):
@@ -322,6 +331,14 @@ class SegmentRecorder(FrameFollower):
         self._forget_finalizable()
         if not is_excused:
             self._watch_boundary(depth, self.frames[depth].site if is_hoisted else None)
+
+    def _plain_segment(self, reason: FallbackReason) -> Segment:
+        """Return a segment without a trace, for a later stretch of the call that cannot end where it has to."""
+        self.fallback, self._prologue_length_at_stop = reason, len(self.sources.script.lines)
+        if any(map(is_tensor_op, self._nodes)):
+            self.uncompiled = reason
+            self._refuse_if_strict()
+        return Segment(self._fallback_recording(), None, self._rounds)
 
     def _can_start_again(self, depth: int) -> bool:
         """Return whether the instruction of the frame at `depth` has neither written anything nor run an op."""
@@ -349,9 +366,7 @@ class SegmentRecorder(FrameFollower):
         if callee and callee.code.is_generator:  # it has segments of its own once advancing it is a boundary
             position.mark(Cause.FOREIGN, reason)
             return True
-        is_programs = (
-            callee and not origins.is_foreign(callee.function) and not origins.is_torch(callee.function.__code__)
-        )
+        is_programs = callee and origins.is_programs(callee.function)
         if is_programs and position.pc not in position.site.expanded and self._expansion(depth):
             position.site.expanded.add(position.pc)
             return True

@@ -20,7 +20,9 @@ from jitcore._torch.dynamo import is_marked_as_disabled
 from jitcore.frontend import kinds, origins
 from jitcore.interpreter import Interpreter, unsupported
 from jitcore.interpreter.stack import MAX_DEPTH
+from jitcore.ir import traits
 from jitcore.ir.trace import Kind, Node
+from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy
 
 # After this many calls the survey ends, so that it does not interpret a long computation.
@@ -47,8 +49,11 @@ def is_conversion(fn: Any) -> bool:
 
 def _runs_tensor_ops(fn: Any, args: tuple[Any, ...]) -> bool:
     """Return whether a call is an op, or belongs to a part of torch that runs ops out of the survey's sight."""
+    operands = (item for arg in args for item in (arg if type(arg) is tuple else (arg,)))
+    if any(type(operand).__name__ == "ndarray" for operand in operands):  # an op converts it, so it has to really run
+        return False
     if _torch.is_operator(fn):
-        return not is_conversion(fn)
+        return not is_conversion(fn) and not traits.has(fn, Trait.EXTERNAL_EFFECT)
     if type(fn) is types.BuiltinFunctionType and fn.__module__ == "_operator":
         return fn not in _TESTS and any(map(kinds.is_tensor, args[:2])) and not kinds.container_base(args[0])
     if kinds.is_a(fn, (torch.jit.ScriptFunction, torch.ScriptMethod)):
