@@ -6,6 +6,7 @@ leaves the level. The rest of `torch.func` is ordinary Python.
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FunctionType
@@ -81,6 +82,12 @@ def is_preparation(fn: Any) -> bool:
 def disables_compiled_autograd(fn: Any) -> bool:
     """Return whether `fn` makes the context in which a transform keeps Dynamo out of its backward."""
     return type(fn) is FunctionType and (fn.__module__, fn.__name__) == ("torch._dynamo.compiled_autograd", "_disable")
+
+
+def import_what_follows(primitive: Any) -> None:
+    """Import Dynamo if `primitive` starts a `grad`, which would import it later, in code that cannot be interpreted."""
+    if primitive is _F._grad_increment_nesting:
+        importlib.import_module("torch._dynamo.compiled_autograd")
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:

@@ -19,6 +19,8 @@ from jitcore.ir.traits import Trait
 from jitcore.ir.values import leaves, map_leaves
 
 aten = torch.ops.aten
+_INNER_PRODUCTS = (aten.dot.default, aten.vdot.default)
+_PRODUCTS = (aten.mul.Tensor, aten.mul.Scalar, aten.linalg_cross.default, *_INNER_PRODUCTS)
 _SIGNS = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
 
 
@@ -45,14 +47,13 @@ class ZeroTangents:
         if func is transforms.ZERO_TANGENT:
             return self._marked(aten.zeros.default(*args, **kwargs))
         are_zero = [arg in self for arg in args]
-        if (
-            func is aten.mul.Tensor
-            or (func is aten.div.Tensor and not are_zero[1])
-            or (func in _SIGNS and all(are_zero))
-        ):
-            shape, dtype = _result_of(args)
+        is_product = func in _PRODUCTS or (func is aten.div.Tensor and not are_zero[1])
+        if is_product or (func in _SIGNS and all(are_zero)):
+            shape, dtype = _result_of(args[:2])
             device = args[are_zero.index(True)].device
-            return self._marked(aten.zeros.default(shape, dtype=dtype, device=device))
+            return self._marked(
+                aten.zeros.default(() if func in _INNER_PRODUCTS else shape, dtype=dtype, device=device)
+            )
         if func in _SIGNS and isinstance(other := args[are_zero.index(False)], Tensor):
             shape, dtype = _result_of(args)
             copy = transforms.CAST(aten.expand.default(other, shape), dtype=dtype)

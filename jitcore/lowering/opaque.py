@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import replace
 
+from jitcore._torch import transforms
 from jitcore.ir import checks, traits
 from jitcore.ir.trace import Kind, Node
 from jitcore.ir.traits import Trait
@@ -50,6 +51,14 @@ def with_checked_body(function: Node, dynamic_values: Container[Value]) -> Node:
     return with_body(function, _with_layout_checks(unchecked, dynamic_values, body.names))
 
 
+def _is_predictable_step(node: Node) -> bool:
+    """Return whether a node is a common step of a transform whose layouts follow from those of its arguments."""
+    if not node.in_transform or node.op.kind is not Kind.SOURCE or traits.has(node, Trait.CUSTOM):
+        return False
+    is_arithmetic = traits.has(node, Trait.POINTWISE | Trait.MATMUL) and traits.name(node) != "where"
+    return is_arithmetic or node.op.fn in transforms.WRAPPERS or traits.name(node) in ("linear", "matmul")
+
+
 def _with_layout_checks(nodes: list[Node], dynamic_values: Container[Value], names: Names) -> list[Node]:
     """Return the nodes, each followed by a layout check for each of its results that is not `dynamic_values`."""
     checked = []
@@ -57,7 +66,7 @@ def _with_layout_checks(nodes: list[Node], dynamic_values: Container[Value], nam
         if node.op.bodies:
             node = with_body(node, _with_layout_checks(node.op.bodies[0].nodes, dynamic_values, names))
         checked.append(node)
-        for out in node.outputs:
+        for out in () if _is_predictable_step(node) else node.outputs:
             if isinstance(out, Proxy) and out not in dynamic_values:
                 plain = replace(out, name=names.fresh(out.name), transformed=False) if out.transformed else out
                 if out.transformed:

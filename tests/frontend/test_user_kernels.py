@@ -109,6 +109,17 @@ def test_a_kernel_that_makes_pointers_is_named():
         jitcore.jit(lambda table: user_kernels.through_a_table[(1,)](table), strict=True)(table)
 
 
+def test_a_function_that_reads_the_choice_of_an_autotuner_is_named():
+    tuner = tuned(count_into, reset_to_zero=["counts"])
+
+    def step(x):
+        tuner[(1,)](x.new_zeros(1), x, 2)
+        return x * tuner.best_config.kwargs["BLOCK"]
+
+    with pytest.raises(jitcore.TraceError, match="reads best_config"):
+        jitcore.jit(step, strict=True)(rand(2))
+
+
 def launch_compiled_kernels():
     """Let Triton specialize and compile as for a GPU, and interpret each launch on the arguments that it has bound."""
     import stub_driver

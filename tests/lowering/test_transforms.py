@@ -3,6 +3,7 @@
 import oracle
 import pytest
 import torch
+from processes import in_a_process
 from programs import transforms
 from torch.func import functionalize, grad, vjp, vmap
 
@@ -31,6 +32,24 @@ def test_a_function_and_its_derivative_fuse_into_one_kernel():
     (f,) = oracle.check(oracle.calling(slopes, lambda: (torch.randn(4, 3, device=oracle.DEVICE),)), "triton")
     (kernel,) = oracle.kernels(f)[0]
     assert "tanh" in kernel
+
+
+def test_planning_a_transform_undoes_its_writes():
+    total = torch.zeros(4, 3)
+    plan = jitcore.plan(jitcore.jit(vmap(lambda row, x: row.add_(grad(torch.sum)(x)))), total, torch.randn(4, 3))
+    assert "add" in str(plan) and not total.any()
+
+
+def first_transform_of_the_process():
+    f = jitcore.jit(vmap(grad(torch.sum)), strict=True)
+    for _ in range(2):
+        assert f(torch.zeros(2, 3)).eq(1).all()
+    assert jitcore.cache_info(f).hits == 1
+
+
+@pytest.mark.long
+def test_a_transform_compiles_before_torch_has_imported_what_it_needs():
+    in_a_process("test_transforms", "first_transform_of_the_process()")
 
 
 def test_what_cannot_be_recorded_is_named_as_the_user_wrote_it():

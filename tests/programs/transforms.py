@@ -60,9 +60,12 @@ def the_gradient_of_a_hessian_reaches_the_parameters(jit):
 
 @case
 def a_constant_has_no_tangent_even_beside_an_infinity(jit):
-    f = jit(lambda x, constant: jvp(lambda y: constant - y * constant, (x,), (torch.ones_like(x),)))
+    def products(y, constant):
+        return constant - y * constant, y.dot(constant[0]), torch.linalg.cross(y, constant[0]), y / constant
+
+    f = jit(lambda x, constant: jvp(lambda y: products(y, constant), (x,), (torch.ones_like(x),)))
     for _ in range(2):
-        yield f(torch.tensor([1.0, torch.inf]), randn(3, 2).t().t())
+        yield f(torch.tensor([1.0, torch.inf, 2.0]), randn(2, 3))
 
 
 @case
@@ -81,7 +84,7 @@ def the_function_from_vjp_is_called_in_the_call_and_after_it(jit):
 @case
 def vmap_takes_dimensions_chunks_and_randomness(jit):
     def noisy(batch):
-        return F.dropout(batch["x"], 0.5) * batch["w"] + randn(3)
+        return F.dropout(batch["x"], 0.5) * batch["w"] + randn(3), batch["x"].sort()
 
     for randomness in ("same", "different"):
         f = vmap(noisy, in_dims=({"x": 1, "w": None},), out_dims=1, randomness=randomness, chunk_size=3)

@@ -134,6 +134,7 @@ _OBJECTS = [
         "x = $tensor\ncopy.deepcopy([x, x, x.detach()[0], $tracked])",
         "x = $tracked\nfn(x, memo={id(x): $plain})",
     ),
+    Row(torch.return_types.max, "fn($tensors)", "fn([$plain, $operand]).values"),
     Row(torch.nn.RNNBase.flatten_parameters, "fn(rnn)", "fn(self=rnn)", setup="rnn = nn.RNN(2, 2)"),
 ]
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from jitcore import _torch
+from jitcore._torch import transforms
 from jitcore.frontend import Recorder
 from jitcore.ir import streams, traits
 from jitcore.ir.checks import memory_of
@@ -62,7 +63,8 @@ class DryRun:
                 with _torch.without_modes():
                     self._states[:0] = rng.save([leaf])  # so that a generator's earliest state is restored last
             elif isinstance(leaf, Tensor) and self._recorder.sources.get(leaf) and id(leaf) not in self._inputs:
-                self._inputs[id(leaf)] = _Metadata(leaf, leaf.detach(), _torch.version(leaf), leaf.requires_grad)
+                with transforms.without_levels():  # a transform would wrap the alias
+                    self._inputs[id(leaf)] = _Metadata(leaf, leaf.detach(), _torch.version(leaf), leaf.requires_grad)
                 self._input_storages.add(_torch.storage_id(leaf))
         return _WriteWatcher(self)
 

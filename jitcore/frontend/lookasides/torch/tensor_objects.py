@@ -11,7 +11,7 @@ import torch
 from jitcore import _torch
 from jitcore.frontend.builder import opaque
 from jitcore.frontend.lookasides.context import TensorContext
-from jitcore.frontend.lookasides.registry import lookaside
+from jitcore.frontend.lookasides.registry import family, lookaside
 from jitcore.frontend.lookasides.torch.tensors import call_opaque
 
 
@@ -50,3 +50,9 @@ def format_tensor(rec: TensorContext, fn: Any, tensor: Any, /, *spec: Any) -> An
         for node in (node for node in builder.nodes if proxy in node.outputs or proxy in node.writes):
             node.op = opaque(node.op)
     return call_opaque(rec, fn, tensor, *spec)
+
+
+@family(lambda fn: type(fn) is type and fn.__module__ == "torch.return_types")
+def _named_results(rec: TensorContext, fn: Any, items: Any, /) -> Any:
+    """Make a named tuple of results, such as that of `torch.max`. A transform does so after it has unwrapped them."""
+    return rec.native(fn, rec.call(tuple, items))

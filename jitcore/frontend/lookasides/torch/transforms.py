@@ -54,6 +54,7 @@ def _switch(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if state.is_open and state.inference != torch.is_inference_mode_enabled():
         return rec.fall_back(SWITCHES_INFERENCE, fn, *args, **kwargs)
     _guard_outside_state(rec)
+    transforms.import_what_follows(fn)
     result = None
 
     def run() -> None:
@@ -95,7 +96,7 @@ def _forget_swaps(rec: TensorContext, start: int) -> None:
     kept: list[Effect] = []
     replaced: set[tuple[int, str]] = set()
     for effect in reversed(rec.effects.log[start:]):
-        if effect.fn not in _SET_ITEM or type(effect.args[1]) is not str:
+        if effect.fn not in _SET_ITEM or type(effect.args[1]) is not str or rec.builder.known(effect.args[1]):
             replaced = {place for place in replaced if all(id(arg) != place[0] for arg in effect.args)}
         else:
             container, key, value = effect.args

@@ -162,9 +162,17 @@ def _obstacle(
         return f"is given {kinds.describe(strange[0])}"
     if any(kernel_writes.accesses(function).makes_pointers for function in functions):
         return "uses pointer_type, and so may reach memory that it was not given"
-    functions += [*_hooks(kernel), *(each for layer in layers for each in getattr(layer, "values", {}).values())]
-    functions += filter(None, (getattr(layer, "early_config_prune", None) for layer in layers))
-    if any(stale_reads.may_read_writes(rec, function) for function in (*functions, *filter(callable, [grid]))):
+    return _stale_state(rec, kernel, [*functions, *filter(callable, [grid])])
+
+
+def _stale_state(rec: TensorContext, kernel: Any, functions: list[Any]) -> str | None:
+    """Return a clause if a launch, which runs `functions`, may share Python state with the call. Else return None."""
+    layers = _layers(kernel)
+    if len(layers) > 1 and any("best_config" in frame.function.__code__.co_names for frame in rec.frames):
+        return "is autotuned in a function that reads best_config, which the launch may change"
+    heuristics = (each for layer in layers for each in getattr(layer, "values", {}).values())
+    pruners = filter(None, (getattr(layer, "early_config_prune", None) for layer in layers))
+    if any(stale_reads.may_read_writes(rec, each) for each in (*functions, *_hooks(kernel), *heuristics, *pruners)):
         return "has a grid, a hook or a global that may read Python state that the call has written"
     return None
 
