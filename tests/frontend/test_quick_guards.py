@@ -299,6 +299,12 @@ def test_renaming_leaves_literals_attributes_and_keywords_alone():
     ]
 
 
+def test_addresses_that_were_disjoint_hide_no_later_overlap():
+    memory, search = torch.zeros(12), aliasing.SharingOfElements((16, 16)).search
+    for start in (4, 4, 3, 3, 4, 0, 8, 4):
+        assert bool(search((memory[:4], memory[start : start + 4]), (0,))) == (start < 4)
+
+
 def test_the_short_cut_for_overlaps_agrees_with_the_full_search():
     rng, memory = random.Random(0), bytearray(64)
     for _ in range(300):

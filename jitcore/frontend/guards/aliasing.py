@@ -7,7 +7,6 @@ import operator
 import types
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -85,7 +84,7 @@ def guard_overlaps(
     reaches_beyond = any(traits.has(node, Trait.ADDRESSES_STORAGE) for node in walk(nodes))
     if search is sharing_in_memory and len(proxies) >= _MANY and has_fixed_sizes and not reaches_beyond:
         spans = tuple(layout.span(*proxy.layout) * proxy.dtype.itemsize for proxy in proxies)
-        search = partial(sharing_of_elements, spans)
+        search = SharingOfElements(spans).search
     name = sources.script.constant(search, "sharing")
     sources.guard(
         f"{name}({tensors}, {written}) != {expected}", "the tensors that it writes overlap the others as before"
@@ -128,7 +127,7 @@ def overlaps(extents: Sequence[Extent], written: Sequence[int]) -> list[Overlap]
     return sorted((first, i, extents[i][2] - extents[first][2]) for first, *rest in shared for i in rest)
 
 
-# A prologue calls one of the next four functions on each cache hit.
+# A prologue calls one of the next four searches on each cache hit.
 
 
 def sharing(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[Overlap]:
@@ -146,12 +145,23 @@ def sharing_in_memory(tensors: Sequence[torch.Tensor], written: Sequence[int]) -
     return [] if _are_disjoint(tensors) else sharing(tensors, written)
 
 
-def sharing_of_elements(spans: Sequence[int], tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[Overlap]:
-    """Return no overlaps if the tensors' own `spans` of bytes are disjoint, whatever storages they are in."""
-    ends = dict(zip(starts := [*map(torch.Tensor.data_ptr, tensors)], map(operator.add, starts, spans)))
-    starts.sort()
-    is_disjoint = len(ends) == len(starts) and all(map(operator.le, map(ends.__getitem__, starts), starts[1:]))
-    return [] if is_disjoint else sharing(tensors, written)
+class SharingOfElements:
+    """A search that finds no overlaps if the tensors' own spans of bytes are disjoint, whatever their storages are."""
+
+    __slots__ = ("_disjoint", "_spans")
+
+    def __init__(self, spans: Sequence[int]) -> None:
+        self._spans = spans
+        self._disjoint: list[int] = []  # the last addresses at which the spans were disjoint
+
+    def search(self, tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[Overlap]:
+        addresses = [*map(torch.Tensor.data_ptr, tensors)]
+        if addresses != self._disjoint:
+            ends, starts = dict(zip(addresses, map(operator.add, addresses, self._spans))), sorted(addresses)
+            if len(ends) != len(starts) or not all(map(operator.le, map(ends.__getitem__, starts), starts[1:])):
+                return sharing(tensors, written)
+            self._disjoint = addresses
+        return []
 
 
 def _are_disjoint(tensors: Sequence[torch.Tensor]) -> bool:
