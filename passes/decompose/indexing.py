@@ -26,6 +26,7 @@ from jitcore.passes.decompose.pointwise import scaled
 from jitcore.passes.decompose.rules import require, rule
 
 _MAX_PIECES = 16  # a kernel evaluates every piece of a concatenation for each element
+_MAX_SINGLE_ELEMENTS = 128  # on a CPU, where that costs less than making a tensor of each, as for a model's norms
 
 
 def _embed(builder: PrimBuilder, x: TensorExpr, rest: Any, starts: Sequence[Size]) -> TensorExpr:
@@ -61,7 +62,8 @@ def without_empty_pieces(node: Node) -> Node:
 @rule("stack", stack=True)
 def concatenate(builder: PrimBuilder, pieces: list[TensorExpr], dim: int = 0, *, stack: bool = False) -> TensorExpr:
     """Return the pieces joined along `dim`, which with `stack` is a new dimension, in the shape of the op's result."""
-    require(len(pieces) <= _MAX_PIECES)
+    are_single_elements = builder.for_cpu and builder.out.numel == len(pieces)
+    require(len(pieces) <= (_MAX_SINGLE_ELEMENTS if are_single_elements else _MAX_PIECES))
     pieces = [(_unsqueeze(piece, dim) if stack else piece).to(builder.out.dtype) for piece in pieces]
     result: Any = 0
     for piece, start in zip(pieces, itertools.accumulate((piece.shape[dim] for piece in pieces), initial=0)):
