@@ -122,7 +122,8 @@ class _DirectLaunches(dict[Any, tuple[Function, tuple[Any, ...]]]):
         return self.setdefault(key, bound)
 
 
-def _profiled(name: str, launch: Function, *arguments: Any) -> Any:
+def profiled(name: str, launch: Function, *arguments: Any) -> Any:
+    """Call `launch` in a range that the profiler shows under `name`."""
     with torch.profiler.record_function(name):
         return launch(*arguments)
 
@@ -158,7 +159,7 @@ class Launcher:
         if not isinstance(context, Profiled):
             return program.bind(context, numbers)
         bound = program.bind(context.context, numbers)
-        return bound and (partial(_profiled, self.kernel.name, bound[0]), bound[1])
+        return bound and (partial(profiled, self.kernel.name, bound[0]), bound[1])
 
     @property
     def executors(self) -> tuple[Executor, ...]:
@@ -216,7 +217,7 @@ class Launcher:
             self._chain.drop(candidates[position], message, stacklevel=4)
 
     def __call__(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
-        return _profiled(self.kernel.name, self._launch, arguments) if _torch.profiling() else self._launch(arguments)
+        return profiled(self.kernel.name, self._launch, arguments) if _torch.profiling() else self._launch(arguments)
 
     def _verified_binary(self, chosen: _Translation, inputs: Sequence[Any]) -> Program | None:
         """Return the binary for these inputs, after checking it against torch if it is new.

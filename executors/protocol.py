@@ -18,6 +18,7 @@ from jitcore.ir.traits import Trait
 from jitcore.ir.values import Allocator, Proxy
 from jitcore.kernel.description import Kernel
 from jitcore.kernel.machines import Machine
+from jitcore.kernel.product import Product
 
 Function = Callable[..., Any]
 
@@ -40,6 +41,7 @@ class Convention:
     pack: Function | None = None  # packs all the arguments into one; `tuple` stands for a tuple of them
     returns_status: bool = False  # the launch has failed if it returns anything but 0
     allocate: Allocator | None = None  # allocates the outputs, in place of the context's Allocator
+    takes_tensors: bool = False  # each tensor, which is on the host, may be passed itself in place of its address
 
 
 class Program(ABC):
@@ -181,6 +183,17 @@ class Executor:
     def _allocator(self, result: Proxy) -> Allocator | None:
         """Return an Allocator that is faster than torch's for this result of a library op, if there is one."""
         return None
+
+    def _multiplies(self, product: Product) -> bool:
+        """Return whether this executor computes a matrix product sooner than torch's library does."""
+        return False
+
+    def _multiplier(self, product: Product) -> tuple[Function, Convention]:
+        """Return the function of `left, right, result` and any `bias`, for a product that `_multiplies` accepts.
+
+        The Convention that is returned with it gives the context and the Allocator for the result.
+        """
+        raise NotImplementedError
 
     def is_default(self, device: torch.device) -> bool:
         """Return whether this built-in executor is used on a device when the user names no executors."""

@@ -13,6 +13,7 @@ from jitcore.executors.registry import EXECUTORS, resolve
 from jitcore.ir.values import Allocator, Proxy
 from jitcore.kernel import eager_draws, machines
 from jitcore.kernel.machines import Machine
+from jitcore.kernel.product import Product
 from jitcore.options import Options
 
 _TORCH = EXECUTORS["torch"]
@@ -73,6 +74,10 @@ class Selection:
     def allocator(self, result: Proxy) -> Allocator | None:
         """Return the first executor's Allocator for this result of a library op, or None to let torch allocate."""
         return None if self.planning else self.chain(result.device)[0]._allocator(result)
+
+    def multiplies(self, product: Product, device: torch.device) -> bool:
+        """Return whether the first executor on a device computes this matrix product, in place of torch's library."""
+        return not self.planning and self.chain(device)[0]._multiplies(product)
 
     @property
     def has_claims(self) -> bool:

@@ -1,8 +1,8 @@
 """Checks at run time the layouts that only a fake kernel has predicted, wherever something relies on them.
 
-A fake kernel may be wrong about the strides that a library call returns. Kernels and views are compiled for exact
-strides, and the caller expects eager's. A `prims.conform` node therefore follows such a call, and copies the result if
-its strides differ from those in the trace.
+A fake kernel may be wrong about the strides that a library call returns. Kernels, small products and views are
+compiled for exact strides, and the caller expects eager's. A `prims.conform` node therefore follows such a call, and
+copies the result if its strides differ from those in the trace.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def _relied_on(trace: Trace, outputs: bool) -> set[Storage]:
     for node in trace.nodes:
         if traits.has(node, Trait.CUSTOM):  # the program may have read the sizes that the op's fake kernel gave
             relied.update(value.storage for value in node.outputs)
-        if node.op.kind is not Kind.LIBRARY or is_view(node):
+        if node.op.kind is not Kind.LIBRARY or node.op.description or is_view(node):
             relied.update(value.storage for value in node.inputs)
     return relied
 

@@ -2,7 +2,8 @@
 
 A Kernel enters and a `CppProgram` leaves. Start reading at `program.py`, which picks for each subkernel one of the loop
 nests in `columns.py`, `rows.py` and `tiles.py`. `strips.py` and `simd.py` write the innermost loop, and `writer.py`
-and `operations.py` its statements. `toolchain.py` compiles the source, and `memory.py` allocates large results.
+and `operations.py` its statements. `toolchain.py` compiles the source, `calling.py` launches it, and `memory.py`
+allocates large results. `products.py` runs small matrix products, which are not kernels.
 """
 
 from __future__ import annotations
@@ -11,14 +12,15 @@ from collections.abc import Collection
 
 import torch
 
-from jitcore.executors.cpp import memory, toolchain
-from jitcore.executors.cpp.program import CppProgram
-from jitcore.executors.protocol import Executor, Program
+from jitcore.executors.cpp import memory, products, toolchain
+from jitcore.executors.cpp.program import CppProgram, read_context
+from jitcore.executors.protocol import Convention, Executor, Function, Program
 from jitcore.ir.sizes import Symbol
 from jitcore.ir.trace import Trace
 from jitcore.ir.values import Allocator, Proxy
 from jitcore.kernel import machines
 from jitcore.kernel.description import Kernel
+from jitcore.kernel.product import Product
 
 
 class CppExecutor(Executor):
@@ -40,6 +42,15 @@ class CppExecutor(Executor):
 
     def _allocator(self, result: Proxy) -> Allocator | None:
         return memory.pooled if memory.is_large(result) else None
+
+    def _multiplies(self, product: Product) -> bool:
+        try:
+            return products.is_faster(product, toolchain.find())
+        except toolchain.Unavailable:  # the compiler has gone since the forward was compiled
+            return False
+
+    def _multiplier(self, product: Product) -> tuple[Function, Convention]:
+        return products.function(product, toolchain.find()), Convention(read_context, (), (), takes_tensors=True)
 
     def translate(self, kernel: Kernel) -> Program:
         return CppProgram(kernel)

@@ -1,20 +1,18 @@
-"""The Program of the C++ executor, which writes a kernel as a C++ function and calls it through ctypes."""
+"""The Program of the C++ executor, which writes a kernel as a C++ function and launches it."""
 
 from __future__ import annotations
 
 import ctypes
-import struct
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
 
-from jitcore._process import cached_property
 from jitcore._torch.memory import empty_strided_cpu
 from jitcore.executors.common import background
 from jitcore.executors.common.index_printer import Parameters, size_evaluator
-from jitcore.executors.cpp import loops, memory, operations, strips, toolchain
+from jitcore.executors.cpp import calling, loops, memory, operations, strips, toolchain
 from jitcore.executors.cpp.columns import Columns
 from jitcore.executors.cpp.rows import Rows
 from jitcore.executors.cpp.tiles import Tiles
@@ -25,7 +23,7 @@ from jitcore.ir.values import Allocator
 from jitcore.kernel.description import Kernel
 
 _WORTH_THREADS = 1 << 15  # points of the iteration space; a smaller kernel runs on one thread
-_FORMATS = {"c_void_p": "P", "c_longlong": "q", "c_double": "d"}  # the `struct` format of each ctypes type
+_LETTERS = {"c_void_p": calling.TENSOR, "c_longlong": calling.INTEGER, "c_double": calling.REAL}  # by ctypes type
 _ROW = """\
 extern "C" void* malloc(__SIZE_TYPE__) noexcept;
 extern "C" void free(void*) noexcept;
@@ -34,8 +32,7 @@ template <class T> struct Row {
     Row(i64 count) : data(static_cast<T*>(malloc(count * sizeof(T)))) {}
     ~Row() { free(data); }
 };"""
-# A second entry point, which takes all the arguments in one buffer. ctypes takes several times as long to convert
-# each argument as `struct` takes to pack it.
+# A second entry point for `calling.function`, which passes all the arguments in one buffer.
 _PACKED = """\
 extern "C" int packed(int threads, const void* arguments) {{
     struct {{ {fields} }} a;
@@ -72,7 +69,7 @@ def _start(tools: toolchain.Toolchain, source: str) -> background.Build[ctypes.C
     return background.Build(tools.library, source)
 
 
-def _read_context() -> tuple[int, Allocator]:
+def read_context() -> tuple[int, Allocator]:
     """Return the context of a launch, which is the number of threads, and the Allocator for its outputs."""
     return torch.get_num_threads(), empty_strided_cpu
 
@@ -153,30 +150,34 @@ class CppProgram(Program):
         numbers = [number for number, _ in self.parameters.numbers]
         self._launch_sizes = size_evaluator(kernel, (tuple(numbers), tuple(out.layout for out in region.outputs)))
         self._types = _argument_types(self.parameters)
-        self._pack = struct.Struct("".join(_FORMATS[name] for name in self._types)).pack
+        self._functions: dict[Hashable, Callable[..., int]] = {}  # by the number of threads
         if self.atomic:
             self.convention = Convention(
-                _read_context,
+                read_context,
                 tuple(tensors),
                 tuple(numbers),
                 self.parameters.seeds,
-                pack=self._pack,
+                takes_tensors=True,
                 returns_status=kernel.validates,
                 allocate=pooled,
             )
 
     def prepare(self) -> None:
+        calling.prepare(self.tools)
         _start(self.tools, self.source)
 
     def build(self, capability: int = 0) -> ctypes.CDLL:
         return _start(self.tools, self.source).result()
 
-    @cached_property
-    def _function(self) -> Callable[..., int]:
-        return self.build()["packed"]
+    def _function(self, threads: Any) -> Callable[..., int]:
+        """Return the function that launches the kernel on this many threads."""
+        if threads not in self._functions:
+            letters = "".join(_LETTERS[name] for name in self._types)
+            self._functions[threads] = calling.function(self.tools, self.build()["packed"], letters, threads)
+        return self._functions[threads]
 
     def bind(self, context: Hashable, numbers: Sequence[Any]) -> tuple[Function, tuple[Any, ...]] | None:
-        return (partial(self._function, context), ()) if self.verified else None
+        return (self._function(context), ()) if self.verified else None
 
     def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
         return self._run(inputs, reuse=True)
@@ -193,9 +194,8 @@ class CppProgram(Program):
             else self._empty(shape, strides, dtype)
             for (dtype, donor), (shape, strides) in zip(self._outputs, layouts)
         ]
-        addresses = [int(inputs[n]) if by_value else inputs[n].data_ptr() for n, by_value in self._taken]
-        arguments = self._pack(*addresses, *[out.data_ptr() for out in outputs], *numbers)
-        if self._function(torch.get_num_threads(), arguments):
+        taken = [int(inputs[n]) if by_value else inputs[n] for n, by_value in self._taken]
+        if self._function(torch.get_num_threads())(*taken, *outputs, *numbers):
             raise IndexError("an index is out of range")
         return tuple(outputs)
 

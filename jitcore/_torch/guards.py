@@ -19,6 +19,8 @@ DEVICE_PROPERTIES_CLASS = "_CudaDeviceProperties"
 # dict. On later versions torch counts the events of a dict watcher, and never gives the same number twice. The watcher
 # ignores an update of an empty dict from another dict, so the version of an empty dict proves nothing.
 dict_version: Callable[[dict[Any, Any]], int] = _guards.dict_version
+# The address of the C function `void* (PyObject*)` that returns a tensor's `data_ptr()`. It may throw a C++ exception.
+DATA_POINTER_FUNCTION: int = _guards._torchinductor_pyobject_tensor_data_ptr
 
 
 def batch_matcher(tensors: Sequence[torch.Tensor], sized: Sequence[bool]) -> Callable[..., bool]:

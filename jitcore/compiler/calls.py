@@ -12,16 +12,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jitcore import _torch
-from jitcore.compiler import views
+from jitcore.compiler import arena, views
 from jitcore.compiler.recycling import recycle
-from jitcore.executors.launcher import Launcher, Profiled
-from jitcore.executors.protocol import Convention
+from jitcore.executors.launcher import Launcher, Profiled, profiled
+from jitcore.executors.protocol import Convention, Function
 from jitcore.ir import prims, traits
 from jitcore.ir.checks import CONFORM, check
 from jitcore.ir.printer import Printer
 from jitcore.ir.trace import Kind, Node, Op, Trace
 from jitcore.ir.traits import Trait
-from jitcore.ir.values import Proxy
+from jitcore.ir.values import Proxy, Storage, storages_of
 from jitcore.kernel.description import Kernel
 
 _OPERATORS: dict[Any, str] = {
@@ -39,10 +39,10 @@ class RecoverableError(Exception):
 
 
 class Target(NamedTuple):
-    """What linked code calls for a kernel or a CUDA graph."""
+    """What linked code calls for a kernel, a small product or a CUDA graph."""
 
-    fn: Any  # a kernel's Launcher, or the callable that runs a graph
-    convention: Convention | None = None  # how to launch the kernel directly, if that is possible
+    fn: Any  # a kernel's Launcher, or the callable that runs a product or a graph
+    convention: Convention | None = None  # how to launch it directly, if that is possible
 
 
 class LinkedPrinter(Printer):
@@ -63,12 +63,21 @@ class LinkedPrinter(Printer):
         self._fresh: set[Proxy] = set()  # outputs that were allocated for a direct launch, and so are aligned
         # A fresh output that is only reshaped is allocated in the shape of that view, which then need not be made.
         self._reshapes: dict[Proxy, Node] = {}
+        self._bases: dict[Proxy, Proxy] = {}  # the base that stands in for each view of which only the address is used
         self._kept_views: set[Node] = set()  # the views that are kept between calls
         self._donors: dict[Proxy, Proxy] = {}  # for some outputs, the dead value whose memory they take
+        self._offsets: dict[Proxy, int] = {}  # for the outputs that lie in the arena, where
+        self._in_arena: set[Storage] = set()
 
     def body(self, lines: list[str], trace: Trace, margin: str) -> None:
-        self._reshapes = views.sole_reshapes(trace)
-        trace, self._donors = recycle(trace, self._is_launched_directly, self._reshapes)
+        self._reshapes, self._bases = unmade = views.unmade_views(trace)
+        aliases = {*self._bases, *(view.result for view in self._reshapes.values())}
+        nbytes, self._offsets = arena.plan(trace, self._convention, aliases)
+        self._in_arena = storages_of(self._offsets)
+        if self._offsets:
+            self.namespace |= {"_allocate_arena": arena.allocate, "_as_tensor": arena.as_tensor}
+            lines.append(f"{margin}_arena, _start = _allocate_arena({nbytes})")
+        trace, self._donors = recycle(trace, self._convention, unmade, self._in_arena)
         self._kept_views = views.matmul_operand_views(trace)
         if early := trace.nodes[: self.recoverable]:
             lines.append(f"{margin}try:")
@@ -76,8 +85,12 @@ class LinkedPrinter(Printer):
             lines += [f"{margin}except Exception as _error:", f"{margin}    raise _RecoverableError(_error)"]
         super().body(lines, replace(trace, nodes=trace.nodes[self.recoverable :]), margin)
 
-    def _is_launched_directly(self, node: Node) -> bool:
-        return node.op in self.targets and self.targets[node.op].convention is not None
+    def _convention(self, node: Node) -> Convention | None:
+        """Return how a node is launched directly, or None if it is not."""
+        return self.targets[node.op].convention if node.op in self.targets else None
+
+    def _is_in_arena(self, value: Any) -> bool:
+        return isinstance(value, Proxy) and value.storage in self._in_arena
 
     def callee(self, op: Op) -> str:
         if op not in self.targets:
@@ -89,9 +102,12 @@ class LinkedPrinter(Printer):
         if node.op.kind is Kind.VIEW:
             return self._view(node)
         if (target := self.targets.get(node.op)) and target.convention:
-            return self._launch(node, target.fn, target.convention)
+            write = self._multiply if views.is_small_product(node) else self._launch
+            return write(node, target.fn, target.convention)
         if line := self._on_numbers(node):
             return [line]
+        if arena.is_item(node) and self._is_in_arena(node.args[0]):
+            return self._item(node)
         if self._may_change_context(node):
             self._valid_contexts.clear()
         return [self.statement(node)]
@@ -108,6 +124,12 @@ class LinkedPrinter(Printer):
             return f"if type({value}) is not str or {value} != {expected!r}: {self.statement(node)}"
         return None
 
+    def _item(self, node: Node) -> list[str]:
+        """Return the lines that read the only element of a temporary in the arena."""
+        held, c_type = node.args[0].name, arena.C_TYPES[node.args[0].dtype]
+        self.namespace[at := f"_{c_type.__name__}_at"] = c_type.from_address
+        return [f"if type({held}) is int: {node.result.name} = {at}({held}).value", f"else: {self.statement(node)}"]
+
     def _may_change_context(self, node: Node) -> bool:
         """Return whether a node may run arbitrary code, which could switch the stream or the device."""
         if node.op.kind is Kind.OPAQUE:
@@ -118,7 +140,7 @@ class LinkedPrinter(Printer):
     def _view(self, node: Node) -> list[str]:
         """Return the lines for a view, which avoid making it where they can."""
         base, name = node.args[0], node.result.name
-        if base in self._reshapes and base in self._fresh:
+        if node.result in self._bases or (base in self._reshapes and base in self._fresh):
             return [f"{name} = {base.name}"]
         if node not in self._kept_views:
             return [f"{name} = {self._as_strided(node)}"]
@@ -143,6 +165,17 @@ class LinkedPrinter(Printer):
             f"if _profiling(): _context{n} = _Profiled(_context{n})",
         ]
 
+    def _multiply(self, node: Node, function: Function, convention: Convention) -> list[str]:
+        """Return the lines that allocate the result of a small product and launch it."""
+        n, reading = self._context(convention.read_context)
+        *bias, left, right = node.args
+        name = f"_multiply_{node.result.name}"
+        self.namespace |= {name: function, "_profiled": profiled}
+        arguments = ", ".join(tensor.name for tensor in (left, right, node.result, *bias))
+        in_range = f"_profiled({_torch.operator_name(node.op.fn)!r}, {name}, {arguments})"
+        launch = f"{name}({arguments}) if type(_context{n}) is not _Profiled else {in_range}"
+        return [*reading, self._allocation(node.result, f"_empty{n}"), launch]
+
     def _launch(self, node: Node, launcher: Launcher, convention: Convention) -> list[str]:
         """Return the lines that attempt a direct launch of a kernel, and call its Launcher if that fails."""
         n, reading = self._context(convention.read_context)
@@ -151,7 +184,9 @@ class LinkedPrinter(Printer):
         allocate = self.expression(convention.allocate) if convention.allocate else f"_empty{n}"
         attempt = [f"_launch, _sizes = {table}[{key}]", *self._direct(node, launcher.kernel, convention, allocate)]
         reshaped = (self._reshapes[out] for out in node.outputs if out in self._reshapes and out in self._fresh)
-        indirect = [self.statement(node), *(f"{view.args[0].name} = {self._as_strided(view)}" for view in reshaped)]
+        held = filter(self._is_in_arena, node.inputs)
+        indirect = [f"{v.name} = _as_tensor{self.expression((v, *v.layout, v.dtype))}" for v in held]
+        indirect += [self.statement(node), *(f"{view.args[0].name} = {self._as_strided(view)}" for view in reshaped)]
         # The error is dropped. If its cause persists, the Launcher meets it too, and knows what to do about it.
         handler = ["except Exception:", "    _launch = None", "if _launch is None:"]
         return [*reading, "try:", *_indented(attempt), *handler, *_indented(indirect)]
@@ -160,7 +195,8 @@ class LinkedPrinter(Printer):
         """Return the lines that test alignment, allocate the outputs and call `_launch`."""
         # `kernel` may be an equal one from another place in the trace, whose values have other names.
         actual = dict(zip(kernel.region.inputs, node.args)) | dict(zip(kernel.region.outputs, node.result))
-        addresses = {proxy: f"{actual[proxy].name}.data_ptr()" for proxy in convention.tensors}
+        suffix = "" if convention.takes_tensors else ".data_ptr()"
+        addresses = {proxy: actual[proxy].name + suffix for proxy in convention.tensors}
         addresses |= {proxy: f"int({actual[proxy].name})" for proxy in convention.by_value}
         to_test = {
             proxy: is_aligned
@@ -175,16 +211,23 @@ class LinkedPrinter(Printer):
         lines = []
         for formal in kernel.region.outputs:
             output = actual[formal]
-            if overwritten := kernel.reuse.get(formal):
+            overwritten = kernel.reuse.get(formal)
+            if overwritten and not self._is_in_arena(output) and not self._is_in_arena(actual[overwritten]):
                 view = "" if overwritten.layout == formal.layout else f".as_strided{self.expression(formal.layout)}"
                 lines.append(f"{output.name} = {actual[overwritten].name}{view}")
-                continue
-            shaped = self._reshapes[output].result if output in self._reshapes else formal
-            donor = self._donors.get(output)
-            memory = donor.name if donor else f"{allocate}{self.expression((*shaped.layout, formal.dtype))}"
-            lines.append(f"{output.name} = {memory}")
-            self._fresh.add(output)
+            else:
+                lines.append(self._allocation(output, allocate))
         return lines
+
+    def _allocation(self, output: Proxy, allocate: str) -> str:
+        """Return the line that gives an output its place in the arena, the memory of its donor, or else new memory."""
+        self._fresh.add(output)
+        if output in self._offsets:
+            return f"{output.name} = _start + {self._offsets[output]}"
+        shaped = self._reshapes[output].result if output in self._reshapes else output
+        donor = self._donors.get(output)
+        memory = donor.name if donor else f"{allocate}{self.expression((*shaped.layout, output.dtype))}"
+        return f"{output.name} = {memory}"
 
     def _call(self, convention: Convention, addresses: Iterable[str]) -> str:
         """Return the line that calls `_launch` with these addresses."""

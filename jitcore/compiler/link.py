@@ -10,9 +10,10 @@ from jitcore.executors.launcher import Launcher
 from jitcore.executors.registry import EXECUTORS
 from jitcore.executors.selection import Selection
 from jitcore.ir import codegen
-from jitcore.ir.trace import Kind, Node, Op, Trace
+from jitcore.ir.trace import Kind, Node, Trace
 from jitcore.kernel.description import Kernel
 from jitcore.kernel.graph import Graph
+from jitcore.kernel.product import Product
 
 # Takes the description of a CUDA graph and the linked function for its body, and returns the callable that runs it.
 GraphFactory = Callable[[Graph, Callable[..., Any]], Callable[..., Any]]
@@ -48,8 +49,11 @@ class Linker:
         """Return the source code that a kernel's current executor has generated for it."""
         return self.launcher(kernel).program.source
 
-    def _target(self, op: Op) -> Target:
-        """Return what linked code calls for a kernel or a CUDA graph."""
+    def _target(self, node: Node) -> Target:
+        """Return what linked code calls for a kernel, a small product or a CUDA graph."""
+        op = node.op
+        if isinstance(op.description, Product):
+            return Target(*self._executors.chain(node.result.device)[0]._multiplier(op.description))
         if op.kind is Kind.GRAPH:
             return Target(self._run_graph(op.description, self.link(op.description.body).function))
         launcher = self.launcher(op.description)
@@ -58,6 +62,6 @@ class Linker:
 
     def link(self, trace: Trace, *, recoverable: int = 0) -> Linked:
         """Return the function for a trace. It wraps errors of the first `recoverable` nodes in a RecoverableError."""
-        targets = {node.op: self._target(node.op) for node in trace.nodes if node.op.description}
+        targets = {node.op: self._target(node) for node in trace.nodes if node.op.description}
         printer = LinkedPrinter(targets, recoverable)
         return Linked(codegen.to_function(trace, printer), printer.nodes_by_line)

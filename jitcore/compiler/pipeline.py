@@ -50,6 +50,7 @@ from jitcore.passes.partition.recipes import generator_states
 from jitcore.passes.place_products import place_products
 from jitcore.passes.private_copies import private_copies
 from jitcore.passes.reuse_buffers import reuse_buffers
+from jitcore.passes.small_products import small_products
 from jitcore.passes.stream_gradients import stream_gradients
 from jitcore.passes.user import supervised
 
@@ -131,6 +132,7 @@ class Pipeline:
             passes.append(partial(by_phases, partial(fuse, machines=executors.machine)))
             passes.append(partial(reuse_buffers, spare=inputs.spare))
             passes.append(partial(place_products, allocators=executors.allocator))
+            passes.append(partial(small_products, multiplies=executors.multiplies))
         passes.append(partial(conform_layouts, outputs=not is_backward, doubtful_inputs=inputs.doubtful))
         if is_backward:
             passes.append(partial(stream_gradients, batches=inputs.batches))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import replace
 
+from jitcore.compiler.views import Unmade
 from jitcore.ir import layout, traits
 from jitcore.ir.trace import Kind, Node, Trace, symbols_in
 from jitcore.ir.traits import Trait
@@ -49,15 +50,19 @@ def _fills_storage(value: Proxy, nbytes: int) -> bool:
     return is_fixed and value.nbytes == nbytes and layout.is_dense(*value.layout)
 
 
-def _find_donors(trace: Trace, allocates: Callable[[Node], bool], reshapes: Mapping[Proxy, Node]) -> dict[Proxy, Proxy]:
+def _find_donors(
+    trace: Trace, allocates: Callable[[Node], object], unmade: Unmade, in_arena: Collection[Storage]
+) -> dict[Proxy, Proxy]:
     """Return, for each result that can take the memory of a dead value, that value."""
-    temporaries = _temporaries(trace)
+    reshapes, bases = unmade
+    temporaries = {storage: size for storage, size in _temporaries(trace).items() if storage not in in_arena}
     last_use = {storage: node for node in trace.nodes for storage in storages_of(node.inputs)}
 
     def dying_in(node: Node) -> Iterable[Proxy]:
         """Return one value that could be a donor for each temporary whose last use is `node`."""
         freed = (v for v in node.inputs if v.storage in temporaries and last_use[v.storage] is node and v in node.frees)
-        return {v.storage: v for v in freed if v not in reshapes and _fills_storage(v, temporaries[v.storage])}.values()
+        whole = (v for v in freed if v not in reshapes and _fills_storage(bases.get(v, v), temporaries[v.storage]))
+        return {v.storage: v for v in whole}.values()
 
     dead: dict[Hashable, list[Proxy]] = defaultdict(list)
     donors: dict[Proxy, Proxy] = {}
@@ -67,23 +72,23 @@ def _find_donors(trace: Trace, allocates: Callable[[Node], bool], reshapes: Mapp
             continue
         for out in node.outputs if allocates(node) else ():
             spare = dead[_reuse_key(reshapes[out].result if out in reshapes else out, node)]
-            if spare and out.storage in temporaries and out not in node.op.description.reuse:
+            has_memory = node.op.kind is Kind.KERNEL and out in node.op.description.reuse
+            if spare and out.storage in temporaries and not has_memory:
                 donors[out] = spare.pop()
         for value in dying_in(node):
-            dead[_reuse_key(value, node)].append(value)
+            dead[_reuse_key(bases.get(value, value), node)].append(value)
     return donors
 
 
 def recycle(
-    trace: Trace, allocates: Callable[[Node], bool], reshapes: Mapping[Proxy, Node]
+    trace: Trace, allocates: Callable[[Node], object], unmade: Unmade, in_arena: Collection[Storage]
 ) -> tuple[Trace, dict[Proxy, Proxy]]:
     """Choose *donors*: dead values whose memory a later result takes.
 
     Return the trace with each donor freed only after it has been reused, and the donor of each result that has one.
-    `allocates` says whether linked code allocates a node's results itself. Linked code gives a result that is among
-    `reshapes` the layout of its only view.
+    `allocates` says whether linked code allocates a node's results itself. The storages `in_arena` take no part.
     """
-    donors = _find_donors(trace, allocates, reshapes)
+    donors = _find_donors(trace, allocates, unmade, in_arena)
     held = set(donors.values())
 
     def with_later_frees(node: Node) -> Node:

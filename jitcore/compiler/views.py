@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from jitcore.ir import layout, traits
 from jitcore.ir.trace import Kind, Node, Trace, symbols_in
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Value
+from jitcore.kernel.product import Product
 
 _MAX_ADDRESSES = 4
 
@@ -37,7 +39,7 @@ def _users(trace: Trace) -> dict[Value, list[Node | None]]:
     return users
 
 
-def sole_reshapes(trace: Trace) -> dict[Proxy, Node]:
+def _sole_reshapes(trace: Trace) -> dict[Proxy, Node]:
     """Return the values whose only use is a view of all their memory, each with the node of that view."""
 
     def covers(view: Proxy, base: Proxy) -> bool:
@@ -45,6 +47,27 @@ def sole_reshapes(trace: Trace) -> dict[Proxy, Node]:
 
     users, views = _users(trace), (node for node in trace.nodes if node.op.kind is Kind.VIEW)
     return {node.args[0]: node for node in views if users[node.args[0]] == [node] and covers(node.result, node.args[0])}
+
+
+def is_small_product(node: Node | None) -> bool:
+    """Return whether a node is a matrix product that an executor runs, given only the addresses of its tensors."""
+    return node is not None and isinstance(node.op.description, Product)
+
+
+class Unmade(NamedTuple):
+    """The views whose variables can be given the same object as their bases'."""
+
+    # For each value that is only reshaped, the node of that view. A new result is allocated in the view's layout.
+    reshapes: dict[Proxy, Node]
+    # The base of each other view that starts where its base does, and that only small products read.
+    bases: dict[Proxy, Proxy]
+
+
+def unmade_views(trace: Trace) -> Unmade:
+    """Return the views of a trace that linked code need never make."""
+    users, reshapes = _users(trace), _sole_reshapes(trace)
+    views = (n for n in trace.nodes if n.op.kind is Kind.VIEW and n.args[3] == 0 and n.args[0] not in reshapes)
+    return Unmade(reshapes, {n.result: n.args[0] for n in views if all(map(is_small_product, users[n.result]))})
 
 
 def matmul_operand_views(trace: Trace) -> set[Node]:

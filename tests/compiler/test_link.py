@@ -16,6 +16,9 @@ from jitcore import Trace, cache_info, jit, last_backward_traces, last_traces
 from jitcore.executors import launcher
 from jitcore.ir.trace import Kind, unlinked
 
+# The C++ executor computes a small product itself only in float32.
+BOTH_KINDS_OF_PRODUCT = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+
 
 def fused(fn):
     return jit(fn, executors=["cpp"], strict=True)
@@ -63,9 +66,10 @@ def test_a_further_layer_adds_no_python_frame():
     assert frames(6) == frames(12) > 0
 
 
-def test_the_view_of_a_weight_follows_the_weight_and_does_not_keep_it():
-    f, x = fused(lambda x, w: F.linear(x.sin(), w)), torch.randn(3, 4)
-    memory = torch.randn(100)
+@BOTH_KINDS_OF_PRODUCT
+def test_the_view_of_a_weight_follows_the_weight_and_does_not_keep_it(dtype):
+    f, x = fused(lambda x, w: F.linear(x.sin(), w)), torch.randn(3, 4, dtype=dtype)
+    memory = torch.randn(100, dtype=dtype)
     for start in (0, 0, 0, 4, 0, 8, 12, 16, 20, 20, 4):
         weight = memory.normal_()[start : start + 20].view(5, 4)
         torch.testing.assert_close(f(x, weight), F.linear(x.sin(), weight))
@@ -75,8 +79,10 @@ def test_the_view_of_a_weight_follows_the_weight_and_does_not_keep_it():
     assert reference() is None and cache_info(f) == (10, 1, 0)
 
 
-def test_a_weight_whose_memory_was_freed_is_eagers_error():
-    f, x, weight = fused(lambda x, w: F.linear(x.sin(), w)), torch.randn(3, 4), torch.randn(5, 4)
+@BOTH_KINDS_OF_PRODUCT
+def test_a_weight_whose_memory_was_freed_is_eagers_error(dtype):
+    f = fused(lambda x, w: F.linear(x.sin(), w))
+    x, weight = torch.randn(3, 4, dtype=dtype), torch.randn(5, 4, dtype=dtype)
     f(x, weight), f(x, weight), f(x, weight)
     weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="out of bounds for storage"):
@@ -114,7 +120,7 @@ def test_a_dead_temporary_takes_the_place_of_an_allocation():
 
     f, results = fused(fn), []
     for _ in range(4):
-        arguments = torch.randn(5, 5), torch.randn(5, 5)
+        arguments = [torch.randn(5, 5, dtype=torch.float64) for _ in range(2)]  # so that torch allocates the products
         results.append((f(*arguments), fn(*arguments)))
     torch.testing.assert_close(*zip(*results), check_stride=True)
     source = inspect.getsource(f._cache.entries[0].run.function)

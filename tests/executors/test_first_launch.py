@@ -133,7 +133,7 @@ def test_without_memory_on_the_device_the_check_moves_to_the_host(wrong, monkeyp
         for _ in range(3):
             x = torch.randn(6, 6)
             torch.testing.assert_close((f(x, total), total), (update(x, expected), expected))
-    assert any(node.op.description and node.op.description.reuse for node in last_traces(f)[-1].nodes)
+    assert any(getattr(node.op.description, "reuse", None) for node in last_traces(f)[-1].nodes)
 
 
 def test_a_claimed_op_waits_for_the_memory_to_be_compared(monkeypatch):
