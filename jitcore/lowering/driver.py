@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from jitcore import _torch
+from jitcore._torch import transforms
 from jitcore.fake_tracing.tracer import Tracer, Unlowerable
 from jitcore.ir import checks
 from jitcore.ir.trace import Kind, Node, Trace, symbols_in
@@ -46,6 +48,12 @@ class Lowered(NamedTuple):
 
 def lower(source: Trace) -> Lowered:
     """Lower a source trace to fragments of ATen ops and the opaque nodes between them. `source` is left unchanged."""
+    # A segment is compiled as soon as its recording stops, which may be in a transform or in a branch on fake tensors.
+    with transforms.without_levels(), _torch.without_modes():
+        return _lower(source)
+
+
+def _lower(source: Trace) -> Lowered:
     specializing: set[int] = set()
     restarts = 0
     while True:

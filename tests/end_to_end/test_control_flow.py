@@ -77,6 +77,6 @@ def test_a_program_matches_eager_with_few_recordings(program, recordings):
 
 @pytest.mark.long
 def test_a_branch_with_sizes_that_depend_on_values_is_named():
-    f = jitcore.jit(lambda x: cond(x.sum() > 0, lambda: x.nonzero().sum(), lambda: x.long().sum()), strict=True)
+    f = jitcore.jit(lambda x: cond(x.sum() > 0, lambda: x.sin().nonzero().sum(), lambda: x.long().sum()), strict=True)
     with pytest.raises(jitcore.TraceError, match=r"torch\.cond or torch\.while_loop calls nonzero"):
         f(randn(3))

@@ -102,22 +102,30 @@ def test_a_function_launches_kernels(function):
     oracle.check(whole_step)
 
 
-def test_a_kernel_that_makes_pointers_is_named():
-    target = torch.zeros(1, device=DEVICE)
-    table = torch.tensor([target.data_ptr()], device=DEVICE)
-    with pytest.raises(jitcore.TraceError, match="its Triton kernel through_a_table uses pointer_type"):
-        jitcore.jit(lambda table: user_kernels.through_a_table[(1,)](table), strict=True)(table)
-
-
-def test_a_function_that_reads_the_choice_of_an_autotuner_is_named():
-    tuner = tuned(count_into, reset_to_zero=["counts"])
-
+def test_a_kernel_that_makes_pointers_runs_between_segments():
     def step(x):
-        tuner[(1,)](x.new_zeros(1), x, 2)
-        return x * tuner.best_config.kwargs["BLOCK"]
+        y = x * 2
+        user_kernels.clear_bits[(1,)](y)
+        return y + 1
 
-    with pytest.raises(jitcore.TraceError, match="reads best_config"):
-        jitcore.jit(step, strict=True)(rand(2))
+    (f,) = oracle.check(oracle.calling(step, lambda: (rand(3),)))
+    assert "its Triton kernel clear_bits uses pointer_type" in jitcore.explain(f)
+
+
+def test_the_program_sees_the_choice_that_an_autotuner_has_just_made():
+    def program(jit):
+        tuner = tuned(count_into, reset_to_zero=["counts"])
+
+        def step(x):
+            tuner[(1,)](x.new_zeros(1), x, x.numel())
+            return x * tuner.best_config.kwargs["BLOCK"]
+
+        f = jit(step)
+        for size in (3, 4, 4, 5, 5, 6, 3):
+            yield f(rand(size))
+
+    (f,) = oracle.check(program)
+    assert "reads best_config" in jitcore.explain(f)
 
 
 def launch_compiled_kernels():

@@ -1,5 +1,7 @@
 """The ops of `torch.func` transforms and of `torch.autograd.grad` reach the ATen traces."""
 
+import threading
+
 import oracle
 import pytest
 import torch
@@ -11,9 +13,9 @@ import jitcore
 from jitcore.ir.trace import Kind
 
 LOWERED_WHOLE = [
-    transforms.per_sample_gradients_of_a_module,
+    pytest.param(transforms.per_sample_gradients_of_a_module, marks=pytest.mark.long),
     transforms.a_constant_has_no_tangent_even_beside_an_infinity,
-    transforms.a_transform_takes_any_batch_size_and_number,
+    pytest.param(transforms.a_transform_takes_any_batch_size_and_number, marks=pytest.mark.long),
     transforms.an_ensemble_updates_its_statistics,
     transforms.a_loss_on_the_slope_of_an_argument,
 ]
@@ -32,6 +34,19 @@ def test_a_function_and_its_derivative_fuse_into_one_kernel():
     (f,) = oracle.check(oracle.calling(slopes, lambda: (torch.randn(4, 3, device=oracle.DEVICE),)), "triton")
     (kernel,) = oracle.kernels(f)[0]
     assert "tanh" in kernel
+
+
+def test_the_ops_before_a_transform_with_a_boundary_inside_are_compiled():
+    lock = threading.Lock()
+
+    def locked(x):
+        y = x.sin()
+        with lock:
+            return (y * x).sum()
+
+    program = oracle.calling(lambda x: grad(locked)(x.exp().cos() * 2).cos(), lambda: (torch.randn(3),), calls=4)
+    (f,) = oracle.check(program, "triton" if oracle.DEVICE == "cpu" else "torch", may_fall_back=True)
+    assert "compiling it failed" not in jitcore.explain(f) and "3 ops, and then a boundary" in jitcore.explain(f)
 
 
 def test_planning_a_transform_undoes_its_writes():

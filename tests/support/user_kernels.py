@@ -43,8 +43,8 @@ def swapping(first, second, third, n):
 
 
 @triton.jit
-def through_a_table(table):
-    tl.store(tl.load(table).to(tl.pointer_type(tl.float32)), 1.0)
+def clear_bits(x):
+    tl.store(x.to(tl.pointer_type(tl.int32)), 0)
 
 
 def tuned(kernel, **options):

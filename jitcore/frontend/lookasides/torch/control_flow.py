@@ -192,10 +192,10 @@ def _record_body(rec: TensorContext, name: str, function: Any, arguments: tuple[
         outputs = builder.symbolic(
             tuple(each for each in rec.call(higher_order.flatten, result)[0] if each is not None)
         )
+        if problem := "has side effects" if len(rec.effects.log) > effects else _problem_with(builder.nodes):
+            rec.stop(f"a function of its torch.{name} {problem}")
     finally:
         nodes, builder.nodes = builder.nodes, outer
-    if problem := "has side effects" if len(rec.effects.log) > effects else _problem_with(nodes):
-        rec.stop(f"a function of its torch.{name} {problem}")
     return _Body(nodes, outputs, result)
 
 
