@@ -14,7 +14,9 @@ from functools import partial
 
 import torch
 
+from jitcore import _torch
 from jitcore._process import cached_property, closes_its_blocks, collector_paused
+from jitcore._torch import transforms
 from jitcore.compiler import Linker
 from jitcore.compiler.compilation import Compilation
 from jitcore.compiler.verbatim import VerbatimCompilation
@@ -76,6 +78,7 @@ class EntryCompiler:
 
     @closes_its_blocks
     @collector_paused()
+    @transforms.without_levels()  # a segment is compiled when the recording stops, which may be inside a transform
     def entry(self, segment: Segment, *, is_whole_call: bool, refusal: str | None) -> Entry:
         """Return an entry that runs a segment compiled, or one that falls back to eager if compiling fails.
 
@@ -100,14 +103,15 @@ class EntryCompiler:
         # The reference is weak so that an autograd graph does not keep the cache alive.
         stop_holding_inputs = weakref.WeakMethod(self._stop_holding_inputs)
         try:
-            compilation = compile_trace(
-                trace,
-                self._executors,
-                self._passes,
-                hold_inputs=hold_inputs,
-                may_reserve=self.reserving_obstacle is None,
-                on_overwritten_input=lambda: (method := stop_holding_inputs()) and method(),
-            )
+            with _torch.without_modes():
+                compilation = compile_trace(
+                    trace,
+                    self._executors,
+                    self._passes,
+                    hold_inputs=hold_inputs,
+                    may_reserve=self.reserving_obstacle is None,
+                    on_overwritten_input=lambda: (method := stop_holding_inputs()) and method(),
+                )
             is_short = not is_whole_call and len(trace.nodes) <= layout_free.MAX_OPS and not compilation.fusing
             return Entry(segment, compilation, runs_source=is_short and self.leaves_cpu_to_torch)
         except Exception as error:

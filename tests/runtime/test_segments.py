@@ -313,3 +313,11 @@ def test_a_recursion_with_boundaries_on_ever_new_paths_stops_recording(recording
         for _ in range(3):
             torch.testing.assert_close(f(x := torch.randn(2), 5), tree(x, 5))
     assert len(recordings) == 32
+
+
+def test_a_cond_that_cannot_be_recorded_is_a_fallback():
+    def program(x):
+        return torch.cond(x.sum() > 0, lambda y: y[y > 0].sum(), lambda y: y[y < 0].sum(), (x,))
+
+    with pytest.raises(TraceError, match="cond"):
+        jit(program, strict=True)(torch.ones(2))

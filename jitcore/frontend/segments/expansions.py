@@ -33,7 +33,7 @@ def find(rec: PythonContext, instr: Instruction, fn: Any, args: tuple[Any, ...])
         found = rec.class_attribute(cls := type(args[0]), args[1])
         is_plain = type(found) is property and rec.class_attribute(cls, "__getattribute__") is object.__getattribute__
         return (_read_property, *args, found, rec.class_attribute(cls, "__getattr__")) if is_plain else None
-    return _find_operator(rec, instr.text, fn, *args) if instr.name in ("BINARY_OP", "BINARY_SUBSCR") else None
+    return _find_operator(rec, instr.text, fn, *args) if instr.name.startswith("BINARY_") else None
 
 
 def _has_only_init(rec: PythonContext, cls: type) -> bool:

@@ -253,7 +253,10 @@ class SegmentRecorder(FrameFollower):
 
     def _has_ops_since(self, depth: int) -> bool:
         """Return whether the current instruction of the frame at `depth` has recorded tensor ops."""
-        nodes = self._nodes[self._starts[depth].nodes :]
+        start = self._starts[depth]
+        if start.call and (start.call[0] is torch.cond or start.call[0] is torch.while_loop):  # these run first
+            return True
+        nodes = self._nodes[start.nodes :]
         nodes += () if self.builder.nodes is self._nodes else self.builder.nodes  # those of a Function's body
         return any(is_tensor_op(node) and not is_conversion(node.op.fn) for node in nodes)
 
