@@ -27,6 +27,10 @@ def is_torch(code: types.CodeType) -> bool:
     return code.co_filename.startswith(_TORCH_FOLDERS)
 
 
+def is_ours(code: types.CodeType) -> bool:
+    return code.co_filename.startswith(_TORCH_FOLDERS[1])
+
+
 def is_transform(code: types.CodeType) -> bool:
     """Return whether code belongs to one of the transforms of `torch.func`."""
     file = code.co_filename

@@ -225,7 +225,7 @@ class Recorder(Interpreter):
             returned = write_result(rebuilder)
             for generator in self.generators_with_cleanup():
                 if id(generator) not in rebuilder.named:
-                    self.cannot_rebuild(generator, "it leaves a generator suspended inside a `try` or `with` block")
+                    self.stop("it leaves a generator suspended inside a `try` or `with` block")
             sources = [*self.sources.by_id.values()]
             tests = self.effects.updates.conflict_tests(sources, self.builder.nodes, rebuilder)
             self.sources.batches.guard()
@@ -351,6 +351,13 @@ class Recorder(Interpreter):
         """Stop recording, then call `fn` in eager and return its result."""
         self.stop(reason)
         return self.native(fn, *args, **kwargs)
+
+    def call_at_boundary(self, reason: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.fall_back(reason, fn, *args, **kwargs)
+
+    @property
+    def follows_boundary(self) -> bool:
+        return False
 
     def abandon(self, reason: str) -> None:
         Recorder.stop(self, reason)

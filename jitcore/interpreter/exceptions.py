@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import os
+import sys
 import traceback
 from collections.abc import Callable
 from functools import lru_cache
@@ -18,6 +19,13 @@ _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 set_handled: Callable[[BaseException | None], None] = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
     ("PyErr_SetHandledException", ctypes.pythonapi)
 )
+
+
+def restore_handled(error: BaseException | None) -> None:
+    """Make `sys.exception()` give `error` again, without copying it from a generator's caller into the generator."""
+    set_handled(None)
+    if sys.exception() is not error:
+        set_handled(error)
 
 
 @lru_cache(maxsize=4096)

@@ -62,6 +62,19 @@ class DecodedCode:
                 yield handler, instructions[handler.target + 1].name == "WITH_EXCEPT_START"
             handler = instructions[handler.target].handler
 
+    def outermost_clause(self, pc: int) -> int:
+        """Return the depth of the stack in the outermost `except` or `finally` clause around an instruction, or 0.
+
+        At that depth lies the exception that was being handled before the clause.
+        """
+        instructions, depth = self.instructions, 0
+        handler = instructions[pc].handler
+        while handler is not None:
+            if [instr.name for instr in instructions[handler.target : handler.target + 2]] == ["COPY", "POP_EXCEPT"]:
+                depth = handler.depth
+            handler = instructions[handler.target].handler
+        return depth
+
     def enters_block(self, pc: int) -> bool:
         """Return whether an instruction calls the `__enter__` of a `with` block, and so leaves `__exit__` behind."""
         before = self.instructions[pc - 1]

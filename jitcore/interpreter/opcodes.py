@@ -464,7 +464,7 @@ def _push_exception(vm: Hooks, frame: Frame, instr: Instruction) -> None:
 @opcode("POP_EXCEPT")
 def _pop_exception(vm: Hooks, frame: Frame, instr: Instruction) -> None:
     frame.handled = frame.stack.pop()
-    exceptions.set_handled(frame.handled)
+    exceptions.restore_handled(frame.handled)
 
 
 def _classes(vm: Hooks, expected: Any) -> Any:

@@ -79,24 +79,27 @@ def run_frames(
     stepper = Stepper(frames)
     try:
         while True:
-            if error is not None:
-                stepper.throw(error)
             try:
+                if error is not None:
+                    stepper.throw(error)
                 return _alternate(owner, stepper, tally, at_boundary)
-            except KeyboardInterrupt as interrupt:
-                if not frames:
-                    raise
-                # It has arrived in compiled code, and the program gets it where the segment began.
-                error, at_boundary = interrupt, False
-                frames[-1].pc += 1
-    except Stopped as stopped:
-        raise strict_error(owner, stopped.args[0]) from None
-    except BaseException as raised:
-        _leave_blocks(frames, raised)
-        exceptions.blame(raised, None)
-        raise
+            except Stopped as stopped:
+                error = strict_error(owner, stopped.args[0])
+            except BaseException as raised:
+                error = raised
+            if not frames or not isinstance(error, KeyboardInterrupt):
+                break
+            # It has arrived in compiled code, and the program gets it where the segment began.
+            frames[-1].pc, at_boundary = frames[-1].pc + 1, False
+        _leave_blocks(frames, error)
+        exceptions.blame(error, None)
+        context = error.__context__
+        try:
+            raise error
+        finally:
+            error.__context__ = context  # `raise` may have replaced it
     finally:
-        del error
+        error = context = None  # a traceback must not keep its own exception alive
 
 
 def _alternate(owner: Owner, stepper: Stepper, tally: Tally, at_boundary: bool) -> Exit:
@@ -155,7 +158,7 @@ def _is_always_boundary(site: Site, pc: int) -> bool:
 
 
 def _leave_blocks(frames: list[Frame], error: BaseException) -> None:
-    """Call `__exit__` for the `with` blocks of frames that an error has bypassed, since compiled code raised it.
+    """Leave the `with` blocks and the clauses of frames that an error of compiled code has bypassed.
 
     The frames are still where the segment began, so their `except` clauses may not be those around the failing op.
     """
@@ -164,6 +167,8 @@ def _leave_blocks(frames: list[Frame], error: BaseException) -> None:
         for handler, is_with in frame.code.enclosing_blocks(frame.pc):
             if is_with and handler.depth <= len(frame.stack):
                 frame.stack[handler.depth - 1](type(error), error, error.__traceback__)
+        if (depth := frame.code.outermost_clause(frame.pc)) and depth <= len(frame.stack):
+            exceptions.restore_handled(frame.stack[depth - 1])
 
 
 def _count_foreign_exits(frame: Frame) -> int:

@@ -7,6 +7,7 @@ import io
 import json
 import os
 import random
+import sys
 import tempfile
 import threading
 import traceback
@@ -380,3 +381,115 @@ def boundaries_lie_in_torchs_blocks_and_in_the_programs_own(x):
     with casting():
         os.getpid()
         return y, query @ query
+
+
+SCALE, LAST = 1.0, None
+
+
+@case
+def a_later_segment_writes_globals_and_makes_closures_over_them(jit):
+    def program(x):
+        global LAST
+        weight = np.random.rand()
+        LAST = x * weight
+        return lambda: SCALE
+
+    global SCALE
+    f = jit(program)
+    for SCALE in range(6):
+        read = f(torch.randn(2))
+        SCALE += 10
+        yield LAST, read()
+
+
+@case
+def a_backward_after_a_boundary_runs_the_hooks_of_earlier_segments(jit):
+    def program(x):
+        seen, y = [], x.sin()
+        y.register_hook(seen.append)
+        handle = y.register_hook(lambda grad: grad * 3)
+        z = y * y
+        z.retain_grad()
+        os.getpid()
+        handle.remove()
+        (slope,) = torch.autograd.grad(z.sum(), y, retain_graph=True)
+        (z * 2).sum().backward()
+        return seen[-1] * y.detach(), slope, x.grad, z.grad
+
+    f = jit(program)
+    for _ in range(6):
+        yield f(*vector())
+
+
+@case
+def an_error_of_a_hit_leaves_the_clause_around_it(jit):
+    def program(x, index):
+        try:
+            {}[1]
+        except KeyError:
+            os.getpid()
+            return x[index]
+
+    f = jit(program)
+    for index in (0, 0, 0, 0, 7, 0):
+        yield raised(lambda index=index: f(torch.ones(2), torch.tensor([index]))), repr(sys.exception())
+
+
+@registered
+def leaving_a_loop_closes_the_generator_inside_its_iterator(x):
+    def frozen():
+        with torch.no_grad():
+            yield from (1, 2, 3)
+
+    for n, _ in enumerate(frozen()):
+        os.getpid()
+        if n:
+            break
+    return x.sin()
+
+
+@registered
+def a_list_shrinks_and_grows_under_its_iterator(x):
+    items = [1, 2, 3]
+    for n, item in enumerate(items):
+        x = x.sin() + item
+        if n == 1:
+            items.clear()
+            os.getpid()
+            items += [4, 5, 6]
+    return x
+
+
+@case
+def a_boundary_calls_another_jitted_function(jit):
+    inner = jit(lambda x: x.sin() * (os.getpid() > 0))
+
+    def outer(x):
+        return x.cos() * float(np.vectorize(lambda _: inner(x).tolist()[0])([1])[0])
+
+    f = jit(outer)
+    for _ in range(5):
+        yield f(torch.randn(2))
+
+
+@case
+def a_generator_does_not_keep_its_callers_exception(jit):
+    def program(x):
+        try:
+            {}[1]
+        except KeyError:
+            os.getpid()
+        return x + 1
+
+    def steps():
+        yield f(torch.ones(1))
+        yield repr(sys.exception())
+
+    f = jit(program)
+    for _ in range(6):
+        generator = steps()
+        try:
+            raise ValueError
+        except ValueError:
+            first = next(generator)
+        yield first, next(generator)

@@ -105,6 +105,13 @@ class PythonContext(Protocol):
         Prefer this to `stop`. It says that `fn` has not run yet, which saves the segment a second recording.
         """
 
+    def call_at_boundary(self, reason: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Do what `fall_back` does, for a call whose ops a trace would not compile either, and so do not count."""
+
+    @property
+    def follows_boundary(self) -> bool:
+        """Whether earlier segments of this call have run. The recording knows nothing of what they did."""
+
     def abandon(self, reason: str) -> None:
         """Stop recording for good, because the program needs real frames. Later calls run in eager as a whole."""
 

@@ -24,6 +24,7 @@ from jitcore.interpreter.liveness import live_slots
 Driver = Callable[[Frame, BaseException | None], Exit]
 _IDLE = Interpreter()  # a generator that has a driver never uses the interpreter that made it
 _MAX_DEAD_DEPTH = 8
+_TRACEBACK = vars(BaseException)["__traceback__"]
 
 
 class LazySlots(list[Any]):
@@ -54,6 +55,9 @@ def adopt(frame: Frame, expression: str, sources: GuardSources) -> None:
     frame.slots, stack = LazySlots(frame, expression, sources), frame.stack
     for n, value in enumerate(stack):
         sources.track(value, f"{expression}.stack[{n}]", None, f"operand{n}", partial(stack.__setitem__, n))
+    for namespace, hint in ((frame.globals, "module_globals"), (frame.builtins, "builtin_names")):
+        if id(namespace) not in sources.by_id:  # the site fixes which they are
+            sources.guard_identity(namespace, hint)
     if not frame.pc:  # it has yet to copy the cells of its closure
         sources.guard_function(sources.track(frame.function, f"{expression}.function", None, "function"))
     if frame.code.is_generator:
@@ -173,6 +177,9 @@ class FrameRebuilder(Rebuilder):
 
     def _rebuild(self, obj: Any) -> str:
         cls = type(obj)
+        if kinds.is_a(obj, BaseException) and _TRACEBACK.__get__(obj):
+            self._host.cannot_rebuild(obj, "it keeps an exception that it has raised")
+            return "None"
         if not self._is_in_frames:  # an effect may store an iterator before others change what it reads
             return super()._rebuild(obj)
         if cls is GeneratorType and self._is_portable(obj):
@@ -188,9 +195,6 @@ class FrameRebuilder(Rebuilder):
             if state and state[0] is not None:
                 self.script.lines.append(f"{name}.__setstate__({state[0]!r})")
             return name
-        if kinds.is_a(obj, BaseException) and BaseException.__traceback__.__get__(obj):  # type: ignore[union-attr]
-            self._host.cannot_rebuild(obj, "it is handling an exception that it has raised")
-            return "None"
         return super()._rebuild(obj)
 
     def _is_portable(self, iterator: Any) -> bool:
@@ -207,7 +211,11 @@ class FrameRebuilder(Rebuilder):
         if cls in (enumerate, zip):
             return all(map(self._is_portable, iterator.__reduce__()[1][: 1 if cls is enumerate else None]))
         if cls in iterators.OVER_SEQUENCES:
-            return type(iterator.__reduce__()[1][0]) in (list, tuple, range, str, torch.Size)
+            make, (items,), *state = iterator.__reduce__()
+            if type(items) not in (list, tuple, range, str, torch.Size):
+                return False
+            # `__setstate__` would move an index that lies beyond a list which has shrunk.
+            return type(items) is not list or not state or state[0] + (make is reversed) <= len(items)
         return cls in iterators.OVER_DICTS and iterators.can_look_ahead(iterator)
 
     def _new_generator(self, generator: Any) -> str:

@@ -27,7 +27,7 @@ from jitcore.frontend.segments.instructions import has_finalizer, unrecordable
 from jitcore.frontend.segments.sites import Cause, Mark, Position, Site
 from jitcore.frontend.segments.survey import Survey, is_conversion, is_tensor_op
 from jitcore.interpreter import Frame
-from jitcore.interpreter.exceptions import set_handled
+from jitcore.interpreter.exceptions import restore_handled
 from jitcore.interpreter.frame import Exit, Suspended
 from jitcore.interpreter.instructions import Instruction
 from jitcore.interpreter.stack import deep_stack
@@ -113,7 +113,8 @@ class SegmentRecorder(FrameFollower):
         if self._boundary:  # its instruction has ended the call, as a `yield` does
             return None
         if not self.fallback:
-            outcome = self._conclude(self._rebuilder("epilogue"), partial(self._write_result, result))
+            rebuilder = self._frame_rebuilder() if self._resumed else self._rebuilder("epilogue")
+            outcome = self._conclude(rebuilder, partial(self._write_result, result))
             if isinstance(outcome, Recording):
                 return self._segment(outcome)
             self.is_dropped = not self.abandoned and obstacles.clear(outcome, (), self._birth_of)
@@ -143,7 +144,7 @@ class SegmentRecorder(FrameFollower):
         """Have the epilogue set the exception that is being handled, if the segment has entered or left a clause."""
         if handled is not self._handled_at_start:
             self.depend_on_handled(self._handled_at_start)
-            rebuilder.replay(Effect(set_handled, (handled,), {}))
+            rebuilder.replay(Effect(restore_handled, (handled,), {}))
 
     def release(self) -> None:
         for frame in self._resumed or ():
@@ -202,6 +203,14 @@ class SegmentRecorder(FrameFollower):
         self._stop(reason, is_clean=self._is_clean)
         return self._call_unrecorded(fn, args, kwargs)
 
+    def call_at_boundary(self, reason: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._stop(reason, is_clean=self._is_clean, is_excused=self.can_suspend())
+        return self._call_unrecorded(fn, args, kwargs)
+
+    @property
+    def follows_boundary(self) -> bool:
+        return self._resumed is not None
+
     def abandon(self, reason: str) -> None:
         # A library that looks at frames for its own messages is content with those that a boundary shows it.
         inner = [frame.function for frame in self.frames[self._outside_library() :]]
@@ -223,7 +232,7 @@ class SegmentRecorder(FrameFollower):
     def _call_unrecorded(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._survey.call(fn, args, kwargs) if self._survey else self.native(fn, *args, **kwargs)
 
-    def _stop(self, reason: str, *, is_clean: bool) -> None:
+    def _stop(self, reason: str, *, is_clean: bool, is_excused: bool = False) -> None:
         if (
             self._obstacles is not None
             or self.fallback
@@ -236,7 +245,8 @@ class SegmentRecorder(FrameFollower):
         outside = self._outside_library()
         if outside < depth:  # what the library has done so far is of no account, if it has only computed
             is_clean = len(self._nodes) == self._starts[outside].nodes
-        self._end(described, outside, is_clean=is_clean and depth == len(self.frames), is_hoisted=outside < depth)
+        is_clean &= depth == len(self.frames)
+        self._end(described, outside, is_clean=is_clean, is_hoisted=outside < depth, is_excused=is_excused)
 
     def _outside_library(self) -> int:
         """Return the depth of the frame whose instruction becomes the boundary if the recording stops now.
@@ -282,8 +292,7 @@ class SegmentRecorder(FrameFollower):
             return [Obstacle("it is on another stream than it began on")]
         if self.builder.transforms.is_open:
             return [Obstacle("it is inside a transform")]
-        rebuilder = handover.FrameRebuilder("epilogue", self, self._values, self.sources, self.effects)
-        rebuilder.driver = self._driver
+        rebuilder = self._frame_rebuilder()
         # A tensor whose address has been taken has to live as long as in eager.
         rebuilder.keeps_all = any(node.op.fn is torch.Tensor.data_ptr for node in self._nodes)
         now = frame.stack, frame.keywords, frame.pc
@@ -297,6 +306,11 @@ class SegmentRecorder(FrameFollower):
             self._is_cutting = False
             self.frames += callees
             frame.stack, frame.keywords, frame.pc = now
+
+    def _frame_rebuilder(self) -> handover.FrameRebuilder:
+        rebuilder = handover.FrameRebuilder("epilogue", self, self._values, self.sources, self.effects)
+        rebuilder.driver = self._driver
+        return rebuilder
 
     def _write_frames(self, handled: BaseException | None, rebuilder: handover.FrameRebuilder) -> str:
         frames = rebuilder.hand_over(self.frames, self._resumed)

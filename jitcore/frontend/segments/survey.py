@@ -91,7 +91,12 @@ class Survey:
 
     def _can_follow(self, fn: types.FunctionType) -> bool:
         code = fn.__code__
-        if unsupported(fn) or len(self._vm.frames) >= MAX_DEPTH or code.co_flags & inspect.CO_GENERATOR:
+        if (
+            unsupported(fn)
+            or len(self._vm.frames) >= MAX_DEPTH
+            or code.co_flags & inspect.CO_GENERATOR
+            or origins.is_ours(code)
+        ):
             return False
         return _INTROSPECTIVE.isdisjoint(code.co_names) and not origins.is_foreign(fn) and not _torch.is_operator(fn)
 

@@ -18,7 +18,7 @@ from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import TensorContext
 from jitcore.frontend.lookasides.registry import lookaside
 from jitcore.frontend.lookasides.torch import stale_reads
-from jitcore.frontend.lookasides.torch.backward import inputs_with_history
+from jitcore.frontend.lookasides.torch.backward import AFTER_A_BOUNDARY, inputs_with_history
 from jitcore.frontend.lookasides.torch.tensors import call_opaque, is_argument, mark_irreversible
 from jitcore.ir import wrapping
 from jitcore.ir.trace import Kind
@@ -41,6 +41,8 @@ def _autograd_grad(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) ->
     arguments = _plain_arguments(*data.unpack(rec, (args, kwargs)))
     builder.symbolic(arguments)
     is_transformed = bool(arguments) and all(map(transforms.is_wrapped, arguments[0][1]))
+    if rec.follows_boundary and not builder.transforms.is_open and inputs_with_history(rec):
+        return rec.call_at_boundary(AFTER_A_BOUNDARY, fn, *args, **kwargs)
     if arguments and (is_transformed or _only_computes(rec, arguments[0][1])):
         result = builder.record(builder.op(fn, Kind.SOURCE), arguments, lambda: rec.native(fn, *args, **kwargs))
     else:

@@ -28,6 +28,9 @@ from jitcore.frontend.lookasides.torch.tensors import call_opaque, is_argument, 
 from jitcore.ir import gradients, wrapping
 from jitcore.ir.values import leaves, values_in
 
+# The engine may then run hooks and Functions that earlier segments made, which share Python state with this one.
+AFTER_A_BOUNDARY = "the engine has to run its backward, after an earlier boundary"
+
 
 @lookaside(Tensor.backward)
 def _backward_method(
@@ -95,6 +98,8 @@ def _record_backward(
         found = [leaf for leaf in found if id(leaf) in chosen]
     if is_plain and found and _is_own_history(rec, steps, older) and _can_accumulate(rec, found):
         return _record_gradients(rec, roots, seeds, found, retain_graph is not None and rec.truth(retain_graph))
+    if rec.follows_boundary:
+        return rec.call_at_boundary(AFTER_A_BOUNDARY, fn, *args)
     return _record_engine_run(rec, fn, args, found, older)
 
 
