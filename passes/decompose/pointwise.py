@@ -120,16 +120,16 @@ def _with_rounded_numbers(builder: PrimBuilder, a: Any, b: Any, *, formula: Call
 @rule("pow")
 def _power(builder: PrimBuilder, base: Any, exponent: Any) -> TensorExpr:
     require(not isinstance(exponent, Expression))  # eager has special formulas for the exponents in `_POWERS`
+    require(exponent != 0)  # a constant would drop the base, and with it the check of any index that the base reads by
     dtype = builder.out.dtype
     # For float16 the CPU takes no square root, which would differ from a power at -inf and at -0.
     takes_root = exponent in (0.5, -0.5) and not (builder.for_cpu and dtype is torch.float16)
-    if exponent in (0, 1, 2, 3) or (dtype.is_floating_point and (takes_root or exponent in (-1, -2))):
+    if exponent in (1, 2, 3) or (dtype.is_floating_point and (takes_root or exponent in (-1, -2))):
         return elementwise(_POWERS[exponent])(builder, base)
     return _with_rounded_numbers(builder, base, exponent, formula=_primitive("pow", 2))
 
 
 _POWERS: dict[Any, Callable[[TensorExpr], TensorExpr]] = {
-    0: lambda x: x.full(1),
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,

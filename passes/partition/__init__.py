@@ -7,7 +7,8 @@ between the values that cannot be recomputed and the residuals. It counts the by
 instructions of each that is recomputed. `partition` finds that cut, and `recompute` rewrites the backward to start from
 it. Both call their stage "cut".
 
-`recipes.py` says what can be recomputed, `cut.py` finds the cut, and `budget.py` serves the option `memory_budget`.
+`recipes.py` and `comparisons.py` say what can be recomputed, `cut.py` finds the cut, and `budget.py` serves the option
+`memory_budget`.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from jitcore.ir.redrawing import GENERATOR_STATE
 from jitcore.ir.trace import Node, Trace, free_values, is_view
 from jitcore.ir.values import Proxy, Storage, storages_of
 from jitcore.passes.partition.budget import within_budget
+from jitcore.passes.partition.comparisons import without_compared
 from jitcore.passes.partition.cut import SavingCost, minimum_cut
 from jitcore.passes.partition.recipes import Filter, Recipes, find_recipes, is_cheap, is_checkpointed, is_torchs
 
@@ -63,10 +65,12 @@ def choose_saved(forward: Trace, backward: Trace, memory: Memory, budget: float 
     saved_by_eager = set(forward.saved)
     residuals = [value for value in free_values(backward.nodes, backward.outputs) if value in saved_by_eager]
     recipes = _worth_recomputing(find_recipes(forward.nodes, is_checkpointed, memory.written), backward, memory)
+    recipes = without_compared(recipes, backward, residuals)
     saved = minimum_cut(residuals, recipes, _saving_cost(forward, recipes, memory))
     if budget is None or budget == 1 or not saved:
         return saved
     recipes = find_recipes(forward.nodes, recomputable_under(budget), memory.written)
+    recipes = without_compared(recipes, backward, residuals)
     return within_budget(forward, residuals, recipes, _saving_cost(forward, recipes, memory), saved, budget)
 
 

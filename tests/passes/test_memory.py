@@ -91,3 +91,13 @@ def test_a_budget_is_pickled():
     model, x = nn.Sequential(*blocks()), torch.randn(4096, 8)
     restored = pickle.loads(pickle.dumps(jitcore.jit(model, memory_budget=0.3)))
     assert jitcore.plan(restored, x).saved_bytes < jitcore.plan(jitcore.jit(model), x).saved_bytes / 2
+
+
+@pytest.mark.parametrize("reduce", [lambda t: t.amax(-1), torch.max, lambda t: t.norm(float("inf"), -1)])
+def test_a_value_that_the_backward_compares_with_its_maximum_is_not_computed_again(reduce):
+    def make():
+        return (torch.randn(5, 8, device=oracle.DEVICE, requires_grad=True),)
+
+    (f,) = oracle.check(oracle.calling(lambda x: reduce(x.cos().view(-1, 2, 4)), make), "triton")
+    backward = str(jitcore.last_backward_traces(f)[-1])
+    assert "prims.sin(" in backward and "prims.cos(" not in backward

@@ -66,3 +66,10 @@ def a_custom_op_follows_writes_that_it_cannot_see(jit):
     f = jit(lambda x: log.append("before") or amplify(x))
     for _ in range(3):
         yield f(torch.randn(2)), log
+
+
+@case
+def a_bad_index_raises_even_if_its_result_is_raised_to_zero(jit):
+    f = jit(lambda table, index: (table[index + 0] ** 0).sum())
+    for index in (0, 1, 0, 9):
+        yield raised(lambda index=index: f(torch.randn(3), torch.tensor([index])))
