@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import oracle
@@ -408,6 +409,9 @@ def test_hooks_for_the_backward_are_registered_inside_the_call():
         yield from calling(step, lambda n: (torch.randn(3, requires_grad=True),))(jit)
 
     assert recordings(program) == 2
+    with ThreadPoolExecutor(1) as pool:  # an idle thread, such as that of a progress bar, changes nothing
+        pool.submit(int).result()
+        assert recordings(program) == 2
 
 
 def test_a_hook_that_is_always_called_runs_once_when_a_later_one_raises():

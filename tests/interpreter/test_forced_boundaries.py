@@ -21,6 +21,7 @@ CALLS = 3
 LEFT_OUT = INTROSPECTIVE | {
     "test_delegator_is_visible_to_debugger": "an interpreted frame is not on the real stack",
     "testForExceptionsRaisedInInstanceGetattr2": "it expects an error in looking up `__eq__` to be dropped",
+    "TestInlineValues": "it inspects how CPython lays out an instance",
     **dict.fromkeys(
         ("test_super_argcount", "test_super_argtype", "test_bad_first_arg"),
         "it expects the exact words of a diagnostic",

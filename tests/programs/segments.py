@@ -493,3 +493,14 @@ def a_generator_does_not_keep_its_callers_exception(jit):
         except ValueError:
             first = next(generator)
         yield first, next(generator)
+
+
+@registered
+def a_class_body_shares_a_cell_across_a_boundary(x):
+    seen = 0
+
+    class Counting(object if os.getpid() else int):
+        nonlocal seen
+        seen += 1
+
+    return x * seen

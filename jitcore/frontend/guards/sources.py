@@ -13,7 +13,6 @@ from collections import OrderedDict, defaultdict, deque
 from functools import cached_property
 from typing import Any
 
-from jitcore._process import extra_threads
 from jitcore.frontend import kinds, places
 from jitcore.frontend.guards import facts, keys
 from jitcore.frontend.guards.batches import Batches
@@ -118,7 +117,7 @@ class GuardSources(SourceTracker):
         """Return what the program gets from a place that it has seen before and that now holds `value`."""
         if is_unchanged(value, before := source.seen[key]):
             return before  # it may be a run-time number, which another thread's recording has replaced with its own
-        if keys.is_counter_of_hooks(source, key) and not extra_threads():
+        if keys.is_counter_of_hooks(source, key) and value == self.next_hook_id:
             return before
         self.note_change(source, key)
         source.seen[key] = value

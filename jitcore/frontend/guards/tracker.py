@@ -141,6 +141,7 @@ class SourceTracker:
         # They are specialized if the program reaches the container by a guard source after all.
         self.borrowed: dict[int, list[Any]] = {}
         self._failures: set[str] = set()
+        self.next_hook_id: int | None = None  # as the latest node that registers hooks has left it
         self.changed = ""  # the path of the first place that the call found changed when it read it again
 
     def get(self, value: Any) -> GuardSource | None:

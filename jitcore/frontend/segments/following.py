@@ -200,6 +200,8 @@ class FrameFollower(Recorder):
     # Making calls
 
     def interpret(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], names: Any = None) -> Any:
+        if names is not None:  # an earlier segment may have made the function for the body of a class
+            self.sources.guard_function(function)
         result = super().interpret(function, args, kwargs, names)
         if function.__code__.co_flags & inspect.CO_GENERATOR:
             self._note_birth(result, is_new=True)

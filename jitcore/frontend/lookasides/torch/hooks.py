@@ -13,12 +13,17 @@ from jitcore.frontend.lookasides.registry import lookaside
 from jitcore.frontend.lookasides.torch.tensors import call_opaque, mark_irreversible
 
 
+def _note_hook(rec: TensorContext, hook: Any) -> None:
+    rec.builder.hooks.append(hook)
+    rec.sources.next_hook_id = torch.utils.hooks.RemovableHandle.next_id
+
+
 @lookaside(torch.Tensor.register_hook)
 def _register_hook(rec: TensorContext, fn: Any, tensor: Any, hook: Any) -> Any:
     if rec.dry and rec.sources.get(tensor):
         rec.stop("planning cannot undo a hook on an argument")
     handle = call_opaque(rec, _torch.register_hook, tensor, hook)
-    rec.builder.hooks.append(hook)
+    _note_hook(rec, hook)
     if rec.sources.get(tensor):
         mark_irreversible(rec)
     return handle
@@ -42,7 +47,7 @@ def _attach_module_hooks(rec: TensorContext, fn: Any, hook: Any, values: Any, /)
     is_tuple = kinds.is_a(values, tuple)
     parts = rec.call(list, values) if is_tuple else [values]
     passed = call_opaque(rec, fn, hook, tuple(part if kinds.is_tensor(part) else None for part in parts))
-    rec.builder.hooks.append(hook)
+    _note_hook(rec, hook)
     parts = [new if kinds.is_tensor(old) else old for old, new in zip(parts, passed)]
     if all(new is None or not new.requires_grad for new in passed):
         return values
