@@ -12,9 +12,11 @@ from jitcore.frontend import FallbackReason
 from jitcore.frontend.segments.recorder import Segment
 from jitcore.frontend.segments.sites import Cause, Position, position_of
 from jitcore.ir import checks
+from jitcore.ir.trace import Location
 from jitcore.runtime.entry import Entry, Failure, Rejection
 
 _MAX_PATHS = 3  # the recordings that checks of values may cause at one start point
+_INDEPENDENT_ROUNDS = 4  # a branch that goes its own way in each of these already has more paths than that
 # A check that fails this often, and in one run of eight, wastes too much work unless its trace is short.
 _MANY_FAILURES, _FAILURE_RATE, _SHORT_TRACE = 32, 8, 16
 # A loop of this many rounds becomes a boundary the second time that it misses, and a long one the first time.
@@ -50,7 +52,8 @@ class Joiner:
             return False
         if isinstance(rejection, Failure) and rejection.on_values:
             self._paths += 1
-            return (not entry.is_whole_call or self._paths >= _MAX_PATHS) and any([*map(_mark_value, self._to_mark())])
+            has_many_paths = self._paths >= self._paths_allowed(entry, cause.location)
+            return (has_many_paths or not entry.is_whole_call) and any([*map(_mark_value, self._to_mark())])
         self._misses[position] += 1
         site, pc = position
         misses, rounds = self._misses[position], entry.rounds[site, site.code.instructions[pc].line]
@@ -60,6 +63,16 @@ class Joiner:
             reason = "it repeats a loop a number of times that changes"
             return any([Position(site, each).mark(Cause.VALUE, reason) for each in _loop_header(position)])
         return is_number and misses >= _MAX_NUMBER_MISSES and _mark_value(position)
+
+    def _paths_allowed(self, entry: Entry, location: Location | None) -> int:
+        """Return which miss on values makes a boundary. It comes sooner if a branch in a loop has failed its check."""
+        nodes = entry.compilation.source.nodes if entry.compilation else ()
+        checked = [node.location for node in nodes if node.op is checks.CHECK]
+        rounds = Counter(map(position_of, checked))
+        position = position_of(location)
+        if rounds[position] >= _INDEPENDENT_ROUNDS:
+            return 2 if next(each for each in checked if position_of(each) == position) is location else 1
+        return 2 if any(rounds[failed] >= _INDEPENDENT_ROUNDS for failed in self._failures) else _MAX_PATHS
 
     def _to_mark(self) -> list[Position]:
         """Return the branches whose checks have failed, or else all such checks.

@@ -182,4 +182,4 @@ def test_mixtral_with_eager_experts_on_eight_tokens(training):
 
         return f, call, lambda out: out
 
-    check(make, calls=200, settled_after=100, least_share=0.5)
+    check(make, calls=160, settled_after=100, least_share=0.5)

@@ -321,3 +321,16 @@ def test_a_cond_that_cannot_be_recorded_is_a_fallback():
 
     with pytest.raises(TraceError, match="cond"):
         jit(program, strict=True)(torch.ones(2))
+
+
+def test_a_branch_that_differs_between_rounds_joins_at_its_first_miss():
+    def program(x, flags):
+        for flag in flags:
+            x = x.sin() if flag else x.cos()
+        return x
+
+    f = jit(program, strict=True)
+    for flags in ([1, 1, 1, 1], [1, 0, 1, 1], [0, 1, 0, 0], [0, 0, 1, 0], [1, 1, 0, 1]):
+        arguments = torch.randn(2), torch.tensor(flags)
+        torch.testing.assert_close(f(*arguments), program(*arguments))
+    assert cache_info(f).misses <= 3
