@@ -149,7 +149,7 @@ class Cache(StartPoint):
             site.plain = f"{site.location(0).function} has many boundaries, and little tensor work between them"
             self._drop_all_entries()
             if is_outermost:
-                self.abandon(FallbackReason(site.plain, site.location(0)))
+                self._limits.reached = FallbackReason(site.plain, site.location(0))
 
     def _report_fallback(self, fallback: FallbackReason, what: str) -> None:
         """Count a call that ran tensor ops as plain Python, and warn the first time that its reason comes up."""

@@ -1,7 +1,7 @@
 """Runs a call from its first boundary to its end.
 
-The call's state is a list of interpreted frames. The driver runs the instruction at a boundary as plain Python, looks
-up the segment that starts at the position which that leaves, and so on until the outermost frame returns.
+The call's state is a list of interpreted frames. `run_frames` runs the instruction at a boundary as plain Python,
+looks up the segment that starts at the position which that leaves, and so on until the outermost frame returns.
 """
 
 from __future__ import annotations
@@ -22,19 +22,10 @@ from jitcore.runtime.start_points import Call, Owner, Recorded, StartPoint, stri
 
 # No segment starts with one of these, which would only make it guard a value that it does not need.
 _TRIVIAL = (
-    "POP_TOP",
-    "STORE_FAST",
-    "JUMP_",
-    "POP_JUMP_",
-    "PUSH_EXC_INFO",
-    "RESUME",
-    "NOP",
-    "END_FOR",
-    "POP_ITER",
-    "YIELD_VALUE",
-    "UNPACK_SEQUENCE",
-)
-_MOVED = object()
+    "POP_TOP", "STORE_FAST", "JUMP_", "POP_JUMP_", "PUSH_EXC_INFO", "RESUME", "NOP", "END_FOR", "POP_ITER",
+    "YIELD_VALUE", "UNPACK_SEQUENCE",
+)  # fmt: skip
+_MOVED = object()  # says that the frames have moved on, to where a segment may start
 _COST_OF_SEGMENT = 16  # in plain instructions, each of which takes about a microsecond
 # A segment without tensor ops is left to plain Python if it is this short, or after this many recordings.
 _GLUE_STEPS, _GLUE_RECORDINGS = 64, 2

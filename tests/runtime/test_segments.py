@@ -334,3 +334,18 @@ def test_a_branch_that_differs_between_rounds_joins_at_its_first_miss():
         arguments = torch.randn(2), torch.tensor(flags)
         torch.testing.assert_close(f(*arguments), program(*arguments))
     assert cache_info(f).misses <= 3
+
+
+def test_a_call_of_little_but_boundaries_turns_to_eager_for_good(recordings):
+    def program(x, count):
+        for _ in range(count):
+            x = x.sin()
+            os.getpid()
+        return x
+
+    f = jit(program)
+    with pytest.warns(FallbackWarning, match="has many boundaries") as caught:
+        for count in range(600, 608):
+            before = len(recordings)
+            torch.testing.assert_close(f(x := torch.randn(2), count), program(x, count))
+    assert len(caught) == 1 and len(recordings) == before

@@ -2,8 +2,8 @@
 
 The interpreter cannot see inside a function that is written in C, and some Python functions are better recorded as a
 whole. A call of such a function enters a lookaside. What leaves is the result that eager would give, together with the
-guards, side effects and nodes that let a later call have the same outcome. A C function without a lookaside makes the
-call fall back to eager.
+guards, side effects and nodes that let a later call have the same outcome. A C function without a lookaside ends the
+segment, and runs as plain Python.
 
 `python/` covers the builtins and the standard library, and `torch/` covers PyTorch. Start reading at `context.py`,
 which lists what a lookaside may ask of the recorder, and then read `python/containers.py` for short examples.
