@@ -58,7 +58,9 @@ class Joiner:
         site, pc = position
         misses, rounds = self._misses[position], entry.rounds[site, site.code.instructions[pc].line]
         is_number = isinstance(rejection, Failure) and rejection.on_numbers
-        is_split = is_number and rounds > 0 and not entry.is_whole_call
+        # A segment may end in the first round of a loop, and then has counted none.
+        is_loop = rounds > 0 or len(_loop_header(position)) > 1
+        is_split = is_loop and not entry.is_whole_call and (is_number or misses > 1)
         if rounds >= _LONG_ROUNDS or (rounds >= _ROUNDS and misses > 1) or is_split:
             reason = "it repeats a loop a number of times that changes"
             return any([Position(site, each).mark(Cause.VALUE, reason) for each in _loop_header(position)])
