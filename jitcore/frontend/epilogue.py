@@ -109,7 +109,7 @@ class Rebuilder:
         cls = type(obj)
         base = kinds.builtin_base(cls)
         constructor = _constructor_for(base)
-        if constructor is None or id(cls) in self._sources.fresh_classes or kinds.is_tensor(obj):
+        if constructor is None or id(cls) in self._sources.fresh_classes or not _is_all_in(base, cls):
             self._host.cannot_rebuild(obj, f"{kinds.describe(obj)} that it made outlives the call")
             return "None"
         name = constructor(self, obj, cls, base)
@@ -221,6 +221,16 @@ class Rebuilder:
         name = self._construct(obj, base.__new__, cls, obj.func, *obj.args)
         self.script.lines.append(f"{name}.keywords.update({self._dict_display(obj.keywords)})")
         return name
+
+
+def _is_all_in(base: type, cls: type) -> bool:
+    """Return whether the instances of `cls` hold no state in C but that of their builtin base `base`.
+
+    A class that pybind11 has made is mutable like one written in Python, but has a constructor of its own.
+    """
+    added = cls.__mro__[: cls.__mro__.index(base)]
+    has_c_constructor = any(type(vars(each).get("__new__")) is types.BuiltinFunctionType for each in added)
+    return not issubclass(cls, torch.Tensor) and not (base is object and has_c_constructor)
 
 
 def _ordered_members(members: tuple[Any, ...]) -> Any:

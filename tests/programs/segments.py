@@ -504,3 +504,9 @@ def a_class_body_shares_a_cell_across_a_boundary(x):
         seen += 1
 
     return x * seen
+
+
+@registered
+def a_boundary_lies_in_a_block_that_changes_no_mode(x):
+    with torch.inference_mode(False):
+        return x.sin() * (os.getpid() > 0)

@@ -195,7 +195,8 @@ def _new_class(rec: PythonContext, fn: Any, meta: type, name: str, bases: Any, n
     if not all(map(kinds.is_a, (meta, name, bases, names), (type, str, tuple, dict))):
         return refuse(rec, fn, meta, name, bases, names, **kwargs)
     if type(name) is not str:
-        return rec.fall_back("it names a class by a subclass of str", fn, meta, name, bases, names, **kwargs)
+        rec.abandon("it names a class by a subclass of str")  # the guards' messages would call its methods
+        return fn(meta, name, bases, names, **kwargs)
     rec.sources.guard_contents(bases)
     is_final_metaclass = all(data.is_subtype(rec, meta, type(base)) for base in kinds.contents(bases))
     if not is_final_metaclass or data.overrides(rec, meta, "mro"):
