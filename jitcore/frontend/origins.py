@@ -16,7 +16,11 @@ from jitcore.interpreter import Frame
 from jitcore.ir.trace import Location
 
 _TORCH_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, errors.__file__))
-_TRANSFORMS = os.path.join(_TORCH_FOLDERS[0], "_functorch")
+_TRANSFORMS = tuple(
+    os.path.join(_TORCH_FOLDERS[0], *part.split("/"))
+    for part in ("_functorch", "_higher_order_ops", "_dynamo", "fx", "export", "jit", "nn/attention/flex_attention")
+)
+_PLAIN_WRAPPERS = ("functional_call.py", "graph_module.py")  # these only call the program
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _PACKAGE_FOLDERS = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
 _CALLS_PRIVATE = re.compile(r"it calls (\S*\.)?_")
@@ -32,9 +36,9 @@ def is_ours(code: types.CodeType) -> bool:
 
 
 def is_transform(code: types.CodeType) -> bool:
-    """Return whether code belongs to one of the transforms of `torch.func`."""
+    """Return whether code belongs to a transform of `torch.func`, or to one of torch's own tracers."""
     file = code.co_filename
-    return file.startswith(_TRANSFORMS) and not file.endswith("functional_call.py")
+    return file.startswith(_TRANSFORMS) and not file.endswith(_PLAIN_WRAPPERS)
 
 
 def is_installed(code: types.CodeType) -> bool:

@@ -12,6 +12,7 @@ import oracle
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 import jitcore
 from jitcore import FallbackWarning, TraceError, cache_info, explain, jit, last_traces
@@ -349,3 +350,15 @@ def test_a_call_of_little_but_boundaries_turns_to_eager_for_good(recordings):
             before = len(recordings)
             torch.testing.assert_close(f(x := torch.randn(2), count), program(x, count))
     assert len(caught) == 1 and len(recordings) == before
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_one_of_torchs_tracers_is_one_boundary(recordings):
+    def program(q):
+        return flex_attention(q.sin(), q, q, score_mod=lambda score, b, h, i, j: score + (i - j)).cos()
+
+    f = jit(program)
+    with pytest.warns(FallbackWarning, match="flex_attention"):
+        for _ in range(6):
+            torch.testing.assert_close(f(q := torch.randn(1, 1, 8, 16)), program(q))
+    assert len(recordings) < 6

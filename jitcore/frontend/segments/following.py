@@ -155,7 +155,7 @@ class FrameFollower(Recorder):
 
     def entered(self, frame: Frame) -> None:
         self._is_clean, self._calls_python = False, True
-        # A hit would not enter the levels of a transform, so a boundary has to lie around all of it.
+        # A boundary lies around all of a transform, whose levels a hit would not enter and whose guards would not hold.
         is_whole = frame.code.is_generator or origins.is_transform(frame.function.__code__)
         if not (is_whole or self.fallback or self.finished) and (caller := self._direct_caller()):
             frame.site = caller.site.child(caller.pc, frame)

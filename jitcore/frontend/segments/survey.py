@@ -91,12 +91,7 @@ class Survey:
 
     def _can_follow(self, fn: types.FunctionType) -> bool:
         code = fn.__code__
-        if (
-            unsupported(fn)
-            or len(self._vm.frames) >= MAX_DEPTH
-            or code.co_flags & inspect.CO_GENERATOR
-            or origins.is_ours(code)
-        ):
+        if self._is_out_of_reach(fn) or code.co_flags & inspect.CO_GENERATOR or origins.is_ours(code):
             return False
         return _INTROSPECTIVE.isdisjoint(code.co_names) and not origins.is_foreign(fn) and not _torch.is_operator(fn)
 
@@ -104,7 +99,11 @@ class Survey:
         """Return whether a call gives tensors to code that may use torch, and that the survey cannot follow."""
         if type(fn) is not types.FunctionType or _torch.is_operator(fn) or not any(map(kinds.is_tensor, args)):
             return False
-        return not origins.is_foreign(fn) and bool(unsupported(fn) or len(self._vm.frames) >= MAX_DEPTH)
+        return not origins.is_foreign(fn) and self._is_out_of_reach(fn)
+
+    def _is_out_of_reach(self, fn: types.FunctionType) -> bool:
+        # Dynamo would go on to trace the interpreter's own frames.
+        return bool(unsupported(fn)) or len(self._vm.frames) >= MAX_DEPTH or origins.is_transform(fn.__code__)
 
 
 def _call_method(obj: Any) -> Any:
