@@ -1,7 +1,7 @@
 """Makes Triton's interpreter run the same source as a GPU, so that kernels can be tested on a CPU.
 
-The interpreter lacks libdevice, inline PTX, asserts and rounding to bfloat16, and has a few bugs. It has no hooks for
-mending those, so `like_a_gpu` patches it for the length of one launch. This module is the only one that patches the
+The interpreter lacks libdevice, inline PTX, asserts, TF32 and bfloat16 arithmetic, and has a few bugs. It has no hooks
+for mending those, so `like_a_gpu` patches it for the length of one launch. This module is the only one that patches the
 interpreter, and it is imported only when TRITON_INTERPRET is set.
 
 `standalone.py` copies this module's source into reproducers, so it may import only `_process` from jitcore.
@@ -106,6 +106,20 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
     return interpreter.TensorHandle(data, c.dtype.scalar)
 
 
+def _dot(a: Any, b: Any, accumulator: Any, precision: Any, *options: Any) -> Any:
+    """Multiply matrices as tensor cores do. The interpreter would multiply the bits of bfloat16, and ignore TF32."""
+
+    def operand(handle: Any) -> Any:
+        if handle.dtype.scalar == tl.bfloat16:
+            return _cast(handle, tl.float32)
+        if handle.dtype.scalar == tl.float32 and precision.name == "TF32":  # the 13 lowest bits are not read
+            return interpreter.TensorHandle((handle.data.view(np.int32) & -(1 << 13)).view(np.float32), tl.float32)
+        return handle
+
+    builder = interpreter.interpreter_builder
+    return interpreter.InterpreterBuilder.create_dot(builder, operand(a), operand(b), accumulator, precision, *options)
+
+
 def _assert(condition: Any, message: str) -> None:
     if not condition.data.all():
         raise AssertionError(message)
@@ -138,7 +152,7 @@ def like_a_gpu() -> Iterator[None]:
         before = dict(vars(builder))
         builder.options = replace(builder.options, debug=True, sanitize_overflow=False)
         builder.cast_impl, builder.binary_op, builder.create_assert = _cast, _binary, _assert
-        builder.create_fma, builder.create_inline_asm = _fma, _inline_ptx
+        builder.create_fma, builder.create_inline_asm, builder.create_dot = _fma, _inline_ptx, _dot
         reduce, interpreter.ReduceOps.generic_reduce = interpreter.ReduceOps.generic_reduce, _reduce
         convert, interpreter._implicit_cvt = interpreter._implicit_cvt, _argument
         patch, interpreter._patch_lang_tensor = interpreter._patch_lang_tensor, _patch_tensor
