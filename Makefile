@@ -11,7 +11,7 @@ export PYTHONPATH := $(CURDIR)
 export OMP_NUM_THREADS ?= 1
 
 .PHONY: demo test lint bench test-random test-histories test-ops test-matrix test-nvfuser test-install bench-latency
-.PHONY: test-boundaries test-packages test-long test-gpu test-old-triton test-widened bench-models bench-memory
+.PHONY: test-boundaries test-packages test-long test-gpu test-old-triton test-widened bench-models bench-memory bench-decode
 
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -90,6 +90,9 @@ test-boundaries: $(READY)
 
 test-packages: .venv-packages/ready
 	PYTHONPATH=$(CURDIR)/.venv-packages:$(CURDIR) $(RUN) -m pytest -q $(PARALLEL) tests/packages
+
+bench-decode: .venv-packages/ready
+	PYTHONPATH=$(CURDIR)/.venv-packages:$(CURDIR) $(RUN) -m benchmarks.decode --cpu
 
 test-ops: $(READY)
 	JITCORE_ALL_OPS=1 $(RUN) -m pytest -q -n 2 tests/end_to_end/test_operators.py
