@@ -17,7 +17,7 @@ from jitcore.compiler.recycling import recycle
 from jitcore.executors.launcher import Launcher, Profiled, profiled
 from jitcore.executors.protocol import Convention, Function
 from jitcore.ir import prims, traits
-from jitcore.ir.checks import CONFORM, check
+from jitcore.ir.checks import ALIGN, CONFORM, check
 from jitcore.ir.printer import Printer
 from jitcore.ir.trace import Kind, Node, Op, Trace
 from jitcore.ir.traits import Trait
@@ -134,7 +134,7 @@ class LinkedPrinter(Printer):
         """Return whether a node may run arbitrary code, which could switch the stream or the device."""
         if node.op.kind is Kind.OPAQUE:
             return True
-        is_ours = node.op in self.targets or node.op.kind in prims.KINDS or node.op is CONFORM
+        is_ours = node.op in self.targets or node.op.kind in prims.KINDS or node.op in (ALIGN, CONFORM)
         return not (is_ours or traits.has(node, Trait.ATEN))
 
     def _view(self, node: Node) -> list[str]:

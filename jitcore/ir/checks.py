@@ -18,6 +18,7 @@ from jitcore.ir.trace import Kind, Op, unlinked
 # An int is never dynamic if its magnitude needs more bits than this, since kernels compute in 64 bits.
 MAX_INT_BITS = 62
 _Ints = tuple[int, ...]  # sizes or strides at run time, when no size is symbolic
+VECTOR_BYTES = 16  # the most that a GPU's thread loads at once
 
 
 class CheckFailed(Exception):
@@ -147,6 +148,13 @@ def conform(tensor: Tensor, dtype: torch.dtype, shape: Shape, strides: Shape, or
     return result
 
 
+def align(tensor: Tensor) -> Tensor:
+    """Return `tensor`, or a copy with its strides if it starts between vectors, which some GPU libraries refuse."""
+    if tensor.data_ptr() % VECTOR_BYTES == 0:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
 def memory_of(tensor: Tensor) -> Tensor:
     """Return a flat view from a tensor's first element to its last. Unlike the tensor, it never overlaps itself."""
     return tensor.as_strided((layout.span(tuple(tensor.shape), tensor.stride()),), (1,))
@@ -173,6 +181,7 @@ CHECK_NUMBER, CHECK_IS_NUMBER, CHECK_PATTERN_NUMBER = (
 REFUSE_OVERFLOW = Op("prims.refuse_overflow", refuse_overflow, Kind.OPAQUE, ordered=True)
 NAME = Op("prims.name", name, Kind.OPAQUE)
 UNWRAP, WAIT = (Op(f"prims.{fn.__name__}", fn, Kind.OPAQUE) for fn in (wrapping.unwrap, wrapping.wait))
+ALIGN = Op("prims.align", align, Kind.LIBRARY)
 CONFORM = Op("prims.conform", conform, Kind.LIBRARY)
 REBIND = Op("prims.rebind", rebind, Kind.OPAQUE)
 # A backward that streams packs some gradients, and then yields them. The second op's name prints as that statement.

@@ -31,6 +31,7 @@ _PRIMS = (
     redrawing.GENERATOR_STATE,
     redrawing.REDRAW,
     *checks.CHECKS,
+    checks.ALIGN,
     checks.CONFORM,
     checks.REBIND,
     checks.NAME,
