@@ -9,6 +9,9 @@ import torch
 if __name__ == "__main__":
     every_core = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     # Processes of their own, since counting has to patch torch before it is imported.
-    without_gpu = ("count", "host") if sys.argv[1:] else ("count", "whole_step", "host")
-    for module in ("timing",) if torch.cuda.is_available() else without_gpu:
+    if torch.cuda.is_available():
+        modules = ("timing",) if sys.argv[1:] else ("timing", "decode")
+    else:
+        modules = ("count", "host") if sys.argv[1:] else ("count", "whole_step", "decode_plan", "host")
+    for module in modules:
         subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *sys.argv[1:]], env=every_core, check=True)

@@ -36,6 +36,8 @@ from jitcore.passes.device_numbers import device_numbers
 from jitcore.passes.device_seeds import device_seeds
 from jitcore.passes.free_dead_values import free_dead_values
 from jitcore.passes.fuse import fuse, materialised
+from jitcore.passes.grouped_heads import grouped_heads
+from jitcore.passes.hoist_counters import hoist_counters
 from jitcore.passes.inline_backward import by_phases, has_backward, rematerialise, update_early, without_markers
 from jitcore.passes.overwrites import overwrites
 from jitcore.passes.partition import (
@@ -95,6 +97,7 @@ class Pipeline:
         passes.extend(map(supervised, self.user_passes))
         if executors.has_claims:
             passes.append(partial(claim_ops, offer=partial(offer, executors=executors)))
+        passes.append(partial(grouped_heads, fuses=executors.fuses))
         if self.fusing:
             passes.append(dead_code)
             passes.append(self._decompose)
@@ -129,6 +132,7 @@ class Pipeline:
         if self.fusing:
             if executors.cuda_graphs:
                 passes.append(device_numbers)
+            passes.append(hoist_counters)
             passes.append(partial(by_phases, partial(fuse, machines=executors.machine)))
             passes.append(partial(reuse_buffers, spare=inputs.spare))
             passes.append(partial(place_products, allocators=executors.allocator))

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
+from jitcore.ir.checks import ALIGN
 from jitcore.ir.sizes import Expression
 from jitcore.ir.trace import Kind, Node
 from jitcore.ir.values import Proxy, leaves
@@ -89,7 +90,7 @@ _BY_NAME = {
     Trait.STATEFUL: "_cudnn_rnn* miopen_rnn* mkldnn_rnn_layer* set_ resize_ resize_as_",
     Trait.RESIZES: "resize*",
     Trait.SYNCHRONISES: (
-        "*linalg_* cholesky* triangular_solve geqrf ormqr lu_unpack histc bincount mode isin multinomial randperm "
+        "*linalg_* cholesky* triangular_solve geqrf ormqr lu_unpack histc bincount mode isin randperm "
         "repeat_interleave *segment_reduce* embedding_renorm_ _embedding_bag*backward *ctc_loss* _cudnn_rnn* "
         "_cudnn_init_dropout_state _fused_moving_avg_obs_fq_helper* *fake_quantize*"
     ),
@@ -245,7 +246,7 @@ def may_draw_in_fragment(node: Node) -> bool:
     """Return whether a node of a lowered trace may draw random numbers. Any op that is not torch's own may."""
     if has(node, Trait.ATEN):
         return draws(node.op.fn, node.args, node.kwargs)
-    return node.op.kind is Kind.LIBRARY
+    return node.op.kind is Kind.LIBRARY and node.op is not ALIGN
 
 
 def _reads_on_host(op: Any, args: Any) -> bool:
