@@ -33,7 +33,9 @@ def check(weights, batch, length=decode.CONTEXT, backend="EFFICIENT_ATTENTION"):
     transformers.logging.set_verbosity_error()
     with mock.patch.object(decode, "CONTEXT", length), sdpa_kernel(getattr(SDPBackend, backend)):
         (two, _), (three, trace) = (_planned(weights, layers, batch) for layers in (2, 3))
-    assert [node.op.kind for node in trace.nodes if node.outputs and node.op is not UNWRAP] == [Kind.GRAPH], trace.nodes
+    assert [node.op.kind for node in trace.nodes if node.outputs and node.op.fn is not UNWRAP.fn] == [Kind.GRAPH], {
+        node.op.name for node in trace.nodes
+    }
     attention = [step for step in three if "attention" in step.name]
     cache_bytes = 2 * batch * SIZES["num_key_value_heads"] * length * 128 * 2
     assert len(attention) == 3 and all(step.bytes_read < 1.1 * cache_bytes for step in attention), attention
