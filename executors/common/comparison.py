@@ -75,6 +75,8 @@ class KernelBounds:
         if not want.is_floating_point():
             return got == want
         info = torch.finfo(want.dtype)
+        if want.dtype in prims.FLOAT8:  # it has so few digits that only the next value may pass
+            return torch.isclose(got.float(), want.float(), rtol=info.eps, atol=info.tiny * info.eps, equal_nan=True)
         return torch.isclose(got, want, rtol=self.ULPS * info.eps, atol=info.tiny, equal_nan=True)
 
     def explained(self, got: Tensor, want: Tensor, nudged: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ _ALIGNMENT = 16  # bytes; compilers specialize on it
 _COMPARISON = """\
 for got, want in zip([*results, *(inputs[n] for n in {written})], expected, strict=True):
     eps = torch.finfo(want.dtype).eps if want.is_floating_point() else 0
+    got, want = (t.float() if eps and t.itemsize == 1 else t for t in (got, want))
     torch.testing.assert_close(got, want, rtol={ulps} * eps, atol=0, equal_nan=True)
 """
 _TRANSLATION = '''\

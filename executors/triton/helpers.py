@@ -7,7 +7,10 @@ from __future__ import annotations
 
 import re
 
+from jitcore.executors.triton import float8
+
 SOURCES = {
+    **float8.HELPERS,
     # `tl.max` and `tl.min` skip NaN, which torch's reductions return.
     "max_or_nan": """
 def max_or_nan(a, b):

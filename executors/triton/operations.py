@@ -7,6 +7,7 @@ import math
 import torch
 
 from jitcore.executors.common.source_writer import INFIX_TEMPLATES
+from jitcore.executors.triton import float8
 from jitcore.ir import prims
 from jitcore.kernel.scalars import Scalar
 
@@ -72,6 +73,10 @@ def constant(value: float | str, dtype: torch.dtype, shape: str = "[]") -> str:
 
 def _cast(operand: str, source: torch.dtype, target: torch.dtype) -> str:
     """Return the text that converts an operand to the type in which `target` is computed."""
+    if source in prims.FLOAT8:
+        return _cast(float8.decoded(operand, source), torch.float32, target)
+    if target in prims.FLOAT8:
+        return float8.encoded(_cast(operand, source, torch.float32), target)
     if target is torch.bool:
         return f"{operand} != 0"
     steps = [prims.compute_dtype(target)] if prims.compute_dtype(source) is not prims.compute_dtype(target) else []

@@ -16,7 +16,7 @@ from jitcore.executors.common.index_printer import size_evaluator
 from jitcore.executors.protocol import Program, in_layout
 from jitcore.executors.triton import binaries, helpers, launching, schedule
 from jitcore.executors.triton.emitter import KernelEmitter
-from jitcore.ir import codegen
+from jitcore.ir import codegen, prims
 from jitcore.ir.sizes import hint
 from jitcore.kernel.description import Kernel
 
@@ -26,6 +26,7 @@ _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 _POINTERS = {
     torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float64: "*fp64", torch.bool: "*i1",
     torch.uint8: "*u8", torch.int8: "*i8", torch.int16: "*i16", torch.int32: "*i32", torch.int64: "*i64",
+    **dict.fromkeys(prims.FLOAT8, "*u8"),
 }  # fmt: skip
 
 

@@ -114,6 +114,8 @@ class Writer(SourceWriter):
         ]
         masks += sorted(f"({text})" if holds else f"~({text})" for text, holds in tests)
         text = f"tl.load({self._address(scalar.tensor, scalar.index)}{_mask_argument(masks)})"
+        if scalar.dtype in prims.FLOAT8:
+            return f"{text}.to(tl.uint8, bitcast=True)"
         return f"{text}.to(tl.float32)" if scalar.dtype in prims.HALVES else text
 
     def _index_value(self, scalar: Scalar) -> str:
@@ -190,6 +192,8 @@ class Writer(SourceWriter):
             address, variables = f"{address} + {self.variable(subkernel.x)}", variables | {subkernel.x}
         if store.tensor.dtype in prims.HALVES:
             value = f"{value}.to({operations.TYPES[store.tensor.dtype]})"
+        elif store.tensor.dtype in prims.FLOAT8:  # the pointer is to bytes when compiled, and to float8 if interpreted
+            value = f"{value}.to({self.parameters.tensors[store.tensor]}.dtype.element_ty, bitcast=True)"
         if store.index.is_indirect:  # the index may be the same for several values
             address = f"tl.broadcast({address}, {value})[0]"
         self.line(f"tl.store({address}, {value}{_mask_argument(self.mask(variables))})")

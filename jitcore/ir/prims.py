@@ -29,6 +29,7 @@ HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 DTYPES = (*FLOATS, *INTEGERS, torch.bool)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)  # only cast and copied, and only in Triton
 
 # The primitives whose results two correct implementations may round differently.
 TRANSCENDENTAL = (

@@ -54,6 +54,7 @@ from jitcore.passes.decompose import (  # noqa: F401  (importing them registers 
     activations,
     division,
     factories,
+    float8,
     indexing,
     losses,
     norms,
@@ -180,6 +181,8 @@ class _Rewriter:
         if rule is None or not _suits_a_rule(node):
             return None
         in_triton = self._in_triton((*node.inputs, *node.outputs)[0].device)
+        if float8.is_left_to_torch(node, in_triton):
+            return None
         try:
             nodes = PrimBuilder(
                 node, self._trace.names, machine, self._ranges, in_place=in_place, in_triton=in_triton
@@ -209,7 +212,7 @@ def _is_supported(tensor: Proxy) -> bool:
 
     Index arithmetic relies on every symbolic size being over 1 and on no stride being negative, in every call.
     """
-    if tensor.dtype not in prims.DTYPES or tensor.lazy:
+    if tensor.dtype not in (*prims.DTYPES, *prims.FLOAT8) or tensor.lazy:
         return False
     sizes_bounded = all(type(size) is int or below(1, size) for size in tensor.shape)
     return sizes_bounded and all(below(-1, stride) for stride in tensor.strides)
