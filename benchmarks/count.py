@@ -26,7 +26,7 @@ import jitcore
 from benchmarks import instructions
 from benchmarks.workloads import WORKLOADS
 
-LIBRARY = re.compile(r"\b(mm|addmm|bmm|baddbmm)\b|attention|convolution")
+LIBRARY = re.compile(r"\b(mm|addmm_?|bmm|baddbmm_?)\b|attention|convolution")
 MIB, LARGE, WORST_ROW = 2**20, 16 * 2**20, 1.02
 
 

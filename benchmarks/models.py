@@ -21,7 +21,9 @@ from torch.utils._pytree import tree_map_only
 import jitcore
 from benchmarks import hf_models
 
-LIBRARY = re.compile(r"\b(mm|addmm|bmm|baddbmm|_grouped_mm|sort|topk|embedding_dense_backward)\b|attention|convolution")
+LIBRARY = re.compile(
+    r"\b(mm|addmm_?|bmm|baddbmm_?|_grouped_mm|sort|topk|embedding_dense_backward)\b|attention|convolution"
+)
 AIM = 0.05
 
 

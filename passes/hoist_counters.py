@@ -7,10 +7,8 @@ the old value have many programs. Such work depends on no layer's result, so tha
 from __future__ import annotations
 
 from jitcore.ir import prims, traits
-from jitcore.ir.checks import ALIGN
 from jitcore.ir.sizes import hint
 from jitcore.ir.trace import Kind, Node, Trace
-from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Storage, Value, storages_of
 
 _LARGEST = 1024  # elements
@@ -22,19 +20,12 @@ def hoist_counters(trace: Trace) -> Trace:
     nodes: list[Node] = []
     run: list[Node] = []
     for node in trace.nodes:
-        if _is_barrier(node):
+        if traits.orders_writes(node):
             nodes += [*_hoisted(run, inputs), node]
             run = []
         else:
             run.append(node)
     return trace.derive("hoist counters", [*nodes, *_hoisted(run, inputs)])
-
-
-def _is_barrier(node: Node) -> bool:
-    """Return whether a node may raise or have an effect, so that no write to an input may pass it."""
-    if traits.has(node, Trait.ATTENTION) or node.op is ALIGN:  # attention is ordered only for the sake of its dropout
-        return False
-    return node.op.ordered or not (node.op.kind in prims.KINDS or traits.has(node, Trait.ATEN))
 
 
 def _is_bookkeeping(node: Node) -> bool:

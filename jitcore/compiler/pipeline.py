@@ -51,6 +51,7 @@ from jitcore.passes.partition import (
 from jitcore.passes.partition.recipes import generator_states
 from jitcore.passes.place_products import place_products
 from jitcore.passes.private_copies import private_copies
+from jitcore.passes.product_epilogues import product_epilogues
 from jitcore.passes.reuse_buffers import reuse_buffers
 from jitcore.passes.small_products import small_products
 from jitcore.passes.stream_gradients import stream_gradients
@@ -133,6 +134,7 @@ class Pipeline:
             if executors.cuda_graphs:
                 passes.append(device_numbers)
             passes.append(hoist_counters)
+            passes.append(partial(product_epilogues, machines=executors.fused_for))
             passes.append(partial(by_phases, partial(fuse, machines=executors.machine)))
             passes.append(partial(reuse_buffers, spare=inputs.spare))
             passes.append(partial(place_products, allocators=executors.allocator))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from jitcore.ir import prims
+from jitcore.ir import prims, traits
 from jitcore.ir.sizes import hint, hints
 from jitcore.ir.trace import Node
 from jitcore.ir.values import Proxy, map_leaves
@@ -86,7 +86,10 @@ def _operations(node: Node) -> int:
     """Return the floating-point operations of a matmul, convolution or attention, and 0 for any other op."""
     from torch.utils.flop_counter import flop_registry  # it imports Triton
 
-    if (formula := flop_registry.get(getattr(node.op.fn, "overloadpacket", None))) is None:
+    packet = getattr(node.op.fn, "overloadpacket", None)
+    if traits.name(node) in ("addmm_", "baddbmm_"):
+        packet = getattr(torch.ops.aten, traits.name(node).removesuffix("_"))
+    if (formula := flop_registry.get(packet)) is None:
         return 0
 
     def on_meta(leaf: object) -> object:

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
+from jitcore.ir import prims
 from jitcore.ir.checks import ALIGN
 from jitcore.ir.sizes import Expression
 from jitcore.ir.trace import Kind, Node
@@ -302,6 +303,13 @@ def synchronises(node: Node) -> bool:
     # A mask is turned into indices first, and the deterministic kernels check the range of theirs on the host.
     masks = (leaf.dtype in (torch.bool, torch.uint8) for leaf in leaves(node.args[1:2]) if isinstance(leaf, Proxy))
     return any(masks) or (torch.are_deterministic_algorithms_enabled() and not has(node, Trait.EMBEDDING))
+
+
+def orders_writes(node: Node) -> bool:
+    """Return whether a lowered node may raise or have an effect, so that no write to an input may move up past it."""
+    if has(node, Trait.ATTENTION) or node.op is ALIGN:  # attention is ordered only for the sake of its dropout
+        return False
+    return node.op.ordered or not (node.op.kind in prims.KINDS or has(node, Trait.ATEN))
 
 
 def communicates(node: Node) -> bool:
