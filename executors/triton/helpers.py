@@ -36,6 +36,11 @@ def logistic2(x):
     inverse = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [quarter], tl.float32, True, 1)
     return tl.where(x > 24.0, 1.0, inverse * 0.25)
 """,
+    # It is one instruction, and flushes denormals. That is harmless for a term of a sum that is at least 1.
+    "flushed_exp2": """
+def flushed_exp2(x):
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+""",
     # This is `philox.uniform`. It reads as one call of Philox for each element, but the compiler sees that neighbours
     # in a thread have the same counter, and makes one call for all four.
     "uniform": """

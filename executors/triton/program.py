@@ -32,11 +32,18 @@ class TritonProgram(Program):
         self.atomic = not self.interpreted
         self._count = len(kernel.region.inputs)
         self._tuned: set[Any] = set()  # the keys in `_variants` that tuning has decided on
-        sizes = tuple((subkernel.x.size, subkernel.r.size) for subkernel in kernel.subkernels)
-        self._measure = size_evaluator(kernel, (sizes, tuple(index_extremes(kernel))))
+        self._measure = self._measurer()
         self._recorded = self._key(hints(kernel.region.symbols))
         self._variants: dict[Any, Variant] = {}
-        self._use(Variant(kernel, schedule.choose(kernel, self._recorded[0]), *self._recorded))
+        self._use(self._new_variant(self._recorded))
+
+    def _measurer(self) -> Function:
+        """Return the function that computes, from the values of the symbols, what `_key` goes by."""
+        sizes = tuple((subkernel.x.size, subkernel.r.size) for subkernel in self.kernel.subkernels)
+        return size_evaluator(self.kernel, (sizes, tuple(index_extremes(self.kernel))))
+
+    def _new_variant(self, key: tuple[schedule.Extents, bool]) -> Variant:
+        return Variant(self.kernel, schedule.choose(self.kernel, key[0]), *key)
 
     def _use(self, variant: Variant) -> None:
         """Make this the variant for the recorded sizes."""
@@ -54,7 +61,7 @@ class TritonProgram(Program):
         if not numbers:
             return self.variant
         if (key := self._key(numbers)) not in self._variants:
-            self._variants.setdefault(key, Variant(self.kernel, schedule.choose(self.kernel, key[0]), *key))
+            self._variants.setdefault(key, self._new_variant(key))
         return self._variants[key]
 
     def binary_for(self, inputs: Sequence[Any]) -> Binary:

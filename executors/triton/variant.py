@@ -63,8 +63,15 @@ def _describe(number: Any) -> tuple[str, bool]:
 class Variant:
     """A kernel's source under one schedule. It has a Binary for each Specialization that it meets."""
 
-    def __init__(self, kernel: Kernel, chosen: schedule.Schedule, extents: schedule.Extents, wide: bool) -> None:
-        self.kernel, self.name, self.emitter = kernel, kernel.name, KernelEmitter(kernel, chosen, extents, wide)
+    def __init__(
+        self,
+        kernel: Kernel,
+        chosen: schedule.Schedule,
+        extents: schedule.Extents,
+        wide: bool,
+        emit: Any = KernelEmitter,
+    ) -> None:
+        self.kernel, self.name, self.emitter = kernel, kernel.name, emit(kernel, chosen, extents, wide)
         self.schedule, self.extents, self.wide = chosen, extents, wide
         self.source = _HEADER + helpers.definitions(self.emitter.source) + self.emitter.source
         # `debug` keeps the asserts on indices. Without `sanitize_overflow=False` it would add one to every integer op.
