@@ -12,7 +12,7 @@ import torch
 from jitcore import _torch
 from jitcore._process import cached_property, new_lock
 from jitcore.errors import summary
-from jitcore.executors.common import first_launch, reproducer
+from jitcore.executors.common import attention_check, first_launch, reproducer
 from jitcore.executors.common.fallback import FallbackChain
 from jitcore.executors.common.foreign import ForeignProgram
 from jitcore.executors.common.lru_cache import LruCache
@@ -21,6 +21,7 @@ from jitcore.executors.torch_eager import evaluate
 from jitcore.ir import sizes
 from jitcore.ir.trace import specialize_trace
 from jitcore.ir.values import Proxy, map_leaves
+from jitcore.kernel.attention import AttentionKernel
 from jitcore.kernel.description import Kernel
 
 _MAX_DIRECT_LAUNCHES = 1024  # for one kernel, over all its contexts and sizes
@@ -232,7 +233,8 @@ class Launcher:
                 if binary.verified:
                     continue
                 if (key := (chosen.kernel.signature, binary.identity)) not in _CHECKED:
-                    first_launch.check(binary, chosen.kernel, inputs)
+                    check: Any = attention_check if isinstance(chosen.kernel, AttentionKernel) else first_launch
+                    check.check(binary, chosen.kernel, inputs)
                 if binary.identity is not None:
                     _CHECKED.add(key)
                 chosen.program.tune(inputs)

@@ -14,7 +14,7 @@ from jitcore.executors.protocol import Executor, Program
 from jitcore.ir.checks import conform
 from jitcore.ir.sizes import Symbol
 from jitcore.ir.trace import Node, Trace, specialize_trace
-from jitcore.ir.values import Value
+from jitcore.ir.values import Value, leaves, map_leaves
 from jitcore.kernel.description import Kernel
 
 # Takes a node, its arguments and its result, and returns the result that later nodes should see.
@@ -35,10 +35,10 @@ def evaluate(region: Trace, inputs: Any, adjust: Adjust | None = None) -> tuple[
     values = dict(zip(region.inputs, inputs))
     last_use = {value: node for node in region.nodes for value in node.inputs if value not in region.outputs}
     for node in region.nodes:
-        args = [values[arg] if isinstance(arg, Value) else arg for arg in node.args]
-        result = node.op.fn(*args)
-        for out in node.outputs:
-            values[out] = conform(adjust(node, args, result) if adjust else result, out.dtype, *out.layout)
+        args = map_leaves(lambda arg: values[arg] if isinstance(arg, Value) else arg, [*node.args])
+        for out, result in zip(leaves(node.result), leaves(node.op.fn(*args))):
+            if out is not None:
+                values[out] = conform(adjust(node, args, result) if adjust else result, out.dtype, *out.layout)
         for value in node.inputs:
             if last_use.get(value) is node:
                 del values[value]

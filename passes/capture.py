@@ -11,6 +11,7 @@ import torch
 
 from jitcore import _torch
 from jitcore.ir import checks, prims, traits
+from jitcore.ir.attention.lowered import Step
 from jitcore.ir.trace import Kind, Node, Op, Trace, free_values, is_view, symbols_in, unlinked
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Value, leaves, storages_of
@@ -38,6 +39,7 @@ def _involves_host(node: Node) -> bool:
     if (
         node.op in (prims.SEED, prims.DEVICE_RESERVE, prims.DEVICE_NUMBERS)
         or traits.has(node, Trait.CUSTOM)
+        or isinstance(node.op.fn, Step)  # torch's attention copies a constant from the host
         or not (node.outputs or node.writes)
     ):
         return True

@@ -18,10 +18,12 @@ from functools import cache
 import torch
 
 from jitcore.executors.protocol import Executor, Program
+from jitcore.executors.triton.attention.program import AttentionProgram
 from jitcore.executors.triton.program import TritonProgram
 from jitcore.executors.triton.variant import interpreting
 from jitcore.ir.sizes import Symbol
 from jitcore.ir.trace import Trace
+from jitcore.kernel.attention import AttentionKernel
 from jitcore.kernel.description import Kernel
 
 
@@ -53,4 +55,4 @@ class TritonExecutor(Executor):
         return region.symbols
 
     def translate(self, kernel: Kernel) -> Program:
-        return TritonProgram(kernel)
+        return AttentionProgram(kernel) if isinstance(kernel, AttentionKernel) else TritonProgram(kernel)

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from jitcore.compiler.calls import LinkedPrinter, Target
 from jitcore.executors.launcher import Launcher
+from jitcore.executors.protocol import Executor
 from jitcore.executors.registry import EXECUTORS
 from jitcore.executors.selection import Selection
 from jitcore.ir import codegen
 from jitcore.ir.trace import Kind, Node, Trace
+from jitcore.kernel.attention import AttentionKernel
 from jitcore.kernel.description import Kernel
 from jitcore.kernel.graph import Graph
 from jitcore.kernel.product import Product
@@ -35,14 +37,19 @@ class Linker:
 
     def _only_built_in(self, kernel: Kernel) -> bool:
         """Return whether no executor of the user's would be offered this kernel."""
-        return all(executor in EXECUTORS.values() for executor in self._executors.chain(kernel.device))
+        return all(executor in EXECUTORS.values() for executor in self._chain(kernel))
+
+    def _chain(self, kernel: Kernel) -> list[Executor]:
+        """Return the executors to offer a kernel to. Attention is no region of primitives, and only Triton's."""
+        chain = self._executors.chain(kernel.device)
+        return [chain[0], chain[-1]] if isinstance(kernel, AttentionKernel) else chain
 
     def launcher(self, kernel: Kernel) -> Launcher:
         """Return a kernel's launcher. Equal kernels share one, unless a user's executor has to be offered each."""
         region = kernel.region
         key = (kernel.signature, *map(id, region.symbols)) if self._only_built_in(kernel) else region.name
         if key not in self._launchers:
-            self._launchers.setdefault(key, Launcher(kernel, self._executors.chain(kernel.device)))
+            self._launchers.setdefault(key, Launcher(kernel, self._chain(kernel)))
         return self._launchers[key]
 
     def source(self, kernel: Kernel) -> str:

@@ -25,6 +25,7 @@ from jitcore.ir.trace import Pass, Renaming, Trace
 from jitcore.ir.values import Proxy, Storage, storages_of
 from jitcore.ir.verifier import verify
 from jitcore.lowering.tape import Derivative
+from jitcore.passes.attention import attention_kernels, prepare_attention
 from jitcore.passes.capture import capture
 from jitcore.passes.claim import claim_calls, claim_ops
 from jitcore.passes.common_subexpressions import common_subexpressions
@@ -102,6 +103,7 @@ class Pipeline:
         if self.fusing:
             passes.append(dead_code)
             passes.append(self._decompose)
+            passes.append(partial(prepare_attention, machines=executors.fused_for, in_triton=executors.prefers_triton))
             passes.append(overwrites)
             passes.append(private_copies)
             if executors.cuda_graphs:
@@ -137,6 +139,7 @@ class Pipeline:
             passes.append(partial(product_epilogues, machines=executors.fused_for))
             passes.append(partial(by_phases, partial(fuse, machines=executors.machine)))
             passes.append(partial(reuse_buffers, spare=inputs.spare))
+            passes.append(partial(attention_kernels, machines=executors.machine))
             passes.append(partial(place_products, allocators=executors.allocator))
             passes.append(partial(small_products, multiplies=executors.multiplies))
         passes.append(partial(conform_layouts, outputs=not is_backward, doubtful_inputs=inputs.doubtful))

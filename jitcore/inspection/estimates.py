@@ -11,10 +11,12 @@ from typing import NamedTuple
 import torch
 
 from jitcore.ir import prims, traits
+from jitcore.ir.attention.lowered import score_bytes
 from jitcore.ir.sizes import hint, hints
 from jitcore.ir.trace import Node
 from jitcore.ir.values import Proxy, map_leaves
 from jitcore.kernel import arithmetic
+from jitcore.kernel.attention import AttentionKernel
 from jitcore.kernel.description import Kernel, SubKernel
 from jitcore.kernel.index import Index, Variable
 from jitcore.kernel.machines import LAUNCH_SECONDS, Machine
@@ -76,8 +78,25 @@ def kernel_instructions(kernel: Kernel) -> float:
     return sum(map(_subkernel_instructions, kernel.subkernels))
 
 
+def _of_attention(kernel: AttentionKernel) -> Estimate:
+    """Return the estimate for a kernel of attention if it skips no block. Which it does skip depends on values."""
+    machine, counted = kernel.machine, (s for s in kernel.scalars if s.operands and s.op != "cast")
+    each = sum(arithmetic.of_primitive(scalar.op, scalar.value) or 1 for scalar in counted) + _REDUCTION
+    instructions = each * kernel.points / (machine.processors * _LANES * _OF_ISSUE_SLOTS)
+    products = _product_cycles(kernel.products, next(kernel.tensors())[1].dtype, machine)
+    return _estimate(machine, kernel.bytes_read + kernel.bytes_written, instructions=instructions, products=products)
+
+
+def _product_cycles(operations: int, dtype: torch.dtype, machine: Machine) -> float:
+    """Return the cycles that each multiprocessor takes for its share of the operations of matrix products."""
+    rate = _TENSOR_RATES.get(machine.capability, _OTHER_TENSOR_RATE) if dtype in prims.HALVES else 2 * _LANES
+    return operations / (machine.processors * rate * _OF_PRODUCTS)
+
+
 def of_kernel(kernel: Kernel) -> Estimate:
     machine = kernel.machine
+    if isinstance(kernel, AttentionKernel):
+        return _of_attention(kernel)
     cycles = kernel_instructions(kernel) / (machine.processors * _LANES * _OF_ISSUE_SLOTS)
     return _estimate(machine, kernel.bytes_read + kernel.bytes_written, instructions=cycles)
 
@@ -86,6 +105,9 @@ def _operations(node: Node) -> int:
     """Return the floating-point operations of a matmul, convolution or attention, and 0 for any other op."""
     from torch.utils.flop_counter import flop_registry  # it imports Triton
 
+    if scores := score_bytes(node):
+        query, _, value = node.args[:3]
+        return 2 * scores // max(query.dtype.itemsize, 4) * hint(query.shape[3] + value.shape[3])
     packet = getattr(node.op.fn, "overloadpacket", None)
     if traits.name(node) in ("addmm_", "baddbmm_"):
         packet = getattr(torch.ops.aten, traits.name(node).removesuffix("_"))
@@ -102,6 +124,4 @@ def _operations(node: Node) -> int:
 def of_library_call(node: Node, moved: int, machine: Machine) -> Estimate:
     if not (operations := _operations(node)):
         return _estimate(machine, moved)
-    on_halves = _TENSOR_RATES.get(machine.capability, _OTHER_TENSOR_RATE)
-    rate = on_halves if node.inputs[0].dtype in prims.HALVES else 2 * _LANES
-    return _estimate(machine, moved, products=operations / (machine.processors * rate * _OF_PRODUCTS))
+    return _estimate(machine, moved, products=_product_cycles(operations, node.inputs[0].dtype, machine))

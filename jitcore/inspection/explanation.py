@@ -11,6 +11,7 @@ from jitcore.executors.custom.claimed import Claimed
 from jitcore.frontend.segments.survey import is_tensor_op
 from jitcore.inspection import segments
 from jitcore.ir import checks, prims, traits
+from jitcore.ir.attention.lowered import Step
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.traits import Trait
 from jitcore.runtime.cache import Cache
@@ -61,6 +62,8 @@ def _describe_barrier(node: Node) -> str | None:
         if node.observed and any(hasattr(value, "shape") for value in (*node.inputs, *node.outputs)):
             return f"{name} runs as in eager: {node.note or 'it takes or gives Python objects'}"
         return _CHECKS.get(node.op.fn)
+    if isinstance(node.op.fn, Step):
+        return f"{re.sub(r'_[0-9]+$', '', name)} runs as in eager: {node.note or 'only Triton makes kernels of it'}"
     if not traits.has(node, Trait.ATEN | Trait.CUSTOM) or is_view(node) or traits.has(node, Trait.ALLOCATES_ONLY):
         return None
     if traits.has(node, Trait.CUSTOM):

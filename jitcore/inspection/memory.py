@@ -5,10 +5,13 @@ A tensor is taken to be freed after its last use. Arguments, parameters and the 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 
 from jitcore.inspection.explanation import executed_nodes
 from jitcore.ir import gradients
+from jitcore.ir.attention.chunks import MAX_SCORES
+from jitcore.ir.attention.lowered import score_bytes
 from jitcore.ir.trace import Kind, Node, Trace
 from jitcore.ir.values import Proxy, Storage, storages_of
 
@@ -65,6 +68,7 @@ def live_bytes(forward: Trace, backwards: Sequence[Trace], *, is_eager: bool = F
         total += mark(storages_of((*node.inputs, *node.outputs)), is_live=True)
         donors = node.op.description.reuse.values() if node.op.kind is Kind.KERNEL else ()
         found[node] = total - sum(sizes.get(storage, 0) for storage in storages_of(donors))
+        found[node] += 2 * min(score_bytes(node), sys.maxsize if is_eager else 4 * MAX_SCORES)  # old and new scores
         arriving = {storage for storage in storages_of(node.inputs) & appearing if first_use.get(storage) is node}
         total += mark(storages_of(_allocated(node)) | arriving, is_live=False)
     return found

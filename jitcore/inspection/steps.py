@@ -13,6 +13,7 @@ from jitcore.inspection import estimates
 from jitcore.inspection.explanation import executed_nodes
 from jitcore.inspection.plans import Step
 from jitcore.ir import gradients, prims, traits
+from jitcore.ir.attention.lowered import score_bytes
 from jitcore.ir.redrawing import GENERATOR_STATE
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.traits import Trait
@@ -66,7 +67,8 @@ def _library_step(node: Node, machine: Machine | None) -> Step:
     if traits.has(node, Trait.IGNORES_VALUES):
         read = read[1:]
     executor = node.op.fn.executor if isinstance(node.op.fn, Claimed) else "torch"
-    sizes = sum(t.nbytes for t in read), sum(t.nbytes for t in written)
+    scores = score_bytes(node)  # torch's flex_attention writes and reads them at least once
+    sizes = sum(t.nbytes for t in read) + scores, sum(t.nbytes for t in written) + scores
     microseconds, bound = estimates.of_library_call(node, sum(sizes), machine) if machine else (None, None)
     return Step(executor, node.op.name, *sizes, microseconds=microseconds, bound=bound)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from jitcore.frontend.lookasides.torch.autograd_function import FunctionCall
+from jitcore.ir.attention import FlexAttention, MaskMaker
 from jitcore.ir.control_flow import ControlFlow
 from jitcore.ir.trace import Node, Observed, Op, Trace
 from jitcore.ir.transforms import TransformCall
@@ -24,10 +25,10 @@ def copy_source(source: Trace) -> Trace:
 def with_body(node: Node, nodes: list[Node]) -> Node:
     """Return a copy of the node of an autograd.Function or of a transform, whose body consists of `nodes`.
 
-    The node of a `cond` or a loop is returned as it is. Its bodies are never lowered, and have their own checks.
+    The node of a `cond`, a loop or attention is returned as it is. Its bodies need no further checks.
     """
     call = node.op.fn
-    if isinstance(call, ControlFlow):
+    if isinstance(call, (ControlFlow, FlexAttention, MaskMaker)):
         return node
     if isinstance(call, TransformCall):
         body = replace(call.body, nodes=nodes)

@@ -29,6 +29,7 @@ from jitcore.fake_tracing.tracer import (
 from jitcore.frontend import Stopped
 from jitcore.frontend.lookasides.torch.autograd_function import FunctionCall
 from jitcore.ir import gradients, layout, modes, traits, wrapping
+from jitcore.ir.attention import FlexAttention
 from jitcore.ir.layout import Layout
 from jitcore.ir.sizes import hint, hints
 from jitcore.ir.trace import Checkpoint, Kind, Node, Renaming, Trace, free_values, symbols_in
@@ -36,6 +37,7 @@ from jitcore.ir.traits import Trait
 from jitcore.ir.transforms import TransformCall
 from jitcore.ir.values import Proxy, Storage, Value, map_leaves, storages_of
 from jitcore.logs import Progress
+from jitcore.lowering.attention import lower_attention
 from jitcore.lowering.engine import BackwardPass
 from jitcore.lowering.indexing import KEEPING_SYMBOLS
 from jitcore.lowering.numbers import Numbers
@@ -199,6 +201,8 @@ class Replay:
                 return fn.apply_to_fakes(lambda *_: self._lower_body(body), args, self._note_backward)
             if isinstance(fn, TransformCall):
                 return self._transform(node, fn)
+            if isinstance(fn, FlexAttention):
+                return lower_attention(self.tracer, fn, *args)
             if gradients.is_backward(node):
                 return self._backward(node, *args)
             if fn is torch.autograd.grad:

@@ -354,8 +354,13 @@ def test_a_call_of_little_but_boundaries_turns_to_eager_for_good(recordings):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_one_of_torchs_tracers_is_one_boundary(recordings):
+    class Halved(torch.autograd.Function):  # a score function that applies one is left to Dynamo
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x / 2)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+
     def program(q):
-        return flex_attention(q.sin(), q, q, score_mod=lambda score, b, h, i, j: score + (i - j)).cos()
+        return flex_attention(q.sin(), q, q, score_mod=lambda score, b, h, i, j: Halved.apply(score)).cos()
 
     f = jit(program)
     with pytest.warns(FallbackWarning, match="flex_attention"):

@@ -15,6 +15,7 @@ from torch.autograd.function import FunctionCtx
 from torch.cuda import nvtx
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 from torch.nn.attention import SDPBackend
+from torch.nn.attention import flex_attention as flex
 from torch.profiler import itt, record_function
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.hooks import BackwardHook, RemovableHandle
@@ -222,6 +223,26 @@ _CONTROL_FLOW = [
     Row([torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling], "fn()"),
 ]
 
+# For the same reason, attention is tried through its operator, and `flex_attention` itself where it refuses the call.
+_FLEX = "from torch.nn.attention import flex_attention as flex; q = torch.randn(1, 1, 4, 2)"
+_MASK = "lambda b, h, i, j: i + n > j * config.scale"
+_ATTENTION = [
+    Row(flex.flex_attention, "fn(q, q, $plain)", setup=_FLEX),
+    Row(flex._validate_device, "fn(q, $tensor, q)", setup=_FLEX),
+    Row(flex._create_empty_block_mask, "fn($plain, q).q_indices", setup=_FLEX),
+    Row(flex._transpose_ordered, f"flex.create_block_mask({_MASK}, 1, 1, 4, 6, 'cpu', 2).q_indices", setup=_FLEX),
+    Row(flex.create_mask, f"fn({_MASK}, None, 2, n + 1, 3, 'cpu')", changes=_SCALE),
+    Row(flex._convert_mask_to_block_mask, "fn($plain > 0, 2, 2, $flag)"),
+    Row(torch._dynamo.mark_static, "fn(None, 0)"),
+    Row(torch.fx.traceback.annotate, "with fn({}):\n    y = $plain * 2\ny"),
+    Row(
+        flex.flex_attention_hop,
+        f"fn(q, q, q, lambda s, *_: s * config.scale, (*[1] * 12, {_MASK}), $number, {{}}, (), ())",
+        setup=_FLEX,
+        changes=_SCALE,
+    ),
+]
+
 _KERNELS = [
     Row(
         type(user_kernels.scaled_sum).run,
@@ -358,4 +379,4 @@ _DISTRIBUTED = [
 ]
 
 _ROWS = _OPS + _OBJECTS + _AUTOGRAD + _TRANSFORMS + _CONTROL_FLOW + _KERNELS + _MODES + _RANGES + _CUDA + _DISTRIBUTED
-TABLE = Table("lookaside_objects_torch", POOLS, _ROWS)
+TABLE = Table("lookaside_objects_torch", POOLS, _ROWS + _ATTENTION)

@@ -181,6 +181,9 @@ class TensorContext(PythonContext, Protocol):
     def fallback(self) -> object:
         """The fallback reason once the recording has stopped, and None until then."""
 
+    def plain_class(self) -> Any:
+        """Return the class of a recorder that makes no segments."""
+
     def publish(self, obj: Any) -> None:
         """Make `obj` available while the trace runs, so that an opaque node can take it as an argument.
 

@@ -44,9 +44,6 @@ class FunctionContext(TensorContext, Protocol):
     def __init__(self, *, pure: bool) -> None:
         """With `pure`, the recorded code may have no side effects, and any tensor that it uses becomes an input."""
 
-    def plain_class(self) -> type[FunctionContext]:
-        """Return the class of a recorder that makes no segments."""
-
     def release(self) -> None:
         """Drop the recorder's references to the program's objects."""
 

@@ -15,6 +15,8 @@ from jitcore.frontend.builder import Builder
 from jitcore.frontend.lookasides.context import TensorContext
 from jitcore.frontend.lookasides.registry import lookaside
 from jitcore.ir import codegen
+from jitcore.ir.attention import FlexAttention
+from jitcore.ir.nesting import walk
 from jitcore.ir.trace import Checkpoint, Kind, Node, Observed, Op, Trace, free_values
 from jitcore.ir.values import Proxy, storages_of
 
@@ -35,15 +37,21 @@ def _checkpoint(rec: TensorContext, fn: Any, /, function: Any, *args: Any, **kwa
         kwargs["context_fn"] = lambda: contexts
     pending = [rec]  # the autograd graph keeps `recorded_once`, which must not keep the recorder alive
 
+    recompute = function
+
     def recorded_once(*inner_args: Any, **inner_kwargs: Any) -> Any:
+        nonlocal recompute
         if not pending:  # the backward of the recorded call is recomputing, which it does in eager
-            return function(*inner_args, **inner_kwargs)
+            return recompute(*inner_args, **inner_kwargs)
         inner = (recorder := pending.pop()).builder
+        first = len(inner.nodes)
         outer, inner.checkpointed = inner.checkpointed, region if torch.is_grad_enabled() else None
         try:
             return recorder.call(function, *inner_args, **inner_kwargs)
         finally:
             inner.checkpointed = outer
+            if any(isinstance(node.op.fn, FlexAttention) for node in walk(inner.nodes[first:])):
+                recompute = partial(_as_when_recorded, recorder.plain_class(), function)
 
     preserves = kwargs.get("preserve_rng_state", True)
     if not preserves and _torch.is_capturing():
@@ -61,6 +69,18 @@ def _checkpoint(rec: TensorContext, fn: Any, /, function: Any, *args: Any, **kwa
     if torch.is_grad_enabled() and not rec.fallback and _writes_an_input(builder, builder.nodes[start:]):
         _leave_to_torch(rec, region, start, args, {name: kwargs[name] for name in _OPTIONS if name in kwargs})
     return result
+
+
+def _as_when_recorded(recorder_class: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` under a recorder whose trace is dropped.
+
+    The node of `flex_attention` saves other tensors than eager does, and a checkpoint has to see the same ones again.
+    """
+    recorder = recorder_class()
+    try:
+        return recorder.run(function, args, kwargs)
+    finally:
+        recorder.release()
 
 
 def _contexts(rec: TensorContext, region: Checkpoint, context_fn: Any) -> Any:

@@ -16,7 +16,7 @@ import torch
 
 from jitcore import _torch
 from jitcore._process import without_warnings
-from jitcore._torch import higher_order, symbolic
+from jitcore._torch import flex, higher_order, symbolic
 from jitcore.frontend import kinds
 from jitcore.frontend.builder import ArgumentSnapshot
 from jitcore.frontend.dynamic.numbers import distinct_copy
@@ -80,8 +80,12 @@ def _loop_in_graph(rec: TensorContext, fn: Any, test: Any, step: Any, carried: A
 
 @lookaside(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
 def _is_compiling(rec: TensorContext, fn: Any, /) -> bool:
-    """Say yes in the functions of a `cond` or a loop, since even eager has Dynamo compile those."""
-    return rec.builder.is_in_branch or rec.enter(fn)
+    """Say yes in the functions of a `cond` or a loop, since even eager has Dynamo compile those.
+
+    `flex_attention` is told so too, and then calls its operator itself and does not start Dynamo.
+    """
+    is_flex = bool(rec.frames) and flex.is_code_of(rec.frames[-1].function.__code__, "flex_attention")
+    return rec.builder.is_in_branch or is_flex or rec.enter(fn)
 
 
 def _record(rec: TensorContext, construct: _Construct, fn: Any, /, *args: Any) -> Any:
@@ -116,7 +120,7 @@ def _record_bodies(rec: TensorContext, construct: _Construct) -> tuple[Any, tupl
     builder, is_loop = rec.builder, construct.predicate is None
     given, structure = rec.call(higher_order.flatten, rec.call(tuple, construct.arguments))
     subject = builder.symbolic(tuple(given) if is_loop else construct.predicate)
-    with _on_fake_tensors(rec):
+    with on_fake_tensors(rec):
         if is_loop:
             given = [_carried(rec, each) for each in given]
         carried = tuple(map(builder.known, given)) if is_loop else ()
@@ -130,7 +134,7 @@ def _record_bodies(rec: TensorContext, construct: _Construct) -> tuple[Any, tupl
 
 
 @contextmanager
-def _on_fake_tensors(rec: TensorContext) -> Iterator[None]:
+def on_fake_tensors(rec: TensorContext) -> Iterator[None]:
     """Have each op in the block give fake tensors, and leave the real ones and the state of torch as they are."""
     builder = rec.builder
     if builder.is_in_branch:
@@ -192,16 +196,17 @@ def _record_body(rec: TensorContext, name: str, function: Any, arguments: tuple[
         outputs = builder.symbolic(
             tuple(each for each in rec.call(higher_order.flatten, result)[0] if each is not None)
         )
-        if problem := "has side effects" if len(rec.effects.log) > effects else _problem_with(builder.nodes):
+        if problem := "has side effects" if len(rec.effects.log) > effects else problem_with(builder.nodes):
             rec.stop(f"a function of its torch.{name} {problem}")
     finally:
         nodes, builder.nodes = builder.nodes, outer
     return _Body(nodes, outputs, result)
 
 
-def _problem_with(nodes: list[Node]) -> str | None:
+def problem_with(nodes: list[Node], writable: tuple[Value, ...] = ()) -> str | None:
     """Return a clause that says why some nodes cannot be a body that may run any number of times, or None."""
-    if not storages_of(free_values(nodes)).isdisjoint(storages_of(proxy for node in nodes for proxy in node.writes)):
+    older = storages_of(free_values(nodes)) - storages_of(writable)
+    if not older.isdisjoint(storages_of(proxy for node in nodes for proxy in node.writes)):
         return "writes to an older tensor"
     if any(node.in_transform for node in nodes):
         return "uses a torch.func transform"

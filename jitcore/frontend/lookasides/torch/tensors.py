@@ -286,7 +286,7 @@ def _query_dynamic_sizes(rec: TensorContext, fn: Any, arguments: Any) -> Any:
 def _stop_if_values_are_missing(rec: TensorContext, op: Any, tensors: list[Any], error: Exception) -> None:
     """Stop if an op has raised `error` only because its tensors have no values."""
     if _needs_values(error) and rec.builder.is_in_branch:
-        rec.stop(f"a function of its torch.cond or torch.while_loop calls {op}, whose sizes may depend on values")
+        rec.stop(f"a function of its cond, while_loop or flex_attention calls {op}, whose sizes may depend on values")
     if _needs_values(error) and any(type(t) is _torch.FakeTensor or t.is_meta for t in tensors):
         rec.stop(f"{op} needs the values of a meta or fake tensor")
 
