@@ -7,6 +7,7 @@ class or a module, which guards compare by identity.
 from __future__ import annotations
 
 import enum
+import inspect
 import re
 import types
 import typing
@@ -97,6 +98,19 @@ def is_atom(value: Any) -> bool:
     if kind is slice:
         return is_atom((value.start, value.stop, value.step))
     return kind in ATOMS or is_foreign_value(value)
+
+
+def is_named_constant(value: Any) -> bool:
+    """Return whether `value` is a named tuple of atoms, members of enums and other such tuples, with no other state."""
+    if type(value) is tuple or not is_a(value, tuple) or type(value).__dictoffset__:
+        return False
+    return all(is_atom(item) or is_a(item, enum.Enum) or is_named_constant(item) for item in contents(value))
+
+
+def is_settings(value: Any) -> bool:
+    """Return whether `value` is a named constant, or an instance of a frozen dataclass."""
+    options = inspect.getattr_static(type(value), "__dataclass_params__", None)
+    return is_named_constant(value) or getattr(options, "frozen", False) is True
 
 
 def is_bound_builtin(value: Any) -> bool:

@@ -1,5 +1,7 @@
 """Tensor subclasses."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from oracle import case
@@ -265,3 +267,27 @@ def a_list_that_an_override_reads_changes(jit):
     for LIMITS[:] in ((0.1, 0.2), (0.1, 0.3), (-9.0, 9.0)):
         for _ in range(2):
             yield f(torch.randn(3), Configured(torch.randint(9, (3,), dtype=torch.int8), torch.rand(1)))
+
+
+class Zero(NamedTuple):
+    point: int
+
+
+class WithNamedZero(Quantized):
+    @staticmethod
+    def __tensor_unflatten__(inner, context, size, stride):
+        return WithNamedZero(inner["codes"], inner["scale"], context["zero"])
+
+    def floats(self):
+        return (self.codes.to(self.scale.dtype) - self.zero.point) * self.scale
+
+
+@case
+def a_constructor_takes_a_named_tuple(jit):
+    def fn(x, zero):
+        made = WithNamedZero((x * 9).to(torch.int8), x[:1].abs(), zero)
+        return made * 2, type(made.zero).__name__
+
+    f = jit(fn)
+    for point in (1, 1, 1, 2, 2, 2):
+        yield f(torch.randn(3), Zero(point))

@@ -297,12 +297,17 @@ def _record_pure(rec: PythonContext, fn: Any, arguments: Any, numbers: list[Any]
     return builder.finish(node, ArgumentSnapshot(builder, []), result)
 
 
-def unpack(rec: PythonContext, tree: Any, enclosing: tuple[int, ...] = ()) -> Any:
-    """Copy nested sequences and dicts into plain tuples, lists and dicts, and guard their contents."""
+def unpack(rec: PythonContext, tree: Any, enclosing: tuple[int, ...] = (), *, exact: bool = False) -> Any:
+    """Copy nested sequences and dicts into plain tuples, lists and dicts, and guard their contents.
+
+    With `exact`, an instance of a subclass of those is left as it is, for code that would notice its class.
+    """
     cls = type(tree)
     if cls is slice:
         return slice(*_slice_fields(rec, tree))
     if cls in kinds.ATOMS or cls is torch.Size or (base := kinds.container_base(tree)) not in (tuple, list, dict):
+        return tree
+    if exact and cls is not base:
         return tree
     if id(tree) in enclosing:
         rec.stop(f"it passes torch {kinds.describe(tree)} that contains itself")
@@ -310,5 +315,5 @@ def unpack(rec: PythonContext, tree: Any, enclosing: tuple[int, ...] = ()) -> An
     rec.sources.guard_contents(tree)
     held, enclosing = kinds.contents(tree), (*enclosing, id(tree))
     if base is dict:
-        return {key: unpack(rec, value, enclosing) for key, value in held.items()}
-    return base(unpack(rec, item, enclosing) for item in held)
+        return {key: unpack(rec, value, enclosing, exact=exact) for key, value in held.items()}
+    return base(unpack(rec, item, enclosing, exact=exact) for item in held)

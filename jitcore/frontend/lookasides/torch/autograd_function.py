@@ -113,6 +113,8 @@ class FunctionCall:
             rec = self.recorder_class(pure=True)
             rec.builder.names = self.forward.names
             rec.sources.fresh_classes[id(type(ctx))] = type(ctx)
+            for settings in filter(kinds.is_settings, leaves(self.state)):
+                rec.sources.guard_identity(settings)  # so that what the backward reads of them is guarded
             before = dict(vars(ctx))
             try:
                 method = "backward" if rec.call(getattr, self.cls, "vjp") is Function.vjp else "vjp"
@@ -273,7 +275,8 @@ def _symbolic_state(rec: TensorContext, value: Any, inputs: tuple[Any, ...]) -> 
     """Return an attribute of `ctx` with values of the trace in place of its tensors and other objects.
 
     A tuple is rebuilt item by item. So is a list or dict, unless it is older than the call or is one of the Function's
-    `inputs`, since its identity then matters. Any other object is handed to the trace whole.
+    `inputs`, since its identity then matters. Lasting settings are constants. Any other object is handed to the trace
+    whole, which keeps the Function from being lowered.
     """
     cls, builder = type(value), rec.builder
     if cls is tuple:
@@ -283,9 +286,19 @@ def _symbolic_state(rec: TensorContext, value: Any, inputs: tuple[Any, ...]) -> 
         if cls is list:
             return [_symbolic_state(rec, item, inputs) for item in value]
         return {key: _symbolic_state(rec, item, inputs) for key, item in value.items()}
-    if not kinds.is_tensor(value) and not (kinds.is_singleton(value) and rec.sources.get(value)):
+    if _is_lasting_settings(rec, value):
+        rec.sources.guard_identity(value)
+    elif not kinds.is_tensor(value) and not (kinds.is_singleton(value) and rec.sources.get(value)):
         rec.publish(value)
     return builder.known(value) or builder.symbolic(value)
+
+
+def _is_lasting_settings(rec: TensorContext, value: Any) -> bool:
+    """Return whether `value` is a named constant or a frozen dataclass that each call so far has found in its place."""
+    source = rec.sources.get(value) if kinds.is_settings(value) and not rec.builder.known(value) else None
+    if source is None or source.identity_guarded:
+        return source is not None
+    return not rec.sources.is_other_than_before(f"the identity of {source.path}", id(value))
 
 
 def _returned_values(rec: TensorContext, cls: Any, result: Any) -> Any:

@@ -91,8 +91,7 @@ def call(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if name in ("size", "stride"):  # the answer is a constant, so a dimension given as a tensor has to be one too
         args = (*args[:1], *(_as_dimension(rec, dim) for dim in args[1:]))
         kwargs = {key: _as_dimension(rec, given) if key == "dim" else given for key, given in kwargs.items()}
-    arguments = data.unpack(rec, (args, kwargs))
-    objects = [leaf for leaf in leaves(arguments) if not _is_plain_argument(leaf)]
+    arguments, objects = _unpacked(rec, fn, (args, kwargs))
     if objects := objects or [*_overriding(rec, (*args, *kwargs.values()))]:
         if type(fn) is types.FunctionType:
             return rec.enter(fn, *args, **kwargs)
@@ -113,6 +112,13 @@ def call(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         return fn(*args, **kwargs)
     with stale_reads.watching_kernels(rec, fn) if _has_unknown_kernels(fn) else nullcontext():
         return _record_op(rec, fn, name, arguments, args, kwargs)
+
+
+def _unpacked(rec: PythonContext, fn: Any, given: Any) -> tuple[Any, list[Any]]:
+    """Return the arguments of `fn` as a node holds them, and the objects among them that no node can take."""
+    # The constructor of a wrapper subclass is Python code, which may keep an argument or read its fields by name.
+    arguments = data.unpack(rec, given, exact=kinds.is_a(fn, type) and hasattr(fn, "__tensor_flatten__"))
+    return arguments, [x for x in leaves(arguments) if not (_is_plain_argument(x) or kinds.is_named_constant(x))]
 
 
 @lookaside(torch.Tensor.requires_grad_)
@@ -178,6 +184,8 @@ def _guard_arguments(rec: TensorContext, fn: Any, arguments: Any) -> None:
         # The trace holds an instance of a subclass of a number or of str as a constant.
         if kinds.is_a(leaf, kinds.SCALARS) and not kinds.is_atom(leaf):
             data.specialize(rec, leaf)
+        elif kinds.is_named_constant(leaf):
+            data.specialize(rec, data.unpack(rec, leaf))
     if traits.has(fn, Trait.ADDRESSES_STORAGE) and (tensor := first_tensor(*arguments)) is not None:
         _guard_offsets(rec, tensor)
 
