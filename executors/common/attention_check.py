@@ -17,6 +17,7 @@ from jitcore.executors.common.first_launch import scratch
 from jitcore.executors.protocol import Program
 from jitcore.executors.torch_eager import evaluate
 from jitcore.ir import prims
+from jitcore.ir.attention.lowered import SplitForward
 from jitcore.kernel.attention import AttentionKernel, BackwardKernel, ForwardKernel
 
 _TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2**-12}
@@ -78,7 +79,9 @@ def check(program: Program, kernel: AttentionKernel, inputs: Sequence[Any]) -> N
 
     def results(run: Callable[..., Any], given: Sequence[Any]) -> list[Tensor]:
         copies = scratch(kernel.region, given)
-        return [*run(*copies), *(copies[position] for position in _compared_sums(kernel))]
+        found, step = run(*copies), kernel.region.nodes[0].op.fn
+        found = step.merged(*found) if isinstance(step, SplitForward) else found
+        return [*found, *(copies[position] for position in _compared_sums(kernel))]
 
     def in_torch(*given: Any) -> Any:
         return evaluate(kernel.region, given)

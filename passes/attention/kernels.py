@@ -8,22 +8,21 @@ from typing import Any
 
 import torch
 
-from jitcore.ir import layout
-from jitcore.ir.attention.chunks import Inputs, strides_like
-from jitcore.ir.attention.lowered import Backward, Forward, MaskRuns
-from jitcore.ir.sizes import hints
+from jitcore.ir.attention.chunks import Inputs
+from jitcore.ir.attention.lowered import Backward, Forward, MaskRuns, SplitForward, Step
 from jitcore.ir.trace import Kind, Node, Op, Trace, symbols_in, unlinked
-from jitcore.ir.values import Names, Proxy
+from jitcore.ir.values import Names
 from jitcore.kernel.attention import AttentionKernel, BackwardKernel, ForwardKernel, RunsKernel
 from jitcore.kernel.attention.points import Point
 from jitcore.kernel.machines import Machine
+from jitcore.passes.attention.splitting import results_in_parts
 
 
 def attention_kernels(trace: Trace, machines: Callable[[torch.device], Machine]) -> Trace:
     """Return the trace with a kernel in place of each such node."""
 
     def launch(node: Node) -> Node:
-        if not (isinstance(node.op.fn, MaskRuns) or (isinstance(node.op.fn, (Forward, Backward)) and node.kwargs)):
+        if not (isinstance(node.op.fn, MaskRuns) or (isinstance(node.op.fn, Step) and node.kwargs)):
             return node
         name, describe = _KINDS[type(node.op.fn)]
         node = replace(_with_all_results(node, trace.names), origin=name)
@@ -41,13 +40,9 @@ def attention_kernels(trace: Trace, machines: Callable[[torch.device], Machine])
 
 def _with_all_results(node: Node, names: Names) -> Node:
     """Return a forward with a proxy for each result. A backward that runs it again leaves out those that were saved."""
-    if not isinstance(node.op.fn, Forward) or all(node.result):
+    if not isinstance(node.op.fn, (Forward, SplitForward)) or all(node.result):
         return node
-    inputs = Inputs(*node.args)
-    query, rows = inputs.query, inputs.sizes[:3]
-    layouts = [(query.dtype, inputs.result_shape, strides_like(inputs.result_shape, hints(query.strides)))]
-    layouts += [(torch.float32, rows, layout.contiguous_strides(rows))] * 2
-    spare = (Proxy(names.fresh("unused"), dtype, query.device, shape, steps) for dtype, shape, steps in layouts)
+    spare = results_in_parts(Inputs(*node.args), getattr(node.op.fn, "parts", 1), names)
     return replace(node, result=tuple(out or other for out, other in zip(node.result, spare)))
 
 
@@ -74,7 +69,7 @@ def _forward(node: Node, **common: Any) -> AttentionKernel:
     fields = _of_either_direction(node)
     point, operands = fields["point"], fields["inputs"].score_operands
     (modified,) = point.evaluate(node.op.bodies[0], (point.score, *point.positions, *operands))
-    return ForwardKernel(modified=modified, **fields, **common)
+    return ForwardKernel(modified=modified, parts=getattr(node.op.fn, "parts", 1), **fields, **common)
 
 
 def _backward(node: Node, **common: Any) -> AttentionKernel:
@@ -96,5 +91,6 @@ def _backward(node: Node, **common: Any) -> AttentionKernel:
 _KINDS: dict[type, tuple[str, Callable[..., AttentionKernel]]] = {
     MaskRuns: ("mask_runs", _runs),
     Forward: ("flex_attention", _forward),
+    SplitForward: ("flex_attention", _forward),
     Backward: ("flex_attention_backward", _backward),
 }

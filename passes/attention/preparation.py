@@ -20,6 +20,7 @@ from jitcore.ir.values import Proxy, Value, map_leaves
 from jitcore.kernel.attention.points import Point, is_expressible
 from jitcore.kernel.machines import Machine
 from jitcore.kernel.scalars import Scalar, in_order
+from jitcore.passes.attention.splitting import split_keys
 from jitcore.passes.dead_code import dead_code
 from jitcore.passes.decompose import Machines, decompose
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr
@@ -87,7 +88,8 @@ class _Preparation:
         if is_backward:
             keywords["delta"] = self._delta(*node.args[-2])
         op = replace(node.op, fn=cast(Any, replace(self._step, formulas=formulas)), bodies=formulas)
-        return [*self._before, replace(node, op=op, kwargs=keywords, unverified=False)]
+        node = replace(node, op=op, kwargs=keywords, unverified=False)
+        return [*self._before, *([node] if is_backward else split_keys(node, self._names, self._machine))]
 
     def _formulas(self) -> Formulas | None:
         if (formulas := self._step.formulas) is None:

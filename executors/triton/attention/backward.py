@@ -30,7 +30,6 @@ class BackwardEmitter(Emitter):
 
     def emit(self) -> None:
         kernel = self.kernel
-        self._group = kernel.inputs.query.shape[1] // kernel.inputs.key.shape[1]
         if kernel.sweeps_queries:
             with self._part(tile=ceil_div(self.i.size, self.blocks.x), h=self.h.size, b=self.b.size):
                 self._own_queries()
@@ -85,14 +84,14 @@ class BackwardEmitter(Emitter):
     def _own_queries(self) -> None:
         kernel, of_query = self.kernel, self.kernel.gradients[0]
         self.line(f"tile = {self.size(ceil_div(self.i.size, self.blocks.x) - 1)} - tile")
-        self.line(f"key_head = h // {self._group}")
-        self.own(self.i, "tile")
+        self.line(f"key_head = h // {kernel.group}")
+        self.own(self.i)
         self._load_queries()
         self.line(f"d_q = {self.zeros(kernel.head_sizes[0])}")
         by_rows = [n for n, (element, _) in enumerate(kernel.sums) if not self._follows(element, self.j)]
         self.lines(*(f"row_sum{n} = tl.zeros([{self.blocks.x}, 1], tl.float32)" for n in by_rows))
         self.hoist(kernel.roots)
-        for step in self.sweep(kernel.runs, "tile"):
+        for step in self.sweep(kernel.runs):
             self._load_keys()
             kept = self.kept(step, checks_owned=bool(kernel.sums))
             self._weights(self.dot("q", "tl.trans(k)"), kept)
@@ -134,13 +133,13 @@ class BackwardEmitter(Emitter):
 
     def _own_keys(self) -> None:
         kernel, (_, of_key, of_value) = self.kernel, self.kernel.gradients
-        self.own(self.j, "tile")
+        self.own(self.j)
         self._load_keys()
         self.lines(f"d_k = {self.zeros(kernel.head_sizes[0])}", f"d_v = {self.zeros(kernel.head_sizes[1])}")
-        with self.block(f"for member in range({self._group}):"):
-            self.line(f"h = key_head * {self._group} + member")
+        with self.block(f"for member in range({kernel.group}):"):
+            self.line(f"h = key_head * {kernel.group} + member")
             self.hoist([root for root in (kernel.keeps, kernel.modified, kernel.grad_score) if root])
-            for step in self.sweep(kernel.runs_by_keys, "tile"):
+            for step in self.sweep(kernel.runs_by_keys):
                 self._accumulate_for_keys(step)
         if of_key:
             self.store_rows(of_key, "key_head", f"d_k * {self.scale}")

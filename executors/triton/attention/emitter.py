@@ -93,12 +93,20 @@ class Emitter:
             count *= size
         self.programs = first + count
 
-    def own(self, variable: Variable, tile: str) -> None:
-        """Define the positions that the program owns, which are those of the tile with this number."""
+    @property
+    def rows_of_tile(self) -> str:
+        """The text of the numbers of the rows in the tile that the program owns, whose own number is `tile`."""
+        return f"tile * {self.blocks.x} + tl.arange(0, {self.blocks.x})[:, None]"
+
+    def own(self, variable: Variable) -> None:
+        """Define the positions that the program owns as the rows of its tile."""
+        valid = None if divides(self.blocks.x, variable.size) else f"{variable.name} < {self.size(variable.size)}"
+        self.own_as(variable, self.rows_of_tile, valid)
+
+    def own_as(self, variable: Variable, text: str, valid: str | None) -> None:
         self.writer.ragged = set()
         self.owned, self.swept = variable, self.j if variable == self.i else self.i
-        valid = None if divides(self.blocks.x, variable.size) else f"{variable.name} < {self.size(variable.size)}"
-        self.writer.define(variable, f"{tile} * {self.blocks.x} + tl.arange(0, {self.blocks.x})[:, None]", valid)
+        self.writer.define(variable, text, valid)
         self.name_positions(self.b, self.h, variable)
 
     def name_positions(self, *variables: Variable) -> None:
@@ -145,17 +153,27 @@ class Emitter:
 
     # Sweeps
 
-    def sweep(self, table: Proxy | None, tile: str) -> Iterator[Step]:
-        """Open each loop over the swept positions that the owned tile with this number needs. The caller fills it."""
+    def sweep(self, table: Proxy | None, parts: int = 1) -> Iterator[Step]:
+        """Open each loop over the swept positions that the owned tile needs, for the caller to fill.
+
+        With several `parts`, programs take turns at the steps, by their variable `part`.
+        """
+
+        def span(first: str, last: str) -> str:
+            if parts == 1:
+                return f"{first}, {last}"
+            self.line(f"first = {first}")
+            return f"first + (part + {parts} - first % {parts}) % {parts}, {last}, {parts}"
+
         length, step = self.swept.size, self.blocks.r
         whole, tiles = self.size(length // step), self.size(ceil_div(length, step))
         is_ragged = not divides(step, length)
         if table is None:
-            for bounds, is_tail in [(whole, False), (f"{whole}, {tiles}", True)][length // step == 0 : 1 + is_ragged]:
-                with self.steps(bounds, is_ragged=is_tail):
+            for bounds, is_tail in [(("0", whole), False), ((whole, tiles), True)][length // step == 0 : 1 + is_ragged]:
+                with self.steps(span(*bounds), is_ragged=is_tail):
                     yield Step(applies_mask=False)
             return
-        row = f"{tile} // {ratio}" if (ratio := self.kernel.block // self.blocks.x) > 1 else tile
+        row = f"tile // {ratio}" if (ratio := self.kernel.block // self.blocks.x) > 1 else "tile"
         self.line(f"row_of_runs = {self.address(table, 'b', 'h', row)}")
         scale = "" if self.kernel.block == step else f" * {self.kernel.block // step}"
         for kind, comment in (FULL, "keep every point"), (PARTIAL, "need the mask"):
@@ -163,7 +181,7 @@ class Emitter:
             self.line(f"# The blocks that {comment}.")
             with self.block(f"for run in range(tl.load(row_of_runs + {starts})):"):
                 first, last = (f"tl.load(row_of_runs + {side + 1} + run){scale}" for side in (starts, ends))
-                bounds = f"{first}, {last if kind == FULL else f'tl.minimum({last}, {tiles})'}"
+                bounds = span(first, last if kind == FULL else f"tl.minimum({last}, {tiles})")
                 with self.steps(bounds, is_ragged=is_ragged and kind == PARTIAL):
                     yield Step(applies_mask=kind == PARTIAL)
 
@@ -207,9 +225,10 @@ class Emitter:
         address, masks = self._rows(tensor, head, variable)
         self.line(f"{name} = tl.load({address}{mask_argument(masks)}{', other=0.0' if masks else ''})")
 
-    def store_rows(self, tensor: Proxy, head: str, text: str) -> None:
+    def store_rows(self, tensor: Proxy, head: str, text: str, shift: str = "") -> None:
+        """Store a tile with a row for each owned position. `shift` is appended to the text of the addresses."""
         address, masks = self._rows(tensor, head, self.owned)
-        self.line(f"tl.store({address}, ({text}).to({operations.TYPES[tensor.dtype]}){mask_argument(masks)})")
+        self.line(f"tl.store({address}{shift}, ({text}).to({operations.TYPES[tensor.dtype]}){mask_argument(masks)})")
 
     def of_queries(self, tensor: Proxy) -> str:
         """Return the addresses in a tensor that has one element for each query."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from jitcore.executors.triton.attention.emitter import LOG2_E, MINUS_INFINITY, Emitter, Step, ceil_div, mask_argument
+from jitcore.ir.sizes import Size
 from jitcore.kernel.attention import ForwardKernel
 
 
 class ForwardEmitter(Emitter):
-    """Each program owns a tile of the queries of one head.
+    """Each program owns a tile of the queries of one head, or of a group of heads if they have few.
 
     It keeps the largest score so far in `top`, the sum of the weights in `total`, and the weighted values in `mixed`.
     The last two are relative to `top`, and shrink whenever that grows.
@@ -17,11 +18,11 @@ class ForwardEmitter(Emitter):
 
     def emit(self) -> None:
         kernel, rows = self.kernel, self.blocks.x
-        tiles, (query, key, value) = ceil_div(self.i.size, rows), kernel.inputs[:3]
-        self.split_program(0, tile=tiles, h=self.h.size, b=self.b.size)
-        self.line(f"tile = {self.size(tiles - 1)} - tile  # under a causal mask, the longest sweeps start first")
-        self.line(f"key_head = h // {query.shape[1] // key.shape[1]}")
-        self.own(self.i, "tile")
+        query, _, value = kernel.inputs[:3]
+        if kernel.packs_heads:
+            self._own_packed_heads()
+        else:
+            self._own_queries()
         self.load_rows("q", query, "h", self.i)
         self.lines(
             f"top = tl.full([{rows}, 1], {MINUS_INFINITY}, tl.float32)",
@@ -29,9 +30,28 @@ class ForwardEmitter(Emitter):
             f"mixed = {self.zeros(value.shape[3])}",
         )
         self.hoist(kernel.roots)
-        for step in self.sweep(kernel.runs, "tile"):
+        for step in self.sweep(kernel.runs, kernel.parts):
             self._accumulate(step)
         self._finish()
+
+    def _split_program(self, **sizes: Size) -> None:
+        parts = {"part": self.kernel.parts} if self.kernel.parts > 1 else {}
+        self.split_program(0, **sizes, **parts, b=self.b.size)
+
+    def _own_queries(self) -> None:
+        tiles = ceil_div(self.i.size, self.blocks.x)
+        self._split_program(tile=tiles, h=self.h.size)
+        self.line(f"tile = {self.size(tiles - 1)} - tile  # under a causal mask, the longest sweeps start first")
+        self.line(f"key_head = h // {self.kernel.group}")
+        self.own(self.i)
+
+    def _own_packed_heads(self) -> None:
+        """Make each row of the tile a query of one of the heads in a group. Spare rows repeat the last head."""
+        group, queries = self.kernel.group, self.i.size
+        self._split_program(tile=ceil_div(group * queries, self.blocks.x), key_head=self.kernel.inputs.key.shape[1])
+        self.line(f"rows = {self.rows_of_tile}")
+        self.line(f"h = key_head * {group} + tl.minimum(rows // {queries}, {group - 1})")
+        self.own_as(self.i, f"rows % {queries}", f"rows < {group * queries}")
 
     @property
     def _scales_late(self) -> bool:
@@ -64,10 +84,15 @@ class ForwardEmitter(Emitter):
     def _finish(self) -> None:
         """Store the results. A query that keeps no key gets zeros, and minus infinity for its statistics."""
         named, masks = self.kernel.named, mask_argument(self.valid(self.i))
-        self.store_rows(named["out"], "h", "mixed * tl.where(total == 0.0, 0.0, 1.0 / total)")
+        in_out, in_rows = (
+            f" + part * {self.size(self.i.size * named[name].strides[2])}" if self.kernel.parts > 1 else ""
+            for name in ("out", "lse")
+        )
+        lse, maxima = (self.of_queries(named[name]) + in_rows for name in ("lse", "maxima"))
+        self.store_rows(named["out"], "h", "mixed * tl.where(total == 0.0, 0.0, 1.0 / total)", in_out)
         self.lines(
             f"top *= {self._to_log2}",
             'log_total = tl.where(top == float("inf"), 0.0, libdevice.log2(total))',
-            f"tl.store({self.of_queries(named['lse'])}, top + log_total{masks})",
-            f"tl.store({self.of_queries(named['maxima'])}, tl.where(log_total == log_total, top, log_total){masks})",
+            f"tl.store({lse}, top + log_total{masks})",
+            f"tl.store({maxima}, tl.where(log_total == log_total, top, log_total){masks})",
         )

@@ -19,7 +19,7 @@ class RunsEmitter(Emitter):
         kernel, block = self.kernel, self.kernel.block
         owned = self.j if kernel.by_keys else self.i
         self.split_program(0, tile=ceil_div(owned.size, block), h=self.h.size, b=self.b.size)
-        self.own(owned, "tile")
+        self.own(owned)
         self.hoist(kernel.roots)
         self.line(f"points = tl.minimum({self.size(owned.size)} - tile * {block}, {block}) * {block}")
         self.line(f"slots = tl.arange(0, {SLOTS})")

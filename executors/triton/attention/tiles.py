@@ -8,10 +8,10 @@ from __future__ import annotations
 import re
 import subprocess
 import tempfile
-from typing import Any
+from typing import Any, cast
 
 from jitcore.executors.triton.schedule import Blocks, Extents, Schedule
-from jitcore.kernel.attention import AttentionKernel, BackwardKernel, ForwardKernel
+from jitcore.kernel.attention import AttentionKernel, BackwardKernel, ForwardKernel, RunsKernel
 
 SMALLEST = 16  # `tl.dot` takes no dimension below this
 _PIPELINE_BYTES = 96 << 10  # the shared memory for the tiles that are being loaded ahead
@@ -32,9 +32,13 @@ def _row_bytes(kernel: ForwardKernel | BackwardKernel) -> int:
 
 def schedules(kernel: AttentionKernel, extents: Extents) -> list[Schedule]:
     """Return a kernel's schedules, best first. `extents` holds bounds on the numbers of queries and keys."""
-    if not isinstance(kernel, (ForwardKernel, BackwardKernel)):
-        return [Schedule(max(kernel.block // 16, 4), (Blocks(kernel.block, swept),)) for swept in (32, 8)]
     ((queries, keys),) = extents
+    if not isinstance(kernel, (ForwardKernel, BackwardKernel)):
+        owned = min(keys if cast(RunsKernel, kernel).by_keys else queries, kernel.block)
+        steps = (min(points // owned, kernel.block) for points in (4096, 1024))
+        return [Schedule(max(owned // 16, 4), (Blocks(owned, swept),)) for swept in dict.fromkeys(steps)]
+    if isinstance(kernel, ForwardKernel) and kernel.packs_heads:
+        queries = padded(kernel.inputs.sizes[2] * kernel.group)
     is_backward = isinstance(kernel, BackwardKernel)
     first = max(_row_bytes(kernel) - 1, 255).bit_length() - 8 + is_backward  # a row more each time the bytes double
     if kernel.inputs.query.dtype.itemsize == 4 and not kernel.allows_tf32:

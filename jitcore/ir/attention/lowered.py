@@ -6,7 +6,7 @@ A kernel skips blocks by a table of *runs*, which `MaskRuns` derives from the ma
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import prod
+from math import inf, log, prod
 from typing import Any, NamedTuple
 
 import torch
@@ -64,6 +64,30 @@ class Forward(Step):
     def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
         with torch.no_grad():
             return self.attention.forward(Inputs(*inputs))
+
+
+@dataclass(frozen=True, eq=False)
+class SplitForward(Step):
+    """A forward that divides the keys among `parts` in any way, so that a few queries still fill a GPU.
+
+    It returns float32 results for each part, one after another along the dimension of the queries. `merged` joins them.
+    """
+
+    parts: int
+
+    def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
+        with torch.no_grad():
+            result, *statistics = self.attention.forward(Inputs(*inputs))
+        rest = (self.parts - 1) * result.shape[2]  # the first part has all the keys
+        empty = (torch.constant_pad_nd(each, (0, rest), -inf) for each in statistics)
+        return torch.constant_pad_nd(result.float(), (0, 0, 0, rest)), *empty
+
+    def merged(self, *results: Tensor) -> list[Tensor]:
+        """Return what `Forward` would, but in float32."""
+        result, logsumexp, maxima = (each.unflatten(2, (self.parts, -1)) for each in results)
+        whole = (logsumexp * log(2)).logsumexp(2, keepdim=True) / log(2)
+        shares = torch.where(logsumexp == -inf, 0, (logsumexp - whole).exp2())
+        return [(result * shares[..., None]).sum(2), whole.squeeze(2), maxima.amax(2)]
 
 
 class Backward(Step):

@@ -126,6 +126,11 @@ class _Direction(AttentionKernel):
         return {"query": self.inputs.query, "key": self.inputs.key, "value": self.inputs.value, "runs": self.runs}
 
     @property
+    def group(self) -> int:
+        """The number of heads that share their keys and values."""
+        return self.inputs.query.shape[1] // self.inputs.key.shape[1]
+
+    @property
     def head_sizes(self) -> tuple[int, int]:
         """The sizes of the heads of the keys, and of those of the values."""
         return self.inputs.key.shape[3], self.inputs.value.shape[3]
@@ -134,6 +139,12 @@ class _Direction(AttentionKernel):
 @dataclass(eq=False, kw_only=True)
 class ForwardKernel(_Direction):
     """Makes the result, the logsumexp and the maxima of the scores, which are its region's outputs."""
+
+    parts: int  # the keys are divided among this many programs, as `SplitForward` describes
+
+    @property
+    def packs_heads(self) -> bool:
+        return packs_heads(self.inputs, self.runs, self.block)
 
     @property
     def named(self) -> dict[str, Any]:
@@ -145,7 +156,14 @@ class ForwardKernel(_Direction):
 
     @property
     def _options(self) -> Any:
-        return self.allows_tf32
+        return self.allows_tf32, self.parts
+
+
+def packs_heads(inputs: Inputs, runs: Proxy | None, block: int) -> bool:
+    """Return whether one tile takes the queries of all the heads that share their keys, which are then read once."""
+    _, heads, queries, _ = inputs.sizes
+    group = heads // inputs.key.shape[1]
+    return type(queries) is int and group > 1 and group * queries <= block and (runs is None or runs.shape[1] == 1)
 
 
 @dataclass(eq=False, kw_only=True)
