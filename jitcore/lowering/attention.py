@@ -32,8 +32,6 @@ def lower_attention(tracer: Tracer, call: FlexAttention, *args: Any) -> tuple[Te
     inputs = call.inputs(*args)
     if not call.is_ordinary(inputs):
         raise Unlowerable("its tensors are empty, or are not plain")
-    for tensor in inputs[:3]:  # a kernel is written for its heads, so this specializes their number and size
-        int(tensor.shape[1]), int(tensor.shape[3])
     with modes.mode(autocast=()):
         return differentiably(_Recording(tracer, call.attention, inputs), inputs)
 

@@ -75,6 +75,8 @@ class _Preparation:
         node, inputs = self._node, self._inputs
         if obstacle := _obstacle(inputs, [*node.inputs]):
             return [replace(node, note=obstacle)]
+        if node.writes and torch.are_deterministic_algorithms_enabled():
+            return [replace(node, note="a kernel would sum the gradients of captured tensors in no fixed order")]
         if not (formulas := self._formulas()):
             return [replace(node, note="one of its functions does more than look up and compute single elements")]
         if formulas.score.outputs[0].dtype is not torch.float32 or formulas.mask.outputs[0].dtype is not torch.bool:
@@ -157,4 +159,4 @@ def _spelled(root: Scalar, operands: Operands) -> str:
     numbers = {scalar: n for n, scalar in enumerate(in_order([root]))}
     places = {operand: n for n, operand in enumerate(operands) if isinstance(operand, Proxy)}
     steps = [(s.op, s.dtype, [numbers[o] for o in s.operands], s.tensor and places[s.tensor], s.value) for s in numbers]
-    return repr(steps)
+    return repr((steps, [None if operand in places else operand for operand in operands]))

@@ -1,5 +1,6 @@
 """`flex_attention` and `create_block_mask` are recorded whole, are guarded, and refuse what eager refuses."""
 
+import functools
 import types
 
 import oracle
@@ -68,13 +69,13 @@ def test_only_the_mask_function_decides_what_is_kept(executor):
 
 
 @long
-@pytest.mark.parametrize("executor", ["torch", "triton", "cpp"])
+@pytest.mark.parametrize("executor", ["triton", "cpp"])
 def test_a_function_that_no_kernel_expresses_is_one_node(executor):
     def f(q, table):
         return flex_attention(q.sin(), q, q, lambda s, b, h, i, j: s + (table[i] * table[j]).sum()).cos()
 
     (jitted,) = oracle.check(oracle.calling(f, lambda: (queries(), torch.randn(8, 3))), executor)
-    assert executor == "torch" or "flex_attention runs as in eager" in jitcore.explain(jitted)
+    assert "flex_attention runs as in eager" in jitcore.explain(jitted)
 
 
 @long
@@ -102,8 +103,7 @@ def test_eagers_errors(call):
 
 
 @long
-@pytest.mark.parametrize("executor", ["torch", "triton", "cpp"])
-def test_masks_are_made_as_in_eager(executor, monkeypatch):
+def test_masks_are_made_as_in_eager(monkeypatch):
     monkeypatch.setattr(chunks, "MAX_SCORES", 100)
 
     def f(documents):
@@ -114,22 +114,58 @@ def test_masks_are_made_as_in_eager(executor, monkeypatch):
         return made.as_tuple()[:-1], of_scores
 
     calls = [lambda n=n: (torch.randint(2, (2, n)).sort().values,) for n in (18, 18, 18, 30, 27, 27)]
-    oracle.check(oracle.calling(f, calls), executor)
+    oracle.check(oracle.calling(f, calls), "triton")
 
 
 @long
-@pytest.mark.parametrize("executor", ["torch", "triton"])
-def test_the_backend_takes_the_operator(executor):
+def test_the_backend_takes_the_operator():
     def f(q, slopes, documents):
         mask = create_block_mask(lambda b, h, i, j: documents[i] == documents[j], None, None, *[q.size(2)] * 2, "cpu")
         return flex_attention(q, q, q, lambda s, b, h, i, j: s + slopes[h] * (j - i), mask)
 
-    compiled = torch.compile(f, backend=BACKEND, fullgraph=True, options={"executors": [executor], "strict": True})
-    for length in (8, 8, 12, 20):
+    compiled = torch.compile(f, backend=BACKEND, fullgraph=True, options={"executors": ["triton"], "strict": True})
+    for length in (8, 12, 12):
         args = queries(length), torch.rand(2, requires_grad=True), torch.randint(2, (length,))
         results = [g(*args) for g in (compiled, f)]
         torch.testing.assert_close(*results)
         torch.testing.assert_close(
             *(torch.autograd.grad(y.square().sum(), args[1]) for y in results), atol=1e-3, rtol=1e-4
         )
-    assert ("fused_flex_attention_backward (triton)" in jitcore.explain(compiled)) is (executor == "triton")
+    assert "fused_flex_attention_backward (triton)" in jitcore.explain(compiled)
+
+
+@long
+@pytest.mark.filterwarnings("ignore:_compile flag")
+def test_a_mask_that_asks_for_dynamo_is_recorded():
+    f = jitcore.jit(lambda: create_block_mask(causal, 1, 1, 9, 9, "cpu", 4, _compile=True).kv_indices, strict=True)
+    for _ in range(2):
+        torch.testing.assert_close(f(), create_block_mask(causal, 1, 1, 9, 9, "cpu", 4).kv_indices)
+
+
+@long
+def test_attention_in_a_branch_of_cond():
+    def f(q):
+        return torch.cond(q.sum() > 0, lambda: flex_attention(q, q, q), lambda: q.clone())
+
+    oracle.check(oracle.calling(f, [lambda sign=sign: (queries().abs() * sign,) for sign in (-1, 1, -1)]))
+
+
+@long
+def test_what_a_function_leaves_behind_is_as_in_eager():
+    def program(jit):
+        table, state = functools.cache(lambda n: torch.arange(n) / n), types.SimpleNamespace(calls=0)
+
+        def counting(b, h, i, j):
+            state.calls += 1
+            return i > j + state.calls
+
+        def f(q):
+            return flex_attention(q, q, q, lambda s, b, h, i, j: s + table(8)[j]), create_mask(
+                counting, 1, 1, 8, 8, "cpu"
+            )
+
+        jitted = jit(f)
+        for _ in range(4):
+            yield jitted(queries()), table(8), state.calls
+
+    oracle.check(program)

@@ -233,6 +233,7 @@ _ATTENTION = [
     Row(flex._transpose_ordered, f"flex.create_block_mask({_MASK}, 1, 1, 4, 6, 'cpu', 2).q_indices", setup=_FLEX),
     Row(flex.create_mask, f"fn({_MASK}, None, 2, n + 1, 3, 'cpu')", changes=_SCALE),
     Row(flex._convert_mask_to_block_mask, "fn($plain > 0, 2, 2, $flag)"),
+    Row(torch.compile, "fn(torch.sin, mode='default', options={})"),
     Row(torch._dynamo.mark_static, "fn(None, 0)"),
     Row(torch.fx.traceback.annotate, "with fn({}):\n    y = $plain * 2\ny"),
     Row(

@@ -181,8 +181,8 @@ class Emitter:
             self.line(f"# The blocks that {comment}.")
             with self.block(f"for run in range(tl.load(row_of_runs + {starts})):"):
                 first, last = (f"tl.load(row_of_runs + {side + 1} + run){scale}" for side in (starts, ends))
-                bounds = span(first, last if kind == FULL else f"tl.minimum({last}, {tiles})")
-                with self.steps(bounds, is_ragged=is_ragged and kind == PARTIAL):
+                last = last if kind == FULL else f"tl.minimum({last}, {tiles})"
+                with self.steps(span(first, last), is_ragged=is_ragged and kind == PARTIAL):
                     yield Step(applies_mask=kind == PARTIAL)
 
     @contextmanager

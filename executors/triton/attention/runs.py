@@ -42,7 +42,7 @@ class RunsEmitter(Emitter):
     def _classify(self) -> None:
         """Write the statements that add the current block to a run."""
         self.lines(
-            "count = tl.sum(counts)",
+            "count, number = tl.sum(counts), tl.full([], block, tl.int32)",
             f"has_room = partial_count < {SLOTS - 1}",
             f"is_full = (count == points) & has_room & (was_full | (full_count < {SLOTS - 1}))",
             "is_partial = (count > 0) & ~is_full",
@@ -51,7 +51,7 @@ class RunsEmitter(Emitter):
         for kind in _KINDS:
             self.lines(
                 f"{kind}_count += opens_{kind}.to(tl.int32)",
-                f"{kind}_starts = tl.where(opens_{kind} & (slots == {kind}_count), block, {kind}_starts)",
-                f"{kind}_ends = tl.where(is_{kind} & (slots == {kind}_count), block + 1, {kind}_ends)",
+                f"{kind}_starts = tl.where(opens_{kind} & (slots == {kind}_count), number, {kind}_starts)",
+                f"{kind}_ends = tl.where(is_{kind} & (slots == {kind}_count), number + 1, {kind}_ends)",
                 f"was_{kind} = is_{kind}",
             )

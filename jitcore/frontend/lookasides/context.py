@@ -45,6 +45,8 @@ class CallFlags:
     switched_streams: bool = False  # it has switched the current stream or device
     copied_without_blocking: bool = False  # it has started a non-blocking copy between the host and a GPU
     used_attention_order: bool = False  # it has read or set the priority order of the attention backends
+    attentions: int = 0  # how many nodes of `flex_attention` it has run
+    is_in_attention: bool = False  # it is in a score function or a mask function of `flex_attention`
     # The settings of autocast at its start, once they are guarded, each by a function and the arguments that read it.
     autocast_settings: dict[tuple[Any, ...], Any] = field(default_factory=dict)
     # The guarded definition of each Python function of torch that it has called, by the function and a class of tensor.

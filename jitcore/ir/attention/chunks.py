@@ -18,7 +18,7 @@ from jitcore._torch import flex
 from jitcore.ir.attention.functions import Operands, PointFunction
 from jitcore.ir.checks import conform
 
-MAX_SCORES = 1 << 25
+MAX_SCORES = 1 << 24
 
 
 class Inputs(NamedTuple):
@@ -83,7 +83,7 @@ def _chunks(inputs: Inputs) -> Iterator[_Chunk]:
         yield _Chunk((in_batches, in_heads, slice(i, i + steps[2])), (in_batches, slice(h, h + steps[1])))
 
 
-def is_one_chunk(inputs: Inputs) -> bool:
+def _is_one_chunk(inputs: Inputs) -> bool:
     batches, heads, queries, keys = inputs.sizes
     return batches * heads * queries * keys <= MAX_SCORES
 
@@ -118,7 +118,7 @@ class Attention:
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
         """Return what `whole` does, in bounded memory. Gradients must be off."""
-        if is_one_chunk(inputs):
+        if _is_one_chunk(inputs):
             return self.whole(inputs)
         results: list[Tensor] = []
         for chunk in _chunks(inputs):
@@ -157,7 +157,7 @@ class Attention:
             return gradients
 
         pairs = [*zip(inputs.gradient_shapes, inputs[:3])]
-        if is_one_chunk(inputs):
+        if _is_one_chunk(inputs):
             found = of_chunk(_Chunk((slice(None),) * 3, (slice(None),) * 2))
             return [conform(g, t.dtype, shape, strides_like(shape, t.stride())) for g, (shape, t) in zip(found, pairs)]
         wide = torch.promote_types(inputs.query.dtype, torch.float32)

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from jitcore import _torch
 from jitcore._torch import flex
 from jitcore.ir import modes, wrapping
-from jitcore.ir.attention.chunks import Attention, Inputs, empty_like, is_one_chunk
+from jitcore.ir.attention.chunks import Attention, Inputs, empty_like
 from jitcore.ir.attention.functions import tensors_in
 
 
@@ -26,7 +24,7 @@ class Implementation(Protocol):
 
 
 class _WithoutValues:
-    """The implementation for the fake and meta tensors of a plan, which only makes results."""
+    """The implementation for fake and meta tensors, which only makes results."""
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
         query, wide = inputs.query, torch.promote_types(inputs.query.dtype, torch.float32)
@@ -34,6 +32,18 @@ class _WithoutValues:
 
     def backward(self, inputs: Inputs, outcome: Sequence[Any], sums: Sequence[Tensor | None]) -> Sequence[Any]:
         return [*map(empty_like, inputs.gradient_shapes, inputs[:3])]
+
+
+class _NotDifferentiable(torch.autograd.Function):
+    """Gives a gradient of attention the history that it has in eager, which raises in a second backward."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, result: Tensor) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> NoReturn:
+        raise RuntimeError("the backward of flex_attention cannot be differentiated")
 
 
 class _Differentiable(torch.autograd.Function):
@@ -50,9 +60,18 @@ class _Differentiable(torch.autograd.Function):
         return result, logsumexp, maxima
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Any, grad_logsumexp: Any, _: Any) -> tuple[Any, ...]:
-        result, logsumexp, *saved = ctx.saved_tensors
+        saved = ctx.saved_tensors
+        with torch.no_grad():
+            found = _Differentiable._gradients(ctx, grad, grad_logsumexp, *saved)
+        if torch.is_grad_enabled():
+            found = [None if each is None else _NotDifferentiable.apply(each, saved[0]) for each in found]
+        return None, None, *found
+
+    @staticmethod
+    def _gradients(
+        ctx: Any, grad: Any, grad_logsumexp: Any, result: Tensor, logsumexp: Tensor, *saved: Any
+    ) -> list[Any]:
         inputs = _unflattened([n if t is None else t for t, n in zip(saved, ctx.numbers)], ctx.operand_count)
         sums = [
             t.new_zeros(t.shape, dtype=torch.promote_types(t.dtype, torch.float32)) if is_needed else None
@@ -63,7 +82,7 @@ class _Differentiable(torch.autograd.Function):
             found = ctx.implementation.backward(inputs, outcome, sums)
         gradients = [g if g is None or g.shape[0] == t.shape[0] else g.sum(0, True) for g, t in zip(found, inputs[:3])]
         of_operands = (None if total is None else total.to(t.dtype) for total, t in zip(sums, inputs.score_operands))
-        return None, None, *gradients, None, *of_operands, *(None for _ in inputs.mask_operands)
+        return [*gradients, None, *of_operands, *(None for _ in inputs.mask_operands)]
 
 
 def _unflattened(flat: Sequence[Any], operand_count: int) -> Inputs:
@@ -115,8 +134,16 @@ class FlexAttention:
 
     def __call__(self, *args: Any) -> tuple[Tensor, ...]:
         inputs = self.inputs(*args)
-        has_values = not (inputs.query.is_meta or isinstance(inputs.query, _torch.FakeTensor))
+        # One of torch's tracers, as in the backward of a `cond`, has to see the operator itself.
+        is_real = type(inputs.query) in (Tensor, torch.nn.Parameter)
+        return self._run(inputs, self.attention if is_real else None)
+
+    def without_values(self, *args: Any) -> tuple[Tensor, ...]:
+        """Return results like those of a call, for a recording on fake or meta tensors."""
+        return self._run(self.inputs(*args), _WithoutValues())
+
+    def _run(self, inputs: Inputs, implementation: Implementation | None) -> tuple[Tensor, ...]:
         with modes.mode(autocast=()):
-            if (has_values and is_one_chunk(inputs)) or not self.is_ordinary(inputs):
-                return self.attention.whole(inputs)
-            return differentiably(self.attention if has_values else _WithoutValues(), inputs)
+            if implementation and self.is_ordinary(inputs):
+                return differentiably(implementation, inputs)
+            return self.attention.whole(inputs)

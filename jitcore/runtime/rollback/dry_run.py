@@ -92,6 +92,8 @@ class DryRun:
 class _WriteWatcher(_torch.TorchDispatchMode):
     """A dispatch mode that tells a dry run of each tensor that an op is about to write."""
 
+    supports_higher_order_operators = True  # that of `flex_attention` writes nothing
+
     def __init__(self, dry_run: DryRun) -> None:
         super().__init__()
         self._dry_run, self._grad_enabled = dry_run, torch.is_grad_enabled()

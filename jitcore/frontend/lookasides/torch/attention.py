@@ -1,24 +1,25 @@
 """The lookasides for `flex_attention`, for its operator in Dynamo's graphs, and for `create_mask`.
 
 The Python code of `flex_attention` and `create_block_mask` is interpreted, so their checks and errors are eager's. The
-score function and the mask function are recorded on fake tensors of one element, and become the bodies of one node.
+score function and the mask function are recorded on tensors of one element, and become the bodies of one node.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from jitcore import _torch
 from jitcore._torch import flex
 from jitcore.frontend import kinds
 from jitcore.frontend.lookasides import data
 from jitcore.frontend.lookasides.context import TensorContext
-from jitcore.frontend.lookasides.registry import family
-from jitcore.frontend.lookasides.torch.control_flow import on_fake_tensors, problem_with
+from jitcore.frontend.lookasides.registry import family, lookaside
+from jitcore.frontend.lookasides.torch.control_flow import problem_with
 from jitcore.ir import checks, traits
 from jitcore.ir.attention import FlexAttention, MaskMaker, PointFunction
 from jitcore.ir.attention.chunks import Attention
@@ -66,6 +67,12 @@ def _mark_static(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> A
     return None if _is_called_by(rec, "flex_attention") else rec.enter(fn, *args, **kwargs)
 
 
+@lookaside(torch.compile)
+def _compile(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Keep recording a `create_block_mask` that hands itself to Dynamo, as it does for `_compile=True`."""
+    return args[0] if _is_called_by(rec, "create_block_mask") else rec.enter(fn, *args, **kwargs)
+
+
 @family(flex.annotates)
 def _annotate(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     return nullcontext()
@@ -107,6 +114,8 @@ def _operator(rec: TensorContext, fn: Any, /, *args: Any) -> Any:
     def record() -> Any:
         *blocks, mask_mod = rec.call(tuple, block_mask)
         of_score, of_mask = lifted or ((), ())
+        # A kernel is written for the number and the size of its heads, however often those change.
+        data.specialize(rec, [rec.call(torch.Tensor.size, t, dim) for t in (query, key, value) for dim in (1, 3)])
         # These are the types that Dynamo shows the functions, and so the ones that they see in eager.
         device, tracked = rec.call(getattr, query, "device"), rec.call(getattr, query, "requires_grad")
         dtypes = rec.call(getattr, query, "dtype"), *[torch.int32] * len(POSITIONS)
@@ -118,7 +127,10 @@ def _operator(rec: TensorContext, fn: Any, /, *args: Any) -> Any:
         allows_tf32 = device.type != "cpu" and rec.sources.read_call(flex.allows_tf32)
         call = FlexAttention(Attention(score, mask, outline, allows_tf32))
         arguments = query, key, value, scale, of_score, of_mask
-        return _run(rec, "flex_attention", call, (*score.traces, *mask.traces), arguments, {})
+        has_no_values = rec.builder.is_in_branch or query.is_meta or type(query) is _torch.FakeTensor
+        rec.flags.attentions += 1
+        op = _op(rec, "flex_attention", call, *score.traces, *mask.traces)
+        return _run(rec, op, call.without_values if has_no_values else call, *arguments)
 
     return _or_in_eager(rec, "flex_attention", record, lambda: rec.native(in_eager, *args))
 
@@ -161,18 +173,22 @@ def _record_mask(rec: TensorContext, mask: _PendingMask, blocks: dict[str, Any],
         dtypes = [torch.int64] * len(POSITIONS)
         if rec.call(classify, function) is takes_score:
             dtypes.insert(0, torch.get_default_dtype())
-        recorded, captured = _record_function(rec, function, dtypes, device, (), may_have_effects=True)
+        recorded, captured = _record_function(rec, function, dtypes, device, (), under_dynamo=False)
         sizes[:2] = (1 if size is None else size for size in sizes[:2])
-        return _run(rec, "create_mask", MaskMaker(recorded), recorded.traces, (tuple(sizes), device, captured), blocks)
+        op = _op(rec, "create_mask", MaskMaker(recorded), *recorded.traces)
+        return _run(rec, op, op.fn, tuple(sizes), device, captured, **blocks)
 
     return _or_in_eager(rec, "create_mask", record, in_eager)
 
 
-def _run(rec: TensorContext, name: str, fn: Any, bodies: tuple[Trace, ...], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call `fn`, and append its node."""
+def _op(rec: TensorContext, name: str, fn: Any, *bodies: Trace) -> Op:
+    return Op(rec.builder.names.fresh(name), fn, Kind.SOURCE, bodies=bodies)
+
+
+def _run(rec: TensorContext, op: Op, fn: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call `fn`, and append a node of `op` for that call."""
     if not all(kinds.is_tensor(leaf) or kinds.is_atom(leaf) for leaf in leaves((args, kwargs))):
         raise _Unrecordable("comes with arguments that are neither tensors nor numbers")
-    op = Op(rec.builder.names.fresh(name), fn, Kind.SOURCE, bodies=bodies)
     return rec.builder.record(op, (args, kwargs), lambda: rec.native(fn, *args, **kwargs))
 
 
@@ -208,14 +224,18 @@ def _record_function(
     extras: Any,
     *,
     tracked: bool = False,
-    may_have_effects: bool = False,
+    under_dynamo: bool = True,
 ) -> Recorded:
-    """Record `function(*point, *extras)` for a point of these dtypes. With `tracked`, the score requires grad."""
+    """Record `function(*point, *extras)` for a point of these dtypes. With `tracked`, the score requires grad.
+
+    The function runs at the first point, and not on fake tensors, so that what it leaves in a cache is real. It may
+    have no other effects if eager would run it `under_dynamo`.
+    """
     builder, effects = rec.builder, len(rec.effects.log)
     objects = {value: reference() for reference, value in builder.table.values()}
     outer, builder.nodes = builder.nodes, []
     try:
-        with on_fake_tensors(rec):
+        with _at_one_point(rec, under_dynamo=under_dynamo):
             point = [torch.zeros((), dtype=dtype, device=device) for dtype in dtypes]
             point[0].requires_grad_(tracked)
             own = tuple(map(builder.values.define, point, ("score", *POSITIONS)[-len(point) :]))
@@ -225,15 +245,33 @@ def _record_function(
         output = builder.value_of(result)
     finally:
         nodes, builder.nodes = builder.nodes, outer
+    nodes = _without_numbers(rec, own, nodes)
     logged = [leaf for effect in rec.effects.log[effects:] for leaf in leaves(effect.args)]
     inside = {*own, *(out for node in nodes for out in node.outputs)}
-    if logged and not (may_have_effects and inside.isdisjoint(map(builder.known, logged))):
+    if logged and (under_dynamo or not inside.isdisjoint(map(builder.known, logged))):
         raise _Unrecordable("has side effects")
-    recorded = _divided(
-        rec, "score" if len(own) > len(POSITIONS) else "mask", own, _without_numbers(rec, own, nodes), output
-    )
+    recorded = _divided(rec, "score" if len(own) > len(POSITIONS) else "mask", own, nodes, output)
     objects |= builder.inputs | {value: reference() for reference, value in builder.table.values()}
     return recorded, tuple(objects[value] for value in recorded.prologue.inputs)
+
+
+@contextmanager
+def _at_one_point(rec: TensorContext, *, under_dynamo: bool) -> Iterator[None]:
+    """Have `x[i]` be a gather in each op of the block, and hide what those ops save from a checkpoint."""
+    builder, flags, before = rec.builder, rec.flags, rec.builder.around
+    outer = builder.is_in_function, flags.is_in_attention
+
+    @contextmanager
+    def around(arguments: Any) -> Iterator[None]:
+        with before(arguments), flex.tensor_lookups():
+            yield
+
+    builder.around, builder.is_in_function, flags.is_in_attention = around, True, under_dynamo
+    try:
+        with _torch.without_saved_tensor_hooks():
+            yield
+    finally:
+        builder.around, (builder.is_in_function, flags.is_in_attention) = before, outer
 
 
 def _without_numbers(rec: TensorContext, own: tuple[Value, ...], nodes: list[Node]) -> list[Node]:

@@ -15,8 +15,6 @@ from jitcore.frontend.builder import Builder
 from jitcore.frontend.lookasides.context import TensorContext
 from jitcore.frontend.lookasides.registry import lookaside
 from jitcore.ir import codegen
-from jitcore.ir.attention import FlexAttention
-from jitcore.ir.nesting import walk
 from jitcore.ir.trace import Checkpoint, Kind, Node, Observed, Op, Trace, free_values
 from jitcore.ir.values import Proxy, storages_of
 
@@ -44,14 +42,14 @@ def _checkpoint(rec: TensorContext, fn: Any, /, function: Any, *args: Any, **kwa
         if not pending:  # the backward of the recorded call is recomputing, which it does in eager
             return recompute(*inner_args, **inner_kwargs)
         inner = (recorder := pending.pop()).builder
-        first = len(inner.nodes)
+        flags, attentions = recorder.flags, recorder.flags.attentions
         outer, inner.checkpointed = inner.checkpointed, region if torch.is_grad_enabled() else None
         try:
             return recorder.call(function, *inner_args, **inner_kwargs)
         finally:
             inner.checkpointed = outer
-            if any(isinstance(node.op.fn, FlexAttention) for node in walk(inner.nodes[first:])):
-                recompute = partial(_as_when_recorded, recorder.plain_class(), function)
+            if flags.attentions > attentions:
+                recompute = partial(_as_when_recorded, partial(recorder.plain_class(), dry=recorder.dry), function)
 
     preserves = kwargs.get("preserve_rng_state", True)
     if not preserves and _torch.is_capturing():
@@ -71,12 +69,12 @@ def _checkpoint(rec: TensorContext, fn: Any, /, function: Any, *args: Any, **kwa
     return result
 
 
-def _as_when_recorded(recorder_class: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _as_when_recorded(new_recorder: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call `function` under a recorder whose trace is dropped.
 
     The node of `flex_attention` saves other tensors than eager does, and a checkpoint has to see the same ones again.
     """
-    recorder = recorder_class()
+    recorder = new_recorder()
     try:
         return recorder.run(function, args, kwargs)
     finally:

@@ -80,12 +80,12 @@ def _loop_in_graph(rec: TensorContext, fn: Any, test: Any, step: Any, carried: A
 
 @lookaside(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
 def _is_compiling(rec: TensorContext, fn: Any, /) -> bool:
-    """Say yes in the functions of a `cond` or a loop, since even eager has Dynamo compile those.
+    """Say yes in the functions of a `cond`, a loop or attention, since even eager has Dynamo compile those.
 
     `flex_attention` is told so too, and then calls its operator itself and does not start Dynamo.
     """
     is_flex = bool(rec.frames) and flex.is_code_of(rec.frames[-1].function.__code__, "flex_attention")
-    return rec.builder.is_in_branch or is_flex or rec.enter(fn)
+    return rec.builder.is_in_branch or rec.flags.is_in_attention or is_flex or rec.enter(fn)
 
 
 def _record(rec: TensorContext, construct: _Construct, fn: Any, /, *args: Any) -> Any:
@@ -120,7 +120,7 @@ def _record_bodies(rec: TensorContext, construct: _Construct) -> tuple[Any, tupl
     builder, is_loop = rec.builder, construct.predicate is None
     given, structure = rec.call(higher_order.flatten, rec.call(tuple, construct.arguments))
     subject = builder.symbolic(tuple(given) if is_loop else construct.predicate)
-    with on_fake_tensors(rec):
+    with _on_fake_tensors(rec):
         if is_loop:
             given = [_carried(rec, each) for each in given]
         carried = tuple(map(builder.known, given)) if is_loop else ()
@@ -134,7 +134,7 @@ def _record_bodies(rec: TensorContext, construct: _Construct) -> tuple[Any, tupl
 
 
 @contextmanager
-def on_fake_tensors(rec: TensorContext) -> Iterator[None]:
+def _on_fake_tensors(rec: TensorContext) -> Iterator[None]:
     """Have each op in the block give fake tensors, and leave the real ones and the state of torch as they are."""
     builder = rec.builder
     if builder.is_in_branch:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
-from jitcore._torch import callables, operators, transforms
+from jitcore._torch import callables, flex, operators, transforms
 from jitcore._torch.settings import attention_order
 from jitcore.frontend import kinds, subclasses
 from jitcore.frontend.builder import ArgumentSnapshot, needs_value
@@ -294,13 +294,15 @@ def _query_dynamic_sizes(rec: TensorContext, fn: Any, arguments: Any) -> Any:
 def _stop_if_values_are_missing(rec: TensorContext, op: Any, tensors: list[Any], error: Exception) -> None:
     """Stop if an op has raised `error` only because its tensors have no values."""
     if _needs_values(error) and rec.builder.is_in_branch:
-        rec.stop(f"a function of its cond, while_loop or flex_attention calls {op}, whose sizes may depend on values")
+        rec.stop(f"a function of its torch.cond or torch.while_loop calls {op}, whose sizes may depend on values")
     if _needs_values(error) and any(type(t) is _torch.FakeTensor or t.is_meta for t in tensors):
         rec.stop(f"{op} needs the values of a meta or fake tensor")
 
 
 def _needs_values(error: Exception) -> bool:
     """Return whether an error looks like torch's refusal to compute without the values of a tensor."""
+    if flex.ends_recomputation(error):
+        return False
     return type(error).__module__.startswith("torch.") or isinstance(error, NotImplementedError) or "meta" in str(error)
 
 
