@@ -57,7 +57,8 @@ test-gpu: $(READY)
 	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "make test-gpu needs a GPU")'
 	JITCORE_OFFLINE=1 $(RUN) -m pytest -q $$($(RUN) -c 'import xdist; print("-n 4")' 2>/dev/null) \
 		tests/gpu tests/runtime/test_graphs.py tests/executors/test_schedules.py tests/executors/test_kernels.py \
-		tests/executors/test_accuracy.py tests/executors/test_eager_draws.py tests/passes/test_decompose.py
+		tests/executors/test_accuracy.py tests/executors/test_eager_draws.py tests/passes/test_decompose.py \
+		tests/executors/test_attention.py
 
 # The oldest Triton that is supported calls its launcher in another way.
 .venv-triton3.6/ready: $(READY)

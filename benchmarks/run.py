@@ -10,8 +10,8 @@ if __name__ == "__main__":
     every_core = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     # Processes of their own, since counting has to patch torch before it is imported.
     if torch.cuda.is_available():
-        modules = ("timing",) if sys.argv[1:] else ("timing", "decode")
+        modules = ("timing",) if sys.argv[1:] else ("timing", "decode", "attention")
     else:
-        modules = ("count", "host") if sys.argv[1:] else ("count", "whole_step", "decode_plan", "host")
+        modules = ("count", "host") if sys.argv[1:] else ("count", "whole_step", "decode_plan", "attention", "host")
     for module in modules:
         subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *sys.argv[1:]], env=every_core, check=True)

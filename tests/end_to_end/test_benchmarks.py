@@ -4,7 +4,7 @@ import pytest
 import torch
 from oracle import DEVICE
 
-from benchmarks import host, timing
+from benchmarks import attention, host, timing
 
 NAMES = ["layernorm", "relu_ln_dropout_large", "adamw_step", "llama_training_step", "llama_decode_step"]
 
@@ -30,3 +30,12 @@ def test_the_cpu_benchmark_checks_and_reports_each_workload(monkeypatch, capsys)
 def test_timing_rejects_a_wrong_result():
     with pytest.raises(AssertionError, match="differs from eager"):
         timing.check("wrong", [torch.ones(4)], [torch.full((4,), 1.2)], random=False)
+
+
+@pytest.mark.long
+def test_the_attention_benchmark_checks_and_reports_a_variant(monkeypatch, capsys):
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(timing, "CALLS", 1)
+    compilers = {"inductor": timing.COMPILERS["torch"], "jitcore": timing.COMPILERS["triton"]}
+    attention.time(["alibi"], compilers, DEVICE, [attention.Shape(20, 20, 16, 2, False)])
+    assert capsys.readouterr().out.splitlines()[3].startswith("| alibi | 20 x 20 |")

@@ -1,24 +1,27 @@
 """The kernels of `flex_attention`, on the GPU if there is one and else in Triton's interpreter."""
 
-import re
-import subprocess
-import tempfile
 from functools import partial
 
 import kernel_watch
 import oracle
 import pytest
 import torch
-from attention_cases import VARIANTS, Variant, arguments, attend, dense
+from dense_attention import dense
+from graph_stand_in import Graphs
 from oracle import DEVICE
 from processes import in_a_process
+from test_real_launches import counting, stub
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from jitcore import KernelWarning, cache_info, explain, jit, plan
+from benchmarks import attention
+from benchmarks.attention import VARIANTS, Variant, arguments, attend
+from jitcore import KernelWarning, cache_info, explain, jit, last_traces, plan
+from jitcore.executors.launcher import Launcher
 from jitcore.executors.triton.attention import forward, program
 from jitcore.ir.attention import chunks, lowered
+from jitcore.ir.trace import Kind
 
 pytestmark = [pytest.mark.filterwarnings("ignore:flex_attention called without"), pytest.mark.usefixtures("on_cpu")]
 long = pytest.mark.long
@@ -113,12 +116,21 @@ def test_lengths_and_numbers_that_change_share_their_kernels():
 
 @long
 def test_under_autocast_a_checkpoint_and_a_backward_in_the_call():
-    def step(q):
-        with torch.autocast(DEVICE, torch.bfloat16):
-            out = checkpoint(lambda x: flex_attention(x, x.cos(), x).sin(), q, use_reentrant=False)
-        return out.detach(), torch.autograd.grad(out.sum(), q)[0].bfloat16()
+    def layer(x):
+        return flex_attention(x, x.cos(), x, lambda score, *point: score.tanh()).sin()
 
-    (f,) = oracle.check(oracle.calling(step, lambda: (randn(1, 1, 20, 16),), 2), "triton")
+    def program(jit):
+        # Eager's gradients are wrong if a score function saves tensors in a checkpoint, so eager goes without.
+        run = layer if jit(len) is len else partial(checkpoint, layer, use_reentrant=False)
+
+        def step(q):
+            with torch.autocast(DEVICE, torch.bfloat16):
+                out = run(q)
+            return out.detach(), torch.autograd.grad(out.sum(), q)[0].bfloat16()
+
+        yield from oracle.calling(step, lambda: (randn(1, 1, 20, 16),), 2)(jit)
+
+    f = oracle.check(program, "triton")[-1]
     assert any("flex_attention_backward" in name for name in oracle.kernels(f)[0])
 
 
@@ -193,6 +205,17 @@ def test_the_memory_of_a_plan_grows_with_the_length_and_eagers_with_its_square()
 
 
 @long
+def test_a_second_backward_raises_as_in_eager():
+    def program(jit):
+        f = jit(lambda q: flex_attention(q, q, q))
+        for _ in range(2):
+            (grad,) = torch.autograd.grad(f(q := randn(1, 1, 4, 16)).sum(), q, create_graph=True)
+            yield grad, oracle.raised((grad + q).sum().backward)
+
+    oracle.check(program, "triton")
+
+
+@long
 def test_layers_with_one_mask_share_its_table():
     def f(x):
         mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 512, 512, x.device)
@@ -207,6 +230,14 @@ def test_layers_with_one_mask_share_its_table():
 
 
 @long
+def test_deterministic_algorithms_leave_the_gradients_of_captured_tensors_to_torch(request):
+    torch.use_deterministic_algorithms(True)
+    request.addfinalizer(partial(torch.use_deterministic_algorithms, False))
+    for name, executor in ("alibi", "torch"), ("causal", "triton"):
+        assert [step.executor for step in plan_of(name, 256).backward if "flex" in step.name] == [executor]
+
+
+@long
 def test_float32_follows_torchs_setting_for_tf32(request):
     matmul = torch.backends.cuda.matmul
     request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
@@ -216,30 +247,55 @@ def test_float32_follows_torchs_setting_for_tf32(request):
         assert ('input_precision="ieee"' in step.source) is not allows
 
 
-def build(*cases):
-    """Assert that the kernels of each case use tensor cores, fit in shared memory and spill no register."""
-    from triton import knobs
-
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
-    for name, size, dtype in cases:
-        for device, instruction, shared in ("A100", "HMMA", 163 << 10), ("H100", "H(G)?MMA", 227 << 10):
-            made = plan_of(name, 4000 if size == 64 else 4096, size, dtype, device=device)
-            steps = [step for step in (*made.forward, *made.backward) if "flex_attention" in step.name]
-            assert len(steps) == 2
-            for compiled in (step.build() for step in steps):
-                with tempfile.NamedTemporaryFile() as file:
-                    file.write(compiled.kernel)
-                    file.flush()
-                    sass = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
-                assert re.search(instruction, sass), (name, device)
-                assert not re.search(r"\b(STL|LDL)\b", sass), (name, device)
-                assert compiled.metadata.shared <= shared
+def build():
+    """Assert that kernels use tensor cores, fit in shared memory and spill no register. `make bench` builds more."""
+    for name, length, size, dtype, device in (
+        ("documents", 4096, 128, torch.bfloat16, "H100"),
+        ("alibi", 4000, 64, torch.float16, "A100"),
+    ):
+        made = plan_of(name, length, size, dtype, device=device)
+        kernels = [step.build() for step in (*made.forward, *made.backward) if "flex_attention" in step.name]
+        assert [*map(attention.faults, kernels)] == [[], []]
+    # The compiler is stricter about the types of integers than the interpreter is.
+    program.needs_64_bits = lambda spans: True
+    f = jit(attend(VARIANTS["causal"]), executors=["triton"], dynamic=True)
+    assert all(step.build().kernel for step in plan(f, *arguments(20, 16, torch.float16, "meta")).forward)
 
 
 @long
 def test_the_kernels_build_with_tensor_cores_and_without_spills():
-    cases = "('documents', 128, torch.bfloat16), ('soft cap', 64, torch.float16), ('alibi', 64, torch.float32)"
-    in_a_process("test_attention", f"build({cases.replace('torch.', 'test_attention.torch.')})")
+    in_a_process(__name__, "build()")
+
+
+def launch_directly():
+    driver = stub()
+    flex._validate_device = lambda *tensors: None
+    with counting(Launcher, "_launch") as indirect:
+        f = against_dense(VARIANTS["causal"], lambda: arguments(16, dtype=torch.bfloat16), calls=4)
+    kernels = sum(map(len, oracle.kernels(f)))
+    assert len(driver.launches) - indirect.call_count >= 2 * kernels
+
+
+@long
+@pytest.mark.skipif(DEVICE == "cuda", reason="the real driver is loaded")
+def test_linked_code_launches_the_real_binaries():
+    in_a_process(__name__, "launch_directly()")
+
+
+@long
+def test_a_decode_step_divides_its_keys_and_replays_as_one_graph(monkeypatch):
+    Graphs(monkeypatch, DEVICE)
+
+    def step(q, cache, position):
+        mask = create_block_mask(lambda b, h, i, j: j < position + i, None, None, 2, 1100, q.device)
+        return flex_attention(q, cache, cache, block_mask=mask, enable_gqa=True)
+
+    f, cache = jit(step, executors=["triton"], strict=True, cuda_graphs=True), randn(1, 1, 1100, 16).detach()
+    for position in (5, 0, 700, 1, 300):
+        args = randn(1, 3, 2, 16).detach(), cache, torch.tensor(position, device=DEVICE)
+        torch.testing.assert_close(f(*args), step(*args), check_stride=True)
+    assert [node.op.kind for node in last_traces(f)[-1].nodes] == [Kind.GRAPH]
+    assert [step.programs for step in plan(f, *args).forward if "flex" in step.name] == [4]
 
 
 @long
