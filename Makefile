@@ -11,7 +11,7 @@ export PYTHONPATH := $(CURDIR)
 export OMP_NUM_THREADS ?= 1
 
 .PHONY: demo test lint bench test-random test-histories test-ops test-matrix test-nvfuser test-install bench-latency
-.PHONY: test-boundaries test-packages test-long test-gpu test-old-triton test-widened bench-models bench-memory bench-decode
+.PHONY: test-products test-boundaries test-packages test-long test-gpu test-old-triton test-widened bench-models bench-memory bench-decode
 
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -79,6 +79,9 @@ test-histories: $(READY)
 
 test-widened: $(READY)
 	$(RUN) tests/support/random_widened.py $(COUNT) $(FIRST_SEED)
+
+test-products: $(READY)
+	$(RUN) tests/support/random_products.py 3000 $(FIRST_SEED)
 
 test-boundaries: $(READY)
 	$(RUN) tests/support/forced_boundaries.py 4000 $(FIRST_SEED)

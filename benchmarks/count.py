@@ -10,16 +10,13 @@ from benchmarks import fake_h100  # isort: skip  (must precede torch)
 
 import json
 import re
-import subprocess
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import geometric_mean
 
 import torch
-import triton
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import jitcore
@@ -32,12 +29,7 @@ MIB, LARGE, WORST_ROW = 2**20, 16 * 2**20, 1.02
 
 def kernel_faults(step: jitcore.Step) -> Iterator[str]:
     assembly = step.build(90).asm
-    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(assembly["cubin"])
-        file.flush()
-        usage = subprocess.run([tool, "-res-usage", file.name], capture_output=True, text=True, check=True).stdout
-    if any(int(size) for size in re.findall(r"(?:STACK|LOCAL):(\d+)", usage)):
+    if instructions.spills(assembly["cubin"]):
         yield "spills"
     if step.bytes_read > LARGE and not re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async", assembly["ptx"]):
         yield "has no 128-bit load"

@@ -135,6 +135,15 @@ def issued(kernel: Any, grid: Sequence[int], arguments: Sequence[Any] = ()) -> C
     return +total
 
 
+def spills(cubin: bytes) -> bool:
+    """Return whether a binary keeps values in memory for lack of registers."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([TOOLS / "cuobjdump", "-res-usage", file.name], text=True)
+    return any(int(size) for size in re.findall(r"(?:STACK|LOCAL):(\d+)", usage))
+
+
 def issue_us(instructions: Counter[str]) -> float:
     """Return the least time in which an H100 could issue these instructions."""
     special = sum(count for opcode, count in instructions.items() if SPECIAL.match(opcode))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -134,9 +134,16 @@ class Launcher:
 
     It checks each binary before its first real launch, and passes the kernel to the next executor if one fails. Linked
     code looks for a launch in `direct` first, and calls the Launcher only if it finds none.
+
+    For a kernel with matrix products, `with_library` returns a function that does the same with torch's library. That
+    function runs in place of the kernel if the device finds it faster.
     """
 
-    def __init__(self, kernel: Kernel, executors: Sequence[Executor]) -> None:
+    def __init__(
+        self, kernel: Kernel, executors: Sequence[Executor], with_library: Callable[[], Function] | None = None
+    ) -> None:
+        self._with_library = with_library and cache(with_library)  # it is None once the two have been timed
+        self.library: Function | None = None  # set if the library has won
         self.kernel, self._recorded = kernel, sizes.hints(kernel.region.symbols)
         self._chain = FallbackChain([_Candidate(e, kernel) for e in executors], lambda candidate: candidate.executor)
         self._last = executors[-1]  # torch, whose errors are the caller's
@@ -155,7 +162,7 @@ class Launcher:
 
     def _bind(self, context: Hashable, *numbers: Any) -> tuple[Function, tuple[Any, ...]] | None:
         """Return the entry of `direct` for a context and sizes, or None if there can be none yet."""
-        if (program := self._linked) is None:
+        if (program := self._linked) is None or self.library or self._with_library:
             return None
         if not isinstance(context, Profiled):
             return program.bind(context, numbers)
@@ -241,8 +248,18 @@ class Launcher:
                 binary.verified = True
         return binary
 
+    def _time_library(self, program: Program, inputs: Sequence[Any]) -> None:
+        """Decide for good whether torch's library computes the kernel's products."""
+        with self._lock:
+            if (with_library := self._with_library) and not _torch.is_capturing():
+                if program.is_slower_than(with_library, inputs):
+                    self.library = with_library()
+                self._with_library = None
+
     def _launch(self, arguments: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
         """Run the kernel. If that fails, restore what it overwrote and run it again with the next executor."""
+        if self.library:
+            return self.library(*arguments)
         chosen = self._static_choice or self._choose(arguments[len(self.kernel.region.inputs) :])
         program, positions = chosen.program, chosen.argument_positions
         inputs = arguments if positions is None else [arguments[n] for n in positions]
@@ -252,9 +269,11 @@ class Launcher:
         try:
             if (binary := self._verified_binary(chosen, inputs)) is None:
                 return evaluate(chosen.kernel.region, inputs)
-            if not program.atomic:
-                kept = [(window, window.clone()) for window in chosen.at_risk(inputs)]
-            return binary(*inputs)
+            if self._with_library:
+                self._time_library(program, inputs)
+            if not self.library:
+                kept = [] if program.atomic else [(window, window.clone()) for window in chosen.at_risk(inputs)]
+                return binary(*inputs)
         except Exception as error:
             for window, copy in kept:
                 window.copy_(copy)

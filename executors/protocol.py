@@ -13,7 +13,7 @@ import torch
 from jitcore import _torch
 from jitcore.ir import traits
 from jitcore.ir.sizes import Expression, Symbol
-from jitcore.ir.trace import Trace
+from jitcore.ir.trace import Node, Trace
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Allocator, Proxy
 from jitcore.kernel.description import Kernel
@@ -83,6 +83,10 @@ class Program(ABC):
 
     def tune(self, inputs: Sequence[Any]) -> None:  # noqa: B027
         """Choose the fastest variant without changing the inputs. It is called after each binary has been checked."""
+
+    def is_slower_than(self, make_other: Callable[[], Function], inputs: Sequence[Any]) -> bool:
+        """Return whether a timing shows that another function for the region is faster. The inputs are not changed."""
+        return False
 
     def build(self, capability: int) -> Any:
         """Compile for a GPU architecture, such as 90, without running."""
@@ -183,6 +187,10 @@ class Executor:
     def _allocator(self, result: Proxy) -> Allocator | None:
         """Return an Allocator that is faster than torch's for this result of a library op, if there is one."""
         return None
+
+    def _fuses_product(self, node: Node, has_computed_weights: bool) -> bool:
+        """Return whether this executor takes the primitive `matmul` for an ATen product, provided it has few rows."""
+        return False
 
     def _multiplies(self, product: Product) -> bool:
         """Return whether this executor computes a matrix product sooner than torch's library does."""

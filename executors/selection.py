@@ -10,6 +10,7 @@ import torch
 from jitcore.errors import KernelWarning
 from jitcore.executors.protocol import Claim, Executor
 from jitcore.executors.registry import EXECUTORS, resolve
+from jitcore.ir.trace import Node
 from jitcore.ir.values import Allocator, Proxy
 from jitcore.kernel import eager_draws, machines
 from jitcore.kernel.machines import Machine
@@ -74,6 +75,10 @@ class Selection:
     def allocator(self, result: Proxy) -> Allocator | None:
         """Return the first executor's Allocator for this result of a library op, or None to let torch allocate."""
         return None if self.planning else self.chain(result.device)[0]._allocator(result)
+
+    def fuses_product(self, node: Node, has_computed_weights: bool) -> bool:
+        """Return whether a matrix product should be part of a kernel, provided that it has few rows."""
+        return self.chain(node.inputs[0].device)[0]._fuses_product(node, has_computed_weights)
 
     def multiplies(self, product: Product, device: torch.device) -> bool:
         """Return whether the first executor on a device computes this matrix product, in place of torch's library."""

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from jitcore import _torch
 from jitcore.executors.torch_eager import Adjust
 from jitcore.ir import prims
 from jitcore.ir.trace import Node
@@ -28,6 +29,8 @@ _PRIMITIVE_ULPS = {
     **dict.fromkeys((*prims.TRANSCENDENTAL, "logistic2", *_SUMS), 16),
     **dict.fromkeys(("add", "sub", "mul", "fma", "div", "sqrt"), 1),
 }
+_NARROWED = {"tf32": 2.0**-10, "bf16": 2.0**-7}  # a unit in the last place, under each reduced precision of float32
+_PRODUCT_PIECE = 1 << 21  # the weights that are widened at a time
 _INPUT_ULPS = 16  # how far the inputs of a claimed op are nudged
 _OP_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}  # narrower types get two units in the last place
 
@@ -143,6 +146,8 @@ def nudge_primitives(trial: int) -> Adjust:
 
     def nudge(node: Node, args: list[Any], result: Tensor) -> Tensor:
         name = prims.short_name(node.op)
+        if name == "matmul":
+            return _moved(result, _product_error(result, *args), trial, generator)
         if not result.is_floating_point() or name not in _PRIMITIVE_ULPS:
             return result
         # Adding in another order gives an error in proportion to the terms, and not to their sum.
@@ -154,11 +159,33 @@ def nudge_primitives(trial: int) -> Adjust:
             scale = abs(args[0] * args[1]) + abs(args[2])
         else:
             scale = result.abs()
-        sign = _random_signs(result, generator) if trial > 1 else 1 - 2 * trial
-        step = _relative_step(result.dtype, _PRIMITIVE_ULPS[name])
-        return torch.where(scale.isfinite(), result + sign * scale * step, result)
+        return _moved(result, scale * _relative_step(result.dtype, _PRIMITIVE_ULPS[name]), trial, generator)
 
     return nudge
+
+
+def _moved(result: Tensor, distance: Tensor, trial: int, generator: torch.Generator) -> Tensor:
+    """Return a result with each element moved by its `distance`, in the direction that the trial gives it."""
+    sign = _random_signs(result, generator) if trial > 1 else 1 - 2 * trial
+    return torch.where(distance.isfinite(), result + sign * distance, result)
+
+
+def _product_error(result: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """Return how far rounding may move each element of a matrix product.
+
+    The errors of its many terms are independent, so they add up as the root of the sum of their squares. A bound that
+    added their sizes would be larger than the result itself. Torch's library may round its operands to TF32 or to
+    bfloat16, if the program has allowed that.
+    """
+    squares, depth = left.double().square(), left.shape[-1]
+    pieces = right.split(max(1, _PRODUCT_PIECE // right[..., 0].numel()), -1)
+    size = torch.cat([squares @ piece.double().square() for piece in pieces], -1).sqrt() + result.abs()
+    step = torch.finfo(result.dtype).eps
+    if result.dtype is torch.float32:
+        step = max(
+            step * max(_PRIMITIVE_ULPS["sum"], depth**0.5), _NARROWED.get(_torch.matmul_precision(result.device), 0)
+        )
+    return ((size if bias is None else size + bias.abs()) * step).to(result.dtype)
 
 
 def nudge_input(tensor: Tensor, generator: torch.Generator) -> Tensor:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from jitcore.kernel.description import Store, SubKernel
+from jitcore.ir.sizes import Size, hint
+from jitcore.kernel.description import ProductSubKernel, Store, SubKernel
+from jitcore.kernel.index import Index, Variable
 from jitcore.kernel.scalars import REDUCTIONS, Scalar
 
 # The elementwise primitive that adds one more value to the running total of each reduction.
@@ -28,6 +30,22 @@ def reduction_rounds(
         else:
             depth[scalar] = max((depth[operand] for operand in scalar.operands), default=0)
     return [rounds[level] for level in sorted(rounds)]
+
+
+def boundaries(index: Index, variable: Variable) -> Iterator[Size]:
+    """Yield the numbers of steps along a variable after which some modular index in `index` ticks or wraps."""
+    for modular, _ in index.terms:
+        if modular.base == variable:
+            yield from (modular.divisor, modular.divisor * modular.size)
+        elif type(modular.base) is Index:
+            yield from boundaries(modular.base, variable)
+
+
+def packing(subkernel: ProductSubKernel) -> int:
+    """Return after how many terms the weights' indices repeat a pattern, as when a byte holds two, or else 1."""
+    found = {hint(size) for scalar in subkernel.weights for size in boundaries(scalar.index, subkernel.r)}
+    first = min(found - {1, hint(subkernel.r.size)}, default=1)
+    return first if first in (2, 4, 8) and all(size % first == 0 for size in found - {1}) else 1
 
 
 class Stores(NamedTuple):

@@ -1,8 +1,8 @@
 """Evaluates a region's primitives with torch one tile at a time, so that no large intermediate is ever whole.
 
 A value is computed at given coordinates, from its operands at the coordinates that those map to. Only the results of
-reductions are kept whole. This module shares no index arithmetic with the code generators, because it is used to check
-their work.
+reductions and products are kept whole. This module shares no index arithmetic with the code generators, because it
+is used to check their work.
 """
 
 from __future__ import annotations
@@ -145,6 +145,8 @@ class Tiles:
             return (yield from self._overwritten(read))
         if tensor not in self.whole and self.producers[tensor].op.kind is Kind.REDUCTION:
             self.whole[tensor] = self._reduce(self.producers[tensor])
+        if tensor not in self.whole and self.producers[tensor].op.kind is Kind.PRODUCT:
+            self.whole[tensor] = self._multiply(self.producers[tensor])
         if tensor in self.whole:
             return self.whole[tensor][at]
         node = self.producers[tensor]
@@ -187,6 +189,27 @@ class Tiles:
             target = result[tuple(slice(None) if dim in dims else side for dim, side in enumerate(box))]
             target.copy_(_COMBINE[name](target, part) if any(box[dim].start for dim in dims) else part)
         return result.to(out.dtype)
+
+    def _multiply(self, node: Node) -> Tensor:
+        """Return the whole result of a matrix product, from a few columns of its weights at a time."""
+        left, right, bias = node.args
+
+        def tile(operand: Proxy, box: Box) -> Tensor:
+            if operand in self.whole and not self.writes_before[node, operand]:
+                return self.whole[operand][box]
+            return self._tile(operand, box, self.writes_before[node, operand], {})
+
+        def whole(operand: Proxy) -> Tensor:
+            return tile(operand, tuple(slice(0, size) for size in operand.shape))
+
+        rows, biases = whole(left), None if bias is None else whole(bias).expand(node.result.shape)
+        (*outer, columns), parts = right.shape, []
+        first = next(self._boxes(right, self.writes_before[node, right]))
+        width = max(1, prod(side.stop for side in first) // prod(outer))
+        for start in range(0, columns, width):
+            box = (*(slice(0, size) for size in outer), slice(start, min(start + width, columns)))
+            parts.append(self._apply(node, [rows, tile(right, box), None if biases is None else biases[..., box[-1]]]))
+        return torch.cat(parts, -1)
 
     def _partial_sums(self, node: Node) -> Tensor:
         (operand, parts), writes = node.args, self.writes_before[node, node.args[0]]

@@ -1,9 +1,9 @@
 """The C++ executor, which compiles kernels for CPU tensors. It is used only when the user names it.
 
 A Kernel enters and a `CppProgram` leaves. Start reading at `program.py`, which picks for each subkernel one of the loop
-nests in `columns.py`, `rows.py` and `tiles.py`. `strips.py` and `simd.py` write the innermost loop, and `writer.py`
-and `operations.py` its statements. `toolchain.py` compiles the source, `calling.py` launches it, and `memory.py`
-allocates large results. `products.py` runs small matrix products, which are not kernels.
+nests in `columns.py`, `rows.py`, `tiles.py` and `dots.py`. `strips.py` and `simd.py` write the innermost loop, and
+`writer.py` and `operations.py` its statements. `toolchain.py` compiles the source, `calling.py` launches it, and
+`memory.py` allocates large results. `products.py` runs small matrix products, which are not kernels.
 """
 
 from __future__ import annotations
@@ -12,11 +12,12 @@ from collections.abc import Collection
 
 import torch
 
+from jitcore import _torch
 from jitcore.executors.cpp import memory, products, toolchain
 from jitcore.executors.cpp.program import CppProgram, read_context
 from jitcore.executors.protocol import Convention, Executor, Function, Program
 from jitcore.ir.sizes import Symbol
-from jitcore.ir.trace import Trace
+from jitcore.ir.trace import Node, Trace
 from jitcore.ir.values import Allocator, Proxy
 from jitcore.kernel import machines
 from jitcore.kernel.description import Kernel
@@ -42,6 +43,10 @@ class CppExecutor(Executor):
 
     def _allocator(self, result: Proxy) -> Allocator | None:
         return memory.pooled if memory.is_large(result) else None
+
+    def _fuses_product(self, node: Node, has_computed_weights: bool) -> bool:
+        # The library is as fast on weights that it can read as they are, unless it has no kernel for their type.
+        return has_computed_weights or _torch.multiplies_slowly_on_cpu(node.inputs[0].dtype)
 
     def _multiplies(self, product: Product) -> bool:
         try:

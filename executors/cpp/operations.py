@@ -10,6 +10,7 @@ import torch
 
 from jitcore.executors.common.source_writer import INFIX_TEMPLATES
 from jitcore.ir import philox, prims
+from jitcore.kernel.integers import is_small_integer
 from jitcore.kernel.scalars import Scalar
 
 _INTEGERS = {
@@ -210,4 +211,4 @@ def apply(scalar: Scalar, operands: list[str]) -> str:
         text = f"{TYPES[first]}({operands[0]})"
     else:
         text = operands[0]
-    return rounded(text, target)
+    return text if is_small_integer(scalar) else rounded(text, target)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from jitcore._torch.memory import empty_strided_cpu
 from jitcore.executors.common import background
 from jitcore.executors.common.index_printer import Parameters, size_evaluator
-from jitcore.executors.cpp import calling, loops, memory, operations, strips, toolchain
+from jitcore.executors.cpp import calling, dots, loops, memory, operations, strips, toolchain
 from jitcore.executors.cpp.columns import Columns
 from jitcore.executors.cpp.rows import Rows
 from jitcore.executors.cpp.tiles import Tiles
@@ -20,7 +21,7 @@ from jitcore.executors.cpp.writer import Writer
 from jitcore.executors.protocol import Convention, Function, Program, in_layout
 from jitcore.ir.sizes import hint, operand
 from jitcore.ir.values import Allocator
-from jitcore.kernel.description import Kernel
+from jitcore.kernel.description import Kernel, ProductSubKernel
 
 _WORTH_THREADS = 1 << 15  # points of the iteration space; a smaller kernel runs on one thread
 _LETTERS = {"c_void_p": calling.TENSOR, "c_longlong": calling.INTEGER, "c_double": calling.REAL}  # by ctypes type
@@ -77,6 +78,8 @@ def read_context() -> tuple[int, Allocator]:
 def _loops_for(writer: Writer) -> loops.Loops:
     """Return the loop nest that suits the writer's subkernel."""
     subkernel, length = writer.subkernel, writer.subkernel.r.size
+    if isinstance(subkernel, ProductSubKernel):
+        return dots.Dots(writer)
     short = type(length) is int and length < loops.LANES
     if length == 1 or (subkernel.reduces and (subkernel.by_columns or short) and not subkernel.group):
         return Columns(writer)
@@ -88,7 +91,7 @@ def _statements(kernel: Kernel, parameters: Parameters) -> list[str]:
     lines = ["    int bad = 0;"]
     if kernel.validates:
         lines.append("    const i64 zero = opaque(0);")
-    points = sum(subkernel.x.size * subkernel.r.size for subkernel in kernel.subkernels)
+    points = sum(subkernel.points for subkernel in kernel.subkernels)
     parallel = "#pragma omp parallel num_threads(threads) reduction(|:bad)"
     if type(points) is not int:
         lines.append(f"{parallel} if ({parameters.size(points)} >= {_WORTH_THREADS})")
@@ -116,7 +119,7 @@ def _source(kernel: Kernel, parameters: Parameters, tools: toolchain.Toolchain) 
     header = f'extern "C" int {kernel.name}({", ".join(("int threads", *declarations))}) {{'
     body = "\n".join([header, *statements, "}", ""])
     support = [_ROW] if "Row<" in body else []
-    support += [text for name, text in strips.HELPERS.items() if f"{name}(" in body]
+    support += [text for name, text in (strips.HELPERS | dots.HELPERS).items() if re.search(rf"\b{name}[(<]", body)]
     fields, members = "; ".join(declarations) + ";", ", ".join(f"a.{name}" for name in types)
     packed = _PACKED.format(name=kernel.name, fields=fields, members=members)
     return "\n".join([*operations.preamble(body, tools.has_vector_form), *support, "", body, packed])

@@ -27,7 +27,7 @@ def _uniform(writer: Writer, name: str, given: Sequence[Scalar]) -> set[Scalar]:
     found = set(given)
     for scalar in writer.subkernel.scalars:
         moving = any(moves(modular, name) for modular, _ in writer.as_looped(scalar.index).terms)
-        derived = scalar.op not in (*REDUCTIONS, "across") and found.issuperset(scalar.operands) and not moving
+        derived = scalar.op not in (*REDUCTIONS, "across", "dot") and found.issuperset(scalar.operands) and not moving
         if derived or all(variable.name != name for variable in writer.subkernel.depends[scalar]):
             found.add(scalar)
     return found

@@ -167,7 +167,7 @@ def _plan_strips(
         return _is_dense(writer.as_looped(index), name, wrapping)
 
     def is_streamed(access: Scalar | Store) -> bool:
-        return _is_past_cache(access.tensor) and is_dense(access.index)
+        return (_is_past_cache(access.tensor) or access.tensor in writer.cold) and is_dense(access.index)
 
     masks = [scalar for scalar in scalars if scalar.op == "inside" and is_dense(scalar.index)]
     loads = [s for s in scalars if s.op == "load" and s not in writer.prefetched and is_streamed(s)]

@@ -9,6 +9,7 @@ import torch
 
 from jitcore.executors.common.index_printer import Parameters
 from jitcore.executors.common.source_writer import SourceWriter
+from jitcore.executors.common.subkernels import boundaries
 from jitcore.executors.cpp import operations
 from jitcore.executors.cpp.operations import TYPES
 from jitcore.ir.sizes import Size, divides, hint
@@ -19,15 +20,6 @@ from jitcore.kernel.index import Index, ModularIndex, Variable
 from jitcore.kernel.scalars import REDUCTIONS, Scalar
 
 _MAX_PERIOD = 4
-
-
-def _boundaries(index: Index, variable: Variable) -> Iterator[Size]:
-    """Yield the numbers of steps along a variable after which some modular index in `index` ticks or wraps."""
-    for modular, _ in index.terms:
-        if modular.base == variable:
-            yield from (modular.divisor, modular.divisor * modular.size)
-        elif type(modular.base) is Index:
-            yield from _boundaries(modular.base, variable)
 
 
 class Writer(SourceWriter):
@@ -41,13 +33,14 @@ class Writer(SourceWriter):
         self.simplified: dict[ModularIndex, str] = {}  # the modular indices that are linear within the current strip
         self.blends: dict[Scalar, str] = {}  # the conditions that hold in all lanes or in none, as masks of bits
         self.prefetched: set[Scalar] = set()  # the loads that an earlier loop has brought into the cache
+        self.cold: set[Proxy] = set()  # the tensors that are prefetched although they would fit in the cache
         self.staged: dict[Store, str] = {}  # the array element that each staged store writes in place of its tensor
         self._split: dict[Variable, Index] = {}
 
     def _boundaries(self, variable: Variable) -> list[Size]:
         """Return in ascending order the boundaries along a variable, in any index, that divide its size."""
         every = [scalar.index for scalar in self.subkernel.scalars] + [store.index for store in self.subkernel.stores]
-        found = {size for index in every for size in _boundaries(index, variable)}
+        found = {size for index in every for size in boundaries(index, variable)}
         return sorted((size for size in found if size != 1 and divides(size, variable.size)), key=hint)
 
     def period(self, variable: Variable) -> int:
@@ -66,6 +59,10 @@ class Writer(SourceWriter):
         parts = Variable(f"{variable.name}_run", variable.size // length), Variable(variable.name, length // period)
         self._split[variable] = indices.combine([*map(indices.of, parts)], [length, period], phase)
         return length // period
+
+    def unsplit(self, variable: Variable) -> None:
+        """Undo `split`, so that the variable is written as itself again."""
+        del self._split[variable]
 
     def position(self, variable: Variable) -> str:
         """Return the text of a variable's whole value, from the loop variables that it was split into."""

@@ -140,7 +140,7 @@ class _Translator:
     def run(self) -> tuple[str, str]:
         """Return the sources of `define` and `launch`."""
         for node in self.region.nodes:
-            if prims.short_name(node.op) in prims.ONLY_IN_TRITON:
+            if prims.short_name(node.op) in prims.ONLY_IN_TRITON or node.op.kind is Kind.PRODUCT:
                 raise Unsupported(f"it has no {prims.short_name(node.op)}")
             if node.op.kind is Kind.VIEW:
                 self.memory.add_view(node.result, node.args[0])

@@ -22,7 +22,7 @@ from jitcore.executors.triton.attention.program import AttentionProgram
 from jitcore.executors.triton.program import TritonProgram
 from jitcore.executors.triton.variant import interpreting
 from jitcore.ir.sizes import Symbol
-from jitcore.ir.trace import Trace
+from jitcore.ir.trace import Node, Trace
 from jitcore.kernel.attention import AttentionKernel
 from jitcore.kernel.description import Kernel
 
@@ -53,6 +53,9 @@ class TritonExecutor(Executor):
 
     def run_time_symbols(self, region: Trace) -> Collection[Symbol]:
         return region.symbols
+
+    def _fuses_product(self, node: Node, has_computed_weights: bool) -> bool:
+        return True
 
     def translate(self, kernel: Kernel) -> Program:
         return AttentionProgram(kernel) if isinstance(kernel, AttentionKernel) else TritonProgram(kernel)

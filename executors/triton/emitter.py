@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from jitcore.executors.common.index_printer import Parameters
+from jitcore.executors.triton.products import ProductEmitter, Runs
 from jitcore.executors.triton.schedule import Blocks, Extents, Schedule, programs
 from jitcore.executors.triton.traversal import SubKernelEmitter
 from jitcore.executors.triton.writer import INDEX_LIMIT, Writer
 from jitcore.ir.sizes import Size
-from jitcore.kernel.description import Kernel
+from jitcore.kernel.description import Kernel, ProductSubKernel
 from jitcore.kernel.index import Index
 
 _LARGEST_BLOCK = 1 << 14  # how far the masked lanes of a block can lie past the end of a dimension
@@ -56,11 +57,15 @@ class KernelEmitter:
     def _emit_subkernel(self, number: int, blocks: Blocks, extents: tuple[int, int]) -> None:
         """Write a subkernel for the next range of the grid."""
         subkernel, size, alone = self._kernel.subkernels[number], self._printer.size, len(self._kernel.subkernels) == 1
-        writer = Writer(subkernel, blocks, self._printer, self._lines, "" if alone else f"_{number}", self._wide)
+        runs = Runs(subkernel, blocks) if isinstance(subkernel, ProductSubKernel) else None
+        suffix, reuse = "" if alone else f"_{number}", self._kernel.reuse
+        writer = Writer(runs.subkernel if runs else subkernel, blocks, self._printer, self._lines, suffix, self._wide)
         first = size(self.programs)
         self.programs += programs(subkernel, blocks)
         program = (f"(tl.program_id(0) - {first})" if number else "tl.program_id(0)") + writer.widen
-        emitter = SubKernelEmitter(writer, extents, self._kernel.reuse, program)
+        emitter = (
+            ProductEmitter(writer, runs, reuse, program) if runs else SubKernelEmitter(writer, extents, reuse, program)
+        )
         if alone:
             emitter.emit()
         else:

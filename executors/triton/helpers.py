@@ -26,6 +26,17 @@ def min_or_nan(a, b):
 def round_to_bfloat16(x):
     return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1)
 """,
+    # A cast of a byte runs on the special-function unit, at an eighth of the rate of other instructions. This adds the
+    # byte to the bits of 1.5 * 2 ** 23, whose last place is worth 1, and adds a small whole `offset` for nothing.
+    "byte_to_float": """
+def byte_to_float(x, offset: tl.constexpr):
+    return (x.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - (12582912.0 - offset)
+""",
+    # The compiler would narrow a mask or a shift to 16 bits again, and then spend instructions on packing pairs.
+    "widened_byte": """
+def widened_byte(x):
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x.to(tl.int32)], tl.int32, True, 1)
+""",
     # Both instructions flush denormals. That is harmless for a power that is added to 1, and the reciprocal is taken of
     # a quarter so that it stays normal. PTX does not promise that the reciprocal of 1 is exact, and callers subtract
     # the result from 1.

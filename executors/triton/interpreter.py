@@ -63,9 +63,10 @@ def _flushed(x: torch.Tensor) -> torch.Tensor:
     return torch.ops.aten.where(x.abs() < torch.finfo(x.dtype).tiny, x * 0, x)
 
 
-# The instructions that helpers use, each from one float32 to another.
+# The instructions that helpers use, each from one 32-bit value to another of the same type.
 PTX: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;": lambda x: x.bfloat16().float(),
+    "mov.b32 $0, $1;": lambda x: x,
     "ex2.approx.ftz.f32 $0, $1;": lambda x: _flushed(torch.ops.aten.exp2(x)),
     "rcp.approx.ftz.f32 $0, $1;": lambda x: _flushed(torch.ops.aten.reciprocal(_flushed(x))),
 }
@@ -73,7 +74,7 @@ PTX: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 def _inline_ptx(text: str, constraints: str, values: list[Any], *options: Any) -> Any:
     (operand,) = values
-    result = interpreter.TensorHandle(PTX[text](torch.from_numpy(np.array(operand.data))).numpy(), tl.float32)
+    result = interpreter.TensorHandle(PTX[text](torch.from_numpy(np.array(operand.data))).numpy(), operand.dtype)
     return SimpleNamespace(get_result=lambda position: result)
 
 

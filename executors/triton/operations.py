@@ -9,6 +9,7 @@ import torch
 from jitcore.executors.common.source_writer import INFIX_TEMPLATES
 from jitcore.executors.triton import float8
 from jitcore.ir import prims
+from jitcore.kernel.integers import is_small_integer
 from jitcore.kernel.scalars import Scalar
 
 TYPES = {dtype: f"tl.{str(dtype).removeprefix('torch.')}" for dtype in prims.DTYPES} | {torch.bool: "tl.int1"}
@@ -95,9 +96,17 @@ def unrounded(scalar: Scalar, operands: list[str]) -> str:
     return _TABLES.get(prims.compute_dtype(source), _INTEGER)[scalar.op].format(*operands, all=", ".join(operands))
 
 
+def reduced(reduction: Scalar, block: str, dim: int) -> str:
+    """Return the text that applies a reduction to one dimension of a block."""
+    name = reduction.op.removeprefix("a")
+    if name == "sum" or not reduction.dtype.is_floating_point:
+        return f"tl.{name}({block}, {dim})"
+    return f"tl.reduce({block}, {dim}, {name}_or_nan)"
+
+
 def needs_rounding(scalar: Scalar) -> bool:
     """Return whether a primitive has a half type, and may compute a value which that type does not hold."""
-    if scalar.dtype not in prims.HALVES:
+    if scalar.dtype not in prims.HALVES or is_small_integer(scalar):
         return False
     choices = scalar.operands[1:] if scalar.op == "where" else scalar.operands
     return scalar.op not in _SELECTING or not all(_is_held(choice, scalar.dtype) for choice in choices)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -114,6 +114,9 @@ class TritonProgram(Program):
         variants = [first, *(Variant(self.kernel, other, *key) for other in others)]
         self._variants[key] = variants[tuning.best([variant.binary_for(inputs) for variant in variants], inputs)]
         self._use(self._variants[self._recorded])
+
+    def is_slower_than(self, make_other: Callable[[], Function], inputs: Sequence[Any]) -> bool:
+        return tuning.library_wins(self.binary_for(inputs), make_other, inputs)
 
     def prepare(self) -> None:
         # Whatever goes wrong here goes wrong again at the launch, where the next executor can take over.

@@ -39,10 +39,7 @@ class Reduction:
 
     def collapse(self, op: str, block: str) -> str:
         """Return the text that reduces each row of a block to one value."""
-        name = op.removeprefix("a")
-        if op == "sum" or not self.scalar.dtype.is_floating_point:
-            return f"tl.{name}({block}, 1)[:, None]"
-        return f"tl.reduce({block}, 1, {name}_or_nan)[:, None]"
+        return operations.reduced(Scalar(op, self.scalar.dtype), block, 1) + "[:, None]"
 
     def at_once(self) -> str:
         """Return the text of the result for a row that is a single block."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jitcore.ir.sizes import Size, hint
-from jitcore.kernel.description import Kernel, SubKernel
+from jitcore.kernel.description import Kernel, ProductSubKernel, SubKernel
 from jitcore.kernel.iteration_space import GROUP_IN_ONE_BLOCK, ROW_IN_REGISTERS
 from jitcore.kernel.machines import Machine
 
@@ -14,6 +14,10 @@ _MAX_PER_WARP = 512  # elements of a block; more would spill out of registers
 _MAX_WARPS = 16
 _MAX_CANDIDATES = 6
 _MIN_BLOCK, _MIN_ROWS, _MIN_ROW = 256, 16, 64  # below these, symbolic sizes get no schedule of their own
+
+_PRODUCT_WARPS = 4
+_ACCUMULATORS = 64  # in each thread of a product with one row
+_DOT_SIDE, _DOT_ROWS, _DOT_RUN = 16, 8, 64  # the fewest columns or terms of a `tl.dot`, its fewest rows, and its terms
 
 
 class Blocks(NamedTuple):
@@ -68,8 +72,42 @@ def _tile_side(subkernel: SubKernel, limit: int, machine: Machine) -> int:
     return side if side * side <= limit else 16
 
 
+def product_rows(subkernel: ProductSubKernel) -> int:
+    """Return the rows in a block of a product. If there are several, it uses `tl.dot`."""
+    return 1 if subkernel.row.size == 1 else max(_DOT_ROWS, _power_of_two(hint(subkernel.row.size)))
+
+
+def product_run(subkernel: ProductSubKernel) -> int:
+    """Return how many consecutive terms of a product one thread takes, or one warp if it uses `tl.dot`."""
+    is_wide = any(dot.value.itemsize > 2 for dot in subkernel.dots)
+    if subkernel.row.size != 1:
+        return _DOT_SIDE if is_wide else _DOT_RUN
+    return 1 if subkernel.by_columns else 4 if is_wide else 8
+
+
+def _product_blocks(subkernel: ProductSubKernel, warps: int, machine: Machine) -> Blocks:
+    """Return the columns and the terms in a block of a product.
+
+    More columns share the work on the left operand, and fewer give more programs.
+    """
+    columns, depth = _power_of_two(hint(subkernel.x.size)), _power_of_two(hint(subkernel.r.size))
+    results, run, threads = hint(subkernel.batch.size * subkernel.x.size), product_run(subkernel), 32 * warps
+    spread = _power_of_two(results // machine.processors + 1) // 2  # the widest block that fills the chip
+    if subkernel.row.size != 1:
+        width = 2 * _DOT_SIDE if spread > 2 * _DOT_SIDE and len(subkernel.dots) == 1 else _DOT_SIDE
+        return Blocks(width, max(_DOT_SIDE, min(depth, warps * run)))
+    elements = threads * _ACCUMULATORS // _power_of_two(len(subkernel.dots))
+    if subkernel.by_columns:
+        width = min(columns, 128, max(32, spread // 2))
+        return Blocks(width, min(depth, elements // 2 // width))
+    terms = min(depth, threads * run)
+    return Blocks(min(columns, elements // terms, max(1, spread, threads * run // terms)), terms)
+
+
 def _blocks(subkernel: SubKernel, sizes: tuple[int, int], limit: int, machine: Machine) -> Blocks:
     """Return the block sizes for a subkernel with these extents, aiming at no more than `limit` elements."""
+    if isinstance(subkernel, ProductSubKernel):
+        return _product_blocks(subkernel, min(limit // _MAX_PER_WARP, 2 * _PRODUCT_WARPS), machine)
     rows, extent = map(_power_of_two, sizes)
     spread = _power_of_two(sizes[0] // machine.processors + 1) // 2  # the largest block that fills the chip
     # Each tensor that runs along the row takes registers.
@@ -110,6 +148,8 @@ def choose(kernel: Kernel, sizes: Extents = ()) -> Schedule:
     largest = max(subkernels, key=lambda pair: pair[1][0] * pair[1][1])
     x, r = _blocks(*largest, _MAX_WARPS * _MAX_PER_WARP, kernel.machine)
     warps = min(_MAX_WARPS, max(1, min(4, x * r // 32), x * r // _per_warp(*largest, r, kernel.machine)))
+    if isinstance(largest[0], ProductSubKernel):
+        warps = _PRODUCT_WARPS * (2 if largest[0].by_columns and largest[0].row.size == 1 else 1)
     return Schedule(warps, tuple(_blocks(*pair, warps * _MAX_PER_WARP, kernel.machine) for pair in subkernels))
 
 
@@ -120,6 +160,8 @@ def blocks_in(size: Size, block: int) -> Size:
 
 def programs(subkernel: SubKernel, blocks: Blocks) -> Size:
     """Return how many programs of the grid a subkernel takes."""
+    if isinstance(subkernel, ProductSubKernel):
+        return subkernel.batch.size * blocks_in(subkernel.x.size, blocks.x)
     if subkernel.group:
         return subkernel.parts or subkernel.x.size // subkernel.group
     return blocks_in(subkernel.x.size, blocks.x) * (1 if subkernel.reduces else blocks_in(subkernel.r.size, blocks.r))
@@ -134,8 +176,25 @@ def _scaled(subkernel: SubKernel, blocks: Blocks, extent: int, factor: float, al
     return Blocks(max(1, int(blocks.x * factor)), blocks.r)
 
 
+def _product_alternatives(kernel: Kernel, schedule: Schedule) -> list[Schedule]:
+    """Return schedules whose products have other numbers of columns, or more warps that each take their own terms."""
+
+    def scaled(subkernel: SubKernel, blocks: Blocks, columns: float, share: int) -> Blocks:
+        if not isinstance(subkernel, ProductSubKernel):
+            return blocks
+        return Blocks(max(1 if subkernel.row.size == 1 else _DOT_SIDE, int(blocks.x * columns)), blocks.r * share)
+
+    found = {schedule: None}
+    for columns, share in ((0.5, 1), (0.25, 1), (2, 1), (1, 2), (0.5, 2)):
+        blocks = tuple(scaled(*pair, columns, share) for pair in zip(kernel.subkernels, schedule.blocks))
+        found[Schedule(min(schedule.warps * share, _MAX_WARPS), blocks)] = None
+    return [*found][1:]
+
+
 def alternatives(kernel: Kernel, schedule: Schedule, sizes: Extents) -> list[Schedule]:
     """Return other schedules that are worth timing. They have larger or smaller blocks, or more or fewer warps."""
+    if kernel.has_products:
+        return _product_alternatives(kernel, schedule)
     found = {schedule: None}
     for factor, share in ((2, 1), (2, 2), (0.5, 1), (0.5, 0.5), (1, 0.5), (1, 2)):
         # A block of columns grows across the rows, since it is contiguous that way.

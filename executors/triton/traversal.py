@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from jitcore.executors.common.subkernels import classify_stores, group_sums, reduction_rounds
 from jitcore.executors.triton import operations
 from jitcore.executors.triton.reductions import Reduction, Welford, one_hot_sum, one_hot_test, one_pass
 from jitcore.executors.triton.schedule import blocks_in
-from jitcore.executors.triton.writer import VECTOR, Writer
+from jitcore.executors.triton.writer import VECTOR, Writer, overwrites
 from jitcore.ir.sizes import Size, divides
 from jitcore.ir.values import Proxy
 from jitcore.kernel.description import Store, distinct_bytes
@@ -132,11 +132,6 @@ class SubKernelEmitter:
             result = reduction.finish() if running else reduction.at_once()
             self.writer.names[reduction.scalar] = self.writer.assign(result)
 
-    def _overwrites(self, stores: list[Store], scalars: Iterable[Scalar]) -> bool:
-        """Return whether one of `stores` writes to memory that one of `scalars` loads."""
-        overwritten = {self.reuse.get(store.tensor, store.tensor) for store in stores}
-        return any(scalar.tensor in overwritten for scalar in scalars)
-
     def _can_store_during(self, last_round: list[Scalar]) -> bool:
         """Return whether the last round of reductions can make the stores along the row, which saves a pass over it."""
         stores = self.stores
@@ -144,14 +139,10 @@ class SubKernelEmitter:
             return False
         needed = self.writer.missing([store.value for store in stores.per_element])
         afterwards = in_order([store.value for store in stores.per_row], {*self.writer.names, *last_round})
-        return set(last_round).isdisjoint(needed) and not self._overwrites(stores.per_element, afterwards)
+        return set(last_round).isdisjoint(needed) and not overwrites(stores.per_element, self.reuse, afterwards)
 
     def _store(self, stores: list[Store]) -> None:
-        # Several threads may hold one element, and all must have loaded it before one stores it.
-        if self._overwrites(stores, self.subkernel.loads):
-            self.writer.line("tl.debug_barrier()")
-        for store in stores:
-            self.writer.store(store, self.writer.names[store.value])
+        self.writer.store_all(stores, self.reuse)
 
     def _summand(self, across: Scalar) -> str:
         """Return the text of what this block of rows adds to a sum across rows. Masked rows add zero."""

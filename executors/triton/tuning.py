@@ -1,4 +1,4 @@
-"""Times a few schedules of a kernel on the device, and keeps the choice on disk.
+"""Times a few schedules of a kernel on the device, and torch's library for its products, and keeps the choice on disk.
 
 The schedule of a reduction decides its order of summation. So that results repeat from run to run, such a kernel takes
 a timed choice only from the disk, where the first process to store one decides for all.
@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 
+from jitcore import _torch
 from jitcore._torch import cuda
 from jitcore.executors.common import disk, first_launch
+from jitcore.executors.protocol import Function
 from jitcore.executors.triton import binaries
 from jitcore.executors.triton.schedule import recorded_extents
 from jitcore.executors.triton.variant import Binary, Variant
@@ -32,7 +34,7 @@ def is_worthwhile(variant: Variant) -> bool:
     """Return whether a kernel runs on a GPU and moves enough bytes, at the sizes of this variant, to repay tuning."""
     kernel = variant.kernel
     points, recorded = (sum(x * r for x, r in sizes) for sizes in (variant.extents, recorded_extents(kernel)))
-    return not variant.interpreted and (kernel.bytes_read + kernel.bytes_written) * points >= _TUNE_ABOVE * recorded
+    return has_timer(variant) and (kernel.bytes_read + kernel.bytes_written) * points >= _TUNE_ABOVE * recorded
 
 
 def is_allowed(variant: Variant) -> bool:
@@ -40,28 +42,52 @@ def is_allowed(variant: Variant) -> bool:
     return not (_reduces(variant) and torch.are_deterministic_algorithms_enabled())
 
 
+def has_timer(variant: Variant) -> bool:
+    return not variant.interpreted
+
+
 def best(candidates: Sequence[Binary], inputs: Sequence[Any]) -> int:
     """Return the position of the fastest binary on these inputs."""
-    import triton
-
     variant = candidates[0].variant
-    kernel, written = variant.kernel, first_launch.written_positions(variant.kernel.region)
-    scratch = cache(lambda: first_launch.scratch(kernel.region, inputs))
-
-    def run(binary: Binary) -> None:
-        # Each run starts from the caller's values: repeated updates could push an index out of range.
-        for position in written:
-            memory_of(scratch()[position]).copy_(memory_of(inputs[position]))
-        binary.trial(*scratch())
 
     def prepare() -> None:
         for binary in () if variant.interpreted else candidates:
-            binaries.start(binary.recipe, kernel.device)
+            binaries.start(binary.recipe, variant.kernel.device)
+
+    return _race(variant, [(binary.identity, binary.trial) for binary in candidates], inputs, prepare)
+
+
+def library_wins(binary: Binary, make_library: Callable[[], Function], inputs: Sequence[Any]) -> bool:
+    """Return whether the function that `make_library` returns runs a kernel's region faster than this binary does."""
+    variant = binary.variant
+    if not has_timer(variant) or not is_allowed(variant):
+        return False
+    library = (
+        ("library", torch.__version__, _torch.matmul_precision(binary.device)),
+        lambda *args: make_library()(*args),
+    )
+    return _race(variant, [(binary.identity, binary.trial), library], inputs, lambda: None) == 1
+
+
+def _race(
+    variant: Variant, candidates: Sequence[tuple[Any, Function]], inputs: Sequence[Any], prepare: Callable[[], None]
+) -> int:
+    """Return the position of the fastest of some functions for a kernel's region. Each comes with its identity."""
+    import triton
+
+    kernel, written = variant.kernel, first_launch.written_positions(variant.kernel.region)
+    scratch = cache(lambda: first_launch.scratch(kernel.region, inputs))
+
+    def run(function: Function) -> None:
+        # Each run starts from the caller's values: repeated updates could push an index out of range.
+        for position in written:
+            memory_of(scratch()[position]).copy_(memory_of(inputs[position]))
+        function(*scratch())
 
     dtypes = [proxy.dtype for proxy in variant.emitter.parameters]
-    key = repr((triton.__version__, kernel.machine, dtypes, [binary.identity for binary in candidates]))
+    key = repr((triton.__version__, kernel.machine, dtypes, [identity for identity, _ in candidates]))
     with nullcontext() if variant.interpreted else cuda.on_device(kernel.device.index):
-        return fastest(key, len(candidates), lambda n: _time(lambda: run(candidates[n])), prepare, _reduces(variant))
+        return fastest(key, len(candidates), lambda n: _time(lambda: run(candidates[n][1])), prepare, _reduces(variant))
 
 
 def _time(run: Callable[[], Any]) -> float:

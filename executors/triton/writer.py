@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from jitcore.executors.common.index_printer import Parameters
 from jitcore.executors.common.source_writer import SourceWriter
-from jitcore.executors.triton import operations
+from jitcore.executors.triton import operations, unpacking
 from jitcore.executors.triton.schedule import Blocks
 from jitcore.ir import prims
 from jitcore.ir.sizes import below, divides
@@ -30,7 +30,7 @@ def _guarding_conditions(subkernel: SubKernel) -> dict[Scalar, frozenset[Conditi
     """
     found: dict[Scalar, frozenset[Condition]] = {store.value: frozenset() for store in subkernel.stores}
     for scalar in reversed(subkernel.scalars):
-        inherited = frozenset() if scalar.op in (*REDUCTIONS, "across", "cumsum", "in_range") else found[scalar]
+        inherited = frozenset() if scalar.op in (*REDUCTIONS, "dot", "across", "cumsum", "in_range") else found[scalar]
         selects = scalar.op == "where" and scalar.operands[0].op == "inside" and not scalar.operands[0].operands
         for position, operand in enumerate(scalar.operands):
             own = inherited | {(scalar.operands[0], position == 1)} if selects and position else inherited
@@ -50,6 +50,7 @@ class Writer(SourceWriter):
         self.ragged: set[Variable] = set()  # the variables whose blocks can run past the end, and so have a mask
         self._starts_at_vector = False
         self._conditions = _guarding_conditions(subkernel)
+        self._bit_fields = unpacking.bit_fields(subkernel)
         self._operands = {operand for scalar in subkernel.scalars for operand in scalar.operands}
 
     def assign(self, text: str, stem: str = "v") -> str:
@@ -162,6 +163,8 @@ class Writer(SourceWriter):
 
     def _primitive(self, scalar: Scalar) -> str:
         """Write a primitive, and return the name of its result."""
+        if unpacked := unpacking.text(scalar, self.names, self._bit_fields):
+            return self.assign(unpacked)
         narrows = not self.widen and self._compares_positions(scalar)
         operands = [self._in_32_bits(operand) if narrows else self.names[operand] for operand in scalar.operands]
         name = text if (text := operations.unrounded(scalar, operands)).isidentifier() else self.assign(text)
@@ -197,6 +200,20 @@ class Writer(SourceWriter):
         if store.index.is_indirect:  # the index may be the same for several values
             address = f"tl.broadcast({address}, {value})[0]"
         self.line(f"tl.store({address}, {value}{_mask_argument(self.mask(variables))})")
+
+    def store_all(self, stores: list[Store], reuse: dict[Proxy, Proxy]) -> None:
+        """Make some stores whose values are in scope. `reuse` gives the inputs whose memory outputs take."""
+        # Several threads may hold one element, and all must have loaded it before one stores it.
+        if overwrites(stores, reuse, self.subkernel.loads):
+            self.line("tl.debug_barrier()")
+        for store in stores:
+            self.store(store, self.names[store.value])
+
+
+def overwrites(stores: list[Store], reuse: dict[Proxy, Proxy], scalars: Iterable[Scalar]) -> bool:
+    """Return whether one of `stores` writes to memory that one of `scalars` loads."""
+    overwritten = {reuse.get(store.tensor, store.tensor) for store in stores}
+    return any(scalar.tensor in overwritten for scalar in scalars)
 
 
 def _is_position(scalar: Scalar) -> bool:

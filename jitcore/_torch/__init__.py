@@ -82,6 +82,8 @@ from jitcore._torch.settings import (
     attention_settings,
     dispatch_settings,
     kernel_settings,
+    matmul_precision,
+    multiplies_slowly_on_cpu,
     set_attention_settings,
 )
 from jitcore._torch.symbolic import (
@@ -155,6 +157,8 @@ __all__ = [
     "is_whole_pass",
     "keeps_graph",
     "kernel_settings",
+    "matmul_precision",
+    "multiplies_slowly_on_cpu",
     "make_subclass",
     "marked_dynamic",
     "matcher",

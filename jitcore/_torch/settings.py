@@ -104,6 +104,19 @@ _KERNEL_GETTERS = (
 )
 
 
+def multiplies_slowly_on_cpu(dtype: torch.dtype) -> bool:
+    """Return whether torch multiplies matrices of a half type with its own loops, since oneDNN cannot on this CPU."""
+    kind = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    if kind is None:
+        return False
+    return not (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{kind}_supported")())
+
+
+def matmul_precision(device: torch.device) -> str:
+    """Return the format to which torch's library may round the operands of a float32 product, such as "tf32"."""
+    return C._get_fp32_precision_getter("cuda" if device.type == "cuda" else "mkldnn", "matmul")
+
+
 def kernel_settings() -> tuple[Any, ...]:
     """Return the switches that a GPU's library kernels read when they run. A CUDA graph fixes their values."""
     # The enums are converted to ints, because comparing two of pybind11's enums is slower than that.

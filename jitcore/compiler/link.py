@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from jitcore.compiler.calls import LinkedPrinter, Target
@@ -16,6 +17,9 @@ from jitcore.kernel.attention import AttentionKernel
 from jitcore.kernel.description import Kernel
 from jitcore.kernel.graph import Graph
 from jitcore.kernel.product import Product
+from jitcore.passes.free_dead_values import free_dead_values
+from jitcore.passes.fuse import fuse
+from jitcore.passes.library_products import library_products
 
 # Takes the description of a CUDA graph and the linked function for its body, and returns the callable that runs it.
 GraphFactory = Callable[[Graph, Callable[..., Any]], Callable[..., Any]]
@@ -49,8 +53,13 @@ class Linker:
         region = kernel.region
         key = (kernel.signature, *map(id, region.symbols)) if self._only_built_in(kernel) else region.name
         if key not in self._launchers:
-            self._launchers.setdefault(key, Launcher(kernel, self._chain(kernel)))
+            with_library = partial(self._with_library, region) if kernel.has_products else None
+            self._launchers.setdefault(key, Launcher(kernel, self._chain(kernel), with_library))
         return self._launchers[key]
+
+    def _with_library(self, region: Trace) -> Callable[..., Any]:
+        """Return a function that runs a kernel's region with torch's library for its products, and kernels between."""
+        return self.link(free_dead_values(fuse(library_products(region), self._executors.machine))).function
 
     def source(self, kernel: Kernel) -> str:
         """Return the source code that a kernel's current executor has generated for it."""

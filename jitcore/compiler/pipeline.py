@@ -31,7 +31,7 @@ from jitcore.passes.claim import claim_calls, claim_ops
 from jitcore.passes.common_subexpressions import common_subexpressions
 from jitcore.passes.conform_layouts import conform_layouts
 from jitcore.passes.dead_code import dead_code
-from jitcore.passes.decompose import decompose, random
+from jitcore.passes.decompose import decompose, few_rows, random
 from jitcore.passes.defer_waits import defer_waits
 from jitcore.passes.device_numbers import device_numbers
 from jitcore.passes.device_seeds import device_seeds
@@ -137,6 +137,7 @@ class Pipeline:
                 passes.append(device_numbers)
             passes.append(hoist_counters)
             passes.append(partial(product_epilogues, machines=executors.fused_for))
+            passes.append(partial(few_rows, machines=executors.fused_for, is_wanted=executors.fuses_product))
             passes.append(partial(by_phases, partial(fuse, machines=executors.machine)))
             passes.append(partial(reuse_buffers, spare=inputs.spare))
             passes.append(partial(attention_kernels, machines=executors.machine))

@@ -17,8 +17,9 @@ from jitcore.ir.trace import Node
 from jitcore.ir.values import Proxy, map_leaves
 from jitcore.kernel import arithmetic
 from jitcore.kernel.attention import AttentionKernel
-from jitcore.kernel.description import Kernel, SubKernel
+from jitcore.kernel.description import Kernel, ProductSubKernel, SubKernel
 from jitcore.kernel.index import Index, Variable
+from jitcore.kernel.integers import is_small_integer
 from jitcore.kernel.machines import LAUNCH_SECONDS, Machine
 from jitcore.kernel.scalars import REDUCTIONS
 
@@ -55,7 +56,22 @@ def _access_instructions(index: Index, dtype: torch.dtype, innermost: Variable) 
     return (1 + _DIVISION * divisions) / (_VECTOR if is_vector else 1) + (dtype in prims.HALVES)
 
 
+def _product_instructions(subkernel: ProductSubKernel) -> float:
+    """Return the instructions of a subkernel with products, nearly all of which are in its loops over the terms."""
+    varying = [s for s in subkernel.scalars if subkernel.r in subkernel.depends[s] and s.op not in ("index", "inside")]
+    each = 0.0
+    for scalar in varying:
+        is_rounded = scalar.dtype in prims.HALVES and not is_small_integer(scalar)
+        count = is_rounded + (
+            1 / _VECTOR if scalar.op == "load" else arithmetic.of_primitive(scalar.op, scalar.value) or 1
+        )
+        each += count if subkernel.x in subkernel.depends[scalar] else count * hint(subkernel.row.size) / _VECTOR
+    return (each / len(subkernel.dots) + 1) * hint(subkernel.points)
+
+
 def _subkernel_instructions(subkernel: SubKernel) -> float:
+    if isinstance(subkernel, ProductSubKernel):
+        return _product_instructions(subkernel)
     innermost = subkernel.x if subkernel.r.size == 1 or (subkernel.reduces and subkernel.by_columns) else subkernel.r
     operands = {operand for scalar in subkernel.scalars for operand in scalar.operands}
     each = 0.0
@@ -67,7 +83,7 @@ def _subkernel_instructions(subkernel: SubKernel) -> float:
             each += (arithmetic.of_primitive(scalar.op, scalar.value) or scalar.op != "cast") + is_rounded
     each += sum(_access_instructions(s.index, s.tensor.dtype, innermost) for s in subkernel.stores)
     each += _REDUCTION * sum(scalar.op in REDUCTIONS for scalar in subkernel.scalars)
-    return each * hint(subkernel.x.size * subkernel.r.size)
+    return each * hint(subkernel.points)
 
 
 def kernel_instructions(kernel: Kernel) -> float:

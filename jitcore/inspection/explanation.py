@@ -50,7 +50,8 @@ def _describe_fusion(node: Node, linker: Linker) -> str | None:
     launcher = linker.launcher(node.op.description)
     inner = [step for step in launcher.kernel.region.nodes if step.op.kind is not Kind.VIEW]
     ops = ", ".join(dict.fromkeys(step.origin or prims.short_name(step.op) for step in inner))
-    return f"{launcher.kernel.name} ({launcher.executors[0].name}): {ops}"
+    timed = "; torch's library was faster, and computes its products" if launcher.library else ""
+    return f"{launcher.kernel.name} ({launcher.executors[0].name}): {ops}{timed}"
 
 
 def _describe_barrier(node: Node) -> str | None:

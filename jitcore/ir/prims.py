@@ -101,6 +101,12 @@ def _partial_sums(x: Tensor, parts: int) -> Tensor:
     return _methods.sum(padded.unflatten(0, (parts, -1)), 1, dtype=x.dtype)
 
 
+def _matmul(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return _functions.matmul(left, right)
+    return (_functions.addmm if left.ndim == 2 else _functions.baddbmm)(bias, left, right)
+
+
 def _in_range(index: Tensor, low: int, size: int) -> Tensor:
     """Return `index` with negative entries wrapped round, or raise if an entry is outside `[low, size)`."""
     valid = ((index >= low) & (index < size)).all()
@@ -156,6 +162,8 @@ _REFERENCES: dict[Kind, dict[str, Callable[..., Any]]] = {
         # The column sums of each of `parts` equal runs of a matrix's rows. The last runs may be short or empty.
         "partial_sums": _partial_sums,
     },
+    # `bias + left @ right` for two matrices or two batches of them. The bias may be None. Sums are in float32.
+    Kind.PRODUCT: {"matmul": _matmul},
     # This expresses every view: new sizes and strides over x's memory, starting `shift` elements after x's first.
     Kind.VIEW: {"strided": _strided},
     Kind.WRITE: {
@@ -185,8 +193,12 @@ def short_name(op: Op) -> str:
     return op.name.removeprefix("prims.")
 
 
+def _product_shape(left: Proxy, right: Proxy, bias: Proxy | None) -> Shape:
+    return (*left.shape[:-1], right.shape[-1])
+
+
 def infer(name: str, args: tuple[Any, ...]) -> tuple[torch.dtype, torch.device, Shape, Shape]:
-    """Return the dtype, device, shape and strides of the result of a pointwise or reduction primitive."""
+    """Return the dtype, device, shape and strides of the result of a primitive that computes a tensor."""
     if name == "full":
         shape, _, dtype, device = args
         return dtype, device, shape, layout.contiguous_strides(shape)
@@ -198,8 +210,8 @@ def infer(name: str, args: tuple[Any, ...]) -> tuple[torch.dtype, torch.device, 
         return torch.float32, device, shape, steps
     if name == "partial_sums":
         return args[0].dtype, args[0].device, (args[1], args[0].shape[1]), (args[0].shape[1], 1)
-    if name in ("embed", "take"):
-        shape = args[2] if name == "embed" else taken_shape(*args)
+    if name in ("embed", "take", "matmul"):
+        shape = args[2] if name == "embed" else taken_shape(*args) if name == "take" else _product_shape(*args)
         return args[0].dtype, args[0].device, shape, layout.contiguous_strides(shape)
     return _infer_from_operands(name, args)
 

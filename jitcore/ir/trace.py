@@ -80,6 +80,7 @@ class Kind(enum.Enum):
     LIBRARY = enum.auto()  # a call that is not a primitive, such as any ATen op that has not been decomposed
     POINTWISE = enum.auto()  # a primitive that computes each element of its result separately
     REDUCTION = enum.auto()  # a primitive that reduces some dimensions
+    PRODUCT = enum.auto()  # the primitive that multiplies matrices
     VIEW = enum.auto()  # the primitive that makes a view
     WRITE = enum.auto()  # the primitive that copies into an existing tensor
     KERNEL = enum.auto()  # a generated kernel, whose body is its region of primitives

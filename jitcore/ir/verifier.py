@@ -11,7 +11,7 @@ from jitcore.ir.values import Proxy, Storage, Value
 
 
 def _computation_fault(node: Node) -> str | None:
-    """Return what is wrong with the node of a pointwise or reduction primitive, or None."""
+    """Return what is wrong with the node of a primitive that computes a tensor, or None."""
     out = node.result
     dtype, device, shape, _ = prims.infer(prims.short_name(node.op), node.args)
     if (out.dtype, out.device, out.shape) != (dtype, device, shape):
@@ -40,6 +40,7 @@ def _write_fault(node: Node) -> str | None:
 _RULES: dict[Kind, Callable[[Node], str | None]] = {
     Kind.POINTWISE: _computation_fault,
     Kind.REDUCTION: _computation_fault,
+    Kind.PRODUCT: _computation_fault,
     Kind.VIEW: _view_fault,
     Kind.WRITE: _write_fault,
 }

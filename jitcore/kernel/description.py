@@ -22,16 +22,16 @@ import torch
 
 from jitcore._process import cached_property
 from jitcore.ir import layout, prims
-from jitcore.ir.sizes import hint
+from jitcore.ir.sizes import Size, hint
 from jitcore.ir.trace import Trace
 from jitcore.ir.values import Proxy, map_leaves
 from jitcore.kernel import index as indices
+from jitcore.kernel.contraction import Axes
 from jitcore.kernel.index import Index, Variable
-from jitcore.kernel.iteration_space import Assignment, IterationSpace, fastest_term, tiled
+from jitcore.kernel.iteration_space import IterationSpace, fastest_term, tiled
 from jitcore.kernel.machines import Machine
+from jitcore.kernel.rewriting import StoredValues, Substitution
 from jitcore.kernel.scalars import REDUCTIONS, Scalar, ScalarTable, in_order
-
-_StoredValues = dict[tuple[Proxy, Index], Scalar]  # what the loops so far have stored, by tensor and index
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +59,11 @@ class SubKernel:
     stores: list[Store]
     group: int = 0
     parts: int = 0
+
+    @property
+    def points(self) -> Size:
+        """Return the size of the iteration space."""
+        return self.x.size * self.r.size
 
     @cached_property
     def scalars(self) -> list[Scalar]:
@@ -113,6 +118,54 @@ class SubKernel:
         return [(load.tensor, min(load.index.distinct(), count)) for load, count in points.items() if load.tensor]
 
 
+@dataclass(eq=False, kw_only=True)
+class ProductSubKernel(SubKernel):
+    """A subkernel that computes matrix products, each of which is a `dot` expression that sums over `r`.
+
+    Its stores are made once for each `batch`, `row` and column `x`. The first operand of a dot does not vary with `x`,
+    and its second operand does not vary with `row`. Any other reduction is part of a first operand.
+    """
+
+    batch: Variable
+    row: Variable
+
+    @property
+    def points(self) -> Size:
+        return self.batch.size * self.x.size * self.r.size * len(self.dots)  # a weight is loaded once for all rows
+
+    @cached_property
+    def reduces(self) -> bool:
+        return True
+
+    @cached_property
+    def dots(self) -> list[Scalar]:
+        return [scalar for scalar in self.scalars if scalar.op == "dot"]
+
+    @cached_property
+    def weights(self) -> list[Scalar]:
+        """Return the expressions that the second operands of the dots need, each after its operands."""
+        return in_order(operand for dot in self.dots for operand in dot.operands[1:])
+
+    @cached_property
+    def depends(self) -> dict[Scalar, frozenset[Variable]]:
+        """Return, for each expression, which variables it varies with."""
+        found: dict[Scalar, frozenset[Variable]] = {}
+        for scalar in self.scalars:
+            own = frozenset(variable for variable in scalar.index.variables() if not variable.source)
+            found[scalar] = own.union(*map(found.__getitem__, scalar.operands))
+            if scalar.op in (*REDUCTIONS, "dot"):
+                found[scalar] &= {self.batch, self.row, self.x}
+        return found
+
+    @cached_property
+    def by_columns(self) -> bool:
+        """Return whether the largest weight is contiguous along `x`, and not along the dimension that is summed."""
+        loads = (scalar for scalar in self.weights if scalar.op == "load")
+        largest = max(loads, key=lambda load: load.index.distinct(), default=None)
+        fastest = fastest_term(largest.index) if largest else None
+        return fastest is not None and fastest.base == self.x
+
+
 @dataclass(eq=False)
 class Kernel:
     """One launch. It has several subkernels only after horizontal fusion, and they are independent of each other."""
@@ -131,6 +184,10 @@ class Kernel:
     def validates(self) -> bool:
         """Return whether the kernel checks indices that it reads from a tensor, and so may raise."""
         return any(subkernel.validates for subkernel in self.subkernels)
+
+    @property
+    def has_products(self) -> bool:
+        return any(isinstance(subkernel, ProductSubKernel) for subkernel in self.subkernels)
 
     @cached_property
     def signature(self) -> str:
@@ -177,14 +234,14 @@ def build_kernel(name: str, region: Trace, spaces: Sequence[IterationSpace], mac
 def _build_subkernel(space: IterationSpace, visible: set[Proxy]) -> SubKernel:
     """Return the subkernel of an iteration space. It stores only the `visible` tensors; others stay in registers."""
     scalars = ScalarTable()
-    stored: _StoredValues = {}
+    stored: StoredValues = {}
     for loop in sorted(space.assignments, key=lambda loop: loop.position):
-        assignment = dict(space.assignments[loop])
-        value = _rewrite_body(loop.body, assignment, stored, scalars)
-        if loop.reduced:
+        substitution = Substitution(space.assignments[loop], scalars, stored)
+        value = substitution.scalar(loop.body)
+        if loop.reduced and not loop.contraction:
             reduction = "across" if loop in space.per_group else prims.short_name(loop.node.op)
             value = scalars.make(reduction, value.dtype, (value,))
-        stored[loop.store.tensor, loop.store.index.substitute(assignment)] = value
+        stored[loop.store.tensor, substitution.index(loop.store.index)] = value
     group_number = Variable("p", space.x.size // (space.group or 1))
     first_row = {space.x: indices.combine([indices.of(group_number)], [space.group])}
     stores = []
@@ -192,24 +249,16 @@ def _build_subkernel(space: IterationSpace, visible: set[Proxy]) -> SubKernel:
         if tensor in visible:
             per_group = tensor in space.group_results
             stores.append(Store(tensor, index.substitute(first_row) if per_group else index, value, per_group))
-    return SubKernel(space.x, space.r, stores, space.group, space.parts)
+    subkernel = SubKernel(space.x, space.r, stores, space.group, space.parts)
+    return _with_axes(subkernel, space.contraction.axes) if space.contraction else subkernel
 
 
-def _rewrite_body(body: Scalar, assignment: Assignment, stored: _StoredValues, scalars: ScalarTable) -> Scalar:
-    """Return a loop's body in terms of `x` and `r`, with each load of an earlier store replaced by the stored value.
-
-    The body's indirect variables are added to `assignment`, since the expressions behind them are rewritten too.
-    """
-    rewritten: dict[Scalar, Scalar] = {}
-    for scalar in in_order([body]):
-        for variable in scalar.index.variables():
-            if variable.source:
-                assignment[variable] = indices.of(variable._replace(source=rewritten[variable.source]))
-        index = scalar.index.substitute(assignment)
-        if scalar.tensor and (scalar.tensor, index) in stored:
-            rewritten[scalar] = stored[scalar.tensor, index]
-            continue
-        # An expression with an index gets its operands from that index.
-        operands = () if scalar.index.terms else tuple(rewritten[operand] for operand in scalar.operands)
-        rewritten[scalar] = scalars.make(scalar.op, scalar.dtype, operands, scalar.tensor, index, scalar.value)
-    return rewritten[body]
+def _with_axes(flat: SubKernel, axes: Axes) -> ProductSubKernel:
+    """Return a subkernel with products, whose `x` numbered all its results, in terms of the axes of those products."""
+    scalars, stores = ScalarTable(), []
+    for copy in range(hint(axes.copy.size)):
+        substitution = Substitution({flat.x: axes.flat.substitute({axes.copy: Index(copy)})}, scalars)
+        for store in flat.stores:
+            value = substitution.scalar(store.value)
+            stores.append(Store(store.tensor, substitution.index(store.index), value))
+    return ProductSubKernel(axes.column, flat.r, stores, batch=axes.batch, row=axes.row)

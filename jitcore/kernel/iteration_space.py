@@ -27,8 +27,10 @@ from jitcore.ir.sizes import Size, below, divides, hint
 from jitcore.ir.trace import Kind
 from jitcore.ir.values import Proxy
 from jitcore.kernel import index as indices
+from jitcore.kernel.contraction import Contraction
 from jitcore.kernel.index import Index, ModularIndex, Variable
 from jitcore.kernel.loops import Access, Loop
+from jitcore.kernel.scalars import in_order
 
 Assignment = dict[Variable, Index]  # each variable of a loop in terms of `x` and `r`
 
@@ -52,6 +54,11 @@ class IterationSpace:
     parts: int = 0  # if not 0, there are this many groups however many rows there are, and `group` is only a hint
 
     @property
+    def contraction(self) -> Contraction | None:
+        """Return the traversal of the loop that has matrix products, if there is one."""
+        return next((loop.contraction for loop in self.assignments if loop.contraction), None)
+
+    @property
     def group_results(self) -> set[Proxy]:
         """Return the tensors that have one element for each group and column."""
         return {loop.store.tensor for loop in self.per_group}
@@ -64,6 +71,8 @@ def fit_loops(loops: Sequence[Loop], earlier: IterationSpace | None = None) -> I
     and otherwise the largest loop. `earlier` is a space that already holds some of the loops. If it holds the leader
     and has those sizes, a copy of it is extended, which saves fitting its loops again.
     """
+    if any(loop.contraction for loop in loops) and not _are_epilogues(loops):
+        return None
     leader = max(loops, key=lambda loop: (bool(loop.reduced), _reduces_along_memory(loop), hint(_size(loop.variables))))
     extent = _size(leader.unreduced if leader.parts else leader.reduced)
     space = IterationSpace(Variable("x", _size(leader.variables) // extent), Variable("r", extent))
@@ -79,6 +88,19 @@ def fit_loops(loops: Sequence[Loop], earlier: IterationSpace | None = None) -> I
             return None
         waiting = [loop for loop in waiting if loop not in added]
     return space
+
+
+def _are_epilogues(loops: Sequence[Loop]) -> bool:
+    """Return whether one loop has products, and the others run once for each of its results and feed no product."""
+    leader, *others = sorted(loops, key=lambda loop: not loop.contraction)
+    dots = (scalar for scalar in in_order([leader.body]) if scalar.op == "dot")
+    multiplied = {scalar.tensor.storage for scalar in in_order(dots) if scalar.tensor}
+    return all(
+        not loop.reduced
+        and _size(loop.variables) == _size(leader.unreduced)
+        and loop.store.tensor.storage not in multiplied
+        for loop in others
+    )
 
 
 def fastest_term(index: Index) -> ModularIndex | None:
@@ -154,6 +176,8 @@ def _unravel_onto(flat: Index, variables: Sequence[Variable], loop: Loop) -> Ass
 def _in_memory_order(loop: Loop, space: IterationSpace) -> Assignment | None:
     """Return the assignment that follows the loop's own memory order, or None if the loop's sizes do not fit."""
     x, r = indices.of(space.x), indices.of(space.r)
+    if loop.contraction:
+        return loop.contraction.assignment
     if loop.parts:
         return dict(zip(loop.variables, (x, r)))
     if not loop.reduced and space.r.size != 1 and _size(loop.variables) == space.x.size * space.r.size:

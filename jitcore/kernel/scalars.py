@@ -29,6 +29,7 @@ class Scalar:
     inside    whether `index` lies in `range(*value)`
     across    the sum of the operand over the rows of a group
     cumsum    the sum of the operand along the row, up to and including this point
+    dot       the sum along the row of the products of two operands, in float32; `value` is their dtype
     put       the first operand, as a value that is stored at an indirect index; the second gives that index
 
     The operands of an expression with an `index` are the expressions behind that index's indirect variables.

@@ -69,6 +69,7 @@ from jitcore.passes.decompose import (  # noqa: F401  (importing them registers 
 from jitcore.passes.decompose.builder import PrimBuilder
 from jitcore.passes.decompose.complex_numbers import ComplexAsPairs
 from jitcore.passes.decompose.foreach import per_tensor
+from jitcore.passes.decompose.products import PRODUCT_RULES
 from jitcore.passes.decompose.ranges import Ranges
 from jitcore.passes.decompose.rules import RULES, Decline, Rule
 from jitcore.passes.overwrites import overwrites
@@ -94,6 +95,23 @@ def decompose(
     if checks == 0 or checks == _count_index_checks(dead_code(overwrites(with_lookups)).nodes):
         return with_lookups
     return _Rewriter(trace, machines, in_triton, rules, set()).run()
+
+
+def few_rows(trace: Trace, machines: Machines, is_wanted: Callable[[Node, bool], bool]) -> Trace:
+    """Return the trace with the primitive `matmul` in place of each matrix product that has few rows and `is_wanted`.
+
+    That function is also told whether primitives compute the product's weights, which a library would have to be given
+    in memory.
+    """
+    products = [node for node in trace.nodes if traits.name(node).removesuffix("_") in PRODUCT_RULES]
+    computed = {node.result.storage for node in trace.nodes if node.op.kind is Kind.POINTWISE} if products else set()
+    rewriter = _Rewriter(trace, machines, lambda device: False, PRODUCT_RULES, set())
+    rewritten = {}
+    for node in products:
+        weights = node.args[0 if traits.name(node) == "mv" else -1]
+        if isinstance(weights, Proxy) and is_wanted(node, weights.storage in computed):
+            rewritten[node] = rewriter.primitives(node)
+    return trace.derive("few rows", [new for node in trace.nodes for new in rewritten.get(node) or [node]])
 
 
 def _exposed_to_writes(trace: Trace) -> set[Proxy]:
@@ -139,7 +157,7 @@ class _Rewriter:
             n.result: n for n in trace.nodes if _is_host_constant(n) and n.result.storage not in written
         }
         self._bases: dict[Proxy, Proxy] = {}
-        self._complex = ComplexAsPairs(trace, self._primitives)
+        self._complex = ComplexAsPairs(trace, self.primitives)
 
     def run(self) -> Trace:
         return self._trace.derive("decompose", [new for node in self._trace.nodes for new in self._rewritten(node)])
@@ -152,7 +170,7 @@ class _Rewriter:
         nodes: list[Node] = []
         # A foreach op is decomposed for all of its tensors or for none.
         for part in per_tensor(node) or self._with_device_constants(indexing.without_empty_pieces(node)):
-            if (found := self._primitives(part)) is None:
+            if (found := self.primitives(part)) is None:
                 return [node]
             nodes += found
         return nodes
@@ -168,7 +186,7 @@ class _Rewriter:
         moved = Proxy(self._trace.names.fresh(constant.name), constant.dtype, device, (), ())
         return [replace(self._host_constants[constant], result=moved), Renaming([(constant, moved)]).node(node)]
 
-    def _primitives(self, node: Node, rule: Rule | None = None) -> list[Node] | None:
+    def primitives(self, node: Node, rule: Rule | None = None) -> list[Node] | None:
         """Return the primitives that `rule` or else the node's own rule gives, or None if torch has to run the node."""
         if (machine := _machine_for(node, self._machines)) is None:
             return None

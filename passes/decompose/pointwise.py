@@ -257,8 +257,10 @@ def _shift(builder: PrimBuilder, a: Any, b: Any, *, primitive: str) -> TensorExp
     """Decompose a shift. In eager, one by a negative count or by the whole width shifts every bit out."""
     dtype = common_dtype(a, b)
     require(dtype in prims.INTEGERS and (builder.in_place or dtype is builder.out.dtype))
-    a, b = (x.to(dtype) if isinstance(x, TensorExpr) else builder.full(x, dtype) for x in (a, b))
     last = dtype.itemsize * 8 - 1
+    if type(b) is int and 0 <= b <= last:
+        return builder.pointwise(primitive, a.to(dtype), b)
+    a, b = (x.to(dtype) if isinstance(x, TensorExpr) else builder.full(x, dtype) for x in (a, b))
     is_within = (b >= 0) & (b <= last)
     shifted = builder.pointwise(primitive, a, is_within.where(b, last))
     return shifted if primitive == "bitwise_right_shift" and dtype.is_signed else is_within.where(shifted, 0)

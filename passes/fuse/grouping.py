@@ -16,7 +16,7 @@ from typing import NamedTuple
 import networkx as nx
 import torch
 
-from jitcore.ir import traits
+from jitcore.ir import prims, traits
 from jitcore.ir.trace import Kind, Node, Trace
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Storage
@@ -90,7 +90,7 @@ class FusionGraph:
             progress(position)
             if loop := self.trace_loops.loops.get(node):
                 self._add_loop(loop)
-            elif node.op.kind is not Kind.POINTWISE:  # a pointwise node without a loop has been inlined
+            elif node.op.kind is Kind.VIEW or node.op.kind not in prims.KINDS:  # other primitives have been inlined
                 self._add(Group(position, node), node, node.inputs)
 
     @property
