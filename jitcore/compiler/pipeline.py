@@ -136,8 +136,8 @@ class Pipeline:
             if executors.cuda_graphs:
                 passes.append(device_numbers)
             passes.append(hoist_counters)
-            passes.append(partial(product_epilogues, machines=executors.fused_for))
             passes.append(partial(few_rows, machines=executors.fused_for, is_wanted=executors.fuses_product))
+            passes.append(partial(product_epilogues, machines=executors.fused_for))
             passes.append(partial(by_phases, partial(fuse, machines=executors.machine)))
             passes.append(partial(reuse_buffers, spare=inputs.spare))
             passes.append(partial(attention_kernels, machines=executors.machine))
