@@ -47,7 +47,7 @@ from jitcore.ir import gradients, layout, prims, traits
 from jitcore.ir.sizes import Undecided, below
 from jitcore.ir.trace import Kind, Node, Renaming, Trace, is_view
 from jitcore.ir.traits import Trait
-from jitcore.ir.values import Proxy, leaves, storages_of
+from jitcore.ir.values import Proxy, Storage, leaves, storages_of
 from jitcore.kernel.machines import Machine
 from jitcore.passes.dead_code import dead_code
 from jitcore.passes.decompose import (  # noqa: F401  (importing them registers their rules)
@@ -100,11 +100,11 @@ def decompose(
 def few_rows(trace: Trace, machines: Machines, is_wanted: Callable[[Node, bool], bool]) -> Trace:
     """Return the trace with the primitive `matmul` in place of each matrix product that has few rows and `is_wanted`.
 
-    That function is also told whether primitives compute the product's weights, which a library would have to be given
-    in memory.
+    That function is also told whether primitives compute the product's weights from the trace's inputs, so that they
+    would have to be stored only for the library's sake.
     """
     products = [node for node in trace.nodes if traits.name(node).removesuffix("_") in PRODUCT_RULES]
-    computed = {node.result.storage for node in trace.nodes if node.op.kind is Kind.POINTWISE} if products else set()
+    computed = _computed_weights(trace) if products else set()
     rewriter = _Rewriter(trace, machines, lambda device: False, PRODUCT_RULES, set())
     rewritten = {}
     for node in products:
@@ -112,6 +112,15 @@ def few_rows(trace: Trace, machines: Machines, is_wanted: Callable[[Node, bool],
         if isinstance(weights, Proxy) and is_wanted(node, weights.storage in computed):
             rewritten[node] = rewriter.primitives(node)
     return trace.derive("few rows", [new for node in trace.nodes for new in rewritten.get(node) or [node]])
+
+
+def _computed_weights(trace: Trace) -> set[Storage]:
+    """Return the temporaries that pointwise primitives compute from the trace's inputs and from any integers."""
+    sources, found = storages_of(trace.inputs), set()
+    for node in (node for node in trace.nodes if node.op.kind is Kind.POINTWISE):
+        if all(x.storage in sources or x.storage in found or not x.dtype.is_floating_point for x in node.inputs):
+            found.add(node.result.storage)
+    return found - storages_of(trace.results)
 
 
 def _exposed_to_writes(trace: Trace) -> set[Proxy]:

@@ -18,7 +18,7 @@ transformers = pytest.importorskip("transformers")
 from benchmarks import decode  # noqa: E402
 
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
-MOST_LAUNCHES = 13  # for each layer
+MOST_LAUNCHES = 8  # for each layer
 
 
 def with_transformers_sampling(logits):

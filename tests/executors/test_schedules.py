@@ -425,8 +425,8 @@ def test_a_loss_writes_its_gradient_over_logits_that_nobody_else_sees(monkeypatc
     def program(jit):
         f = jit(lambda *args: loss_and_logits(*args)[:returned])
         for keeps_graph in (False, True, False):
-            leaves = [randn(*shape).bfloat16().requires_grad_() for shape in ((2, 8, 4), (4, 300))]
-            loss, *logits = f(*leaves, torch.randint(300, (2, 8), device=DEVICE))
+            leaves = [randn(*shape).bfloat16().requires_grad_() for shape in ((2, 9, 20), (20, 300))]
+            loss, *logits = f(*leaves, torch.randint(300, (2, 9), device=DEVICE))
             with torch.no_grad():
                 before = [tensor.mul_(0.5).clone() for tensor in logits]
             if keeps_graph:
@@ -437,4 +437,4 @@ def test_a_loss_writes_its_gradient_over_logits_that_nobody_else_sees(monkeypatc
     (f,) = oracle.check(program, executor)
     backward = last_backward_traces(f)[-1]
     donors = [t for node in backward.nodes if node.op.description for t in node.op.description.reuse.values()]
-    assert [t.numel for t in donors if t in backward.inputs] == [2 * 8 * 300]
+    assert [t.numel for t in donors if t in backward.inputs] == [2 * 9 * 300]

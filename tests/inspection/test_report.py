@@ -23,7 +23,7 @@ def report():
     f = jitcore.jit(block, executors=["triton"], strict=True)
     f._cache.name = EVIL
     for scale in (1, 2):
-        x, w = (torch.randn(4, 4, device=DEVICE, requires_grad=True) for _ in range(2))
+        x, w = (torch.randn(rows, 4, device=DEVICE, requires_grad=True) for rows in (17, 4))
         f(x, w, {EVIL: scale})[0].sum().backward()
     return jitcore.report(f)
 

@@ -8,7 +8,7 @@ from processes import in_a_process
 from benchmarks import decode
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
-MOST_LAUNCHES = 14  # for each layer
+MOST_LAUNCHES = 8  # for each layer
 
 
 @pytest.mark.parametrize(("executor", "batch"), [("cpp", 1), ("triton", 4)])

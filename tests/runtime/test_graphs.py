@@ -151,7 +151,7 @@ def test_results_keep_their_aliasing_and_inputs_their_layout(graphs):
 @pytest.mark.parametrize("part", [slice(0, 16, 2), slice(0, 4)], ids=["gaps", "beyond"])
 def test_a_view_may_reach_outside_the_elements_of_a_moving_input(graphs, part, executor):
     def fn(x, w):
-        return (x.as_strided((3, 4), (4, 1)).sin() @ w).cos()
+        return (x.as_strided((3, 4), (4, 1)).sin() @ w).softmax(0)
 
     agrees(oracle.calling(fn, [lambda: (randn(16)[part], randn(4, 4))] * 5), executors=[executor])
     assert graphs.replays == (3 if part.step else 0)
@@ -186,7 +186,7 @@ def test_only_the_usual_dtypes_are_copied_in_batches_and_no_input_is(graphs, mon
 
 
 def test_a_thread_runs_the_launches_itself_before_it_captures_them(graphs):
-    f, x = jit(lambda x: (x @ x).sin()), randn(4, 4)
+    f, x = jit(lambda x: (x @ x).sin()), randn(20, 20)
     f(x), f(x)
     with ThreadPoolExecutor(1) as thread:
         assert [(thread.submit(f, x).result(), len(graphs.pools))[1] for _ in range(2)] == [0, 1]
@@ -199,7 +199,7 @@ def test_a_fill_with_a_tensors_value_stays_outside(graphs):
 
 
 def test_a_weight_that_was_replaced_is_used_in_place_again(graphs):
-    f, x = jit(layer := nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(DEVICE).requires_grad_(False)), randn(2, 4)
+    f, x = jit(layer := nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(DEVICE).requires_grad_(False)), randn(20, 4)
     for step in range(8):
         if step == 4:
             layer[0].weight.data = randn(4, 4)
@@ -218,7 +218,7 @@ def test_each_size_that_recurs_gets_a_graph(graphs):
 
 @on_the_stand_in
 def test_a_graph_is_replayed_only_with_the_stream_and_the_precision_of_its_capture(graphs):
-    f, x = jit(lambda x: (x @ x).sin()), randn(4, 4)
+    f, x = jit(lambda x: (x @ x).sin()), randn(20, 20)
 
     def captures_after(calls):
         for _ in range(calls):
@@ -241,7 +241,7 @@ def test_fast_random_draws_anew_in_each_replay_and_the_same_in_its_backward(grap
     f, masks = jit(lambda x, w: F.dropout(x @ w, 0.5) * 3, fast_random=True), []
     for seed in (0, 1, 2, 3, 4, 3):
         torch.manual_seed(seed)
-        x = torch.ones(16, 8, device=DEVICE, requires_grad=True)
+        x = torch.ones(20, 8, device=DEVICE, requires_grad=True)
         (out := f(x, torch.eye(8, device=DEVICE))).backward(torch.ones_like(x))
         assert torch.equal(x.grad, out) and 0.3 < (out == 6).float().mean() < 0.7
         masks.append(str(out.tolist()))
