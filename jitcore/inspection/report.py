@@ -89,17 +89,19 @@ class _Page:
             yield f"<div{marks}{anchor}>{escape(code)}<i>{escape(note)}</i></div>"
 
     def stages(self, launches: str) -> tuple[str, str]:
-        """Return the HTML of the tabs, one for each stage and one for `launches`, and that of their panels."""
+        """Return the HTML of the tabs, for `launches` and for each stage that changes something, and of their panels."""
         rows = []
         panels: list[str] = []
         for side, traces in self.sides.items():
-            tabs = []
+            tabs, shown = [], ""
             for trace in traces:
                 bodies = [b for n in trace.nodes if n.op.kind is not Kind.KERNEL for b in n.op.bodies]
                 lines = (line for t in (trace, *trace.siblings, *bodies) for line in self._code(t, side == "backward"))
-                runs = trace is traces[-1]
-                tabs.append(_tab(len(panels), "runs" if runs else trace.stage, runs and side == "forward"))
-                panels.append("".join(lines))
+                runs, panel = trace is traces[-1], "".join(lines)
+                if (code := panel.replace(escape(f"# stage: {trace.stage}"), "")) != shown or runs:
+                    tabs.append(_tab(len(panels), "runs" if runs else trace.stage, runs and side == "forward"))
+                    panels.append(panel)
+                shown = code
             for name in ("prologue", "epilogue") if side == "forward" else ():
                 tabs.append(_tab(len(panels), name, False))
                 panels.append(escape(getattr(traces[-1], name)))
