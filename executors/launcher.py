@@ -23,6 +23,7 @@ from jitcore.ir.trace import specialize_trace
 from jitcore.ir.values import Proxy, map_leaves
 from jitcore.kernel.attention import AttentionKernel
 from jitcore.kernel.description import Kernel
+from jitcore.logs import log
 
 _MAX_DIRECT_LAUNCHES = 1024  # for one kernel, over all its contexts and sizes
 # The binaries that have agreed with torch in this process, each as its kernel's signature and its own identity.
@@ -252,8 +253,10 @@ class Launcher:
         """Decide for good whether torch's library computes the kernel's products."""
         with self._lock:
             if (with_library := self._with_library) and not _torch.is_capturing():
-                if program.is_slower_than(with_library, inputs):
-                    self.library = with_library()
+                try:
+                    self.library = with_library() if program.is_slower_than(with_library, inputs) else None
+                except Exception:  # the kernel has been checked, so it can still run
+                    log.debug("%s could not be timed against the library", self.kernel.name, exc_info=True)
                 self._with_library = None
 
     def _launch(self, arguments: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:

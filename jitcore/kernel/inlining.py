@@ -157,7 +157,7 @@ def _inlinable(
     flow: DataFlow, stored: Collection[Proxy], prologues: dict[Proxy, set[Node]], epilogues: Collection[Proxy]
 ) -> set[Proxy]:
     """Return the values that can be inlined without changing a result, and that are cheap enough to compute again."""
-    candidates = [node for node in flow.nodes if _is_candidate(node, prologues)]
+    candidates = [node for node in flow.nodes if _is_candidate(node, prologues) and node.result not in stored]
     last_evaluation, partly_read = _last_evaluations(flow, candidates), _partly_read(flow)
     checks_indices: set[Proxy] = set()
     loads: dict[Proxy, set[Proxy]] = {}  # the tensors that the expression of each inlined value loads
@@ -167,7 +167,7 @@ def _inlinable(
         out, bases = node.result, [flow.base(value) for value in node.inputs]
         read = set().union(*(loads.get(base, {base}) for base in bases))
         level = 1 + max((depth.get(base, 0) for base in bases), default=0)
-        if out in stored or _needs_memory(flow, out):
+        if _needs_memory(flow, out):
             continue
         # Inlining moves the loads to the users, so it must not move them past a write.
         if _written_between(read, flow.writes, flow.position[node], last_evaluation[out]):

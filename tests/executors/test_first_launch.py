@@ -154,7 +154,7 @@ def test_equal_kernels_in_repeated_layers_are_checked_once(executor, one_by_one,
     f = nn.Sequential(*(jit(b, **options) for b in blocks)) if one_by_one else jit(nn.Sequential(*blocks), **options)
     with torch.no_grad():
         for _ in range(3):
-            torch.testing.assert_close(f(x := torch.randn(3, 6, device=device)), nn.Sequential(*blocks)(x))
+            torch.testing.assert_close(f(x := torch.randn(17, 6, device=device)), nn.Sequential(*blocks)(x))
     assert checks.call_count <= 2 and checks.called  # the first layer's kernel may not reuse what the others do
 
 

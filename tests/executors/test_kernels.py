@@ -182,10 +182,10 @@ def break_a_later_launch(monkeypatch):
 def falls_to_torch():
     """Assert eager's results from a kernel that writes an input and reuses a buffer. Returns its one warning."""
     f = jit(lambda x, total: total.add_(x[1:] @ x * 3).sin(), executors=["triton"], strict=True)
-    total, expected = torch.zeros(5, 6, device=DEVICE), torch.zeros(5, 6, device=DEVICE)
+    total, expected = torch.zeros(17, 18, device=DEVICE), torch.zeros(17, 18, device=DEVICE)
     with pytest.warns(KernelWarning, match="so torch runs it") as caught:
         for _ in range(5):
-            x = randn(6, 6)
+            x = randn(18, 18)
             torch.testing.assert_close((f(x, total), total), (f.__wrapped__(x, expected), expected))
     assert any(node.op.description and node.op.description.reuse for node in last_traces(f)[-1].nodes)
     assert len(caught) == 1 and cache_info(f) == (4, 1, 0)

@@ -148,11 +148,12 @@ def test_an_outer_product_is_elementwise():
     assert step.executor == "triton"
 
 
-def test_the_launches_of_a_layer_do_not_depend_on_the_layers_before_it():
+@pytest.mark.parametrize("add", [torch.add, torch.Tensor.add_])
+def test_the_launches_of_a_layer_do_not_depend_on_the_layers_before_it(add):
     def model(x, gain, layers):
         for up, gate, down in layers:
             h = random_products.rms_norm(x, gain)
-            x = x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down)
+            x = add(x, F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down))
         return x
 
     layers = [torch.empty(3, 64, 64, device="meta").unbind() for _ in range(12)]
