@@ -89,7 +89,7 @@ class _Page:
             yield f"<div{marks}{anchor}>{escape(code)}<i>{escape(note)}</i></div>"
 
     def stages(self, launches: str) -> tuple[str, str]:
-        """Return the HTML of the tabs, for `launches` and for each stage that changes something, and of their panels."""
+        """Return the HTML of the tabs, for `launches` and each stage that changes something, and of their panels."""
         rows = []
         panels: list[str] = []
         for side, traces in self.sides.items():
