@@ -9,7 +9,9 @@ import sys
 import warnings
 from unittest import mock
 
-import environment  # noqa: F401
+if __name__ == "__main__":  # a process that builds for a GPU imports this file too, and must not interpret
+    import environment  # noqa: F401
+
 import oracle
 import torch
 import torch.nn.functional as F
