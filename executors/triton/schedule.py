@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from math import prod
 from typing import NamedTuple
 
 from jitcore.ir.sizes import Size, hint
@@ -18,6 +19,8 @@ _MIN_BLOCK, _MIN_ROWS, _MIN_ROW = 256, 16, 64  # below these, symbolic sizes get
 _PRODUCT_WARPS = 4
 _ACCUMULATORS = 64  # in each thread of a product with one row
 _DOT_SIDE, _DOT_ROWS, _DOT_RUN = 16, 8, 64  # the fewest columns or terms of a `tl.dot`, its fewest rows, and its terms
+_STAGES = 3  # Triton's default for the steps of a loop with a `tl.dot` that are in flight at a time
+_PIPELINE_SHARE = 0.75  # of shared memory; the rest is for moving blocks between threads
 
 
 class Blocks(NamedTuple):
@@ -102,6 +105,27 @@ def _product_blocks(subkernel: ProductSubKernel, warps: int, machine: Machine) -
         return Blocks(width, min(depth, elements // 2 // width))
     terms = min(depth, threads * run)
     return Blocks(min(columns, elements // terms, max(1, spread, threads * run // terms)), terms)
+
+
+def _bytes_of_a_step(subkernel: ProductSubKernel, blocks: Blocks) -> float:
+    """Return the bytes that a program of a product loads for each block of terms."""
+    sides = {subkernel.batch: 1, subkernel.row: product_rows(subkernel), subkernel.x: blocks.x, subkernel.r: blocks.r}
+    total = 0.0
+    for load in subkernel.loads:
+        if subkernel.r in (variables := subkernel.depends[load]):
+            # Neighbours may share an element, as they do a scale or a packed byte.
+            points = prod(hint(variable.size) for variable in variables)
+            density = 1 if load.index.is_indirect else min(1, load.index.distinct() / points)
+            total += density * prod(sides[variable] for variable in variables) * load.dtype.itemsize
+    return total
+
+
+def pipeline_options(kernel: Kernel, schedule: Schedule) -> dict[str, int]:
+    """Return the option that shortens Triton's pipeline, if the blocks that it loads ahead overflow shared memory."""
+    pairs = zip(kernel.subkernels, schedule.blocks)
+    steps = (_bytes_of_a_step(s, blocks) for s, blocks in pairs if isinstance(s, ProductSubKernel) and s.row.size != 1)
+    room, largest = _PIPELINE_SHARE * kernel.machine.shared, max(steps, default=0)
+    return {"num_stages": 1 + int(room / largest)} if (_STAGES - 1) * largest > room else {}
 
 
 def _blocks(subkernel: SubKernel, sizes: tuple[int, int], limit: int, machine: Machine) -> Blocks:

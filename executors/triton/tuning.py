@@ -6,6 +6,7 @@ a timed choice only from the disk, where the first process to store one decides 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache
@@ -84,10 +85,16 @@ def _race(
             memory_of(scratch()[position]).copy_(memory_of(inputs[position]))
         function(*scratch())
 
+    def measure(position: int) -> float:
+        try:
+            return _time(lambda: run(candidates[position][1]))
+        except triton.OutOfResources:  # it needs more shared memory or registers than this GPU has
+            return math.inf
+
     dtypes = [proxy.dtype for proxy in variant.emitter.parameters]
     key = repr((triton.__version__, kernel.machine, dtypes, [identity for identity, _ in candidates]))
     with nullcontext() if variant.interpreted else cuda.on_device(kernel.device.index):
-        return fastest(key, len(candidates), lambda n: _time(lambda: run(candidates[n][1])), prepare, _reduces(variant))
+        return fastest(key, len(candidates), measure, prepare, _reduces(variant))
 
 
 def _time(run: Callable[[], Any]) -> float:

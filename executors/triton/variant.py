@@ -80,6 +80,7 @@ class Variant:
             "num_warps": chosen.warps,
             "debug": kernel.validates,
             "sanitize_overflow": False,
+            **(schedule.pipeline_options(kernel, chosen) if kernel.has_products else {}),
         }
         region, emitter = kernel.region, self.emitter
         numbers = tuple(number for number, _ in emitter.numbers)

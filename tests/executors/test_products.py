@@ -16,6 +16,7 @@ from random_products import operands, program
 import jitcore
 from jitcore import KernelWarning, jit, plan
 from jitcore.executors.triton import products, tuning
+from jitcore.kernel import machines
 
 EXECUTORS = ["triton", "cpp"]
 
@@ -233,3 +234,23 @@ def build_products(capability):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_products_build_without_spills_and_use_tensor_cores_for_several_rows(capability):
     in_a_process(__name__, f"build_products({capability})")
+
+
+def build_for_little_shared_memory():
+    def linear(x, w):
+        return F.linear(x.bfloat16(), w.bfloat16())
+
+    programs = (
+        lambda x, w: F.silu(linear(x, w[0])) * linear(x, w[1]),
+        lambda x, w: linear(x, w[0] + w[1] * w[2]),
+        lambda x, w: linear(x, w[0]) * linear(x, w[1]) + linear(x, w[2]) * linear(x, w[3]),
+    )
+    x, weights = torch.empty(16, 4096, device="meta"), [torch.empty(16384, 4096, device="meta") for _ in range(4)]
+    for fn, gpu in itertools.product(programs, ("L4", "A100")):
+        (step,) = plan(jit(fn, executors=["triton"]), x, weights, device=gpu).forward
+        assert step.build().metadata.shared < machines.named(gpu).shared - (1 << 10), gpu
+
+
+@pytest.mark.long
+def test_wide_weights_fit_in_shared_memory():
+    in_a_process(__name__, "build_for_little_shared_memory()")

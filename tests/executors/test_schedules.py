@@ -304,6 +304,23 @@ def test_tuning_picks_the_fastest_and_remembers_it(monkeypatch, tmp_path):
     assert len(timed) == 6 and sources[0] == sources[1] != plan(f, randn(1500)).forward[0].source
 
 
+def test_tuning_passes_over_a_schedule_that_the_gpu_has_no_room_for(monkeypatch, tmp_path):
+    from triton import OutOfResources
+
+    times = itertools.count()
+
+    def time(run):
+        if (position := next(times)) == 1:
+            raise OutOfResources(160 << 10, 99 << 10, "shared memory")
+        return 1.0 if position == 2 else 2.0
+
+    monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "is_worthwhile", lambda _: True)
+    monkeypatch.setattr(tuning, "_time", time)
+    oracle.check(oracle.calling(lambda x: x.cos() * 3, lambda: (randn(1500),)), "triton")
+    assert [note.read_text() for note in (tmp_path / "tuning").iterdir()] == ["2"]
+
+
 def test_a_damaged_or_unwritable_tuning_cache_only_costs_time(monkeypatch, tmp_path):
     monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
     assert tuning.fastest("key", 3, [3.0, 1.0, 2.0].__getitem__) == 1
