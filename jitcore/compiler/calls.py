@@ -65,6 +65,7 @@ class LinkedPrinter(Printer):
         self._reshapes: dict[Proxy, Node] = {}
         self._bases: dict[Proxy, Proxy] = {}  # the base that stands in for each view of which only the address is used
         self._kept_views: set[Node] = set()  # the views that are kept between calls
+        self._sole_owners: set[Proxy] = set()  # the outputs that the caller must not find to be views
         self._donors: dict[Proxy, Proxy] = {}  # for some outputs, the dead value whose memory they take
         self._offsets: dict[Proxy, int] = {}  # for the outputs that lie in the arena, where
         self._in_arena: set[Storage] = set()
@@ -78,7 +79,7 @@ class LinkedPrinter(Printer):
             self.namespace |= {"_allocate_arena": arena.allocate, "_as_tensor": arena.as_tensor}
             lines.append(f"{margin}_arena, _start = _allocate_arena({nbytes})")
         trace, self._donors = recycle(trace, self._convention, unmade, self._in_arena)
-        self._kept_views = views.matmul_operand_views(trace)
+        self._kept_views, self._sole_owners = views.matmul_operand_views(trace), views.sole_owners(trace)
         if early := trace.nodes[: self.recoverable]:
             lines.append(f"{margin}try:")
             self.nodes(lines, early, trace.ambient, f"{margin}    ")
@@ -151,7 +152,12 @@ class LinkedPrinter(Printer):
     def _as_strided(self, view: Node) -> str:
         base, shape, strides, shift = view.args
         offset = "" if shift == 0 else f", {base.name}.storage_offset() + {self.expression(shift)}"
-        return f"{base.name}.as_strided({self.expression(shape)}, {self.expression(strides)}{offset})"
+        text = f"{base.name}.as_strided({self.expression(shape)}, {self.expression(strides)}{offset})"
+        return self._detached(text, view.result)
+
+    def _detached(self, view: str, value: Proxy) -> str:
+        """Return the text of a view that defines `value`, with its base forgotten if the caller cannot have that."""
+        return f"{view}.detach()" if value in self._sole_owners else view
 
     def _context(self, read: Callable[[], Any]) -> tuple[int, list[str]]:
         """Return the number of a context, and the lines that read it, or no lines if its last reading still holds."""
@@ -213,8 +219,10 @@ class LinkedPrinter(Printer):
             output = actual[formal]
             overwritten = kernel.reuse.get(formal)
             if overwritten and not self._is_in_arena(output) and not self._is_in_arena(actual[overwritten]):
-                view = "" if overwritten.layout == formal.layout else f".as_strided{self.expression(formal.layout)}"
-                lines.append(f"{output.name} = {actual[overwritten].name}{view}")
+                memory = actual[overwritten].name
+                if overwritten.layout != formal.layout:
+                    memory = self._detached(f"{memory}.as_strided{self.expression(formal.layout)}", output)
+                lines.append(f"{output.name} = {memory}")
             else:
                 lines.append(self._allocation(output, allocate))
         return lines

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from torch import Tensor
 
 from jitcore._torch.memory import unowned_alias
-from jitcore.ir import layout, traits
+from jitcore.ir import layout, prims, traits
 from jitcore.ir.trace import Kind, Node, Trace, symbols_in
 from jitcore.ir.traits import Trait
-from jitcore.ir.values import Proxy, Value
+from jitcore.ir.values import Proxy, Value, values_in
 from jitcore.kernel.product import Product
 
 _MAX_ADDRESSES = 4
@@ -68,6 +68,20 @@ def unmade_views(trace: Trace) -> Unmade:
     users, reshapes = _users(trace), _sole_reshapes(trace)
     views = (n for n in trace.nodes if n.op.kind is Kind.VIEW and n.args[3] == 0 and n.args[0] not in reshapes)
     return Unmade(reshapes, {n.result: n.args[0] for n in views if all(map(is_small_product, users[n.result]))})
+
+
+def sole_owners(trace: Trace) -> set[Proxy]:
+    """Return the outputs whose memory is the trace's own and leaves it through no other tensor.
+
+    Such an output is often no view in eager, and autograd limits what can be done with a view. For example, one that
+    was made without grad cannot later be updated in place with grad.
+    """
+    ours = (*prims.KINDS, Kind.KERNEL, Kind.GRAPH)
+    foreign = (node for node in trace.nodes if node.op.kind not in ours and not traits.has(node, Trait.ATEN))
+    held = {*trace.inputs, *trace.results, *(value for node in foreign for value in (*node.inputs, *node.outputs))}
+    holders = Counter(value.storage for value in held if isinstance(value, Proxy))
+    outputs = () if trace.boxed else values_in(trace.outputs)
+    return {out for out in outputs if isinstance(out, Proxy) and holders[out.storage] == 1}
 
 
 def matmul_operand_views(trace: Trace) -> set[Node]:

@@ -200,3 +200,25 @@ def test_the_casts_around_a_float8_product_fuse_in_both_layouts():
 @pytest.mark.long
 def test_random_sums_of_products():
     assert sum(map(random_sums.check, range(40))) > 10
+
+
+@pytest.mark.parametrize("executor", ["triton", "cpp"])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, a, b, bias: x @ a + bias,
+        lambda x, a, b, bias: x @ a + x.sin() @ b,
+        lambda x, a, b, bias: x.view(2, -1, N) @ a,
+        lambda x, a, b, bias: x[:4].view(2, 2, N) @ (a * 2),
+    ],
+)
+def test_a_result_without_grad_can_be_updated_in_place_with_grad(fn, executor):
+    def program(jit):
+        frozen = jit(fn)
+        for _ in range(3):
+            with torch.no_grad():
+                out = frozen(*(t.to("cpu" if executor == "cpp" else DEVICE) for t in matrices()()))
+            out += (adapter := torch.ones_like(out, requires_grad=True))  # autograd would refuse this for a view
+            yield out, torch.autograd.grad(out.square().sum(), adapter)
+
+    oracle.check(program, executor)
