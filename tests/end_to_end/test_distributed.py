@@ -16,7 +16,8 @@ ENVIRONMENT = os.environ | {
 }
 
 
-@pytest.mark.parametrize("executor", ["torch", pytest.param("triton", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("executor", ["torch", "triton"])
 def test_two_ranks_observe_what_eager_does(executor, tmp_path):
     command = [sys.executable, ROOT / "tests/support/distributed_programs.py"]
     logs = [tmp_path / f"{rank}.log" for rank in range(2)]

@@ -73,7 +73,8 @@ def training(name, lengths, prepare=lambda model: None):
     return program
 
 
-@pytest.mark.parametrize("executor", ["torch", pytest.param("triton", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("executor", ["torch", "triton"])
 def test_ten_sequence_lengths_record_twice(executor):
     (f,) = oracle.check(training("llama", (8, 12, 17, 9, 24, 5, 10, 16, 20, 13)), executor)
     assert jitcore.cache_info(f).misses == 2

@@ -86,6 +86,7 @@ ACTIVATIONS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_on_every_value_of_a_half_type(worst_instructions, name, dtype):
@@ -93,6 +94,7 @@ def test_activations_on_every_value_of_a_half_type(worst_instructions, name, dty
     assert_accurate(ACTIVATIONS[name], torch.full_like(x, -3), x)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_softmax_on_every_value_of_a_half_type(worst_instructions, dtype):
     x = every_value(dtype)

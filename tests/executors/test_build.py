@@ -91,8 +91,7 @@ def test_a_damaged_or_unwritable_kernel_cache_only_costs_time(tmp_path):
     in_a_process(__name__, "build_despite_the_cache()", **folders)
 
 
-@pytest.mark.parametrize(
-    "capability", [pytest.param(80, marks=pytest.mark.long), 90, pytest.param(100, marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("capability", [80, 90, 100])
 def test_every_workloads_kernels_and_every_primitive_build(capability):
     assert int(in_a_process(__name__, f"build_everything({capability})")) > 50

@@ -33,6 +33,7 @@ def fused(fn, make_args, calls=2):
     return f
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload(name):
     fused(WORKLOADS[name].fn, lambda: WORKLOADS[name].make_inputs("cpu", "tiny"))

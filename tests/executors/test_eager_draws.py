@@ -84,6 +84,7 @@ WIDTHS = [
 ]  # fmt: skip
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_newer", [False, True])
 @pytest.mark.parametrize(("dtype", "vector"), WIDTHS, ids=str)
 def test_dropout_has_eagers_mask_for_each_vector_width_within_and_beyond_a_grid(eager, dtype, vector, is_newer):

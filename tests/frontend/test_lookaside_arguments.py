@@ -49,6 +49,7 @@ def test_every_lookaside_has_arguments():
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("handler", SUBJECTS)
 def test_a_lookaside_is_reached_and_matches_the_real_callable(handler):
     for table, row, fn in SUBJECTS[handler]:

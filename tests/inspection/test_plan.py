@@ -64,6 +64,7 @@ def test_tensors_without_values(kind):
         plan(lambda x: x if x.sum() > 0 else -x, x)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(oracle.DEVICE != "cpu", reason="only Triton's interpreter can count the bytes")
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_the_plan_is_what_the_kernels_touch(name):

@@ -105,6 +105,7 @@ def planned(fn, executor, device, layout):
     return plan(f, *arguments())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize(("executor", "device"), EXECUTORS)
 @pytest.mark.parametrize("name", FUSED)
