@@ -80,7 +80,7 @@ def ddp_starts_to_reduce_before_half_of_the_backward_has_run(jit):
     wrapped = nn.parallel.DistributedDataParallel(jit(model))
     wrapped.register_comm_hook(None, reduce)
     for _ in range(3):  # DDP orders its buckets after the first step
-        loss = wrapped(torch.randn(2, 1024)).square().mean()
+        loss = wrapped(torch.randn(32, 1024)).square().mean()
         events.clear()
         with Products(events):
             loss.backward()
