@@ -134,7 +134,7 @@ def a_collective_overlaps_with_a_product(jit):
 
     f = jit(step)
     for _ in range(3):
-        yield f(torch.randn(2, 8) + dist.get_rank(), torch.randn(8, 8))
+        yield f(torch.randn(2, 20) + dist.get_rank(), torch.randn(20, 20))
 
 
 @program
