@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from benchmarks.workloads import WORKLOADS
 from jitcore import jit, last_backward_traces, last_traces
 from jitcore.executors import launcher
+from jitcore.executors.triton import TritonExecutor
 from jitcore.ir.trace import Kind
 
 
@@ -44,7 +45,9 @@ def primitives(f, traces, executor):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["llama_block", "gpt2_block"])
-def test_nvfuser_accepts_nine_tenths_of_what_triton_does(name, dtype):
+def test_nvfuser_accepts_nine_tenths_of_what_triton_does(name, dtype, monkeypatch):
+    # At these sizes Triton would also take the matrix products, which nvFuser is never offered.
+    monkeypatch.setattr(TritonExecutor, "_fuses_product", lambda *_: False)
     counts = {}
     for label, executor in (("triton", "triton"), ("nvfuser", UnderTest())):
         f = jit(WORKLOADS[name].fn, executors=[executor], strict=True)
