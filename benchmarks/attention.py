@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import torch
@@ -140,18 +140,15 @@ def _steppers(variant: Variant, shape: Shape, compilers: dict[str, Any], device:
 
 def time(names: list[str], compilers: dict[str, Any] = COMPILERS, device: str = "cuda", shapes: Any = SHAPES) -> None:
     """Print the times of each variant under both compilers, after checking one against the other."""
-    print(f"Microseconds for attention (peak MiB) on {torch.cuda.get_device_name() if device == 'cuda' else device}")
-    print(f"| Variant | Queries x keys | Head size | {' | '.join(compilers)} |\n|{' --- |' * (len(compilers) + 3)}")
+    timing.print_header("attention", device, ["Variant", "Queries x keys", "Head size", *compilers])
     speedups = []
     for name, shape in ((name, shape) for name in names for shape in shapes):
         torch.compiler.reset()
         steps = _steppers(VARIANTS[name], shape, compilers, device)
         results = {label: [step() for _ in range(3)][-1] for label, step in steps.items()}
         timing.check(f"{name} under jitcore", results["jitcore"], results["inductor"], random=False)
-        rounds = [{label: timing.seconds(step, device) for label, step in steps.items()} for _ in range(timing.ROUNDS)]
-        times = {label: median(each[label] for each in rounds) for label in steps}
-        cells = [f"{times[label] * 1e6:.0f} ({timing.peak_mib(step, device):.0f})" for label, step in steps.items()]
-        print(f"| {name} | {shape.queries} x {shape.keys} | {shape.head_size} | {' | '.join(cells)} |", flush=True)
+        times = timing.race(steps, device)
+        timing.print_row([name, f"{shape.queries} x {shape.keys}", str(shape.head_size)], steps, times, device)
         speedups.append(times["inductor"] / times["jitcore"])
     print(f"timed, attention beside inductor: {geometric_mean(speedups):.2f}x, worst {min(speedups):.2f}x")
 

@@ -10,7 +10,7 @@ if __name__ == "__main__":
     every_core = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     # Processes of their own, since counting has to patch torch before it is imported.
     if torch.cuda.is_available():
-        modules = ("timing",) if sys.argv[1:] else ("timing", "decode", "attention")
+        modules = ("timing",) if sys.argv[1:] else ("timing", "training", "decode", "attention")
     else:
         modules = ("count", "host") if sys.argv[1:] else ("count", "whole_step", "decode_plan", "attention", "host")
     for module in modules:

@@ -71,6 +71,22 @@ def peak_mib(step: Callable[[], Any], device: str) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
+def race(steps: dict[str, Callable[[], Any]], device: str) -> dict[str, float]:
+    """Return the median seconds of each step, from rounds in which they take turns."""
+    rounds = [{label: seconds(step, device) for label, step in steps.items()} for _ in range(ROUNDS)]
+    return {label: median(timings[label] for timings in rounds) for label in steps}
+
+
+def print_header(what: str, device: str, columns: list[str]) -> None:
+    print(f"Microseconds for {what} (peak MiB) on {torch.cuda.get_device_name() if device == 'cuda' else device}")
+    print(f"| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
+
+
+def print_row(first: list[str], steps: dict[str, Callable[[], Any]], times: dict[str, float], device: str) -> None:
+    cells = [f"{times[label] * 1e6:.0f} ({peak_mib(step, device):.0f})" for label, step in steps.items()]
+    print(f"| {' | '.join(first + cells)} |", flush=True)
+
+
 def check(name: str, got: list[Tensor], expected: list[Tensor], random: bool) -> None:
     """In norm, since compilers round half types at different points. Where draws differ, only the output's norm."""
     for ours, theirs in list(zip(got, expected, strict=True))[: 1 if random else None]:
@@ -91,22 +107,18 @@ def measure(
         if label != "eager":
             step(), step()
             check(f"{name} under {label}", step(), expected, "dropout" in name)
-    rounds = [{label: seconds(step, device) for label, step in steps.items()} for _ in range(ROUNDS)]
-    times = {label: median(timings[label] for timings in rounds) for label in steps}
-    cells = [f"{times[label] * 1e6:.0f} ({peak_mib(step, device):.0f})" for label, step in steps.items()]
     plan = jitcore.plan(COMPILERS["triton"](workload.fn), *args)
     moved = sum(step.bytes_read + step.bytes_written for step in (*plan.forward, *plan.backward))
     source = torch.empty(moved // 2, dtype=torch.uint8, device=device)
-    times["copy"] = median(seconds(partial(torch.empty_like(source).copy_, source), device) for _ in range(ROUNDS))
-    print(f"| {name} | {' | '.join(cells)} | {times['copy'] * 1e6:.0f} |", flush=True)
+    steps["copy"] = partial(torch.empty_like(source).copy_, source)
+    print_row([name], steps, times := race(steps, device), device)
     return times
 
 
 def main(
     names: list[str], compilers: dict[str, Compiler] = COMPILERS, device: str = "cuda", scale: Scale = "full"
 ) -> None:
-    print(f"Microseconds for a step (peak MiB) on {torch.cuda.get_device_name() if device == 'cuda' else device}")
-    print(f"| Workload | {' | '.join(compilers)} | copy of as many bytes |\n|{' --- |' * (len(compilers) + 2)}")
+    print_header("a step", device, ["Workload", *compilers, "copy of as many bytes"])
     workloads = WORKLOADS | STEPS
     times = {name: measure(name, workloads[name], compilers, device, scale) for name in names or workloads}
     speedups = [row["inductor"] / row["triton"] for row in times.values()]

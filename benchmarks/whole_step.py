@@ -1,7 +1,7 @@
 """Plans a whole training step of GPT-2 and of Llama for an H100, beside eager and torch.compile. It needs no GPU.
 
-The step is the forward under bfloat16 autocast, the backward, clipping and AdamW, on 8 x 1,024 tokens. Every launch on
-the GPU counts, library calls too. Peak memory leaves out the parameters and the optimizer's state.
+The step is that of training.py. Every launch on the GPU counts, library calls too. Peak memory leaves out the
+parameters and the optimizer's state.
 
 Eager and torch.compile run on fake tensors, whose memory is followed as they are made and freed. A `_foreach_` op
 counts as one launch, although it takes several. torch.compile is given the forward and the rest of the step as two
@@ -26,14 +26,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import jitcore
 from benchmarks import inductor_plan
+from benchmarks.training import BATCH, LENGTH, MODELS, halves, whole
 
-BATCH, LENGTH, MIB = 8, 1024, 2**20
-MODELS = {
-    "GPT-2, 124M": transformers.GPT2Config(attn_pdrop=0.0),
-    "Llama, 4 layers of 1B": transformers.LlamaConfig(
-        hidden_size=2048, intermediate_size=5632, num_hidden_layers=4, num_attention_heads=32, num_key_value_heads=4
-    ),
-}
+MIB = 2**20
 
 
 class Memory(inductor_plan.Recorder):
@@ -76,27 +71,7 @@ def build(model_config: Any, mode: FakeTensorMode, *, counts_on_device: bool) ->
             count = torch.zeros((), device="cuda") if counts_on_device else torch.tensor(1.0)
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             optimizer.state[parameter] = {"step": count, **moments}
-
-    def forward(ids: Tensor) -> Tensor:
-        with torch.autocast("cuda", torch.bfloat16):
-            return model(input_ids=ids, labels=ids, use_cache=False).loss
-
-    def update() -> None:
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return forward, update
-
-
-def whole(forward: Callable[..., Tensor], update: Callable[[], None]) -> Callable[[Tensor], Tensor]:
-    def step(ids: Tensor) -> Tensor:
-        loss = forward(ids)
-        loss.backward()
-        update()
-        return loss.detach()
-
-    return step
+    return halves(model, optimizer)
 
 
 def counted(step: Callable[[Tensor], Tensor], ids: Tensor) -> tuple[int, int]:

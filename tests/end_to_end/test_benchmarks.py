@@ -27,6 +27,19 @@ def test_the_cpu_benchmark_checks_and_reports_each_workload(monkeypatch, capsys)
     assert "| swiglu | forward |" in out and "| swiglu | training |" in out and "cpp beside Inductor" in out
 
 
+@pytest.mark.long
+def test_the_training_benchmark_checks_and_reports_a_model(monkeypatch, capsys):
+    transformers = pytest.importorskip("transformers")
+    from benchmarks import training
+
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(timing, "CALLS", 1)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 32}
+    compilers = {"eager": timing.COMPILERS["eager"], "triton": timing.COMPILERS["torch"]}
+    training.main({"tiny": transformers.LlamaConfig(num_hidden_layers=1, **sizes)}, compilers, DEVICE, (2, 8))
+    assert capsys.readouterr().out.splitlines()[3].startswith("| tiny | ")
+
+
 def test_timing_rejects_a_wrong_result():
     with pytest.raises(AssertionError, match="differs from eager"):
         timing.check("wrong", [torch.ones(4)], [torch.full((4,), 1.2)], random=False)
