@@ -8,11 +8,19 @@ import os
 import tempfile
 from pathlib import Path
 
+TOPICS = ("binaries", "cpp", "failures", "traces", "tuning")
+
+
+def root() -> Path:
+    """Return the directory of jitcore's caches. It may not exist yet."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jitcore"
+    return Path(os.environ.get("JITCORE_CACHE_DIR") or default)
+
 
 def directory(topic: str) -> Path:
-    """Return the directory for one topic within jitcore's cache. It may not exist yet."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jitcore"
-    return Path(os.environ.get("JITCORE_CACHE_DIR") or default) / topic
+    """Return the directory for one of the `TOPICS`. It may not exist yet."""
+    assert topic in TOPICS
+    return root() / topic
 
 
 def digest(data: bytes) -> str:
@@ -40,3 +48,24 @@ def store(file: Path, data: bytes, *, keep_existing: bool = False) -> None:
             (os.link if keep_existing else os.replace)(draft.name, file)
         finally:
             Path(draft.name).unlink(missing_ok=True)
+
+
+def _files(folder: Path) -> list[tuple[Path, os.stat_result]]:
+    """Return the files in a folder, each with its status. Another process may be removing some of them."""
+    found = []
+    for file in folder.glob("*"):
+        with contextlib.suppress(OSError):
+            found.append((file, file.lstat()))
+    return found
+
+
+def usage() -> tuple[Path, int]:
+    """Return the location of jitcore's caches, and how many bytes they hold."""
+    return root(), sum(status.st_size for topic in TOPICS for _, status in _files(directory(topic)))
+
+
+def clear() -> None:
+    """Remove all of jitcore's caches, and nothing else that their directory may hold. Raise OSError if that fails."""
+    for topic in TOPICS:
+        for file, _ in _files(directory(topic)):
+            file.unlink(missing_ok=True)
