@@ -265,8 +265,24 @@ def _suits_a_rule(node: Node) -> bool:
     """Return whether a call is of the ordinary kind that rules are written for."""
     if any(layout.may_overlap(*t.layout) for t in (*node.outputs, *node.writes)) or _takes_numbers_for_tensors(node):
         return False
+    if any(_overlaps_in_part(written, read) for written in node.writes for read in node.inputs):
+        return False  # eager's result depends on the order in which it visits the elements
     has_out_argument = any(leaf in node.writes for leaf in leaves(node.kwargs))
     return not has_out_argument and all(out.offset == 0 for out in node.outputs)
+
+
+def _overlaps_in_part(a: Proxy, b: Proxy) -> bool:
+    """Return whether two tensors may hold one element at different positions."""
+    if a.storage is not b.storage:
+        return False
+    if a.dtype.itemsize == b.dtype.itemsize and (a.offset, a.shape) == (b.offset, b.shape):
+        return not layout.equivalent(a.shape, a.strides, b.strides)
+
+    def ends_before(first: Proxy, second: Proxy) -> bool:
+        end = (first.offset + layout.span(*first.layout)) * first.dtype.itemsize
+        return below(end - 1, second.offset * second.dtype.itemsize)
+
+    return not (ends_before(a, b) or ends_before(b, a))
 
 
 def _takes_numbers_for_tensors(node: Node) -> bool:

@@ -198,3 +198,18 @@ def writes_that_count_no_version_happen_once_before_a_failed_check(jit):
 
         for sign in (1, 1, -1, 1, -1, -1):
             yield f(torch.rand(4) * sign), weight, momentum, total, low, high
+
+
+@case
+def a_write_overlaps_its_own_source(jit):
+    writes = (
+        lambda x: x[:, 1:].add_(x[:, :-1]),
+        lambda x: x[:, 1:].copy_(x[:, :-1]),
+        lambda x: x[:, :4].add_(x[:, :4].mT),
+        lambda x: x[:, 1:].div_(x[:, 1:2]),
+        lambda x: torch._foreach_add_([x[:, 1:]], [x[:, :-1]]),
+    )
+    for write in writes:
+        f = jit(lambda x: (write(x), x * 2)[1])
+        for _ in range(3):
+            yield (x := torch.randn(4, 6)), f(x)
