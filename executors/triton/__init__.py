@@ -1,9 +1,9 @@
 """The Triton executor, which turns a kernel description into Triton source and launches it on an NVIDIA GPU.
 
-A Kernel enters and a `TritonProgram` leaves. Start reading at `program.py`. `schedule.py` chooses block sizes, and
-`emitter.py` writes the source with the help of `traversal.py`, `writer.py`, `reductions.py`, `operations.py` and
-`helpers.py`. `variant.py` specializes that source to its arguments, `binaries.py` compiles it and `launching.py`
-launches it.
+A Kernel enters and a `TritonProgram` leaves. Start reading at `program.py`. `schedule.py` and `product_schedule.py`
+choose block sizes, and `emitter.py` writes the source with the help of `traversal.py`, `writer.py`, `reductions.py`,
+`operations.py` and `helpers.py`. `variant.py` specializes that source to its arguments, `binaries.py` compiles it and
+`launching.py` launches it.
 
 In this package a "program" in lower case is Triton's word for one block of a launch's grid. Triton itself is imported
 only when a kernel is built or run.

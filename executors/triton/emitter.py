@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from jitcore.executors.common.index_printer import Parameters
+from jitcore.executors.triton.blocks import Blocks, Extents, Schedule
 from jitcore.executors.triton.products import ProductEmitter, Runs
-from jitcore.executors.triton.schedule import Blocks, Extents, Schedule, programs
+from jitcore.executors.triton.schedule import programs
 from jitcore.executors.triton.traversal import SubKernelEmitter
 from jitcore.executors.triton.writer import INDEX_LIMIT, Writer
 from jitcore.ir.sizes import Size

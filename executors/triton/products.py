@@ -19,7 +19,8 @@ import torch
 
 from jitcore.executors.common.subkernels import COMBINING_OPS, packing, reduction_rounds
 from jitcore.executors.triton import operations
-from jitcore.executors.triton.schedule import Blocks, blocks_in, product_rows, product_run
+from jitcore.executors.triton.blocks import Blocks, blocks_in
+from jitcore.executors.triton.product_schedule import product_rows, product_run
 from jitcore.executors.triton.writer import Writer
 from jitcore.ir import prims
 from jitcore.ir.sizes import hint

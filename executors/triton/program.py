@@ -12,6 +12,7 @@ from jitcore._process import cached_property
 from jitcore.executors.common.index_printer import size_evaluator
 from jitcore.executors.protocol import Convention, Function, Program
 from jitcore.executors.triton import binaries, launching, schedule, standalone, tuning
+from jitcore.executors.triton.blocks import Extents
 from jitcore.executors.triton.emitter import index_extremes, needs_64_bits
 from jitcore.executors.triton.variant import Binary, Variant, interpreting
 from jitcore.ir.sizes import hint, hints
@@ -42,7 +43,7 @@ class TritonProgram(Program):
         sizes = tuple((subkernel.x.size, subkernel.r.size) for subkernel in self.kernel.subkernels)
         return size_evaluator(self.kernel, (sizes, tuple(index_extremes(self.kernel))))
 
-    def _new_variant(self, key: tuple[schedule.Extents, bool]) -> Variant:
+    def _new_variant(self, key: tuple[Extents, bool]) -> Variant:
         return Variant(self.kernel, schedule.choose(self.kernel, key[0]), *key)
 
     def _use(self, variant: Variant) -> None:
@@ -51,7 +52,7 @@ class TritonProgram(Program):
         self.source = variant.source
         self.programs, self.bytes_reread = hint(variant.emitter.programs), variant.emitter.bytes_reread
 
-    def _key(self, numbers: Sequence[Any]) -> tuple[schedule.Extents, bool]:
+    def _key(self, numbers: Sequence[Any]) -> tuple[Extents, bool]:
         """Return the extents for these values of the symbols, and whether their indices need 64 bits."""
         sizes, extremes = self._measure(*numbers)
         return schedule.extents(self.kernel, sizes), needs_64_bits(extremes)

@@ -7,8 +7,8 @@ from contextlib import contextmanager, nullcontext
 
 from jitcore.executors.common.subkernels import classify_stores, group_sums, reduction_rounds
 from jitcore.executors.triton import operations
+from jitcore.executors.triton.blocks import blocks_in
 from jitcore.executors.triton.reductions import Reduction, Welford, one_hot_sum, one_hot_test, one_pass
-from jitcore.executors.triton.schedule import blocks_in
 from jitcore.executors.triton.writer import VECTOR, Writer, overwrites
 from jitcore.ir.sizes import Size, divides
 from jitcore.ir.values import Proxy

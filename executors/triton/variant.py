@@ -14,7 +14,8 @@ from jitcore._process import cached_property
 from jitcore._torch import cuda
 from jitcore.executors.common.index_printer import size_evaluator
 from jitcore.executors.protocol import Program, in_layout
-from jitcore.executors.triton import binaries, helpers, launching, schedule
+from jitcore.executors.triton import binaries, helpers, launching, product_schedule
+from jitcore.executors.triton.blocks import Extents, Schedule
 from jitcore.executors.triton.emitter import KernelEmitter
 from jitcore.ir import codegen, prims
 from jitcore.ir.sizes import hint
@@ -66,8 +67,8 @@ class Variant:
     def __init__(
         self,
         kernel: Kernel,
-        chosen: schedule.Schedule,
-        extents: schedule.Extents,
+        chosen: Schedule,
+        extents: Extents,
         wide: bool,
         emit: Any = KernelEmitter,
     ) -> None:
@@ -80,7 +81,7 @@ class Variant:
             "num_warps": chosen.warps,
             "debug": kernel.validates,
             "sanitize_overflow": False,
-            **(schedule.pipeline_options(kernel, chosen) if kernel.has_products else {}),
+            **(product_schedule.pipeline_options(kernel, chosen) if kernel.has_products else {}),
         }
         region, emitter = kernel.region, self.emitter
         numbers = tuple(number for number, _ in emitter.numbers)

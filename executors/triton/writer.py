@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from jitcore.executors.common.index_printer import Parameters
 from jitcore.executors.common.source_writer import SourceWriter
 from jitcore.executors.triton import operations, unpacking
-from jitcore.executors.triton.schedule import Blocks
+from jitcore.executors.triton.blocks import Blocks
 from jitcore.ir import prims
 from jitcore.ir.sizes import below, divides
 from jitcore.ir.values import Proxy

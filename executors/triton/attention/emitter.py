@@ -16,7 +16,7 @@ from jitcore.executors.common.index_printer import Parameters
 from jitcore.executors.triton import operations
 from jitcore.executors.triton.attention.integers import narrowed
 from jitcore.executors.triton.attention.tiles import padded
-from jitcore.executors.triton.schedule import Extents, Schedule
+from jitcore.executors.triton.blocks import Extents, Schedule
 from jitcore.executors.triton.writer import Writer
 from jitcore.ir.attention.lowered import FULL, PARTIAL, SLOTS
 from jitcore.ir.sizes import Size, divides

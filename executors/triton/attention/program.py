@@ -12,9 +12,9 @@ from jitcore.executors.triton.attention.backward import BackwardEmitter
 from jitcore.executors.triton.attention.forward import ForwardEmitter
 from jitcore.executors.triton.attention.integers import SYMBOLIC_LIMIT
 from jitcore.executors.triton.attention.runs import RunsEmitter
+from jitcore.executors.triton.blocks import Extents, Schedule
 from jitcore.executors.triton.emitter import needs_64_bits
 from jitcore.executors.triton.program import TritonProgram
-from jitcore.executors.triton.schedule import Extents, Schedule
 from jitcore.executors.triton.variant import Binary, Variant, interpreting
 from jitcore.ir import layout
 from jitcore.ir.sizes import Expression

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from typing import Any, cast
 
-from jitcore.executors.triton.schedule import Blocks, Extents, Schedule
+from jitcore.executors.triton.blocks import Blocks, Extents, Schedule, power_of_two
 from jitcore.kernel.attention import AttentionKernel, BackwardKernel, ForwardKernel, RunsKernel
 
 SMALLEST = 16  # `tl.dot` takes no dimension below this
@@ -22,7 +22,7 @@ _LADDER = ((128, 64, 4), (128, 64, 8), (128, 32, 8), (64, 32, 8), (32, 32, 8), (
 
 def padded(size: int) -> int:
     """Return the size of the smallest tile that holds `size` elements."""
-    return max(1 << (size - 1).bit_length(), SMALLEST)
+    return max(power_of_two(size), SMALLEST)
 
 
 def _row_bytes(kernel: ForwardKernel | BackwardKernel) -> int:
