@@ -92,7 +92,7 @@ test-boundaries: $(READY)
 	rm -rf .venv-packages/test  # torchao's, which would hide CPython's own
 	touch $@
 
-test-packages: .venv-packages/ready
+test-packages: .venv-packages/ready .venv-models/ready
 	PYTHONPATH=$(CURDIR)/.venv-packages:$(CURDIR) $(RUN) -m pytest -q $(PARALLEL) tests/packages
 
 bench-decode: .venv-packages/ready

@@ -24,6 +24,15 @@ from jitcore.inspection.owners import DynamoGraph
 from jitcore.runtime.backward import chain, links, node, rerun, state
 from jitcore.runtime.function import wrap
 
+# The options for each mode of torch.compile. Kernels are tuned in every mode.
+_MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "lite": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"cuda_graphs": True},
+    "max-autotune-no-cudagraphs": {},
+}
+
 
 def backend(
     graph: torch.fx.GraphModule, example_inputs: Any, options: dict[str, Any] | None = None, mode: str | None = None
@@ -32,11 +41,11 @@ def backend(
 
     The example inputs are ignored, because their strides may come from a fake kernel that differs from the real one.
     """
-    if mode not in (None, "default"):
-        raise ValueError(f"the jitcore backend has no mode {mode!r}; pass jit's keywords in options=")
+    if (mode := mode or "default") not in _MODES:
+        raise ValueError(f"unknown mode {mode!r}; the valid ones are {', '.join(map(repr, _MODES))}")
     dynamo.generate_code(graph)
     _hide_backward_from_dynamo()
-    jitted = wrap(graph.forward, option_parser.parse(options or {}, validate))
+    jitted = wrap(graph.forward, option_parser.parse(_MODES[mode] | (options or {}), validate))
     jitted._cache.shape_profile.declared = _symbolic_inputs(graph)
     run = DynamoGraph(jitted).run
     called = {getattr(each.target, "__name__", "") for each in graph.graph.nodes}  # a wrapper may have the name

@@ -1,15 +1,43 @@
-"""Recognises what FSDP, DataParallel and torch.compile do to the modules and functions that they are given."""
+"""Redirects the calls of modules, and recognises what FSDP, DataParallel and torch.compile do to them."""
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 
+from jitcore._torch.frames import keep_dynamo_out_of
+
 # The method that DataParallel calls to make a module's replica for another device.
 REPLICATE_METHOD = "_replicate_for_data_parallel"
+
+
+class _OfferedCall:
+    """A default for the attribute in which `Module.compile` leaves a module's compiled call."""
+
+    def __init__(self, choose: Callable[[nn.Module], Any]) -> None:
+        self._choose = choose
+
+    def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
+        return None if module is None else self._choose(module)
+
+
+@functools.cache
+def offer_calls_to(choose: Callable[[nn.Module], Any]) -> None:
+    """From now on, have each call of a module run `choose(module)` in place of `plain_call(module)`, unless it is None.
+
+    This is never undone, since CPython stops caching the attributes of a class that keeps changing.
+    """
+    keep_dynamo_out_of(_OfferedCall.__get__.__code__)
+    nn.Module._compiled_call_impl = _OfferedCall(choose)  # type: ignore[assignment]
+
+
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    """Return the method that runs a module's hooks and its `forward`."""
+    return module._call_impl
 
 
 def is_sharded(module: nn.Module) -> bool:

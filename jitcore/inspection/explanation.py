@@ -127,7 +127,12 @@ def _fusion_lines(cache: Cache) -> Iterator[str]:
 def explanation(caches: list[Cache]) -> Text:
     """Return the text of `explain` for the caches of one jitted or compiled object."""
     lines = ["JITCORE_DISABLE is set, so calls run in eager"] if is_disabled() else []
+    names: dict[tuple[str, ...], list[str]] = {}  # caches of which all is the same, as repeated blocks, are shown once
     for cache in caches:
-        lines.append(f"{cache.name}: {cache.hits} hits, {cache.misses} misses, {cache.fallbacks} fallbacks")
-        lines += (*(f"  {event}" for event in cache.events), *_segment_lines(cache), *_fusion_lines(cache))
+        counts = f"{cache.hits} hits, {cache.misses} misses, {cache.fallbacks} fallbacks"
+        details = (*(f"  {event}" for event in cache.events), *_segment_lines(cache), *_fusion_lines(cache))
+        names.setdefault((counts, *details), []).append(cache.name)
+    for (counts, *rest), alike in names.items():
+        title = ", ".join(f"{name} x{count}" if count > 1 else name for name, count in Counter(alike).items())
+        lines += (f"{title}: {counts}", *rest)
     return Text("\n".join(lines) or "no graph has reached the jitcore backend")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import types
 import weakref
 from typing import Any
@@ -14,9 +13,9 @@ from jitcore._torch import modules
 from jitcore.runtime.cache import Cache
 from jitcore.runtime.function import JittedFunction
 from jitcore.runtime.module import JittedModule
+from jitcore.runtime.module_methods import CLOCK
 
 _MAX_WRAPPERS = 8  # how many layers of decorators and bound methods are looked through
-_clock = itertools.count(1)
 # The graphs that Dynamo has handed to the backend, under each of the `_keys` of the callable that it was compiling.
 _GRAPHS: weakref.WeakKeyDictionary[Any, weakref.WeakSet[DynamoGraph]] = weakref.WeakKeyDictionary()
 
@@ -25,14 +24,14 @@ class DynamoGraph:
     """One graph that Dynamo has handed to the backend. Dynamo calls `run`, and `caches` finds it by its owner."""
 
     def __init__(self, jitted: JittedFunction) -> None:
-        self.fn, self.cache, self.last_run = jitted._fn, jitted._cache, 0
+        self.fn, self.cache = jitted._fn, jitted._cache
         for owner in modules.running_under_dynamo():
             for key in _keys(owner):
                 with contextlib.suppress(TypeError):  # an object without weak references
                     _GRAPHS.setdefault(key, weakref.WeakSet()).add(self)
 
     def run(self, *args: Any) -> Any:
-        self.last_run = next(_clock)
+        self.cache.last_run = next(CLOCK)
         return self.cache.call(self.fn, args, {})
 
 
@@ -60,16 +59,41 @@ def jitted_function(f: Any) -> JittedFunction | None:
 
 
 def caches(f: Any) -> list[Cache]:
-    """Return the caches behind `f`.
+    """Return the caches behind `f`. The one that ran last comes last.
 
-    A result of `jit` has one. A result of torch.compile has one for each graph, and the one that ran last comes last.
+    A jitted function has one, and a result of torch.compile has one for each graph. A jitted module has one more for
+    each submodule that its methods have called. Any other module has those of its parts.
     """
+    if (found := _own_caches(f)) is None:
+        module = f.__self__ if isinstance(f, types.MethodType) else f
+        found = _caches_within(module) if isinstance(module, torch.nn.Module) else None
+    if found is None:
+        raise TypeError(
+            "expected the result of jit(...) or of torch.compile(..., backend='jitcore'), or a module that holds one, "
+            f"not {f!r:.80}"
+        )
+    return sorted(dict.fromkeys(found), key=lambda cache: cache.last_run)
+
+
+def _own_caches(f: Any) -> list[Cache] | None:
+    """Return the caches of a result of `jit` or of torch.compile, or None for any other object."""
+    if isinstance(f, JittedModule):
+        return f._jitcore_submodules.caches()
     if found := jitted_function(f):
         return [found._cache]
     if not modules.is_compiled_by_dynamo(f):
-        raise TypeError(f"expected the result of jit(...) or of torch.compile(..., backend='jitcore'), not {f!r:.80}")
+        return None
     for key in _keys(f):
         with contextlib.suppress(TypeError):
             if graphs := _GRAPHS.get(key):
-                return [graph.cache for graph in sorted(graphs, key=lambda graph: graph.last_run)]
+                return [graph.cache for graph in graphs]
     return []
+
+
+def _caches_within(root: torch.nn.Module) -> list[Cache] | None:
+    """Return the caches of the modules and methods in `root` that are compiled, or None if none is."""
+    parts = [*root.modules()]
+    namespaces = [*map(vars, parts), *map(vars, {cls for module in parts for cls in type(module).__mro__})]
+    parts += [member for namespace in namespaces for member in namespace.values() if jitted_function(member)]
+    found = [own for part in parts if (own := _own_caches(part)) is not None]
+    return [cache for own in found for cache in own] if found else None

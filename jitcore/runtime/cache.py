@@ -52,6 +52,7 @@ class Cache(StartPoint):
         self.name, self.options, self.budget = name, options, Budget(options.max_recordings)
         super().__init__(options, self.budget, "first call")
         self.misses = self.fallbacks = 0
+        self.last_run = 0  # of several caches, the one that was called last has the largest
         self.events: deque[str] = deque(maxlen=_MAX_EVENTS)  # why calls were recorded or ran in eager
         self.note = self.events.append
         self.compiler = EntryCompiler(options, self.note, self._drop_all_entries)

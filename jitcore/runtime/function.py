@@ -8,13 +8,14 @@ import types
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
+from jitcore._torch.tracers import is_tracing
 from jitcore.frontend.lookasides.context import PythonContext
 from jitcore.frontend.lookasides.registry import lookaside
 from jitcore.options import Options
 from jitcore.runtime.cache import Cache
 from jitcore.runtime.module import original_of, wrap_module
+from jitcore.runtime.module_methods import CLOCK, call_compiled, current
 
 # The version of the arguments that a pickle passes to `restore`, for functions and modules alike.
 FORMAT = 1
@@ -30,16 +31,36 @@ class JittedFunction:
         functools.update_wrapper(self, fn, updated=("__dict__",) if isinstance(fn, types.FunctionType) else ())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        if is_tracing():
             return self._fn(*args, **kwargs)
+        if current.submodules:
+            return call_compiled(self._cache, self._fn, *args, **kwargs)
+        self._cache.last_run = next(CLOCK)
         return self._cache.call(self._fn, args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if is_tracing() and isinstance(self._fn, types.FunctionType):
+            return self._fn.__get__(instance, owner)
         binds = instance is not None and isinstance(self._fn, types.FunctionType)
         return types.MethodType(self, instance) if binds else self
 
+    def __eq__(self, other: object) -> bool:
+        """Compare as bound methods do, since each read of a jitted module's `forward` gives a new object."""
+        return isinstance(other, JittedFunction) and self._cache is other._cache and self._fn == other._fn
+
+    def __hash__(self) -> int:
+        return hash(self._cache)
+
     def __repr__(self) -> str:
         return f"<jitted {self._fn!r}>"
+
+    @property
+    def __code__(self) -> types.CodeType:
+        """Return the original's code, which `torch.export` reads of a module's `forward`."""
+        return self._fn.__code__
+
+    def __prepare_scriptable__(self) -> Any:
+        return self._fn
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         name = getattr(self, "__qualname__", "")
@@ -78,3 +99,9 @@ def restore(version: int, target: Any, options: dict[str, Any]) -> Any:
 def _inline(rec: PythonContext, fn: Any, jitted: JittedFunction, /, *args: Any, **kwargs: Any) -> Any:
     """Record a call of one jitted function by another as part of the caller's trace."""
     return rec.tail_call(rec.sources.attribute(jitted, "_fn"), *args, **kwargs)
+
+
+@lookaside(is_tracing)
+def _is_not_tracing(rec: PythonContext, fn: Any, /) -> bool:
+    """Say no without a guard, since a tracer never reaches the cache."""
+    return False

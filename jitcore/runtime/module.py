@@ -2,6 +2,7 @@
 
 A jitted module is an instance of a new subclass of the original's class, and its `__dict__` is the very dict of the
 original. So the two share their parameters, buffers, submodules and hooks, and only calling them differs.
+`module_methods.py` sees to the other methods.
 """
 
 from __future__ import annotations
@@ -11,8 +12,10 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from jitcore._torch import modules
+from jitcore._torch import modules, tracers
+from jitcore.runtime import module_methods
 from jitcore.runtime.cache import Cache
+from jitcore.runtime.module_methods import Submodules
 
 
 class JittedCallable(Protocol):
@@ -26,21 +29,40 @@ class JittedCallable(Protocol):
     def _wrap_another(self, target: Any) -> Any: ...
 
 
-class JittedModule:
-    """The methods that a jitted module overrides.
+class _Forward:
+    """The `forward` of a jitted module: the original's, as a jitted function that shares the module's cache."""
 
-    Other methods, such as `generate`, get the jitted module as `self`, so their calls of `self(...)` are compiled too.
-    """
+    def __get__(self, jitted: Any, owner: Any) -> Any:
+        if jitted is None:  # torch.fx traces the function of the class
+            return owner.__bases__[0].forward
+        if tracers.is_tracing():
+            return jitted._jitcore_original.forward
+        return type(jitted._jitcore_call)(jitted._jitcore_original.forward, jitted._jitcore_cache)
+
+    def __set__(self, jitted: Any, value: Any) -> None:
+        # Libraries patch `forward` with a wrapper around the one that they read, and later put that one back.
+        is_put_back = type(value) is type(jitted._jitcore_call) and value._cache is jitted._jitcore_cache
+        jitted._jitcore_original.forward = value._fn if is_put_back else value
+
+    def __delete__(self, jitted: Any) -> None:
+        del jitted._jitcore_original.forward
+
+
+class JittedModule:
+    """The members of `nn.Module` that a jitted module overrides."""
 
     __slots__ = ()
     _jitcore_original: nn.Module
     _jitcore_cache: Cache
     _jitcore_call: JittedCallable  # calls the original, with its hooks
+    _jitcore_submodules: Submodules
+    forward = _Forward()
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # FSDP's hooks gather and free parameters on streams of their own, so they run in eager, around `forward`.
-        if modules.is_sharded(self._jitcore_original):
-            return nn.Module.__call__(self, *args, **kwargs)
+        # A tracer knows this module, and not the original, as a part of its parent.
+        if tracers.is_tracing() or modules.is_sharded(self._jitcore_original):
+            return type(self).__bases__[0].__call__(self, *args, **kwargs)
         result = self._jitcore_call(*args, **kwargs)
         if type(self).__bases__[0] is not type(self._jitcore_original):  # a lazy module changes class as it runs
             _update_class(self)
@@ -56,20 +78,9 @@ class JittedModule:
         self._jitcore_original.__class__ = cls
         _update_class(self)
 
-    @property
-    def forward(self) -> Any:
-        """Return the original's `forward` as a jitted function that shares this module's cache."""
-        jitted_function = type(self._jitcore_call)
-        return jitted_function(self._jitcore_original.forward, self._jitcore_cache)
-
-    @forward.setter
-    def forward(self, value: Any) -> None:
-        # Libraries patch `forward` with a wrapper around the one that they read.
-        self._jitcore_original.forward = value
-
-    @forward.deleter
-    def forward(self) -> None:
-        del self._jitcore_original.forward
+    def __prepare_scriptable__(self) -> Any:
+        original = self._jitcore_original
+        return getattr(original, "__prepare_scriptable__", lambda: original)()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._jitcore_call._reduce_by_value()
@@ -84,7 +95,7 @@ class JittedModule:
 class _JittedModuleWithSlots(JittedModule):
     """A jitted module keeps its own attributes in slots, since its `__dict__` belongs to the original."""
 
-    __slots__ = ("_jitcore_cache", "_jitcore_call", "_jitcore_original")
+    __slots__ = ("_jitcore_cache", "_jitcore_call", "_jitcore_original", "_jitcore_submodules")
 
 
 def _replicate_original(jitted: JittedModule) -> Any:
@@ -100,7 +111,8 @@ def _jitted_subclass(base: Any) -> Any:
     base_has_slots = base.__basicsize__ != nn.Module.__basicsize__
     mixin, slots = (JittedModule, _JittedModuleWithSlots.__slots__) if base_has_slots else (_JittedModuleWithSlots, ())
     members = vars(JittedModule).items()
-    overrides = {name: value for name, value in members if callable(value) or isinstance(value, property)}
+    overrides = {name: value for name, value in members if callable(value) or isinstance(value, (property, _Forward))}
+    overrides |= module_methods.overrides(base)
     overrides[modules.REPLICATE_METHOD] = _replicate_original
     overrides["__new__"] = lambda cls, /, *args, **kwargs: base(*args, **kwargs)
     return type(base)(base.__name__, (base, mixin), overrides | names | {"__slots__": slots})
@@ -124,6 +136,7 @@ def wrap_module(module: nn.Module, call: JittedCallable) -> Any:
         "_jitcore_original": module,
         "_jitcore_cache": call._cache,
         "_jitcore_call": call,
+        "_jitcore_submodules": Submodules(module, call._cache),
     }
     for name, value in state.items():
         object.__setattr__(jitted, name, value)

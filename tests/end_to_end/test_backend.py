@@ -11,7 +11,10 @@ from oracle import DEVICE
 from programs.autograd import Blend
 from torch.utils.checkpoint import checkpoint
 
+import jitcore
+from jitcore.backend import backend
 from jitcore.executors.triton.variant import Binary
+from jitcore.inspection import owners
 
 
 @pytest.fixture(autouse=True)
@@ -50,3 +53,20 @@ def test_an_unknown_option_lists_the_valid_ones():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 1
     assert "unknown option 'fast'; the valid ones are executors" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("mode", "has_graphs"), [("reduce-overhead", True), ("max-autotune", True), ("max-autotune-no-cudagraphs", False)]
+)
+def test_the_modes_of_torch_compile(mode, has_graphs):
+    f = torch.compile(lambda x: x.sin() * 2, backend=BACKEND, mode=mode)
+    for _ in range(3):
+        x = torch.randn(3, device=DEVICE)
+        torch.testing.assert_close(f(x), x.sin() * 2)
+    assert [cache.options.cuda_graphs for cache in owners.caches(f)] == [has_graphs]
+    assert jitcore.cache_info(f) == (2, 1, 0)
+
+
+def test_an_unknown_mode_lists_the_valid_ones():
+    with pytest.raises(ValueError, match="unknown mode 'fast'; the valid ones are 'default', .*'reduce-overhead'"):
+        backend(torch.fx.symbolic_trace(torch.nn.ReLU()), [], mode="fast")
