@@ -33,6 +33,7 @@ class Selection:
         self.fast_random, self.cuda_graphs = options.fast_random, options.cuda_graphs and not self.planning
         self.memory_budget = options.memory_budget
         self._chains: dict[torch.device, list[Executor]] = {}
+        self.draw_rules: dict[tuple[Any, ...], eager_draws.Rule | None] = {}  # what the devices have told `draw_rule`
 
     def chain(self, device: torch.device) -> list[Executor]:
         """Return the executors to offer a fused region to on this device, in order. Torch ends the list."""
@@ -70,7 +71,8 @@ class Selection:
             return None
         if self.planning and device.type != "cpu":  # a plan is for a GPU that follows the rules
             return next(eager_draws.candidates(draw, machine))
-        return eager_draws.checked_rule(draw, machine, device)
+        rule = self.draw_rules[draw, machine, device] = eager_draws.checked_rule(draw, machine, device)
+        return rule
 
     def allocator(self, result: Proxy) -> Allocator | None:
         """Return the first executor's Allocator for this result of a library op, or None to let torch allocate."""

@@ -7,6 +7,7 @@ import hashlib
 import os
 import tempfile
 from pathlib import Path
+from stat import S_IWGRP, S_IWOTH
 
 TOPICS = ("binaries", "cpp", "failures", "traces", "tuning")
 
@@ -29,19 +30,29 @@ def digest(data: bytes) -> str:
 
 def read_note(topic: str, key: str) -> str | None:
     """Return the text that `write_note` stored under this key, or None if it cannot be read."""
-    with contextlib.suppress(OSError, ValueError):
-        return (directory(topic) / digest(key.encode())).read_text()
-    return None
+    return load(directory(topic) / digest(key.encode())).decode(errors="replace") or None
 
 
 def write_note(topic: str, key: str, text: str, *, keep_existing: bool = False) -> None:
     store(directory(topic) / digest(key.encode()), text.encode(), keep_existing=keep_existing)
 
 
+def load(file: Path) -> bytes:
+    """Return the contents of a file, or no bytes if it cannot be read or another user could have written it.
+
+    Some of these files are code, so they are trusted only as far as the user's own programs are.
+    """
+    with contextlib.suppress(OSError), file.open("rb") as opened:
+        status = os.fstat(opened.fileno())
+        if os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & (S_IWGRP | S_IWOTH)):
+            return opened.read()
+    return b""
+
+
 def store(file: Path, data: bytes, *, keep_existing: bool = False) -> None:
-    """Write a file atomically, so that other processes never see part of it. Failures are ignored."""
+    """Write a file that only this user can read. Other processes never see part of it. Failures are ignored."""
     with contextlib.suppress(OSError):
-        file.parent.mkdir(parents=True, exist_ok=True)
+        file.parent.mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
             draft.write(data)
         try:
@@ -57,6 +68,18 @@ def _files(folder: Path) -> list[tuple[Path, os.stat_result]]:
         with contextlib.suppress(OSError):
             found.append((file, file.lstat()))
     return found
+
+
+def trim(topic: str, limit: int) -> int:
+    """Remove the oldest files of a topic until the rest hold at most `limit` bytes, and return how many those hold."""
+    files = sorted(_files(directory(topic)), key=lambda found: -found[1].st_mtime_ns)
+    size = sum(status.st_size for _, status in files)
+    while size > limit:
+        file, status = files.pop()
+        size -= status.st_size
+        with contextlib.suppress(OSError):
+            file.unlink()
+    return size
 
 
 def usage() -> tuple[Path, int]:

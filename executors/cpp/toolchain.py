@@ -74,7 +74,7 @@ class Toolchain:
         """Return a source's library, from the cache or newly built. A damaged or read-only cache only costs time."""
         cached = disk.directory("cpp") / f"{disk.digest(repr((self.identity, flags, source)).encode())}.so"
         with suppress(OSError):
-            if (data := cached.read_bytes())[-_DIGEST_LENGTH:] == disk.digest(data[:-_DIGEST_LENGTH]).encode():
+            if (data := disk.load(cached))[-_DIGEST_LENGTH:] == disk.digest(data[:-_DIGEST_LENGTH]).encode():
                 return ctypes.CDLL(str(cached))
         with tempfile.TemporaryDirectory(prefix="jitcore-") as folder:
             self._compile(source, flags, built := Path(folder) / cached.name)

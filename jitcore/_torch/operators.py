@@ -120,3 +120,8 @@ def python_kernels(op: Any) -> list[str]:
     """
     dumps = (C._dispatch_dump(each.name()) for each in overloads(op))
     return [key for dump in dumps for key in re.findall(r"^(\w+)(?:\[alias\])?: .*\[ boxed \]$", dump, re.MULTILINE)]
+
+
+def replaced_kernels() -> list[str]:
+    """Return the kernels that `torch.library` has given to ATen's ops, as in "aten/mm/CPU", but for the meta ones."""
+    return sorted(name for name in [*torch.library._impls] if name.startswith("aten/") and not name.endswith("/Meta"))

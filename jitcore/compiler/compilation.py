@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from jitcore._process import cached_property
 from jitcore.compiler.claims import unmarked
-from jitcore.compiler.fragment import CompiledFragment
+from jitcore.compiler.fragment import CompiledFragment, Workshop
 from jitcore.compiler.link import Linker
 from jitcore.compiler.pipeline import Pipeline
+from jitcore.compiler.stored import Retracer, Shelf
 from jitcore.executors.selection import Selection
 from jitcore.ir import checks, gradients
 from jitcore.ir.nesting import calls
@@ -33,7 +34,8 @@ class Compilation:
     trace with symbolic sizes. `parts` holds the compiled fragments and the opaque nodes, in order.
 
     With `hold_inputs`, a backward may recompute values from any input. Without it, a backward relies only on the inputs
-    that eager's would rely on. With `may_reserve`, kernels may draw eager's random numbers themselves.
+    that eager's would rely on. With `may_reserve`, kernels may draw eager's random numbers themselves. With
+    `uses_disk`, the parts are loaded from the cache of traces if they are there, and are otherwise stored in it.
     """
 
     def __init__(
@@ -46,37 +48,43 @@ class Compilation:
         attach: Attacher,
         hold_inputs: bool,
         may_reserve: bool,
+        uses_disk: bool,
     ) -> None:
         self.linker = linker
         self.fusing = any([executors.fuses(device) for device in source.devices()])
         self.captured_unfused = False  # a caller's CUDA graph captured the source trace in place of the kernels
-        pipeline = Pipeline(executors, passes, self.fusing)
-        lowered = pipeline.lower(source)
-        self.source = replace(lowered.source, nodes=[*map(unmarked, lowered.source.nodes)])
-        if may_reserve:
-            plain = (value for value in self.source.inputs if isinstance(value, Proxy) and not value.wrapping)
-            pipeline = replace(pipeline, guarded=storages_of(plain))
-        self._guards = [part for part in lowered.parts if isinstance(part, Node) and part.op.kind is Kind.NUMBER]
-        self.parts = self._compile_parts(
-            _dropping_gradients(lowered.parts[len(self._guards) :], self.source), pipeline, hold_inputs
-        )
+        plain = (value for value in source.inputs if isinstance(value, Proxy) and not value.wrapping)
+        pipeline = Pipeline(executors, passes, self.fusing, storages_of(plain) if may_reserve else None)
+        retracer = Retracer(source)
+        shelf = Shelf(source, pipeline, (linker, retracer), options=(hold_inputs, may_reserve), is_used=uses_disk)
+        if stored := shelf.load_forward():
+            self.source, self._guards, self.parts = stored
+            self.source = replace(self.source, prologue=source.prologue, epilogue=source.epilogue)
+        else:
+            lowered = pipeline.lower(source)
+            self.source = replace(lowered.source, nodes=[*map(unmarked, lowered.source.nodes)])
+            self._guards = [part for part in lowered.parts if isinstance(part, Node) and part.op.kind is Kind.NUMBER]
+            parts = _dropping_gradients(lowered.parts[len(self._guards) :], self.source)
+            self.parts = self._compile_parts(parts, Workshop(pipeline, linker, shelf, retracer), hold_inputs)
+            shelf.store_forward((replace(self.source, prologue="", epilogue=""), self._guards, self.parts))
         if self.guards:
             self.source = replace(self.source, prologue=f"{source.prologue}\n\n{self.guards}")
         self.fragments = [part for part in self.parts if isinstance(part, CompiledFragment)]
         self.executed = free_dead_values(self._splice(-1, "attach", attach))
 
     def _compile_parts(
-        self, parts: list[Fragment | Node], pipeline: Pipeline, hold_inputs: bool
+        self, parts: list[Fragment | Node], workshop: Workshop, hold_inputs: bool
     ) -> list[CompiledFragment | Node]:
         """Run the pipeline on each fragment, last first, since each must know which storages later parts write."""
         overwritable: set[Storage] = set() if hold_inputs else storages_of(self.source.inputs)
         compiled: list[CompiledFragment | Node] = []
+        number = sum(isinstance(part, Fragment) for part in parts)
         for part in reversed(parts):
             if isinstance(part, Node):
                 compiled.append(part)
                 overwritable |= storages_of(part.writes)
             else:
-                compiled.append(CompiledFragment(part, pipeline, self.linker, overwritable))
+                compiled.append(CompiledFragment(part, number := number - 1, workshop, overwritable))
                 overwritable |= part.forward.written()
         return compiled[::-1]
 
@@ -162,7 +170,8 @@ class Compilation:
 
     def backward_traces(self) -> list[Trace]:
         """Return, for each stage, the last fragment's latest backward, with the other fragments' as its siblings."""
-        backwards = [fragment.last_backward.stages for fragment in reversed(self.fragments) if fragment.last_backward]
+        latest = (fragment.last_backward or fragment.default_backward for fragment in reversed(self.fragments))
+        backwards = [backward.stages for backward in latest if backward]
         merged = []
         for first, *rest in zip(*backwards):
             siblings = tuple(replace(trace, name=f"backward_{number}") for number, trace in enumerate(rest, 1))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,8 +13,9 @@ from jitcore._process import cached_property, closes_its_blocks, collector_pause
 from jitcore.compiler.cotangents import CotangentDescriber, Undescribable
 from jitcore.compiler.link import Linker
 from jitcore.compiler.pipeline import BackwardInputs, Pipeline
+from jitcore.compiler.stored import Retracer, Shelf, shared_with_backward
 from jitcore.ir import checks, prims, traits
-from jitcore.ir.sizes import Formula, Undecided, evaluate
+from jitcore.ir.sizes import Formula, Undecided, evaluate, hints
 from jitcore.ir.trace import Kind, Renaming, Trace, symbols_in
 from jitcore.ir.traits import Trait, communicates
 from jitcore.ir.values import Proxy, Storage, map_leaves, storages_of
@@ -24,6 +26,15 @@ from jitcore.passes.reuse_buffers import worth_overwriting
 from jitcore.passes.stream_gradients import BATCH_BYTES
 
 _MAX_BACKWARDS = 64  # for one fragment
+
+
+class Workshop(NamedTuple):
+    """What the fragments of one compilation are compiled with."""
+
+    pipeline: Pipeline
+    linker: Linker
+    shelf: Shelf
+    retracer: Retracer
 
 
 @dataclass(eq=False)
@@ -38,6 +49,7 @@ class Backward:
     conditions: list[Formula]  # what it assumes of symbols, beyond the call's guards
     gradients: tuple[Any, ...]  # a proxy or None for each differentiable input
     inputs: BackwardInputs
+    store: Callable[[Backward], None] | None = None  # keeps it on disk; it is called once, when all stages are there
 
     @cached_property
     @closes_its_blocks
@@ -76,6 +88,9 @@ class Backward:
         If there are `reads_after_yields`, it gives a generator, as `passes/stream_gradients.py` describes.
         """
         function = self.linker.link(self.stages[-1]).function
+        store, self.store = self.store, None
+        if store:  # its kernels are being built meanwhile
+            store(self)
         if not any(gradient and gradient.wrapping for gradient in self.gradients):
             return function
 
@@ -130,12 +145,12 @@ class CompiledFragment:
 
     The backward for the tape's default cotangents decides what the forward saves. Every other backward has to work
     from the same saved values. `overwritable` holds the storages that may be overwritten before the backward runs.
+    `number` counts the fragments before this one.
     """
 
-    def __init__(
-        self, fragment: Fragment, pipeline: Pipeline, linker: Linker, overwritable: Collection[Storage]
-    ) -> None:
-        self.fragment, self.pipeline, self.linker, self.tape = fragment, pipeline, linker, fragment.tape
+    def __init__(self, fragment: Fragment, number: int, workshop: Workshop, overwritable: Collection[Storage]) -> None:
+        self.fragment, self.tape, self._number, self._workshop = fragment, fragment.tape, number, workshop
+        self.linker, self._is_loaded, pipeline = workshop.linker, False, workshop.pipeline
         stages = pipeline.simplify([fragment.forward])
         self._unpartitioned = stages[-1]  # this stage still computes every residual
         self._residuals = Renaming(zip(fragment.forward.saved, self._unpartitioned.saved))
@@ -150,18 +165,27 @@ class CompiledFragment:
         # Maps the outputs of the lowered forward to those of the forward that runs.
         self.renaming = Renaming(zip(fragment.forward.outputs, self.stages[-1].outputs))
         self.batches = _batches(self.tape) if self.tape else []
-        self._backwards: dict[
-            tuple[Cotangents, Wanted], list[Backward | None]
-        ] = {}  # None records a failure to compile
-        self.default_backward = self.last_backward = None
+        self._backwards: dict[tuple[Cotangents, Wanted], list[Backward | None]] = {}  # None is a failure to compile
+        # The backward that decided the partition, until it is first asked for.
+        self._simplified: dict[tuple[Cotangents, Wanted], list[Trace]] = {}
         if self.tape and backward:
-            self.default_backward = self.last_backward = self._join(self.tape.derivative, backward)
-            self._backwards[self.tape.default_cotangents, None] = [self.default_backward]
+            self._simplified[self.tape.default_cotangents, None] = backward
+        self.last_backward: Backward | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the backwards, which are stored apart."""
+        return vars(self) | {"_is_loaded": True, "_backwards": {}, "_simplified": {}, "last_backward": None}
+
+    @property
+    def default_backward(self) -> Backward | None:
+        """The backward for the tape's default cotangents, at the recorded sizes."""
+        numbers = hints(self.fragment.symbols)
+        return self.backward_for(self.tape.default_cotangents, None, numbers) if self.tape else None
 
     def _join(self, derivative: Derivative, stages: list[Trace]) -> Backward | None:
         """Make a backward start from the forward's saved values and symbols. Return None if it needs any others."""
         cotangents = derivative.trace.inputs[len(derivative.residuals) :]
-        joined = self.pipeline.join(stages, self._unpartitioned, self.saved, cotangents)
+        joined = self._workshop.pipeline.join(stages, self._unpartitioned, self.saved, cotangents)
         symbols = self.fragment.symbols
         if joined is None or (symbols and not set(symbols_in(joined[-1].nodes)) <= set(symbols)):
             return None
@@ -171,7 +195,7 @@ class CompiledFragment:
         batches = [{index: self.tape.inputs[index] for index in batch} for batch in self.batches if is_plain]
         held = joined[-1].inputs[: -len(cotangents)]
         return Backward(
-            self.pipeline,
+            self._workshop.pipeline,
             self.linker,
             joined,
             held,
@@ -183,17 +207,35 @@ class CompiledFragment:
 
     @closes_its_blocks
     @collector_paused()
+    def _load_or_derive(self, cotangents: Cotangents, wanted: Wanted) -> Backward | None:
+        """Return the backward for a new pattern of cotangents, from the disk if it is there."""
+        shelf = self._workshop.shelf
+        if not (key := shelf.backward_key((self._number, cotangents, wanted))):
+            return self._derive(cotangents, wanted)
+        shared = shared_with_backward(self.saved, self.fragment.symbols)
+        if backward := shelf.load_backward(key, shared):
+            return backward
+        # A backward with conditions may have raised the lower bounds of sizes, which another process must not inherit.
+        if (backward := self._derive(cotangents, wanted)) and not backward.conditions:
+            backward.store = partial(shelf.store_backward, key, shared)
+        return backward
+
     def _derive(self, cotangents: Cotangents, wanted: Wanted) -> Backward | None:
         """Trace and simplify the backward for a new pattern of cotangents. Return None if that is impossible."""
         assert self.tape
+        if simplified := self._simplified.pop((cotangents, wanted), None):
+            return self._join(self.tape.derivative, simplified)
         try:
-            derivative = self.tape.differentiate(cotangents, wanted)
+            if self._is_loaded:
+                derivative = self._workshop.retracer.differentiate(self.fragment, self._number, cotangents, wanted)
+            else:
+                derivative = self.tape.differentiate(cotangents, wanted)
         except Unlowerable:
             return None
         if not set(derivative.residuals) <= set(self.fragment.forward.saved):
             return None
         try:
-            return self._join(derivative, self.pipeline.differentiate(derivative, self._residuals))
+            return self._join(derivative, self._workshop.pipeline.differentiate(derivative, self._residuals))
         except Undecided:  # a user's pass needs ints, and it is too late to specialize the sizes
             return None
 
@@ -208,7 +250,7 @@ class CompiledFragment:
                 return backward
         if sum(map(len, self._backwards.values())) >= _MAX_BACKWARDS:
             return None
-        known.append(self._derive(cotangents, wanted))
+        known.append(self._load_or_derive(cotangents, wanted))
         return known[-1] if known[-1] and known[-1].is_valid_for(numbers) else None
 
     def backward_for_tensors(

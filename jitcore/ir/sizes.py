@@ -159,6 +159,11 @@ def opaque(template: str, args: tuple[Any, ...], low: int | None = None) -> Sym:
     return of(factor)
 
 
+def is_opaque_size(formula: Formula) -> bool:
+    """Return whether `opaque` made a formula."""
+    return _FACTORS.get((formula.template, formula.args)) is formula
+
+
 def _terms(size: Size) -> Terms:
     return size.terms if isinstance(size, Sym) else {(): size} if size else {}
 

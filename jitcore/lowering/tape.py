@@ -57,7 +57,7 @@ class GradientTape:
         # The indices of the outputs that are views of an intermediate in eager.
         self.views = dict.fromkeys(
             n for n, output in enumerate(outputs) if not output.wrapping and autograd.is_view(replay.fakes[output])
-        ).keys()
+        )
         # An edge to an input that no output depends on would run that input's own backward, which eager does not.
         graph = autograd.steps_behind([replay.fakes[output] for output in outputs])
         reached = {*graph, *(id(step.variable) for step in graph if hasattr(step, "variable"))}
@@ -66,6 +66,10 @@ class GradientTape:
         self.arrival: list[int] = []
         self.derivative = self._differentiate(self.default_cotangents, None, can_restart=True)
         self._relate(graph)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the fake tensors and the default backward. A tape that is loaded cannot trace any backward."""
+        return {name: value for name, value in vars(self).items() if name not in ("replay", "derivative")}
 
     @property
     def default_cotangents(self) -> Cotangents:

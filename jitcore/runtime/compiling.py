@@ -43,18 +43,26 @@ def compile_trace(
     *,
     hold_inputs: bool = True,
     may_reserve: bool = True,
+    uses_disk: bool = False,
     on_overwritten_input: Callable[[], None] = lambda: None,
 ) -> Compilation:
     """Return the `Compilation` of a source trace, under these executors and the user's `passes`.
 
     With `hold_inputs`, a backward may recompute values from inputs that eager would not have saved. If the caller
     overwrites such an input first, the backward calls `on_overwritten_input` and then raises. For `may_reserve`, see
-    `reserving.py`.
+    `reserving.py`. With `uses_disk`, the cache of traces on disk is read and written.
     """
     linker = Linker(executors, partial(GraphRunner, pools=Pools()))
     attach = AutogradAttacher(source, on_overwritten_input).attach
     return Compilation(
-        source, executors, passes, linker=linker, attach=attach, hold_inputs=hold_inputs, may_reserve=may_reserve
+        source,
+        executors,
+        passes,
+        linker=linker,
+        attach=attach,
+        hold_inputs=hold_inputs,
+        may_reserve=may_reserve,
+        uses_disk=uses_disk,
     )
 
 
@@ -110,6 +118,7 @@ class EntryCompiler:
                     self._passes,
                     hold_inputs=hold_inputs,
                     may_reserve=self.reserving_obstacle is None,
+                    uses_disk=True,
                     on_overwritten_input=lambda: (method := stop_holding_inputs()) and method(),
                 )
             is_short = not is_whole_call and len(trace.nodes) <= layout_free.MAX_OPS and not compilation.fusing

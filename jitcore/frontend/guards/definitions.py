@@ -188,6 +188,11 @@ class Definition:
                 break
         self._visit(value)
 
+    def parts(self) -> list[tuple[str, Any]]:
+        """Return each object that the search found, with the name that it was found under."""
+        entries = [(name, value) for (_, name), (_, value) in self._entries.items()]
+        return entries + [field for fields in self._functions.values() for field in fields.items()]
+
     def is_current(self) -> bool:
         """Return whether nothing that the search found has been replaced since."""
         pairs = [(_lookup(owner, name), value) for (_, name), (owner, value) in self._entries.items()]

@@ -1,0 +1,178 @@
+"""Describes everything that lowering and the passes read, so that equal descriptions mean equal results.
+
+The rule is that nothing is taken on trust: an object that is not known to be fully described makes the trace
+`Unkeyable`. That covers all code of the program's that compiling runs or asks about, which may read any state at all:
+custom ops, autograd.Functions, tensor subclasses, the policies of checkpoints, and the user's passes and executors.
+"""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+import importlib.metadata
+import os
+import struct
+import sys
+from dataclasses import fields, replace
+from functools import cache
+from pathlib import Path
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import torch
+
+from jitcore import _torch
+from jitcore._torch import operators, settings
+from jitcore.executors.cpp import toolchain
+from jitcore.executors.registry import EXECUTORS
+from jitcore.executors.selection import Selection
+from jitcore.frontend.guards.definitions import Definition
+from jitcore.ir import modes, prims
+from jitcore.ir.sizes import Expression
+from jitcore.ir.trace import Checkpoint, Location, Mode, Node, Observed, Op, Trace, Variation
+from jitcore.ir.values import Names, Proxy, Sizes, Storage, Value
+
+# The types whose `repr` says all.
+_LITERALS = frozenset((
+    int, bool, str, bytes, type(None), type(...), range, torch.dtype, torch.device, torch.layout, torch.memory_format,
+    torch.Size,
+))  # fmt: skip
+_SEQUENCES = frozenset((tuple, list, Sizes, Mode, Observed, Variation))
+# The fields are listed from the classes, so that a new one cannot be left out.
+_FIELDS: dict[type, list[str]] = {
+    cls: [field.name for field in fields(cls)] for cls in (Trace, Node, Op, Value, Proxy, Checkpoint)
+}
+_FIELDS |= {Storage: [], Names: [*vars(Names())], slice: ["start", "stop", "step"], complex: ["real", "imag"]}
+_WITH_IDENTITY = frozenset((Op, Value, Proxy, Checkpoint, Storage, Names))
+_PURE_MODULES = ("_operator", "math", "builtins")
+_VARIABLE_PREFIXES = ("TORCH_", "PYTORCH_", "ATEN_")
+
+
+class Unkeyable(Exception):
+    """Raised for a trace whose compilation may depend on something that no key can describe."""
+
+
+def _source_digest() -> str:
+    """Return a digest of jitcore's own source, which may have been edited without a change of version."""
+    root, found = Path(__file__).parents[2], hashlib.sha256()
+    for folder, _, names in sorted(os.walk(root, followlinks=True)):
+        for file in (Path(folder, name) for name in sorted(names) if name.endswith(".py")):
+            found.update(b"%s\0%s\0" % (os.fsencode(file.relative_to(root)), file.read_bytes()))
+    return found.hexdigest()
+
+
+_SOURCE = _source_digest()  # this is read on import, since the files may change while the process runs the old code
+
+
+@cache
+def _builds() -> tuple[Any, ...]:
+    return sys.version, torch.__config__.show(), *map(importlib.metadata.version, ("networkx", "sympy"))
+
+
+def process_state() -> str:
+    """Describe the versions of all that compiles, and the settings of the process and the thread that it may read."""
+    replaced = operators.replaced_kernels()
+    if traced := [name for name in replaced if any(word in name.rpartition("/")[2] for word in ("Auto", "Composite"))]:
+        raise Unkeyable(f"the program has registered {traced[0]}")
+    versions = _SOURCE, sys.modules["jitcore"].__version__, torch.__version__, _builds()
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLE_PREFIXES))
+    switches = (
+        modes.global_state(),
+        settings.kernel_settings(),
+        settings.cpu_convolution_settings(),
+        settings.einsum_settings(),
+        settings.matmul_precision(torch.device("cpu")),
+        [*map(settings.multiplies_slowly_on_cpu, prims.HALVES)],
+    )
+    return repr((versions, variables, replaced, switches))
+
+
+def executors_for(executors: Selection, devices: set[torch.device]) -> str:
+    """Describe what the passes learn from the executors and the options, for a trace on these devices."""
+    if not all(executor in EXECUTORS.values() for executor in executors.executors) or executors.has_claims:
+        raise Unkeyable("it has an executor of the user's")
+    chains = {str(d): [executor.name for executor in executors.chain(d)] for d in devices}
+    machines = {str(device): executors.machine(device) for device in devices}
+    compiler = toolchain.find().identity if any("cpp" in chain for chain in chains.values()) else None
+    options = executors.fast_random, executors.cuda_graphs, executors.memory_budget
+    return repr((sorted(chains.items()), sorted(machines.items()), compiler, options))
+
+
+class Describer:
+    """Turns traces and their parts into text. An object with an identity is spelt out once, and then numbered.
+
+    A location is only numbered, so that moving a file or a line is no change. `borrowed` collects the objects that
+    lowering shares with the source trace, and that a stored trace has to take from the process that loads it.
+    """
+
+    def __init__(self) -> None:
+        self.borrowed: list[Any] = []
+        self._numbers: dict[Any, int] = {}
+
+    def source(self, trace: Trace) -> str:
+        """Describe a source trace, without the text of its guards and effects, which compiling only passes on."""
+        return self(replace(trace, prologue="", epilogue=""))
+
+    def __call__(self, item: Any) -> str:
+        kind = type(item)
+        if kind in _LITERALS:
+            return repr(item)
+        if kind in _SEQUENCES:
+            return f"{kind.__name__}({','.join(map(self, item))})"
+        if kind in _WITH_IDENTITY:
+            if item in self._numbers:
+                return f"#{self._numbers[item]}"
+            self._numbers[item] = len(self._numbers)
+        if kind is Op:
+            self.borrowed += (item, item.fn)
+        elif kind is Storage or kind is Value:
+            self.borrowed.append(item)
+        if kind in _FIELDS:
+            return f"{kind.__name__}({','.join([self(getattr(item, name)) for name in _FIELDS[kind]])})"
+        if kind is dict:
+            return f"dict({','.join(map(self, item.items()))})"
+        if kind is set or kind is frozenset:  # its values have been numbered already, since their order here is chance
+            return f"set({','.join(sorted(map(self, item)))})"
+        if isinstance(item, Location):  # equal ones may lead to different instructions of the program
+            self.borrowed.append(item)
+            return f"@{[self._numbers.setdefault(key, len(self._numbers)) for key in (item, id(item))]}"
+        if kind is float:
+            return f"float({struct.pack('d', item).hex()})"  # a NaN has a sign
+        return repr(item) if isinstance(item, (Expression, enum.Enum)) and _is_ours(kind) else _function(item)
+
+
+def _is_ours(item: Any) -> bool:
+    return item.__module__.startswith("jitcore.")
+
+
+def _function(fn: Any) -> str:
+    """Describe a function of torch, of jitcore or of Python itself, or raise Unkeyable for any other object."""
+    if name := _torch.operator_name(fn):
+        if name.startswith("aten::"):
+            return str(fn)
+    elif type(fn) is not FunctionType:
+        is_pythons = (type(fn) is BuiltinFunctionType and fn.__module__ in _PURE_MODULES) or any(
+            fn is cls for cls in (bool, int, float, complex)
+        )
+        if is_pythons or _torch.is_operator(fn):
+            return _label(fn)
+    elif _torch.is_operator(fn):
+        # The recorder interprets a function that reaches the program's code, but one op may have replaced another.
+        definitions = [Definition(fn, cls) for cls in (torch.Tensor, torch.nn.Parameter)]
+        if not any(definition.is_patched for definition in definitions):
+            return repr([_label(fn), *((name, _label(value)) for each in definitions for name, value in each.parts())])
+    elif (
+        str(fn.__globals__.get("__name__")).startswith("jitcore.") and not fn.__closure__ and "<" not in fn.__qualname__
+    ):
+        return _label(fn)
+    raise Unkeyable(f"it uses {name or getattr(fn, '__qualname__', type(fn).__name__)}")
+
+
+def _label(value: Any) -> str:
+    """Return the names of one of torch's objects, or the text of a constant."""
+    if type(value) in _LITERALS or type(value) is float:
+        return repr(value)
+    if type(value) is tuple:
+        return repr([*map(_label, value)])
+    names = (getattr(value, name, None) for name in ("__module__", "__qualname__", "__name__"))
+    return repr([type(value).__name__, *(name for name in names if type(name) is str)])
