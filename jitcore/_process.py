@@ -65,7 +65,7 @@ class _QuietThreads(threading.local):
 
 
 _STATE_LOCK, _QUIET_LOCK = new_lock(), new_lock()
-_quiet = _QuietThreads()
+_quiet, _beside_program = _QuietThreads(), threading.local()
 _QUIET_FILTER = ("ignore", _quiet, Warning, None, 0)
 _open_blocks: set[_Block] = set()
 _has_paused_collector = False
@@ -167,8 +167,13 @@ def collector_paused() -> Iterator[None]:
     Compiling makes many long-lived objects, and each collection would scan them all again while freeing almost nothing.
     During the capture of a CUDA graph, a collection could destroy another graph, which would invalidate the capture.
     """
-    with _opened(_Block(pauses_collector=True)):
+    with _opened(_Block(pauses_collector=not hasattr(_beside_program, "runs"))):
         yield
+
+
+def leave_collector_running() -> None:
+    """Have `collector_paused` do nothing in this thread, which works for long while the program makes garbage."""
+    _beside_program.runs = True
 
 
 @contextmanager

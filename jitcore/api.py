@@ -40,6 +40,7 @@ def jit(
     passes: Sequence[Pass] = (),
     memory_budget: float | None = None,
     max_recordings: int = 64,
+    background: bool = False,
     **unknown: Any,
 ) -> Any:
     """Compile a function, a method or a module. This also works as a decorator, written `@jit` or `@jit(...)`.
@@ -56,6 +57,7 @@ def jit(
         "passes": passes,
         "memory_budget": memory_budget,
         "max_recordings": max_recordings,
+        "background": background,
     }
     options = option_parser.parse(known | unknown, validate)
     return partial(_jit, options=options) if fn_or_module is _NOTHING else _jit(fn_or_module, options)

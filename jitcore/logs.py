@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
+import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 log = logging.getLogger("jitcore")
-_INTERVAL = 5.0  # seconds
+_INTERVAL, _PAUSE = 5.0, 1.0  # seconds
 
 
 def configure() -> None:
@@ -23,14 +28,54 @@ def configure() -> None:
         log.propagate = False  # otherwise a handler on the root logger would print each line again
 
 
-class Progress:
-    """A progress report for a long activity. Called with the number of ops done, it logs every few seconds."""
+class _Clock(threading.local):
+    """The time that this thread has spent on compiling. It runs on through pauses that are shorter than `_PAUSE`."""
 
-    def __init__(self, stage: str, total: int | None = None) -> None:
-        self.stage, self.total = stage, total
-        self._next = time.monotonic() + _INTERVAL
+    name: str | None = None  # of what is being compiled
+    is_awaited = True
+    started = stopped = due = -math.inf
+
+
+_clock = _Clock()
+
+
+def keep_off_the_terminal() -> None:
+    """Report this thread's progress only to the log, since nobody waits for it."""
+    _clock.is_awaited = False
+
+
+@contextmanager
+def compiling(name: str) -> Iterator[None]:
+    """Count the block as time that the program waits for the compiler, so that a `Progress` in it may report."""
+    outer, now = _clock.name, time.monotonic()
+    if outer is None and (pause := now - _clock.stopped) < _PAUSE:
+        _clock.started, _clock.due = _clock.started + pause, _clock.due + pause
+    elif outer is None:
+        _clock.started, _clock.due = now, now + _INTERVAL
+    try:
+        _clock.name = outer or name
+        yield
+    finally:
+        _clock.name, _clock.stopped = outer, time.monotonic()
+
+
+class Progress:
+    """A stage of compiling, which is called with the number of things done. It reports every few seconds.
+
+    The report goes to the log if that is on. Otherwise it goes to standard error, if that is a terminal.
+    """
+
+    def __init__(self, stage: str, total: int | None = None, unit: str = "ops") -> None:
+        self._stage, self._rest = stage, unit if total is None else f"of {total} {unit}"
 
     def __call__(self, done: int) -> None:
-        if (now := time.monotonic()) >= self._next:
-            self._next = now + _INTERVAL
-            log.info("%s: %d%s ops", self.stage, done, "" if self.total is None else f" of {self.total}")
+        if (now := time.monotonic()) < _clock.due or _clock.name is None:
+            return
+        _clock.due = now + _INTERVAL
+        message = f"compiling {_clock.name} for {now - _clock.started:.0f} s: {self._stage}, {done} {self._rest}"
+        if log.isEnabledFor(logging.INFO):
+            log.info("%s", message)
+        elif _clock.is_awaited:
+            with suppress(AttributeError, OSError, ValueError):  # the stream may be None or closed
+                if sys.stderr.isatty():
+                    print(f"jitcore: {message}", file=sys.stderr, flush=True)

@@ -19,6 +19,7 @@ class Options:
     passes: tuple[Callable[[Any], Any], ...] = ()  # functions from Trace to Trace
     memory_budget: float | None = None
     max_recordings: int = 64
+    background: bool = False
 
 
 def parse(given: dict[str, Any], check_executors: Callable[[Any], tuple[Any, ...]]) -> Options:

@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from types import BuiltinFunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.backends.opt_einsum
@@ -35,6 +37,34 @@ def dispatch_settings() -> tuple[bool, ...]:
     deterministic = C._get_deterministic_algorithms()
     raises = deterministic and not C._get_deterministic_algorithms_warn_only()
     return C._get_cudnn_enabled(), C._get_mkldnn_enabled(), deterministic, raises
+
+
+class ForCompiler(NamedTuple):
+    """The settings of the whole process that passes go by."""
+
+    default_dtype: torch.dtype
+    deterministic: bool
+    dispatch: tuple[bool, ...]  # the `dispatch_settings`
+
+
+_pinned: ContextVar[ForCompiler | None] = ContextVar("pinned", default=None)
+
+
+def for_compiler() -> ForCompiler:
+    """Return the settings that are `pinned` in this thread, or else the present ones."""
+    return _pinned.get() or ForCompiler(
+        torch.get_default_dtype(), C._get_deterministic_algorithms(), dispatch_settings()
+    )
+
+
+@contextmanager
+def pinned(values: ForCompiler) -> Iterator[None]:
+    """Have `for_compiler` return these values in the block, whatever another thread sets meanwhile."""
+    token = _pinned.set(values)
+    try:
+        yield
+    finally:
+        _pinned.reset(token)
 
 
 ATTENTION_BACKENDS = ("flash", "mem_efficient", "math", "cudnn", "overrideable")

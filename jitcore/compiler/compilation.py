@@ -17,7 +17,7 @@ from jitcore.ir.nesting import calls
 from jitcore.ir.sizes import symbols_of
 from jitcore.ir.trace import Kind, Mode, Node, Pass, Renaming, Trace
 from jitcore.ir.values import Proxy, Storage, leaves, storages_of, values_in
-from jitcore.lowering import Fragment
+from jitcore.lowering import Fragment, Lowered
 from jitcore.lowering.wrappers import rewrapping, unwrapping
 from jitcore.passes.free_dead_values import free_dead_values
 
@@ -36,6 +36,8 @@ class Compilation:
     With `hold_inputs`, a backward may recompute values from any input. Without it, a backward relies only on the inputs
     that eager's would rely on. With `may_reserve`, kernels may draw eager's random numbers themselves. With
     `uses_disk`, the parts are loaded from the cache of traces if they are there, and are otherwise stored in it.
+
+    Making a compilation only lowers the trace. `finish` does the rest, and may be called in another thread.
     """
 
     def __init__(
@@ -57,26 +59,37 @@ class Compilation:
         pipeline = Pipeline(executors, passes, self.fusing, storages_of(plain) if may_reserve else None)
         retracer = Retracer(source)
         shelf = Shelf(source, pipeline, (linker, retracer), options=(hold_inputs, may_reserve), is_used=uses_disk)
-        if stored := shelf.load_forward():
-            self.source, self._guards, self.parts = stored
+        self._workshop, self._attach, self._hold_inputs = (
+            Workshop(pipeline, linker, shelf, retracer),
+            attach,
+            hold_inputs,
+        )
+        self.source, self._lowered = source, shelf.load_forward() or pipeline.lower(source)
+
+    def finish(self) -> Compilation:
+        """Run the passes, unless their results have been loaded, and splice the parts. Return this compilation."""
+        source, lowered = self.source, self._lowered
+        del self._lowered
+        if not isinstance(lowered, Lowered):
+            self.source, self._guards, self.parts = lowered
             self.source = replace(self.source, prologue=source.prologue, epilogue=source.epilogue)
         else:
-            lowered = pipeline.lower(source)
             self.source = replace(lowered.source, nodes=[*map(unmarked, lowered.source.nodes)])
             self._guards = [part for part in lowered.parts if isinstance(part, Node) and part.op.kind is Kind.NUMBER]
             parts = _dropping_gradients(lowered.parts[len(self._guards) :], self.source)
-            self.parts = self._compile_parts(parts, Workshop(pipeline, linker, shelf, retracer), hold_inputs)
-            shelf.store_forward((replace(self.source, prologue="", epilogue=""), self._guards, self.parts))
+            self.parts = self._compile_parts(parts)
+            self._workshop.shelf.store_forward(
+                (replace(self.source, prologue="", epilogue=""), self._guards, self.parts)
+            )
         if self.guards:
             self.source = replace(self.source, prologue=f"{source.prologue}\n\n{self.guards}")
         self.fragments = [part for part in self.parts if isinstance(part, CompiledFragment)]
-        self.executed = free_dead_values(self._splice(-1, "attach", attach))
+        self.executed = free_dead_values(self._splice(-1, "attach", self._attach))
+        return self
 
-    def _compile_parts(
-        self, parts: list[Fragment | Node], workshop: Workshop, hold_inputs: bool
-    ) -> list[CompiledFragment | Node]:
+    def _compile_parts(self, parts: list[Fragment | Node]) -> list[CompiledFragment | Node]:
         """Run the pipeline on each fragment, last first, since each must know which storages later parts write."""
-        overwritable: set[Storage] = set() if hold_inputs else storages_of(self.source.inputs)
+        overwritable: set[Storage] = set() if self._hold_inputs else storages_of(self.source.inputs)
         compiled: list[CompiledFragment | Node] = []
         number = sum(isinstance(part, Fragment) for part in parts)
         for part in reversed(parts):
@@ -84,7 +97,7 @@ class Compilation:
                 compiled.append(part)
                 overwritable |= storages_of(part.writes)
             else:
-                compiled.append(CompiledFragment(part, number := number - 1, workshop, overwritable))
+                compiled.append(CompiledFragment(part, number := number - 1, self._workshop, overwritable))
                 overwritable |= part.forward.written()
         return compiled[::-1]
 

@@ -19,6 +19,7 @@ from jitcore.ir.sizes import Formula, Undecided, evaluate, hints
 from jitcore.ir.trace import Kind, Renaming, Trace, symbols_in
 from jitcore.ir.traits import Trait, communicates
 from jitcore.ir.values import Proxy, Storage, map_leaves, storages_of
+from jitcore.logs import compiling
 from jitcore.lowering import Fragment, Unlowerable
 from jitcore.lowering.tape import Cotangents, Derivative, GradientTape, Wanted
 from jitcore.passes.conform_layouts import unverified
@@ -55,7 +56,7 @@ class Backward:
     @closes_its_blocks
     def stages(self) -> list[Trace]:
         """All the stages of this backward, ending with the one that runs."""
-        with collector_paused():
+        with collector_paused(), compiling("a backward"):
             return self.pipeline.finalise(self.joined, self.inputs)
 
     @cached_property
@@ -87,7 +88,8 @@ class Backward:
         It takes a list of the `held` tensors and the cotangents, which it empties, and then the values of the symbols.
         If there are `reads_after_yields`, it gives a generator, as `passes/stream_gradients.py` describes.
         """
-        function = self.linker.link(self.stages[-1]).function
+        with compiling("a backward"):
+            function = self.linker.link(self.stages[-1]).function
         store, self.store = self.store, None
         if store:  # its kernels are being built meanwhile
             store(self)
@@ -143,7 +145,7 @@ def _batches(tape: GradientTape) -> list[list[int]]:
 class CompiledFragment:
     """The stages of a fragment's forward, and a cache of its backward passes.
 
-    The backward for the tape's default cotangents decides what the forward saves. Every other backward has to work
+    The backward for the tape's likely cotangents decides what the forward saves. Every other backward has to work
     from the same saved values. `overwritable` holds the storages that may be overwritten before the backward runs.
     `number` counts the fragments before this one.
     """
@@ -169,7 +171,7 @@ class CompiledFragment:
         # The backward that decided the partition, until it is first asked for.
         self._simplified: dict[tuple[Cotangents, Wanted], list[Trace]] = {}
         if self.tape and backward:
-            self._simplified[self.tape.default_cotangents, None] = backward
+            self._simplified[self.tape.likely_cotangents, None] = backward
         self.last_backward: Backward | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -181,6 +183,12 @@ class CompiledFragment:
         """The backward for the tape's default cotangents, at the recorded sizes."""
         numbers = hints(self.fragment.symbols)
         return self.backward_for(self.tape.default_cotangents, None, numbers) if self.tape else None
+
+    def link_likely_backward(self) -> None:
+        """Compile the backward that lowering has traced, ahead of its first use."""
+        for cotangents, wanted in [*self._simplified]:
+            if backward := self.backward_for(cotangents, wanted, hints(self.fragment.symbols)):
+                _ = backward.run
 
     def _join(self, derivative: Derivative, stages: list[Trace]) -> Backward | None:
         """Make a backward start from the forward's saved values and symbols. Return None if it needs any others."""
@@ -207,6 +215,7 @@ class CompiledFragment:
 
     @closes_its_blocks
     @collector_paused()
+    @compiling("a backward")
     def _load_or_derive(self, cotangents: Cotangents, wanted: Wanted) -> Backward | None:
         """Return the backward for a new pattern of cotangents, from the disk if it is there."""
         shelf = self._workshop.shelf

@@ -17,6 +17,7 @@ from jitcore.kernel.attention import AttentionKernel
 from jitcore.kernel.description import Kernel
 from jitcore.kernel.graph import Graph
 from jitcore.kernel.product import Product
+from jitcore.logs import Progress
 from jitcore.passes.free_dead_values import free_dead_values
 from jitcore.passes.fuse import fuse
 from jitcore.passes.library_products import library_products
@@ -78,6 +79,10 @@ class Linker:
 
     def link(self, trace: Trace, *, recoverable: int = 0) -> Linked:
         """Return the function for a trace. It wraps errors of the first `recoverable` nodes in a RecoverableError."""
-        targets = {node.op: self._target(node) for node in trace.nodes if node.op.description}
+        targets, progress = {}, Progress("generating code", len(trace.nodes))
+        for done, node in enumerate(trace.nodes):
+            if node.op.description:
+                progress(done)
+                targets[node.op] = self._target(node)
         printer = LinkedPrinter(targets, recoverable)
         return Linked(codegen.to_function(trace, printer), printer.nodes_by_line)

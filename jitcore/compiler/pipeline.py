@@ -24,6 +24,7 @@ from jitcore.executors.selection import Selection
 from jitcore.ir.trace import Pass, Renaming, Trace
 from jitcore.ir.values import Proxy, Storage, storages_of
 from jitcore.ir.verifier import verify
+from jitcore.logs import Progress
 from jitcore.lowering.tape import Derivative
 from jitcore.passes.attention import attention_kernels, prepare_attention
 from jitcore.passes.capture import capture
@@ -213,7 +214,9 @@ class Pipeline:
 def _run(stages: list[Trace], passes: list[Pass]) -> list[Trace]:
     """Return `stages` followed by the result of each pass in turn, which is verified if JITCORE_VERIFY is set."""
     stages = list(stages)
-    for run_pass in passes:
+    progress = Progress("transforming", len(passes), "passes")
+    for done, run_pass in enumerate(passes):
+        progress(done)
         stages.append(run_pass(stages[-1]))
         if os.environ.get("JITCORE_VERIFY"):
             verify(stages[-1], stages[-2])

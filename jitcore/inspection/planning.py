@@ -75,7 +75,8 @@ def plan(fn: Any, cache: Cache, machine: Machine, args: tuple[Any, ...], kwargs:
 def _eager_plan(compilation: Compilation, lowered: Trace, gpu: Machine | None) -> Plan:
     """Return the plan of the ATen ops that eager would run, which are those of the traces before any pass."""
     fragments = compilation.fragments
-    backwards = [compiled.tape.derivative.trace for compiled in reversed(fragments) if compiled.tape]
+    tapes = [compiled.tape for compiled in reversed(fragments) if compiled.tape]
+    backwards = [tape.differentiate(tape.default_cotangents, None).trace for tape in tapes]
     saved = [proxy for compiled in fragments for proxy in compiled.fragment.forward.saved]
     return _plan_of(compilation.linker, lowered, backwards, saved, gpu, is_eager=True)
 

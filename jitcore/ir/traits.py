@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from jitcore import _torch
+from jitcore._torch import settings
 from jitcore.ir import prims
 from jitcore.ir.checks import ALIGN
 from jitcore.ir.sizes import Expression
@@ -302,7 +303,7 @@ def synchronises(node: Node) -> bool:
         return False
     # A mask is turned into indices first, and the deterministic kernels check the range of theirs on the host.
     masks = (leaf.dtype in (torch.bool, torch.uint8) for leaf in leaves(node.args[1:2]) if isinstance(leaf, Proxy))
-    return any(masks) or (torch.are_deterministic_algorithms_enabled() and not has(node, Trait.EMBEDDING))
+    return any(masks) or (settings.for_compiler().deterministic and not has(node, Trait.EMBEDDING))
 
 
 def orders_writes(node: Node) -> bool:

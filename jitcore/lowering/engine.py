@@ -15,6 +15,7 @@ from jitcore import _torch
 from jitcore._torch import autograd
 from jitcore.fake_tracing.tracer import Tracer
 from jitcore.ir.trace import Location, Node
+from jitcore.logs import Progress
 
 
 class Forward(Protocol):
@@ -35,6 +36,7 @@ class BackwardPass:
         self.specializing: list[Node] = []  # the source nodes whose derivatives specialized a volatile symbol
         self.arrival: list[int] = []  # the numbers of the leaves, in the order in which their gradients are complete
         self.current: Node | None = None  # the source node whose derivative is running
+        self._progress = Progress("differentiating")
 
     def run(self, roots: Sequence[Any], cotangents: Any, leaves: Sequence[Any], **options: Any) -> tuple[Any, ...]:
         """Return a fake tensor or None for the gradient of each leaf. `options` go to `torch.autograd.grad`."""
@@ -66,6 +68,7 @@ class BackwardPass:
 
     def _between_steps(self, grads: Any) -> None:
         """Attribute the newest guards on symbols to the step that has just run, and move on to the next step."""
+        self._progress(len(self.steps))
         node = self.current
         if self.forward.tracer.symbols.collect_guards(node.location if node else None) and node:
             self.specializing.append(node)

@@ -7,6 +7,7 @@ reads. `engine.py` says what a *step* is.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,7 +44,7 @@ class GradientTape:
     """The autograd graph of a fragment on fake tensors, from which a backward can be traced for any cotangents.
 
     `inputs` and `outputs` are the fragment's differentiable ones. `derivative` is the backward for the
-    `default_cotangents`, and `arrival` holds the indices of the inputs in the order in which eager finishes their
+    `likely_cotangents`, and `arrival` holds the indices of the inputs in the order in which eager finishes their
     gradients.
 
     For each output, `parent_outputs` holds the indices of the outputs that it was computed from without passing through
@@ -64,16 +65,16 @@ class GradientTape:
         self.inputs = tuple(p for p in inputs if (replay.fakes[p].grad_fn or id(replay.fakes[p])) in reached)
         self._saving_steps: set[int] = set()
         self.arrival: list[int] = []
-        self.derivative = self._differentiate(self.default_cotangents, None, can_restart=True)
+        self.likely_cotangents, self.derivative = self._likely_derivative(graph)
         self._relate(graph)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out the fake tensors and the default backward. A tape that is loaded cannot trace any backward."""
+        """Leave out the fake tensors and the `derivative`. A tape that is loaded cannot trace any backward."""
         return {name: value for name, value in vars(self).items() if name not in ("replay", "derivative")}
 
     @property
     def default_cotangents(self) -> Cotangents:
-        """The most likely cotangents: one for each output, laid out as `torch.empty_like` of the output would be."""
+        """A cotangent for each output, laid out as `torch.empty_like` of the output would be."""
         specs = map(_dense_spec, self.outputs)
         return tuple(spec if spec.wrapping else spec.strides for spec in specs)
 
@@ -82,8 +83,27 @@ class GradientTape:
         """The inputs of `derivative.trace` that are cotangents."""
         return self.derivative.trace.inputs[len(self.derivative.residuals) :]
 
+    def _likely_derivative(self, graph: list[Any]) -> tuple[Cotangents, Derivative]:
+        """Return the cotangents that a backward pass most likely brings, and the backward for them.
+
+        If a scalar was computed from all the other outputs, as a loss is from logits, only that gets a cotangent. Its
+        backward runs every step, and so reads all the residuals that any other would.
+        """
+        default, fakes = self.default_cotangents, [self.replay.fakes[output] for output in self.outputs]
+        edges = {edge for step in graph for edge in step.next_functions}
+        last = [n for n, fake in enumerate(fakes) if (fake.grad_fn, fake.output_nr) not in edges]
+        if len(fakes) > 1 and len(last) == 1 and not fakes[last[0]].ndim:
+            likely, reached = tuple(entry if n in last else None for n, entry in enumerate(default)), list[bool]()
+            with ExitStack() as hooks:
+                for fake in fakes:
+                    hooks.enter_context(fake.register_hook(lambda grad: reached.append(grad is not None)))
+                derivative = self._differentiate(likely, None, can_restart=True)
+            if sum(reached) == len(fakes):  # an autograd.Function may have passed None to an output
+                return likely, derivative
+        return default, self._differentiate(default, None, can_restart=True)
+
     def differentiate(self, layouts: Cotangents, wanted: Wanted) -> Derivative:
-        """Return the backward for other cotangents than the default ones, or for only the `wanted` inputs.
+        """Return the backward for other cotangents than the likely ones, or for only the `wanted` inputs.
 
         The call's guards are final by now, so whatever this backward assumes of sizes goes into its `conditions`.
         """

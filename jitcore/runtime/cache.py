@@ -66,7 +66,7 @@ class Cache(StartPoint):
     def last_segments(self) -> list[Entry]:
         """The entries that the last call ran, if it had a boundary."""
         segments = self._last_segments
-        return segments if segments and segments[-1].compilation is self.last else []
+        return segments if segments and self.last and segments[-1].compilation is self.last else []
 
     def abandon(self, reason: FallbackReason) -> None:
         """Record no more boundaries. From now on, a call runs in eager unless one recording covers all of it."""
@@ -92,6 +92,11 @@ class Cache(StartPoint):
 
     def _run_disabled(self, call: Call) -> Any:
         return call[0](*call[1], **call[2])
+
+    def _run_meanwhile(self, call: Call) -> Any:
+        result = self._run_disabled(call)
+        self.last, self.fallbacks = None, self.fallbacks + 1
+        return result
 
     def _go_on(self, entry: Entry, result: Any) -> Any:
         tally = Tally()

@@ -27,16 +27,24 @@ from jitcore.frontend.segments import layout_free
 from jitcore.frontend.segments.recorder import Segment
 from jitcore.ir.trace import Pass, Trace
 from jitcore.ir.verifier import InvalidTrace
+from jitcore.logs import compiling
 from jitcore.options import Options
 from jitcore.runtime import reserving
 from jitcore.runtime.backward.attaching import AutogradAttacher
 from jitcore.runtime.entry import Entry
 from jitcore.runtime.graphs import GraphRunner, Pools
+from jitcore.runtime.pending import PendingEntry
 
 log = logging.getLogger(__name__)
 
 
-def compile_trace(
+def compile_trace(source: Trace, executors: Selection, passes: tuple[Pass, ...]) -> Compilation:
+    """Return the finished `Compilation` of a source trace that is only to be looked at."""
+    with compiling(source.name):
+        return _start(source, executors, passes).finish()
+
+
+def _start(
     source: Trace,
     executors: Selection,
     passes: tuple[Pass, ...],
@@ -46,7 +54,7 @@ def compile_trace(
     uses_disk: bool = False,
     on_overwritten_input: Callable[[], None] = lambda: None,
 ) -> Compilation:
-    """Return the `Compilation` of a source trace, under these executors and the user's `passes`.
+    """Return the unfinished `Compilation` of a source trace, under these executors and the user's `passes`.
 
     With `hold_inputs`, a backward may recompute values from inputs that eager would not have saved. If the caller
     overwrites such an input first, the backward calls `on_overwritten_input` and then raises. For `may_reserve`, see
@@ -66,6 +74,14 @@ def compile_trace(
     )
 
 
+def _finish(segment: Segment, compilation: Compilation, is_whole_call: bool, *, runs_source: bool) -> Entry:
+    with compiling(compilation.source.name), _torch.without_modes():
+        compilation.finish()
+    entry = Entry(segment, compilation, runs_source=runs_source)
+    entry.is_whole_call = is_whole_call
+    return entry
+
+
 class EntryCompiler:
     """Compiles the segments of one jitted function."""
 
@@ -73,7 +89,8 @@ class EntryCompiler:
         """`note` is given events for `explain`. `drop_entries` is a method that empties the function's cache."""
         self._executors, self._passes, self._note = Selection(options), options.passes, note
         self._drop_entries = weakref.WeakMethod(drop_entries)
-        self._hold_inputs = True  # see `compile_trace`
+        self._in_background, self._pending = options.background, weakref.WeakSet[PendingEntry]()
+        self._hold_inputs = True  # see `_start`
         self.reserving_obstacle: str | None = None  # why the latest entry leaves its random draws to torch
 
     @cached_property
@@ -104,7 +121,6 @@ class EntryCompiler:
         if entry.fallback and trace.dynamic_values and not trace.frozen:  # it may still compile without symbolic sizes
             self._note(f"kept its sizes fixed: {entry.fallback}")
             entry = self._compile(segment, replace(trace, frozen=True), hold_inputs, is_whole_call)
-        entry.is_whole_call = is_whole_call
         return entry
 
     def _compile(self, segment: Segment, trace: Trace, hold_inputs: bool, is_whole_call: bool) -> Entry:
@@ -112,7 +128,7 @@ class EntryCompiler:
         stop_holding_inputs = weakref.WeakMethod(self._stop_holding_inputs)
         try:
             with _torch.without_modes():
-                compilation = compile_trace(
+                compilation = _start(
                     trace,
                     self._executors,
                     self._passes,
@@ -122,7 +138,13 @@ class EntryCompiler:
                     on_overwritten_input=lambda: (method := stop_holding_inputs()) and method(),
                 )
             is_short = not is_whole_call and len(trace.nodes) <= layout_free.MAX_OPS and not compilation.fusing
-            return Entry(segment, compilation, runs_source=is_short and self.leaves_cpu_to_torch)
+            finish = partial(
+                _finish, segment, compilation, is_whole_call, runs_source=is_short and self.leaves_cpu_to_torch
+            )
+            if is_short or not self._in_background:
+                return finish()
+            self._pending.add(pending := PendingEntry(segment, finish, is_whole_call=is_whole_call))
+            return pending
         except Exception as error:
             # The user has to see a warning that their filter has made an error, and a fault in a pass of their own.
             may_be_users_pass = self._passes and isinstance(error, (InvalidTrace, TypeError))
@@ -132,6 +154,17 @@ class EntryCompiler:
             location = next((node.location for node in trace.nodes), None)
             fallback = FallbackReason(f"compiling it failed with {type(error).__name__}: {error}", location)
             return Entry(segment, None, fallback)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no segment is being compiled in the background."""
+        return all(entry.is_done for entry in list(self._pending))
+
+    def leave_background(self) -> None:
+        """Compile later recordings in the calling thread, where a failure can be raised or reported."""
+        if self._in_background:
+            self._note("compiles in the foreground from now on, since compiling in the background did not succeed")
+        self._in_background = False
 
     def _stop_holding_inputs(self) -> None:
         """Drop all compiled entries, and compile later ones so that their backward reads only what eager's would."""

@@ -22,6 +22,7 @@ from jitcore.frontend.segments.sites import Site
 from jitcore.interpreter import MISSING, Frame, exceptions
 from jitcore.interpreter.frame import Exit, Suspended
 from jitcore.ir.trace import Trace, specialize_trace
+from jitcore.logs import compiling
 from jitcore.options import Options
 from jitcore.runtime import reasons
 from jitcore.runtime.compiling import EntryCompiler
@@ -29,6 +30,7 @@ from jitcore.runtime.contention import Contention
 from jitcore.runtime.entry import Entry, Failure, Rejection
 from jitcore.runtime.joining import Joiner
 from jitcore.runtime.limits import Budget, Limits
+from jitcore.runtime.pending import PendingEntry
 from jitcore.runtime.rollback.collectives import CollectiveLog
 from jitcore.runtime.rollback.draws import Drawer
 
@@ -109,6 +111,10 @@ class StartPoint:
         """Return the outcome of `call` without compiled code, and without counting that as a fallback."""
         raise NotImplementedError
 
+    def _run_meanwhile(self, call: Call) -> Any:
+        """Return the outcome of `call` while its code is being compiled in the background."""
+        return self._run_disabled(call)
+
     def _run_recorder(self, recorder: SegmentRecorder, call: Call) -> Any:
         """Run the segment in the recorder, and return the program's result or raise `Suspended`."""
         raise NotImplementedError
@@ -146,6 +152,8 @@ class StartPoint:
                     outputs = entry.run.function(*inputs)
                 except Exception as error:
                     outputs = entry.run.recover(error)
+            elif type(entry) is PendingEntry:
+                return self._call_pending(entry, (fn, args, kwargs), collectives)
             elif (outputs := entry.attempt(inputs, collectives)) is None:
                 fallback = FallbackReason("it checks values under saved-tensor hooks", None)
                 return self._fall_back(fallback, (fn, args, kwargs), collectives)
@@ -168,6 +176,20 @@ class StartPoint:
             del found, inputs, objects, outputs  # the rest of the call may want to free them
             return self._go_on(entry, result)
         return self._miss((fn, args, kwargs), rejections, collectives)
+
+    def _call_pending(self, entry: PendingEntry, call: Call, collectives: CollectiveLog | None) -> Any:
+        """Run a segment in eager while its entry is being compiled. Once that is over, put the result in its place."""
+        compiler = self._owner.compiler
+        # The rest of a call is faster in eager than stepped through, so a first segment waits for the later ones.
+        if collectives or not (entry.is_done if entry.is_whole_call else compiler.is_idle):
+            with self._drawing(), collectives.rewind().replaying() if collectives else _NO_CONTEXT:
+                return self._run_meanwhile(call)
+        if entry.finished:
+            self.entries = tuple(entry.finished if each is entry else each for each in self.entries)
+        else:
+            compiler.leave_background()
+            self._drop(entry)
+        return self.call(*call)
 
     def forget_entries(self) -> None:
         self.entries = ()
@@ -223,7 +245,9 @@ class StartPoint:
         if nearest and self._joiner.marks_cause(*nearest, cause):
             self._drop(nearest[0])
         failures = [(entry, why) for entry, why in rejections if isinstance(why, Failure)]
-        return self._after_recording(self._record(call, cause, failures, collectives), call)
+        with compiling(self._owner.name):
+            recorded = self._record(call, cause, failures, collectives)
+        return self._after_recording(recorded, call)
 
     def _fall_back(self, reason: FallbackReason, call: Call, collectives: CollectiveLog | None) -> Any:
         if not collectives:

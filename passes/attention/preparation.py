@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 
-from jitcore._torch import flex
+from jitcore._torch import flex, settings
 from jitcore.ir import layout, prims
 from jitcore.ir.attention.chunks import Inputs
 from jitcore.ir.attention.functions import Operands
@@ -75,7 +75,7 @@ class _Preparation:
         node, inputs = self._node, self._inputs
         if obstacle := _obstacle(inputs, [*node.inputs]):
             return [replace(node, note=obstacle)]
-        if node.writes and torch.are_deterministic_algorithms_enabled():
+        if node.writes and settings.for_compiler().deterministic:
             return [replace(node, note="a kernel would sum the gradients of captured tensors in no fixed order")]
         if not (formulas := self._formulas()):
             return [replace(node, note="one of its functions does more than look up and compute single elements")]

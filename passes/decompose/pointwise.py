@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from jitcore._torch import settings
 from jitcore.ir import prims
 from jitcore.ir.sizes import Expression, hint, hints
 from jitcore.ir.values import leaves, map_leaves
@@ -28,7 +29,7 @@ def common_dtype(*operands: Any) -> torch.dtype:
     def category(dtype: torch.dtype) -> int:
         return 2 if dtype.is_floating_point else int(dtype is not torch.bool)
 
-    of_number = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}
+    of_number = {bool: torch.bool, int: torch.int64, float: settings.for_compiler().default_dtype}
     tiers = (
         [x.dtype for x in operands if isinstance(x, TensorExpr) and x.ndim],
         [x.dtype for x in operands if isinstance(x, TensorExpr) and not x.ndim],

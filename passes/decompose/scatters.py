@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from jitcore._torch import settings
 from jitcore.ir import layout, prims
 from jitcore.ir.sizes import hint
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr
@@ -53,7 +54,7 @@ def _summed(x: TensorExpr, index: TensorExpr, values: TensorExpr, dim: int) -> T
 def _stored(builder: PrimBuilder, x: TensorExpr, index: TensorExpr, values: TensorExpr, dim: int) -> TensorExpr:
     """Return `x`, or a copy if the op is not in place, after storing the values at the indices."""
     # Which of two values for one index stays is up to the device, as in eager unless that is told to be deterministic.
-    require(builder.in_triton and not torch.are_deterministic_algorithms_enabled() and x.shape[dim] != 1)
+    require(builder.in_triton and not settings.for_compiler().deterministic and x.shape[dim] != 1)
     if not builder.in_place:
         x = builder.emit("copy", x.proxy, x.shape)
     values, index = (builder.apart_from(x, t) for t in (values, index))

@@ -175,5 +175,5 @@ jitcore.jit(lambda x: x.sin() + 1)(torch.ones(2))
 """
     done = python(code, JITCORE_LOG="1")
     assert done.stdout == "[]\n"
-    for line in ("recording <lambda>: first call", "recording: 2 ops", "lowering: 1 of 2 ops", "recorded 2 ops in"):
+    for line in ("recording <lambda>: first call", "recording, 2 ops", "lowering, 1 of 2 ops", "recorded 2 ops in"):
         assert line in done.stderr

@@ -70,14 +70,16 @@ def _builds() -> tuple[Any, ...]:
 
 
 def process_state() -> str:
-    """Describe the versions of all that compiles, and the settings of the process and the thread that it may read."""
+    """Describe the versions of all that compiles, and the settings that it may read. A trace has its own modes."""
     replaced = operators.replaced_kernels()
     if traced := [name for name in replaced if any(word in name.rpartition("/")[2] for word in ("Auto", "Composite"))]:
         raise Unkeyable(f"the program has registered {traced[0]}")
     versions = _SOURCE, sys.modules["jitcore"].__version__, torch.__version__, _builds()
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLE_PREFIXES))
     switches = (
-        modes.global_state(),
+        _torch.interposed(),
+        modes.current_gpu(),
+        settings.for_compiler(),
         settings.kernel_settings(),
         settings.cpu_convolution_settings(),
         settings.einsum_settings(),
