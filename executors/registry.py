@@ -20,11 +20,16 @@ ENTRY_POINTS = "jitcore.executors"
 _installed: dict[str, Executor] = {}
 
 
+def names() -> list[str]:
+    """Return the names of the built-in executors, and then of those that packages have installed."""
+    return list(dict.fromkeys([*EXECUTORS, *sorted(metadata.entry_points(group=ENTRY_POINTS).names)]))
+
+
 def _load(name: str) -> Executor:
     """Import the executor that a package has installed under this name. No other entry point is imported."""
     points = metadata.entry_points(group=ENTRY_POINTS)
     if name not in points.names:
-        valid = ", ".join(map(repr, dict.fromkeys([*EXECUTORS, *sorted(points.names)])))
+        valid = ", ".join(map(repr, names()))
         raise ValueError(f"unknown executor {name!r}; the valid ones are {valid}")
     point = points[name]
     try:

@@ -7,7 +7,7 @@ To read the source, start at `api.py`, and follow a call into `runtime/cache.py`
 """
 
 from jitcore import logs as _logs
-from jitcore.api import cache_info, explain, jit, last_backward_traces, last_traces, lookaside, plan, report
+from jitcore.api import cache_info, check, explain, jit, last_backward_traces, last_traces, lookaside, plan, report
 from jitcore.errors import FallbackWarning, InvalidTrace, KernelWarning, TraceError
 from jitcore.executors.protocol import Executor
 from jitcore.inspection.plans import Plan, Step
@@ -28,6 +28,7 @@ __all__ = [
     "Trace",
     "TraceError",
     "cache_info",
+    "check",
     "explain",
     "jit",
     "last_backward_traces",

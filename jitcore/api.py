@@ -13,6 +13,7 @@ from jitcore.executors.protocol import Executor
 from jitcore.executors.registry import validate
 from jitcore.frontend.lookasides import registry
 from jitcore.inspection import owners, planning, segments
+from jitcore.inspection.checking import runs
 from jitcore.inspection.explanation import explanation
 from jitcore.inspection.plans import Plan
 from jitcore.inspection.report import Report, build_report
@@ -109,6 +110,14 @@ def cache_info(f: Any) -> CacheInfo:
 def explain(f: Any) -> str:
     """Return a text on why calls of `f` were recorded or ran in eager, what the last fused, and what did not fuse."""
     return explanation(owners.caches(f))
+
+
+def check(f: Any, /, *args: Any, **kwargs: Any) -> runs.Verdict:
+    """Run a call and its backward in eager and compiled, each from the present state, and put that state back.
+
+    The result is true if the two match. Otherwise its text names the first kernel or op that differs, with its line.
+    """
+    return runs.check(f if owners.is_jitted(f) else jit(f), args, kwargs)
 
 
 def report(f: Any, path: str | os.PathLike[str] | None = None) -> Report:

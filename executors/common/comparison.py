@@ -194,3 +194,11 @@ def nudge_input(tensor: Tensor, generator: torch.Generator) -> Tensor:
         return tensor
     moved = tensor - tensor * _relative_step(tensor.dtype, _INPUT_ULPS) * _random_signs(tensor, generator)
     return torch.where(moved.isfinite(), moved, tensor)
+
+
+def nudge_result(tensor: Tensor, is_product: bool, generator: torch.Generator) -> Tensor:
+    """Return an op's result, nudged like an input. Whole numbers, such as counts, are taken to be exact."""
+    moved = nudge_input(tensor, generator)
+    if is_product and tensor.dtype is torch.float32:
+        moved += tensor * _NARROWED.get(_torch.matmul_precision(tensor.device), 0) * _random_signs(tensor, generator)
+    return torch.where(tensor == tensor.round(), tensor, moved)

@@ -92,6 +92,10 @@ class Claimed:
                 self.chain.drop(offer, partial(self.site.bypass_message, offer.executor, summary(error)), stacklevel=2)
         return results or self._by_torch(inputs)
 
+    def reference(self, *tensors: Any) -> tuple[Tensor, ...]:
+        """Make the same call with torch, and not with any executor."""
+        return self._by_torch(tensors)
+
     def _by_torch(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Run the op with torch, and return its results in the layouts of the output proxies."""
         results = self.site.reference(*inputs)
@@ -167,3 +171,6 @@ class ClaimedBySize(Claimed):
     def __call__(self, *arguments: Any) -> tuple[Tensor, ...]:
         tensors, values = arguments[: len(self.inputs)], arguments[len(self.inputs) :]
         return self._by_values.get(repr(values), partial(self._specialize, values))(*tensors)
+
+    def reference(self, *arguments: Any) -> tuple[Tensor, ...]:
+        return self._specialize(arguments[len(self.inputs) :]).reference(*arguments[: len(self.inputs)])

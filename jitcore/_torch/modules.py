@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -38,6 +39,11 @@ def offer_calls_to(choose: Callable[[nn.Module], Any]) -> None:
 def plain_call(module: nn.Module) -> Callable[..., Any]:
     """Return the method that runs a module's hooks and its `forward`."""
     return module._call_impl
+
+
+def dotted(path: str) -> str:
+    """Return a path with each step through a module's private dicts written as an attribute."""
+    return re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", path)
 
 
 def is_sharded(module: nn.Module) -> bool:

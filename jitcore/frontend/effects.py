@@ -64,7 +64,7 @@ def set_class_attribute(cls: type, name: str, value: Any) -> None:
         type.__setattr__(cls, name, value)
 
 
-def _restore_contents(container: Any, original: Any) -> None:
+def restore_contents(container: Any, original: Any) -> None:
     """Refill a container from an earlier result of `kinds.contents`, without running overridden methods."""
     base = kinds.container_base(container)
     base.clear(container)
@@ -128,7 +128,7 @@ class Effects:
             return self.perform(method, container, *args, **kwargs)
         if source.original is None:
             source.original = kinds.contents(container)
-            self.undo.append(partial(_restore_contents, container, source.original))
+            self.undo.append(partial(restore_contents, container, source.original))
         result = None
         if method.__name__ == "__setitem__" and type(args[0]) is not slice:
             self._set_item(source, method, *args)

@@ -43,8 +43,11 @@ def is_transform(code: types.CodeType) -> bool:
 
 def is_installed(code: types.CodeType) -> bool:
     """Return whether code belongs to the standard library or to an installed package, and so is not the user's."""
-    file = code.co_filename
-    return file.startswith(_STANDARD_LIBRARY) or any(folder in file for folder in _PACKAGE_FOLDERS) or is_torch(code)
+    return is_installed_file(code.co_filename)
+
+
+def is_installed_file(file: str) -> bool:
+    return file.startswith((*_STANDARD_LIBRARY, *_TORCH_FOLDERS)) or any(folder in file for folder in _PACKAGE_FOLDERS)
 
 
 def is_foreign(function: Any) -> bool:

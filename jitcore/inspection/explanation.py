@@ -41,7 +41,7 @@ def executed_nodes(trace: Trace) -> Iterator[Node]:
         yield from node.op.bodies[0].nodes if node.op.kind is Kind.GRAPH else [node]
 
 
-def _describe_fusion(node: Node, linker: Linker) -> str | None:
+def describe_fusion(node: Node, linker: Linker) -> str | None:
     """Return which executor runs a kernel or a claimed op, and what it covers. Return None for any other node."""
     if isinstance(node.op.fn, Claimed):
         return f"{node.op.fn.site.label} runs in {node.op.fn.executor}"
@@ -110,7 +110,7 @@ def _fusion_lines(cache: Cache) -> Iterator[str]:
             for t in ([each.executed] if side == "forward" else each.backward_traces()[-1:])
         ]
         nodes = [(node, each.linker) for trace, each in traces for node in executed_nodes(trace)]
-        fusions = ((_describe_fusion(node, linker), node) for node, linker in nodes)
+        fusions = ((describe_fusion(node, linker), node) for node, linker in nodes)
         yield from _section(f"fused in the last call's {side}", fusions)
         if is_fusing:
             barriers = ((_describe_barrier(node), node) for node, _ in nodes)

@@ -64,15 +64,26 @@ def caches(f: Any) -> list[Cache]:
     A jitted function has one, and a result of torch.compile has one for each graph. A jitted module has one more for
     each submodule that its methods have called. Any other module has those of its parts.
     """
-    if (found := _own_caches(f)) is None:
-        module = f.__self__ if isinstance(f, types.MethodType) else f
-        found = _caches_within(module) if isinstance(module, torch.nn.Module) else None
-    if found is None:
+    if (found := _find_caches(f)) is None:
         raise TypeError(
             "expected the result of jit(...) or of torch.compile(..., backend='jitcore'), or a module that holds one, "
             f"not {f!r:.80}"
         )
     return sorted(dict.fromkeys(found), key=lambda cache: cache.last_run)
+
+
+def is_jitted(f: Any) -> bool:
+    """Return whether `f` is a result of `jit`, or a module that holds one. Raise for a result of torch.compile."""
+    if modules.is_compiled_by_dynamo(f):
+        raise TypeError("expected the result of jit(...) or a plain function or module, not that of torch.compile")
+    return _find_caches(f) is not None
+
+
+def _find_caches(f: Any) -> list[Cache] | None:
+    if (found := _own_caches(f)) is not None:
+        return found
+    module = f.__self__ if isinstance(f, types.MethodType) else f
+    return _caches_within(module) if isinstance(module, torch.nn.Module) else None
 
 
 def _own_caches(f: Any) -> list[Cache] | None:

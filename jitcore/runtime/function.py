@@ -33,7 +33,7 @@ class JittedFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return self._fn(*args, **kwargs)
-        if current.submodules:
+        if current.submodules or current.is_eager:
             return call_compiled(self._cache, self._fn, *args, **kwargs)
         self._cache.last_run = next(CLOCK)
         return self._cache.call(self._fn, args, kwargs)

@@ -6,15 +6,17 @@ A method itself is plain Python, and sees the very submodules that the original 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
 import threading
 import types
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from jitcore._torch import modules, tracers
@@ -48,9 +50,21 @@ class Submodules:
 
 class _Current(threading.local):
     submodules: Submodules | None = None
+    is_eager = False
 
 
 current = _Current()
+
+
+@contextlib.contextmanager
+def in_eager() -> Iterator[None]:
+    """Make every jitted function and module run its original in this thread, and in its backward passes."""
+    outer, current.is_eager = current.is_eager, True
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        current.is_eager = outer
 
 
 def call_with(submodules: Submodules | None, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -66,6 +80,8 @@ def call_with(submodules: Submodules | None, fn: Callable[..., Any], /, *args: A
 
 def call_compiled(cache: Cache, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call `fn` through `cache`. That call covers the modules that it calls, even where it runs them in eager."""
+    if current.is_eager:
+        return fn(*args, **kwargs)
     cache.last_run = next(CLOCK)
     return call_with(None, cache.call, fn, args, kwargs)
 

@@ -17,13 +17,17 @@ from jitcore.runtime import rng
 from jitcore.runtime.rollback import undo
 
 
-class _Metadata(NamedTuple):
+class Metadata(NamedTuple):
     """What an in-place op can change of a tensor, besides its values."""
 
     tensor: Tensor
     alias: Tensor  # it keeps the tensor's first layout and storage
     version: int
     requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Metadata:
+        return cls(tensor, tensor.detach(), _torch.version(tensor), tensor.requires_grad)
 
     def restore(self) -> None:
         tensor = self.tensor
@@ -46,7 +50,7 @@ class DryRun:
         self._recorder = recorder
         self._states: rng.States = []
         self._copies: list[undo.SavedTensor] = []
-        self._inputs: dict[int, _Metadata] = {}  # the tensors that are older than the call, by id
+        self._inputs: dict[int, Metadata] = {}  # the tensors that are older than the call, by id
         self._input_storages: set[int] = set()
         self._position = streams.Position() if torch.cuda.is_initialized() else None
 
@@ -64,7 +68,7 @@ class DryRun:
                     self._states[:0] = rng.save([leaf])  # so that a generator's earliest state is restored last
             elif isinstance(leaf, Tensor) and self._recorder.sources.get(leaf) and id(leaf) not in self._inputs:
                 with transforms.without_levels():  # a transform would wrap the alias
-                    self._inputs[id(leaf)] = _Metadata(leaf, leaf.detach(), _torch.version(leaf), leaf.requires_grad)
+                    self._inputs[id(leaf)] = Metadata.of(leaf)
                 self._input_storages.add(_torch.storage_id(leaf))
         return _WriteWatcher(self)
 
