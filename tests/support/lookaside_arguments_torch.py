@@ -376,7 +376,7 @@ _DISTRIBUTED = [
     Row(DTensor.from_local, "y = fn($plain, mesh, [$placement])\ny.shape, y.to_local()", **_GROUP),
     Row(DTensor.placements.fget, "repr(fn(DTensor.from_local($plain, mesh, [$placement])))", **_GROUP),
     Row([Shard, Replicate], "repr(fn($dim))", "repr(fn(dim=$dim))", "repr(fn())"),
-    Row(Shard.__eq__, "fn($placement, $placement)", "fn($placement, $operand)", **_GROUP),
+    Row(Shard(0).__eq__.__func__, "fn($placement, $placement)", "fn($placement, $operand)", **_GROUP),
 ]
 
 _ROWS = _OPS + _OBJECTS + _AUTOGRAD + _TRANSFORMS + _CONTROL_FLOW + _KERNELS + _MODES + _RANGES + _CUDA + _DISTRIBUTED
