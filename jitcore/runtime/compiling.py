@@ -160,6 +160,11 @@ class EntryCompiler:
         """Whether no segment is being compiled in the background."""
         return all(entry.is_done for entry in list(self._pending))
 
+    def wait(self) -> None:
+        """Wait for the segments that are being compiled in the background."""
+        for entry in list(self._pending):
+            entry.wait()
+
     def leave_background(self) -> None:
         """Compile later recordings in the calling thread, where a failure can be raised or reported."""
         if self._in_background:

@@ -32,20 +32,20 @@ class Submodules:
 
     def __init__(self, root: nn.Module, cache: Cache) -> None:
         self._root, self._options = root, cache.options
-        # A module that does not belong to the root has None.
-        self._caches: weakref.WeakKeyDictionary[nn.Module, Cache | None] = weakref.WeakKeyDictionary({root: cache})
+        # By id, since a module may define its own equality. One that does not belong to the root has no cache.
+        self._known: dict[int, tuple[weakref.ref[nn.Module], Cache | None]] = {id(root): (weakref.ref(root), cache)}
 
     def caches(self) -> list[Cache]:
         """Return the cache of the module itself, and those of its submodules."""
-        return [cache for cache in list(self._caches.values()) if cache]
+        return [cache for _, cache in list(self._known.values()) if cache]
 
     def cache_of(self, module: nn.Module) -> Cache | None:
         """Return the cache for calls of `module`, or None if it is no submodule."""
-        if module not in self._caches:
+        if (key := id(module)) not in self._known:
             path = next((path for path, each in self._root.named_modules() if each is module), None)
-            name = f"{type(self._root).__name__}.{path}"
-            self._caches.setdefault(module, None if path is None else Cache(name, self._options))
-        return self._caches[module]
+            cache = None if path is None else Cache(f"{type(self._root).__name__}.{path}", self._options)
+            self._known.setdefault(key, (weakref.ref(module, functools.partial(self._known.pop, key)), cache))
+        return self._known[key][1]
 
 
 class _Current(threading.local):

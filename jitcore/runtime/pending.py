@@ -54,6 +54,10 @@ class PendingEntry(Entry):
         finally:
             self._done.set()
 
+    def wait(self) -> None:
+        if not self.is_done:
+            self._done.wait()
+
     @property
     def is_done(self) -> bool:
         """Whether no more is to be waited for. The thread does not survive a fork."""

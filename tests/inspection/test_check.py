@@ -58,6 +58,11 @@ def test_a_pass_that_is_wrong_in_the_backward(dynamic):
     assert "the gradient of args[0]" in str(verdict) and "result" not in str(verdict)
 
 
+def test_it_waits_for_a_compilation_in_the_background():
+    f = jit(network, passes=[swapping(aten.tanh.default, aten.sin.default)], background=True)
+    assert_blames(check(f, *arguments()), "forward", "aten.sin.default", "w).tanh()")
+
+
 def test_a_wrong_replacement_of_a_pattern():
     def to_gelu(trace):
         return jitcore.replace_pattern(trace, lambda x: aten.silu(x), lambda x: F.gelu(x))

@@ -45,6 +45,12 @@ def test_a_peft_model_generates_and_switches_its_adapter(tmp_path):
     oracle.check(program)
 
 
+def test_check_takes_a_peft_model():
+    model, ids = jitcore.jit(with_lora(llama()).train()), torch.randint(20, (2, 5))
+    assert "its gradients" in str(verdict := jitcore.check(model, ids, labels=ids)) and verdict, verdict
+    assert (verdict := jitcore.check(model.generate, ids, max_new_tokens=3, do_sample=True)), verdict
+
+
 @pytest.mark.parametrize("adapt", [with_lora, lambda model: model])
 def test_trainer_trains_evaluates_saves_and_resumes(adapt, tmp_path):
     def program(jit):
@@ -110,4 +116,4 @@ def test_lightning_fits_predicts_and_saves(precision, tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         (model,) = oracle.check(program)
-    assert "Classifier.net" in jitcore.explain(model)
+    assert "Classifier.net" in jitcore.explain(model) and jitcore.cache_info(model).misses <= 6

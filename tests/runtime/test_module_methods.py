@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import itertools
 import pickle
 import threading
 import weakref
@@ -161,6 +162,21 @@ def test_a_submodule_that_is_replaced_is_freed_and_its_successor_is_compiled():
     for _ in range(2):
         torch.testing.assert_close(f.encode(x), f.blocks[1](f.blocks[0](x)))
     assert old() is None and cache_info(f) == (3, 2, 0)
+
+
+def test_modules_with_their_own_equality_are_told_apart():
+    class Metric(Block):  # as those of torchmetrics
+        __eq__, __hash__ = (lambda self, other: True), (lambda self: next(hashes))
+
+    class Unhashable(Block):
+        __hash__ = None
+
+    model, hashes, x = Model(), itertools.count(), torch.randn(3, 4)
+    model.blocks[1] = Metric()
+    f = jit(model, strict=True)
+    for _ in range(3):
+        torch.testing.assert_close(f.encode(x), model.encode(x))
+    assert f.apply_to(Unhashable(), x).shape == (3, 4) and cache_info(f) == (4, 2, 0)
 
 
 def test_the_last_traces_are_those_of_the_last_call():

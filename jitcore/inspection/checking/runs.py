@@ -112,6 +112,8 @@ def _run_compiled(f: Any, call: _Call) -> tuple[Values, list[str]]:
         for attempt in range(_MAX_CALLS):
             before, values = _counts(f), call.run()
             hits, misses = (now - then for now, then in zip(_counts(f), before))
+            for cache in owners.caches(f):
+                cache.compiler.wait()
             # The first hit checks and tunes the kernels, and the second captures CUDA graphs.
             if attempt >= 3 and not misses:
                 break

@@ -96,8 +96,14 @@ class Snapshot:
 
     def _save_place(self, read: Callable[[], Any], write: Callable[[Any], Any]) -> Any:
         """Save and return the value of one variable or attribute. `MISSING` stands for an absent one."""
+
+        def restore() -> None:
+            # A field of a C object may be read-only, and give a new number at each read.
+            if (now := read()) is not value and not (type(now) is type(value) in (int, float) and now == value):
+                write(value)
+
         value = read()
-        self._restorers.append(lambda: read() is value or write(value))
+        self._restorers.append(restore)
         return value
 
     def _save_slot(self, descriptor: Any, obj: Any) -> Any:
