@@ -133,6 +133,8 @@ class Rebuilder:
         if kinds.is_tensor(obj) and (not attributes or self._host.dry):
             return
         if id(attributes) in self.named or self._sources.get(attributes):  # something else refers to this very dict
+            if kinds.is_a(obj, types.SimpleNamespace):  # its dict cannot be replaced
+                self._host.cannot_rebuild(obj, "a namespace that it made outlives the call together with its dict")
             self._emit_call(object.__setattr__, obj, "__dict__", attributes)
             return
         own_dict = self._remember(attributes, f"object.__getattribute__({name}, '__dict__')")

@@ -1,8 +1,10 @@
 """Ordinary Python around the tensor operations keeps its meaning."""
 
+import collections
 import contextlib
 import functools
 import operator
+import types
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -292,3 +294,35 @@ def values_make_a_round_trip_through_numpy(jit):
     f = jit(lambda x: torch.from_numpy(np.cumsum((x * 2).numpy(), axis=1)) + x)
     for _ in range(3):
         yield f(torch.randn(2, 4))
+
+
+@case(may_fall_back=True)
+def a_new_namespace_is_returned_after_its_dict(jit):
+    def body(x):
+        space = types.SimpleNamespace(y=x * 2)
+        return vars(space), space
+
+    f = jit(body)
+    for _ in range(3):
+        fields, space = f(torch.randn(3))
+        yield fields, fields is vars(space)
+
+
+@case
+def deques_and_views_call_the_programs_comparisons_as_often(jit):
+    log = []
+
+    class Unequal:
+        def __eq__(self, other):
+            log.append("eq")
+            return False
+
+    class Members(set):
+        def __contains__(self, item):
+            log.append("contains")
+            return False
+
+    left, right, members = collections.deque([Unequal()]), collections.deque([Unequal()]), Members({1, 2})
+    f = jit(lambda x: (x + 1, left == right, {1: 0}.keys().isdisjoint(members)))
+    for _ in range(3):
+        yield f(torch.randn(3)), log

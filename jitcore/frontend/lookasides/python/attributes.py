@@ -274,6 +274,8 @@ def _read_slot(rec: TensorContext, fn: Any, descriptor: Any, obj: Any, /, *owner
 @lookaside(*methods((*kinds.C_SLOTS, _NAMEDTUPLE_FIELD), "__set__ __delete__"))
 def _write_slot(rec: TensorContext, fn: Any, descriptor: Any, obj: Any, value: Any = MISSING, /) -> None:
     """Write a field through a C descriptor, or delete it if no value is given."""
+    if type(descriptor) is _NAMEDTUPLE_FIELD:
+        fn(descriptor, obj, *() if value is MISSING else (value,))  # raises
     if getattr(descriptor, "__name__", "") in _STRUCTURAL_FIELDS and rec.effects.outlives(obj):
         rec.stop(f"it replaces the {descriptor.__name__} of {kinds.describe(obj)}")
     if descriptor is vars(BaseException)["args"] and value is not MISSING and kinds.is_a(obj, BaseException):

@@ -270,12 +270,12 @@ def _get_state(rec: PythonContext, fn: Any, obj: Any, /) -> Any:
 def _reduce(rec: PythonContext, fn: Any, obj: Any, protocol: int, /) -> Any:
     """Return the recipe by which `copy` rebuilds an instance, as `object.__reduce_ex__` does from protocol 2 on."""
     cls, protocol = type(obj), operator.index(data.as_index(rec, protocol))
-    reduce = rec.call(getattr, obj, "__reduce__")
     if rec.class_attribute(cls, "__reduce__") is not object.__reduce__:
-        return rec.call(reduce)
+        return rec.call(rec.call(getattr, obj, "__reduce__"))
     base = kinds.builtin_base(cls)
     if protocol < 2 or base not in (object, tuple, list, dict) or data.overrides(rec, cls, "__getnewargs_ex__"):
         return rec.fall_back(f"it copies {kinds.describe(obj)}", fn, obj, protocol)
+    rec.call(getattr, obj, "__reduce__")  # a `__getattribute__` of the program's sees this lookup
     arguments = () if (new := rec.special(obj, "__getnewargs__")) is MISSING else rec.call(new)
     state = rec.call(rec.call(getattr, obj, "__getstate__"))
     items = rec.call(iter, obj) if base is list else None

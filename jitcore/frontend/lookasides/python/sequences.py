@@ -158,9 +158,9 @@ def _compare_sequences(rec: PythonContext, fn: Any, a: Any, b: Any, /) -> Any:
     ours, theirs = (gather(rec, each) if base is deque else _items(rec, each) for each in (a, b))
     for x, y in zip(ours, theirs):
         if not equal(rec, x, y):
-            if is_equality:
-                return compare is operator.ne
-            return rec.truth(rec.call(compare, x, y)) if base is deque else rec.call(compare, x, y)
+            if base is deque:  # it compares the two again, even for equality
+                return rec.truth(rec.call(compare, x, y))
+            return compare is operator.ne if is_equality else rec.call(compare, x, y)
     return compare(len(ours), len(theirs))
 
 

@@ -201,7 +201,7 @@ def _compare_views(rec: PythonContext, fn: Any, view: Any, other: Any, /) -> Any
 def _is_view_disjoint(rec: PythonContext, fn: Any, view: Any, other: Any, /) -> bool:
     if other is view:
         return not rec.call(len, view)
-    if (type(other) in _SETS or kinds.is_a(other, _SET_VIEWS)) and rec.call(len, other) > rec.call(len, view):
+    if kinds.is_a(other, (*_SETS, *_SET_VIEWS)) and rec.call(len, other) > rec.call(len, view):
         view, other = other, view
     return not any(_memberships(rec, other, view))
 
