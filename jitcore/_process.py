@@ -21,9 +21,9 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,9 +43,13 @@ def new_lock() -> threading.RLock:
 class cached_property(functools.cached_property[R]):
     """`functools.cached_property` without the lock of Python 3.11, which a forked child could find held for ever."""
 
-    def __init__(self, func: Callable[[Any], R]) -> None:
-        super().__init__(func)
-        self.lock = nullcontext()
+    if not TYPE_CHECKING:
+
+        def __get__(self, instance, owner=None):
+            if instance is None:
+                return self
+            value = instance.__dict__[self.attrname] = self.func(instance)
+            return value
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from jitcore._torch.dispatch import below_autograd
 
@@ -29,6 +29,15 @@ _BEFORE_2_13 = torch.__version__ < "2.13"
 
 
 # Fake tensors
+_META, _without_dispatch = torch.device("meta"), torch._C._DisableTorchDispatch
+
+
+class TracingMode(TorchDispatchMode):
+    """A dispatch mode that does not turn Dynamo off and on again around each op."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def fake_like(mode: FakeTensorMode, proxy: Any, shape: Any, strides: Any, offset: Any) -> torch.Tensor:
@@ -37,6 +46,20 @@ def fake_like(mode: FakeTensorMode, proxy: Any, shape: Any, strides: Any, offset
     with _disable_current_modes(), below_autograd():
         meta = torch.empty(size, dtype=proxy.dtype, device="meta").as_strided(shape, strides, offset)
     return FakeTensor(mode, meta, proxy.device)
+
+
+def fake_result(mode: FakeTensorMode, proxy: Any, base: torch.Tensor | None) -> torch.Tensor:
+    """Return a fake tensor like a proxy of fixed sizes, as a view of `base` if there is one."""
+    with _without_dispatch():
+        meta = torch.empty_strided(proxy.shape, proxy.strides, dtype=proxy.dtype, device=_META)
+        if base is not None:
+            meta.set_(base.untyped_storage(), proxy.offset, proxy.shape, proxy.strides)
+        return FakeTensor(mode, meta, proxy.device)
+
+
+def has_known_value(tensor: torch.Tensor) -> bool:
+    """Return whether torch follows the value of a fake tensor, as it does for a small constant."""
+    return getattr(tensor, "constant", tensor) is not None
 
 
 def has_value_dependent_sizes(error: Exception) -> bool:

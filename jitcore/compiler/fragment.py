@@ -82,14 +82,16 @@ class Backward:
         return found
 
     @cached_property
+    @closes_its_blocks
+    @collector_paused()
+    @compiling("a backward")
     def run(self) -> Callable[..., Any]:
         """The function that computes the gradients.
 
         It takes a list of the `held` tensors and the cotangents, which it empties, and then the values of the symbols.
         If there are `reads_after_yields`, it gives a generator, as `passes/stream_gradients.py` describes.
         """
-        with compiling("a backward"):
-            function = self.linker.link(self.stages[-1]).function
+        function = self.linker.link(self.stages[-1]).function
         store, self.store = self.store, None
         if store:  # its kernels are being built meanwhile
             store(self)

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ import torch
 from jitcore import _torch
 from jitcore._process import without_warnings
 from jitcore._torch import autograd, symbolic, transforms
-from jitcore.fake_tracing import eager_paths, gradient_layouts, statistics
+from jitcore.fake_tracing import eager_paths, gradient_layouts, repeats, statistics
 from jitcore.fake_tracing.symbols import Symbols
 from jitcore.fake_tracing.zero_tangents import ZeroTangents
 from jitcore.ir import codegen, layout, prims, traits, wrapping
@@ -24,7 +25,7 @@ from jitcore.ir.traits import Trait
 from jitcore.ir.values import Names, Proxy, Storage, leaves, map_leaves
 from jitcore.ir.wrapping import is_portable
 
-aten = torch.ops.aten
+aten, _DEVICE = torch.ops.aten, torch.ops.prim.device.default
 WRONG_STRIDES = "its fake kernel gives wrong strides"
 
 # The strides to force on results. A key is the index of a node in `Tracer.nodes`, and the position of its result.
@@ -66,7 +67,7 @@ def symbolic_strides(shape: Shape, observed: tuple[int, ...], guessed: Shape) ->
     return layout.explain_strides(shape, hints(shape), observed, gap)
 
 
-class Tracer(_torch.TorchDispatchMode):
+class Tracer(symbolic.TracingMode):
     """A dispatch mode that runs each op on fake tensors, and appends a node for it to `nodes`.
 
     Make the fake arguments with `placeholder`, run the code inside `active`, and look up its results with `proxy_of`.
@@ -87,6 +88,9 @@ class Tracer(_torch.TorchDispatchMode):
         self.has_dtensors = False
         self.locate: Callable[[], Location | None] = lambda: None  # gives the location of each new node
         self.corrections: StrideCorrections = {}
+        self._outcomes: dict[
+            tuple[Any, ...], repeats.Outcome | None
+        ] = {}  # None if the call has to be traced each time
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -175,6 +179,8 @@ class Tracer(_torch.TorchDispatchMode):
     # Recording ops
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE and id(args[0]) in self.proxies:  # C++ asks for this twice as often as it calls an op
+            return self.proxies[id(args[0])].device
         if any(hasattr(cls, "__tensor_flatten__") for cls in types):
             self.has_dtensors |= any(cls.__name__ == "DTensor" for cls in types)
             return NotImplemented  # the subclass goes first, and its ops on the tensors that it wraps come here
@@ -194,8 +200,51 @@ class Tracer(_torch.TorchDispatchMode):
             with self:  # a batching rule casts a number as if it were a tensor
                 exact = torch.int64 if isinstance(args[0], torch.SymInt) else torch.float64
                 return func(aten.scalar_tensor.default(args[0], dtype=exact, device=torch.device("cpu")), **kwargs)
-        with self._keeping_symbols():
-            return self._trace(func, args, kwargs or {})
+        if self.symbols or self.corrections or self.has_dtensors or func.namespace != "aten":
+            with self._keeping_symbols():
+                return self._trace(func, args, kwargs or {})
+        return self._trace_or_repeat(func, args, kwargs or {})
+
+    def _trace_or_repeat(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Do what `_trace` does, by copying the outcome of an earlier call like this one if there is one."""
+        try:
+            call = repeats.Call(func, args, kwargs, self.proxies)
+        except repeats.Unusual:
+            return self._trace(func, args, kwargs)
+        key = *call.key, self.in_backward, self.in_transform, torch.is_grad_enabled(), torch.get_default_dtype()
+        if func is aten.detach.default:
+            self.bind(fake := symbolic.fake_result(self.fake_mode, call.tensors[0], args[0]), call.tensors[0])
+            return fake
+        if outcome := self._outcomes.get(key):
+            return self._repeat(call, outcome)
+        start = len(self.nodes)
+        result = self._trace(func, args, kwargs)
+        if key not in self._outcomes:
+            is_plain = len(self.nodes) == start + 1 and self.nodes[-1].op.fn is func
+            self._outcomes[key] = repeats.outcome_of(call, self.nodes[-1], result) if is_plain else None
+        return result
+
+    def _repeat(self, call: repeats.Call, outcome: repeats.Outcome) -> Any:
+        """Append a node like an earlier one, with new results, and return fake tensors for those."""
+        fakes: list[Any] = []
+        proxies: list[Proxy | None] = []
+        for like, viewed in outcome.results:
+            fake = proxy = None
+            if like:
+                base, storage = (
+                    (None, Storage()) if viewed is None else (call.fakes[viewed], call.tensors[viewed].storage)
+                )
+                proxy = Proxy(
+                    self.names.fresh(), like.dtype, like.device, like.shape, like.strides, like.offset, storage
+                )
+                self.bind(fake := symbolic.fake_result(self.fake_mode, proxy, base), proxy)
+            fakes.append(fake)
+            proxies.append(proxy)
+        pack = outcome.container or itemgetter(0)
+        self.nodes.append(
+            Node(outcome.op, *call.arguments, pack(proxies), (), self.locate(), unverified=outcome.unverified)
+        )
+        return pack(fakes)
 
     def _trace(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run one dispatcher op on fake tensors, record it, and return its result."""

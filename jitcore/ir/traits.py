@@ -24,7 +24,7 @@ from jitcore._torch import settings
 from jitcore.ir import prims
 from jitcore.ir.checks import ALIGN
 from jitcore.ir.sizes import Expression
-from jitcore.ir.trace import Kind, Node
+from jitcore.ir.trace import Kind, Node, Op
 from jitcore.ir.values import Proxy, leaves
 
 
@@ -143,10 +143,12 @@ _NOT_COLLECTIVES = ("wait_tensor", "_wrap_tensor_autograd", "mesh_get_process_gr
 _NONE = Trait(0)
 
 
-def _callable_of(subject: Any) -> Any:
-    if type(subject) is not Node:
-        return subject
-    return subject.op.fn if subject.op.stands_for is None else subject.op.stands_for
+def _facts(op: Op) -> tuple[str, Trait]:
+    """Return the `name` and the traits of an op's function. Passes ask often, so they are kept on the op."""
+    if (found := vars(op).get("facts")) is None:
+        fn = op.fn if op.stands_for is None else op.stands_for
+        found = vars(op)["facts"] = name(fn), of(fn)
+    return found
 
 
 def _is_python_operator(fn: Any) -> bool:
@@ -155,7 +157,9 @@ def _is_python_operator(fn: Any) -> bool:
 
 def name(subject: Any) -> str:
     """Return the name of the torch or Python operator that a node or a callable is, such as "add", or else ""."""
-    fn = _callable_of(subject)
+    if type(subject) is Node:
+        return _facts(subject.op)[0]
+    fn = subject
     if qualified := _torch.operator_name(fn):
         return qualified.removeprefix("aten::") if qualified.startswith("aten::") else ""
     return fn.__name__ if _torch.is_operator(fn) or _is_python_operator(fn) else ""
@@ -163,7 +167,9 @@ def name(subject: Any) -> str:
 
 def of(subject: Any) -> Trait:
     """Return the traits of a node or a callable. Anything but an operator has none."""
-    fn = _callable_of(subject)
+    if type(subject) is Node:
+        return _facts(subject.op)[1]
+    fn = subject
     if type(fn) is not types.FunctionType and _torch.operator_name(fn):
         return _of_dispatcher_op(fn)
     return _of_function(found) if (found := name(fn)) else _NONE
@@ -171,7 +177,7 @@ def of(subject: Any) -> Trait:
 
 def has(subject: Any, wanted: Trait) -> bool:
     """Return whether a node or a callable has any of these traits."""
-    return bool(of(subject) & wanted)
+    return bool(of(subject)._value_ & wanted._value_)  # a flag's own `&` takes ten times as long
 
 
 @cache

@@ -28,7 +28,7 @@ class Names:
 
     def fresh(self, hint: str = "", series: str = "t") -> str:
         """Return an unused identifier that resembles `hint`. With no hint, number it in `series`: t0, t1 and so on."""
-        stem = re.sub(r"[^0-9A-Za-z]+", "_", hint).strip("_")[-60:].lstrip("_")
+        stem = re.sub(r"[^0-9A-Za-z]+", "_", hint).strip("_")[-60:].lstrip("_") if hint else ""
         name = stem = f"v{stem}" if stem[:1].isdigit() else stem
         while not name or name in self._taken:
             count = self._counts[stem, series] = self._counts.get((stem, series), 0) + 1
@@ -118,6 +118,9 @@ class Sizes(tuple[Any, ...]):
     """A stand-in for a `torch.Size` that has values or symbolic sizes among its items, which `torch.Size` rejects."""
 
 
+_CONTAINERS = frozenset((tuple, list, dict, slice, torch.Size, Sizes))
+
+
 def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
     """Return a copy of nested tuples, lists, dicts and slices, with `fn` applied to each leaf.
 
@@ -125,9 +128,9 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
     """
     kind = type(tree)
     if kind is tuple or kind is list:
-        return kind([map_leaves(fn, item) for item in tree])
+        return kind([map_leaves(fn, item) if type(item) in _CONTAINERS else fn(item) for item in tree])
     if kind is dict:
-        return {key: map_leaves(fn, item) for key, item in tree.items()}
+        return {key: map_leaves(fn, item) for key, item in tree.items()} if tree else {}
     if kind is torch.Size or kind is Sizes:
         items = [fn(item) for item in tree]
         return torch.Size(items) if all(type(item) in (int, torch.SymInt) for item in items) else Sizes(items)
@@ -137,22 +140,27 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    """Yield the leaves of nested tuples, lists, dicts and slices, in order."""
-    kind = type(tree)
-    if kind is tuple or kind is list or kind is dict:
-        for item in tree.values() if kind is dict else tree:
-            yield from leaves(item)
-    elif kind is torch.Size or kind is Sizes:
-        yield from tree
-    elif kind is slice:
-        yield from leaves((tree.start, tree.stop, tree.step))
-    else:
-        yield tree
+    """Return an iterator over the leaves of nested tuples, lists, dicts and slices, in order."""
+    return iter(_gather((tree,), []))
+
+
+def _gather(items: Any, found: list[Any]) -> list[Any]:
+    """Append the leaves of some items to `found`, and return it. Every pass calls this for every node."""
+    for item in items:
+        if (kind := type(item)) not in _CONTAINERS:
+            found.append(item)
+        elif kind is slice:
+            _gather((item.start, item.stop, item.step), found)
+        elif item:
+            _gather(item.values() if kind is dict else item, found)
+    return found
 
 
 def values_in(tree: Any) -> tuple[Any, ...]:
     """Return the distinct Values among the leaves of `tree`, in order."""
-    return tuple(dict.fromkeys(leaf for leaf in leaves(tree) if isinstance(leaf, Value)))
+    if isinstance(tree, Value):
+        return (tree,)
+    return tuple({leaf: None for leaf in _gather((tree,), []) if isinstance(leaf, Value)})
 
 
 def plain_of(proxies: Iterable[Any]) -> tuple[Any, ...]:

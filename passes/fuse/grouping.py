@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 import networkx as nx
@@ -20,11 +19,11 @@ from jitcore.ir import prims, traits
 from jitcore.ir.trace import Kind, Node, Trace
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Storage
-from jitcore.kernel.cost import cost
-from jitcore.kernel.iteration_space import IterationSpace, fit_loops
+from jitcore.kernel.iteration_space import IterationSpace
 from jitcore.kernel.loops import Loop, TraceLoops
 from jitcore.kernel.machines import Machine
 from jitcore.logs import Progress
+from jitcore.passes.fuse.fitting import Fit, Fitter
 
 Machines = Callable[[torch.device], Machine]
 
@@ -34,7 +33,7 @@ _MAX_LOOPS, _MAX_TENSORS = 64, 40
 _RECENT_USERS, _WINDOW = 8, 2048
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)  # NetworkX prints two groups whenever it finds no path between them
 class Group:
     """One node of the fused trace: either some loops that will be one launch, or a `node` that is not a loop."""
 
@@ -77,6 +76,8 @@ class FusionGraph:
         self.trace_loops = TraceLoops(trace)
         self.rejected: list[RejectedMerge] = []
         self._graph = nx.DiGraph()
+        self._fitter = Fitter()
+        self._fits: dict[Group, Fit] = {}
         self._producer: dict[Proxy, Group] = {}
         self._users: dict[Proxy, list[Group]] = defaultdict(list)
         self._last_write: dict[Storage, Group] = {}
@@ -149,9 +150,9 @@ class FusionGraph:
 
     def _add_loop(self, loop: Loop) -> None:
         """Add a loop as a group of its own, and then merge that group with each candidate that accepts it."""
-        space = fit_loops([loop])
-        assert space is not None
-        group = Group(loop.position, loops=[loop], spaces=[space])
+        fit = self._fitter.fit([loop], self.machines(loop.store.tensor.device))
+        assert fit is not None
+        self._fits[group := Group(loop.position, loops=[loop], spaces=[fit.space])] = fit
         accessed = dict.fromkeys(access.tensor for access in loop.accesses if access.tensor not in loop.node.outputs)
         self._add(group, loop.node, tuple(dict.fromkeys((*accessed, *self.trace_loops.inputs_of(loop)))))
         for candidate in self._candidates(group, accessed):
@@ -173,19 +174,19 @@ class FusionGraph:
     def _try_merge(self, a: Group, b: Group) -> bool:
         """Merge `b` into `a` if that is legal and costs no more, and return whether they were merged."""
         loops = sorted([*a.loops, *b.loops], key=lambda loop: loop.position)
-        (space_a,), (space_b,) = a.spaces, b.spaces
-        price = partial(cost, machine=self.machines(loops[0].store.tensor.device))
+        fit_a, fit_b = self._fits[a], self._fits[b]
         tensors = {access.tensor for loop in loops for access in loop.accesses}
         if len(loops) > _MAX_LOOPS or len(tensors) > _MAX_TENSORS:
             reason = "together they would run out of registers"
         elif self._has_indirect_path(a, b) or self._has_indirect_path(b, a):
             reason = "another step has to run between them"
-        elif (space := fit_loops(loops, space_a)) is None:
+        elif (fit := self._fitter.fit(loops, self.machines(loops[0].store.tensor.device), fit_a)) is None:
             reason = "one program cannot compute all that it reads of that result"
-        elif price(space) > price(space_a) + price(space_b):
+        elif fit.cost > fit_a.cost + fit_b.cost:
             reason = "together they would move more bytes or leave the chip idle"
         else:
-            self.contract(a, b, loops, [space])
+            self.contract(a, b, loops, [fit.space])
+            self._fits[a] = fit
             return True
         if self._graph.has_edge(a, b):
             self.rejected.append(RejectedMerge(a, b, reason))
