@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import HigherOrderOperator
 
+_WRAPPERS = (os.path.join("torch", "_compile.py"), os.path.join("torch", "_dynamo", "eval_frame.py"))
+
 
 def marked_dynamic(tensor: torch.Tensor) -> tuple[bool, ...]:
     """Return, for each dimension of a tensor, whether it was given to `mark_dynamic` or `maybe_mark_dynamic`."""
@@ -18,8 +20,7 @@ def marked_dynamic(tensor: torch.Tensor) -> tuple[bool, ...]:
 
 def only_disables_dynamo(fn: Any) -> bool:
     """Return whether `fn` is a wrapper made by `torch.compiler.disable`, or by torch's internal version of it."""
-    files = (os.path.join("torch", "_compile.py"), os.path.join("torch", "_dynamo", "eval_frame.py"))
-    return type(fn) is FunctionType and fn.__code__.co_filename.endswith(files) and "__wrapped__" in vars(fn)
+    return type(fn) is FunctionType and fn.__code__.co_filename.endswith(_WRAPPERS) and "__wrapped__" in vars(fn)
 
 
 def is_marked_as_disabled(fn: Any) -> bool:

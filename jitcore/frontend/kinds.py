@@ -159,7 +159,9 @@ def builtin_base(cls: type) -> Any:
 
 def container_base(value: Any) -> Any:
     """Return the builtin container class that `value` is an instance of, or None."""
-    return next((base for base in CONTAINERS if issubclass(type(value), base)), None)
+    if not issubclass(cls := type(value), CONTAINERS):
+        return None
+    return cls if cls is dict or cls is tuple else next(base for base in CONTAINERS if issubclass(cls, base))
 
 
 def contents(container: Any) -> Any:

@@ -40,6 +40,11 @@ _COPIED_FIELD: dict[type, Any] = {deque: vars(deque)["maxlen"], defaultdict: var
 _CLASSES_WITH_PLAIN_FIELDS = (types.FunctionType, types.MethodType, property)
 # These read a class's namespace and MRO whatever its metaclass overrides.
 _NAMESPACE, _MRO = vars(type)["__dict__"], vars(type)["__mro__"]
+# All the attributes, inherited ones too, of the immutable classes that are asked for most.
+_BUILTIN_ATTRIBUTES = {
+    id(cls): {name: found for base in reversed(cls.__mro__) for name, found in vars(base).items()}
+    for cls in (*kinds.CONTAINERS, *kinds.C_DESCRIPTORS, *kinds.C_SLOTS, *_CLASSES_WITH_PLAIN_FIELDS, types.ModuleType)
+}
 _ANY_KEY = "<key>"  # the step of a path for a run-time key
 _MAX_DYNAMIC_ITEMS = 4096  # of a sequence that is read as a whole
 
@@ -212,6 +217,8 @@ class GuardSources(SourceTracker):
 
         With `after`, the search starts behind that class, as it does for `super`.
         """
+        if after is None and (attributes := _BUILTIN_ATTRIBUTES.get(id(cls))):
+            return attributes.get(name, MISSING)
         order = _MRO.__get__(cls)
         if not kinds.is_builtin_type(cls) and (source := self.get(cls)) and "__mro__" not in source.covered:
             source.covered.add("__mro__")

@@ -95,8 +95,11 @@ class GuardSource:
 
 def path_to(parent: GuardSource | None, step: str) -> str:
     """Return the dotted path, for messages, of the object that `step` leads to from `parent`."""
-    steps = (parent.path if parent else "", "" if step in _HIDDEN_STEPS else step)
-    return ".".join(filter(None, steps))
+    steps = [step]
+    while parent:
+        steps.append(parent.step)
+        parent = parent.parent
+    return ".".join([step for step in reversed(steps) if step not in _HIDDEN_STEPS])
 
 
 def step_for(key: Any) -> str:

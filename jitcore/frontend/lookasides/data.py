@@ -63,7 +63,7 @@ def is_subtype(rec: PythonContext, cls: type, base: type) -> bool:
 
 def call_special(rec: PythonContext, method: Any, obj: Any, /, *args: Any) -> Any:
     """Record a call of a special method that was found on the class of `obj`."""
-    if type(method) is types.FunctionType or type(method) is types.WrapperDescriptorType:
+    if type(method) is types.FunctionType or type(method) in kinds.C_INSTANCE_METHODS:
         return rec.call(method, obj, *args)
     return rec.call(rec.bind_descriptor(method, obj, type(obj)), *args)
 

@@ -149,4 +149,11 @@ def find(fn: Any) -> Handler | None:
         return _call_substitute
     if entry := _BY_IDENTITY.get(id(fn)):
         return entry[1]
+    return (_family_of_method if type(fn) in kinds.C_INSTANCE_METHODS else _family_of)(fn)
+
+
+def _family_of(fn: Any) -> Handler | None:
     return next((each.handler for each in _FAMILIES if each.belongs(fn)), None)
+
+
+_family_of_method = functools.cache(_family_of)  # each read of an attribute calls one, and none ever changes

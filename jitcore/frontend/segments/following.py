@@ -215,6 +215,8 @@ class FrameFollower(Recorder):
             self._detours += 1
 
     def bind_descriptor(self, found: Any, obj: Any, owner: type) -> Any:
+        if type(found) is types.FunctionType:  # binding it reads nothing
+            return found.__get__(obj, owner)
         self._detours += 1
         try:
             return super().bind_descriptor(found, obj, owner)

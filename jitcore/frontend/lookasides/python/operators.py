@@ -261,8 +261,8 @@ def _subscript_class(rec: PythonContext, cls: type, key: Any) -> Any:
 
 @lookaside(operator.contains)
 def _contains(rec: PythonContext, fn: Any, container: Any, item: Any, /) -> bool:
-    if (method := rec.special(container, "__contains__")) is not MISSING:
-        return rec.truth(rec.call(method, item))
+    if (method := rec.class_attribute(type(container), "__contains__")) is not MISSING:
+        return rec.truth(data.call_special(rec, method, container, item))
     return any(map(functools.partial(_is_item, rec, item), iterate(rec, container)))
 
 
