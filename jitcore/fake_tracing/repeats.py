@@ -12,7 +12,7 @@ import torch
 
 from jitcore._torch import symbolic
 from jitcore.ir.trace import Node, Op
-from jitcore.ir.values import Proxy, leaves
+from jitcore.ir.values import Proxy
 
 # The types of constant that are equal only if an op cannot tell them apart.
 _CONSTANTS = frozenset((int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format))
@@ -72,7 +72,8 @@ def outcome_of(call: Call, node: Node, result: Any) -> Outcome | None:
     """Return the outcome of a call that gave this node and result, or None if it did more than make plain tensors."""
     container = type(result) if type(result) in (tuple, list) else None
     fakes, proxies = (result, node.result) if container else ([result], [node.result])
-    storages, results = [proxy.storage for proxy in call.tensors], []
+    storages, results = [proxy.storage for proxy in call.tensors], list[tuple[Proxy | None, int | None]]()
+    made = [proxy.storage for proxy in node.outputs]
     for fake, proxy in zip(fakes, proxies):
         if fake is None:
             results.append((None, None))
@@ -80,10 +81,7 @@ def outcome_of(call: Call, node: Node, result: Any) -> Outcome | None:
             return None
         elif proxy.storage in storages:
             results.append((proxy, storages.index(proxy.storage)))
-        elif (
-            proxy.offset == 0
-            and sum(other is not None and other.storage is proxy.storage for other in leaves(proxies)) == 1
-        ):
+        elif proxy.offset == 0 and made.count(proxy.storage) == 1:
             results.append((proxy, None))
         else:
             return None

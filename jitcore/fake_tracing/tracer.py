@@ -179,34 +179,35 @@ class Tracer(symbolic.TracingMode):
     # Recording ops
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func is _DEVICE and id(args[0]) in self.proxies:  # C++ asks for this twice as often as it calls an op
             return self.proxies[id(args[0])].device
         if any(hasattr(cls, "__tensor_flatten__") for cls in types):
             self.has_dtensors |= any(cls.__name__ == "DTensor" for cls in types)
             return NotImplemented  # the subclass goes first, and its ops on the tensors that it wraps come here
         if func.namespace == "prim" or (self.has_dtensors and _torch.is_dtensor_internal_op()):
-            return func(*args, **kwargs or {})
+            return func(*args, **kwargs)
         # Autograd normally decomposes a composite op, but a subclass calls it below autograd, so it arrives whole.
         if composite := _torch.composite_kernel(func):
             with self:
-                return composite(*args, **kwargs or {})
+                return composite(*args, **kwargs)
         if self.in_backward and eager_paths.masks_a_gradient(func, args):
             with self:
                 return aten.where.self(*args, args[1].new_zeros(()))
-        if self.has_derivatives and self.zero_tangents.concern(func, args, kwargs or {}):
+        if self.has_derivatives and self.zero_tangents.concern(func, args, kwargs):
             with self:
-                return self.zero_tangents.run(func, args, kwargs or {})
+                return self.zero_tangents.run(func, args, kwargs)
         if func is transforms.CAST and isinstance(args[0], (torch.SymInt, torch.SymFloat)):
             with self:  # a batching rule casts a number as if it were a tensor
                 exact = torch.int64 if isinstance(args[0], torch.SymInt) else torch.float64
                 return func(aten.scalar_tensor.default(args[0], dtype=exact, device=torch.device("cpu")), **kwargs)
-        if self.symbols or self.corrections or self.has_dtensors or func.namespace != "aten":
-            with self._keeping_symbols():
-                return self._trace(func, args, kwargs or {})
-        return self._trace_or_repeat(func, args, kwargs or {})
+        return self._trace_or_repeat(func, args, kwargs)
 
     def _trace_or_repeat(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Do what `_trace` does, by copying the outcome of an earlier call like this one if there is one."""
+        if self.symbols or self.corrections or self.has_dtensors or func.namespace != "aten":
+            with self._keeping_symbols():
+                return self._trace(func, args, kwargs)
         try:
             call = repeats.Call(func, args, kwargs, self.proxies)
         except repeats.Unusual:

@@ -79,16 +79,23 @@ class TraceLoops(DataFlow):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         # Whether a product or a reduction suits the loop that it is inlined into shows only when that loop is built.
-        stored: set[Proxy] = set()
+        stored, scalars = set[Proxy](), ScalarTable()
+        self.inlined, self.loops = choose_inlined(self, stored), dict[Node, Loop]()
         while True:
-            self.inlined = choose_inlined(self, stored)
-            builder = _LoopBuilder(self)
+            builder = _LoopBuilder(self, scalars)
             looped = (node for node in trace.nodes if node.op.kind in _LOOP_KINDS and node.result not in self.inlined)
-            self.loops = {node: builder.loop(node) for node in looped}
+            self.loops = {node: self.loops.get(node) or builder.loop(node) for node in looped}
             if not builder.misfits:
                 break
             assert stored.isdisjoint(builder.misfits)
             stored |= builder.misfits
+            changed = self.inlined ^ (inlined := choose_inlined(self, stored))
+            self.loops = {node: loop for node, loop in self.loops.items() if not self._mentions(loop, changed)}
+            self.inlined = inlined
+
+    def _mentions(self, loop: Loop, values: set[Proxy]) -> bool:
+        """Return whether a loop reads one of these values, and so depends on whether it is inlined."""
+        return any(value in values for node in self.nodes_of([loop]) for value in node.inputs)
 
     def inputs_of(self, loop: Loop) -> tuple[Proxy, ...]:
         """Return the tensors that the primitives of a loop take.
@@ -120,9 +127,8 @@ def _loop_shape(node: Node) -> Shape:
 class _LoopBuilder:
     """Builds loops and their scalar expressions. In each method, `at` is the coordinates of the element wanted."""
 
-    def __init__(self, analysis: TraceLoops) -> None:
-        self._analysis = analysis
-        self._scalars = ScalarTable()
+    def __init__(self, analysis: TraceLoops, scalars: ScalarTable) -> None:
+        self._analysis, self._scalars = analysis, scalars
         self._elements: dict[tuple[Proxy, Coordinates], Scalar] = {}
         self._products: dict[Scalar, list[Element]] = {}  # what each `dot` of the current loop stands for
         self._depth: Variable | None = None  # the variable that the product which is being built sums over

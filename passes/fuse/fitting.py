@@ -56,12 +56,12 @@ class Fitter:
             form = self._forms[key] = _Form(loops, tensors, space, cost(space, machine) if space else 0)
         if form.space is None:
             return None
-        space, own = form.space, dict(zip((*form.loops, *form.tensors), (*loops, *tensors)))
+        space, own_loop, own = form.space, dict(zip(form.loops, loops)), dict(zip(form.tensors, tensors))
         moved = replace(
             space,
-            assignments={own[loop]: assignment for loop, assignment in space.assignments.items()},
+            assignments={own_loop[loop]: assignment for loop, assignment in space.assignments.items()},
             accesses=[Access(own[tensor], index, stores) for tensor, index, stores in space.accesses],
-            per_group=frozenset(own[loop] for loop in space.per_group),
+            per_group=frozenset(own_loop[loop] for loop in space.per_group),
         )
         return Fit(moved, form.cost, form)
 

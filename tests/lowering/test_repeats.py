@@ -1,0 +1,70 @@
+"""A repeated layer is traced and fitted once, and gives the same traces as if each had been done for itself."""
+
+from unittest import mock
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+
+import jitcore
+from jitcore.fake_tracing import repeats
+from jitcore.fake_tracing.tracer import Tracer
+from jitcore.passes.fuse import fitting
+
+
+def layers(x, weights):
+    for w in weights:
+        h = F.layer_norm(x, x.shape[-1:], w[0], w[1])
+        first, second = (h @ w).chunk(2, -1)
+        x = x + torch.cat([second.softmax(-1), F.silu(first) * first], -1).t().contiguous().t()
+    return x.square().mean()
+
+
+def compiled(count):
+    f = jitcore.jit(layers, executors=["triton"], strict=True)
+    weights = [torch.randn(8, 8, device=oracle.DEVICE, requires_grad=True) for _ in range(count)]
+    f(torch.randn(24, 8, device=oracle.DEVICE), weights)
+    return [*jitcore.last_traces(f), *jitcore.last_backward_traces(f)]
+
+
+def test_further_layers_run_no_fake_kernel_and_fit_few_loops():
+    def work(count):
+        with (
+            mock.patch.object(Tracer, "_trace", autospec=True, side_effect=Tracer._trace) as trace,
+            mock.patch.object(fitting, "fit_loops", wraps=fitting.fit_loops) as fit,
+        ):
+            compiled(count)
+        return trace.call_count, fit.call_count
+
+    (traced, fitted), (traced_in_all, fitted_in_all) = work(4), work(8)
+    assert traced_in_all == traced and fitted_in_all < 1.25 * fitted  # some kernels grow with the number of layers
+
+
+def test_the_traces_and_kernels_are_those_that_each_layer_would_give_by_itself():
+    def texts():
+        return [(str(trace), trace.kernels) for trace in compiled(3)]
+
+    shared = texts()
+    with (
+        mock.patch.object(repeats, "Call", side_effect=repeats.Unusual),
+        mock.patch.object(fitting.Fitter, "_kind", lambda self, loop: object()),
+    ):
+        assert texts() == shared
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, i: (i + 1, i + 1.0, i + True, 1 / (x * 0.0), 1 / (x * -0.0)),
+        lambda x, i: (x + 1, x.t() + 1, x.double() + 1, x[1:] + 1, x[:-1] + 1),
+        lambda x, i: (x[0].view(2, 2) * 2, x[1].view(2, 2) * 2, x[2].view(2, 2), x[3].view(2, 2)),
+        lambda x, i: (x.sum(0), x.sum(1), x.sum([0, 1]), x.sum(0, keepdim=True), x.sum(0, dtype=torch.float64)),
+        lambda x, i: ((x * 2)[2:].add_(1), (x * 3)[2:].add_(1), (x * 4).unbind(), x.sin().unbind()),
+        lambda x, i: (x.detach().prod(0), x.prod(0), x.max(0), (-x).max(0)),
+    ],
+)
+def test_calls_that_are_almost_alike_are_told_apart(fn):
+    oracle.check(
+        oracle.calling(fn, lambda: (torch.randn(4, 4, requires_grad=True), torch.arange(4))), exact_strides=True
+    )
