@@ -28,6 +28,7 @@ import jitcore
 assert jitcore.cache_info(f) == (1, 1, 0) and "aten.sin" in str(jitcore.report(f))
 assert jitcore.plan(jitcore.jit(torch.sin, executors=["triton"]), x).forward[0].executor == "triton"
 PYTHON
+  venv/bin/python -m jitcore | grep "torch: works"
   venv/bin/pip uninstall --quiet --yes jitcore
 done
 echo "a wheel and an install from git both work"

@@ -89,7 +89,7 @@ def call_compiled(cache: Cache, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _compiled_call(module: nn.Module) -> Callable[..., Any] | None:
     """Return what to call in place of the hooks and the `forward` of `module`, or None to leave it to torch."""
     # FSDP's hooks have to run in eager. The submodules of a sharded module come here in turn.
-    if tracers.is_tracing() or (submodules := current.submodules) is None or modules.is_sharded(module):
+    if (submodules := current.submodules) is None or tracers.is_tracing() or modules.is_sharded(module):
         return None
     if (cache := submodules.cache_of(module)) is None:
         return None
