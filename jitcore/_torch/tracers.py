@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch import _C as C
 from torch.compiler import is_dynamo_compiling, is_exporting
-from torch.fx import _symbolic_trace
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 _is_jit_tracing = C._is_tracing
 
 
 def is_tracing() -> bool:
     """Return whether Dynamo, `torch.export`, `torch.fx` or `torch.jit.trace` is tracing. They must see the original."""
-    return is_dynamo_compiling() or _symbolic_trace._is_fx_tracing_flag or _is_jit_tracing() or is_exporting()
+    return is_dynamo_compiling() or is_fx_symbolic_tracing() or _is_jit_tracing() or is_exporting()

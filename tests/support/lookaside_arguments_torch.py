@@ -139,14 +139,16 @@ _OBJECTS = [
     Row(torch.nn.RNNBase.flatten_parameters, "fn(rnn)", "fn(self=rnn)", setup="rnn = nn.RNN(2, 2)"),
 ]
 
+_APPLY = getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"])  # it is in C from torch 2.14
 _AUTOGRAD = [
     Row(
-        [vars(Function)["apply"].__func__, FunctionCtx.set_materialize_grads],
+        [_APPLY, FunctionCtx.set_materialize_grads],
         "y = Scale.apply(x := $tracked, $number, $flag)\ny, gradient(y[0], x)",
         "y = $Function.apply(x := $tensor, $number)\ny, gradient(y[0], x)",
         "$Function.apply($tensor, factor=$number)",
         changes=[*_SCALE, "WithSetup.forward.__defaults__ = (n,)", "Scale.backward = WithSetup.vjp"],
     ),
+    Row(_APPLY, "y = fn(Scale, x := $tracked, $number, $flag)\ny, gradient(y[0], x)"),
     Row(super(Function, Function).apply, "fn($tensor)"),
     Row(
         type(Function).__init__,
