@@ -39,8 +39,8 @@ class _Clock(threading.local):
 _clock = _Clock()
 
 
-def keep_off_the_terminal() -> None:
-    """Report this thread's progress only to the log, since nobody waits for it."""
+def mark_as_background() -> None:
+    """Note that nobody waits for this thread. Its progress is only logged, and it ends when the main thread has."""
     _clock.is_awaited = False
 
 
@@ -69,6 +69,8 @@ class Progress:
         self._stage, self._rest = stage, unit if total is None else f"of {total} {unit}"
 
     def __call__(self, done: int) -> None:
+        if not _clock.is_awaited and not threading.main_thread().is_alive():
+            raise SystemExit  # a daemon thread could be stopped inside torch instead, which aborts the process
         if (now := time.monotonic()) < _clock.due or _clock.name is None:
             return
         _clock.due = now + _INTERVAL

@@ -28,6 +28,7 @@ from jitcore.runtime.start_points import Call, Recorded, StartPoint, strict_erro
 _MAX_EVENTS = 256
 # If the boundaries in one call of a function cost more microseconds than this and than its ops, it is left to CPython.
 _MAX_OVERHEAD = 4000
+_MEANWHILE = "ran in eager: it was being compiled in the background"
 log = logging.getLogger(__name__)
 
 
@@ -96,6 +97,8 @@ class Cache(StartPoint):
     def _run_meanwhile(self, call: Call) -> Any:
         result = self._run_disabled(call)
         self.last, self.fallbacks = None, self.fallbacks + 1
+        if _MEANWHILE not in self.events:
+            self.note(_MEANWHILE)
         return result
 
     def _go_on(self, entry: Entry, result: Any) -> Any:

@@ -19,7 +19,7 @@ from jitcore._torch import settings
 from jitcore.executors.common import background
 from jitcore.frontend.segments.recorder import Segment
 from jitcore.ir import modes
-from jitcore.logs import keep_off_the_terminal
+from jitcore.logs import mark_as_background
 from jitcore.runtime.entry import Entry
 
 log = logging.getLogger(__name__)
@@ -37,10 +37,10 @@ class PendingEntry(Entry):
         self.finished: Entry | None = None  # stays None if compiling fails
         self._done, self._process = threading.Event(), os.getpid()
         arguments = finish, settings.for_compiler(), modes.current_gpu()
-        threading.Thread(target=self._run, args=arguments, name="jitcore-compile", daemon=True).start()
+        threading.Thread(target=self._run, args=arguments, name="jitcore-compile", daemon=False).start()
 
     def _run(self, finish: Callable[[], Entry], compiler_settings: settings.ForCompiler, gpu: int) -> None:
-        keep_off_the_terminal()
+        mark_as_background()
         leave_collector_running()
         try:
             with _TURN, settings.pinned(compiler_settings), torch.cuda.device(gpu) if gpu else nullcontext():

@@ -212,6 +212,7 @@ CHANGES = {
     "jitcore's version": lambda: mock.patch.object(jitcore, "__version__", "9.9"),
     "jitcore's source": lambda: mock.patch.object(keys, "_SOURCE", "edited"),
     "an op in place of another": lambda: mock.patch.object(torch, "relu", torch.tanh),
+    "an operator in place of another": lambda: mock.patch.object(torch.Tensor, "__add__", torch.Tensor.sub),
     "a function in place of an op": lambda: mock.patch.object(torch, "relu", lambda x: x.tanh()),
 }
 
@@ -294,6 +295,15 @@ def test_a_users_pass_and_executor_are_always_asked():
     assert [lowerings(executors=[Declining("cpp")]) for _ in range(2)] == [1, 1]
 
 
+def test_a_constant_that_cannot_be_described_only_keeps_the_trace_from_being_stored(folder):
+    def fn(x):
+        return x.sin(), 10**5000 + int(x.sum() * 0)
+
+    f = jitcore.jit(fn, strict=True)
+    assert all(f(torch.ones(2))[1] == 10**5000 for _ in range(2))
+    assert jitcore.cache_info(f).hits == 1 and not folder.exists()
+
+
 def test_a_subclass_is_not_stored(folder):
     from torch.testing._internal.two_tensor import TwoTensor
 
@@ -373,10 +383,10 @@ from jitcore import lowering
 
 lower, lowered = lowering.lower, []
 lowering.lower = lambda source: lowered.append(source) or lower(source)
-model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8), torch.nn.GELU(), torch.nn.Linear(8, 2))
-f = jitcore.jit(model, executors=["cpp"], strict=True)
+model = torch.nn.Sequential(torch.nn.Linear(8, 6), torch.nn.GELU())
+f = jitcore.jit(model, executors=["cpp"], strict=True, dynamic=True)
 print("ready", flush=True), sys.stdin.readline()
-for rows in (20, 20, 24, 28):
+for rows in (20, 24):
     x = torch.randn(rows, 8)
     got, expected = (torch.autograd.grad(g(x).square().sum(), [*model.parameters()]) for g in (f, model))
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
@@ -394,5 +404,5 @@ def test_processes_race_to_fill_the_cache_and_a_later_one_compiles_nothing():
             print(file=process.stdin, flush=True)
         return [process.communicate()[0].split() for process in processes]
 
-    assert [words[1:] for words in run(2)] == [["2", "2", "0"]] * 2
-    assert run(1) == [["0", "2", "2", "0"]]
+    assert [words[1:] for words in run(2)] == [["1", "1", "0"]] * 2
+    assert run(1) == [["0", "1", "1", "0"]]

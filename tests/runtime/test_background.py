@@ -6,6 +6,8 @@ import io
 import itertools
 import logging
 import os
+import subprocess
+import sys
 import threading
 import types
 import warnings
@@ -68,7 +70,7 @@ def test_calls_run_in_eager_until_the_forward_and_the_backward_are_ready(release
         for _ in range(3):
             assert_like_eager(f)
     assert jitcore.cache_info(f) == (0, 1, 2) and jitcore.last_traces(f) == []
-    assert "recorded" in jitcore.explain(f) and str(jitcore.report(f))
+    assert "compiled in the background" in jitcore.explain(f) and str(jitcore.report(f))
     release()
     with monkeypatch.context() as patch:
         patch.delattr(Pipeline, "finalise")  # nothing is left to compile
@@ -105,6 +107,26 @@ def test_a_call_of_several_segments(release):
     before = jitcore.cache_info(f)
     assert_like_eager(f, fn)
     assert jitcore.cache_info(f) == before._replace(hits=before.hits + 1)
+
+
+def test_other_sizes_are_recorded_meanwhile(release):
+    f = jit(torch.sin)
+    for rows in (3, 4, 5, 3, 6, 7):
+        assert torch.allclose(f(x := torch.randn(rows, device=oracle.DEVICE)), x.sin())
+        if rows == 6:
+            release()
+    assert jitcore.cache_info(f) == (1, 2, 3)
+
+
+@pytest.mark.long
+def test_a_program_that_ends_does_not_wait():
+    code = """
+import threading, torch, jitcore
+passes = [lambda trace: threading.main_thread().join() or trace, lambda trace: print("went on") or trace]
+jitcore.jit(torch.sin, background=True, passes=passes)(torch.ones(2))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
 def test_passes_go_by_the_settings_of_the_recording(release):

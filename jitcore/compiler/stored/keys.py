@@ -7,29 +7,30 @@ custom ops, autograd.Functions, tensor subclasses, the policies of checkpoints, 
 
 from __future__ import annotations
 
-import enum
 import hashlib
 import importlib.metadata
 import os
+import re
 import struct
 import sys
 from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
 from jitcore import _torch
 from jitcore._torch import operators, settings
+from jitcore.compiler.pipeline import Pipeline
 from jitcore.executors.cpp import toolchain
 from jitcore.executors.registry import EXECUTORS
-from jitcore.executors.selection import Selection
+from jitcore.frontend import kinds
 from jitcore.frontend.guards.definitions import Definition
 from jitcore.ir import modes, prims
 from jitcore.ir.sizes import Expression
-from jitcore.ir.trace import Checkpoint, Location, Mode, Node, Observed, Op, Trace, Variation
+from jitcore.ir.trace import Checkpoint, Kind, Location, Mode, Node, Observed, Op, Trace, Variation
 from jitcore.ir.values import Names, Proxy, Sizes, Storage, Value
 
 # The types whose `repr` says all.
@@ -44,6 +45,11 @@ _FIELDS: dict[type, list[str]] = {
 }
 _FIELDS |= {Storage: [], Names: [*vars(Names())], slice: ["start", "stop", "step"], complex: ["real", "imag"]}
 _WITH_IDENTITY = frozenset((Op, Value, Proxy, Checkpoint, Storage, Names))
+_OPS, _NAMED = (
+    (_torch.OpOverload, _torch.OpOverloadPacket),
+    (type, FunctionType, BuiltinFunctionType, *kinds.C_DESCRIPTORS, *kinds.C_SLOTS),
+)
+_TENSOR_CLASSES = (torch.Tensor, torch.nn.Parameter)
 _PURE_MODULES = ("_operator", "math", "builtins")
 _VARIABLE_PREFIXES = ("TORCH_", "PYTORCH_", "ATEN_")
 
@@ -56,7 +62,7 @@ def _source_digest() -> str:
     """Return a digest of jitcore's own source, which may have been edited without a change of version."""
     root, found = Path(__file__).parents[2], hashlib.sha256()
     for folder, _, names in sorted(os.walk(root, followlinks=True)):
-        for file in (Path(folder, name) for name in sorted(names) if name.endswith(".py")):
+        for file in (Path(folder, name) for name in sorted(names) if re.fullmatch(r"\w+\.py", name)):
             found.update(b"%s\0%s\0" % (os.fsencode(file.relative_to(root)), file.read_bytes()))
     return found.hexdigest()
 
@@ -86,13 +92,16 @@ def process_state() -> str:
         settings.matmul_precision(torch.device("cpu")),
         [*map(settings.multiplies_slowly_on_cpu, prims.HALVES)],
     )
-    return repr((versions, variables, replaced, switches))
+    # `x + y` is recorded as `operator.add`, whichever of torch's functions has been made `Tensor.__add__`.
+    members = [item for cls in _TENSOR_CLASSES for item in vars(cls).items() if item[0] != "__slotnames__"]
+    return repr((versions, variables, replaced, switches, [(name, _label(member)) for name, member in members]))
 
 
-def executors_for(executors: Selection, devices: set[torch.device]) -> str:
+def compiler_for(pipeline: Pipeline, devices: set[torch.device]) -> str:
     """Describe what the passes learn from the executors and the options, for a trace on these devices."""
-    if not all(executor in EXECUTORS.values() for executor in executors.executors) or executors.has_claims:
-        raise Unkeyable("it has an executor of the user's")
+    executors = pipeline.executors
+    if pipeline.user_passes or executors.has_claims or any(e not in EXECUTORS.values() for e in executors.executors):
+        raise Unkeyable("it has a pass or an executor of the user's")
     chains = {str(d): [executor.name for executor in executors.chain(d)] for d in devices}
     machines = {str(device): executors.machine(device) for device in devices}
     compiler = toolchain.find().identity if any("cpp" in chain for chain in chains.values()) else None
@@ -135,46 +144,50 @@ class Describer:
             return f"dict({','.join(map(self, item.items()))})"
         if kind is set or kind is frozenset:  # its values have been numbered already, since their order here is chance
             return f"set({','.join(sorted(map(self, item)))})"
-        if isinstance(item, Location):  # equal ones may lead to different instructions of the program
+        if issubclass(kind, Location):  # equal ones may lead to different instructions of the program
             self.borrowed.append(item)
             return f"@{[self._numbers.setdefault(key, len(self._numbers)) for key in (item, id(item))]}"
         if kind is float:
             return f"float({struct.pack('d', item).hex()})"  # a NaN has a sign
-        return repr(item) if isinstance(item, (Expression, enum.Enum)) and _is_ours(kind) else _function(item)
-
-
-def _is_ours(item: Any) -> bool:
-    return item.__module__.startswith("jitcore.")
+        return repr(item) if kind is Kind or issubclass(kind, Expression) else _function(item)
 
 
 def _function(fn: Any) -> str:
-    """Describe a function of torch, of jitcore or of Python itself, or raise Unkeyable for any other object."""
-    if name := _torch.operator_name(fn):
-        if name.startswith("aten::"):
-            return str(fn)
-    elif type(fn) is not FunctionType:
-        is_pythons = (type(fn) is BuiltinFunctionType and fn.__module__ in _PURE_MODULES) or any(
-            fn is cls for cls in (bool, int, float, complex)
-        )
-        if is_pythons or _torch.is_operator(fn):
-            return _label(fn)
-    elif _torch.is_operator(fn):
+    """Describe a function of torch, of jitcore or of Python itself. Raise Unkeyable for any other object."""
+    kind = type(fn)
+    if kind is FunctionType and _torch.is_operator(fn):
         # The recorder interprets a function that reaches the program's code, but one op may have replaced another.
-        definitions = [Definition(fn, cls) for cls in (torch.Tensor, torch.nn.Parameter)]
+        definitions = [Definition(fn, cls) for cls in _TENSOR_CLASSES]
         if not any(definition.is_patched for definition in definitions):
             return repr([_label(fn), *((name, _label(value)) for each in definitions for name, value in each.parts())])
-    elif (
-        str(fn.__globals__.get("__name__")).startswith("jitcore.") and not fn.__closure__ and "<" not in fn.__qualname__
-    ):
+    elif _is_known(fn):
         return _label(fn)
-    raise Unkeyable(f"it uses {name or getattr(fn, '__qualname__', type(fn).__name__)}")
+    raise Unkeyable(f"it uses {fn if issubclass(kind, _OPS) else fn.__qualname__ if kind in _NAMED else kind.__name__}")
+
+
+def _is_known(fn: Any) -> bool:
+    """Return whether the name of an object says all that it does, given the versions. None of its code is run."""
+    kind = type(fn)
+    if issubclass(kind, _OPS):
+        return _torch.operator_name(fn).startswith("aten::")
+    if kind is FunctionType:
+        is_ours = str(fn.__globals__.get("__name__")).startswith("jitcore.")
+        return is_ours and not fn.__closure__ and "<" not in fn.__qualname__
+    if kind is type:
+        return fn in (bool, int, float, complex)
+    return (kind is BuiltinFunctionType and fn.__module__ in _PURE_MODULES) or _torch.is_operator(fn)
 
 
 def _label(value: Any) -> str:
-    """Return the names of one of torch's objects, or the text of a constant."""
-    if type(value) in _LITERALS or type(value) is float:
+    """Return the names of a function, class or module, the text of a constant, or else the name of the type."""
+    kind = type(value)
+    if kind in _LITERALS or kind is float or issubclass(kind, _OPS):
         return repr(value)
-    if type(value) is tuple:
+    if kind is tuple:
         return repr([*map(_label, value)])
-    names = (getattr(value, name, None) for name in ("__module__", "__qualname__", "__name__"))
-    return repr([type(value).__name__, *(name for name in names if type(name) is str)])
+    if kind is property:
+        return _label(value.fget)
+    if issubclass(kind, ModuleType):
+        return repr(vars(value).get("__name__"))
+    names = ("__module__", "__qualname__", "__name__") if issubclass(kind, _NAMED) else ()
+    return repr([kind.__name__, *(getattr(value, name, None) for name in names)])

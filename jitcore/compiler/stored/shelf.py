@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from jitcore.compiler.pipeline import Pipeline
@@ -29,15 +30,18 @@ class Shelf:
         self._key: str | None = None  # None if the trace cannot be stored
         self._forward: str | None = None  # the checksum of the forward, once that has been loaded or stored
         describer = keys.Describer()
+        if is_used and files.limit():
+            with self._unless_impossible():
+                compiler = keys.compiler_for(pipeline, source.devices())
+                self._key = _key(compiler, describer(options), describer.source(source))
+        self._shared = [pipeline, *own, *describer.borrowed]
+
+    @contextmanager
+    def _unless_impossible(self) -> Iterator[None]:
         try:
-            if is_used and files.limit():
-                if pipeline.user_passes:
-                    raise keys.Unkeyable("it has a pass of the user's")
-                executors = keys.executors_for(self._executors, source.devices())
-                self._key = _key(executors, describer(options), describer.source(source))
-        except keys.Unkeyable as error:
+            yield
+        except Exception as error:
             log.info("%s is not kept on disk: %s", self._name, error)
-        self._shared = [self, pipeline, *own, *describer.borrowed]
 
     def load_forward(self) -> Any:
         """Return what `store_forward` was given for an equal trace, or None."""
@@ -56,10 +60,9 @@ class Shelf:
 
     def backward_key(self, pattern: Any) -> str | None:
         """Return the key of a backward that is compiled now for `pattern`, or None if that cannot be stored."""
-        try:
+        with self._unless_impossible():
             return self._forward and _key(self._forward, keys.Describer()(pattern))
-        except keys.Unkeyable:
-            return None
+        return None
 
     def load_backward(self, key: str, shared: Sequence[Any]) -> Any:
         """Return the backward under a key, or None. `shared` are the objects that it has in common with the forward."""
@@ -73,7 +76,7 @@ class Shelf:
         if not (found := files.read(key)):
             return None
         try:
-            item = pickling.loads(found[0], [*self._shared, *shared])
+            item = pickling.loads(found[0], [self, *self._shared, *shared])
         except Exception:
             log.debug("loading a trace of %s failed", self._name, exc_info=True)
             return None
@@ -81,11 +84,9 @@ class Shelf:
         return item, found[1]
 
     def _store(self, key: str, item: Any, shared: Sequence[Any]) -> str | None:
-        try:
-            return files.write(key, pickling.dumps(item, [*self._shared, *shared]))
-        except Exception as error:
-            log.info("%s is not kept on disk: %s", self._name, error)
-            return None
+        with self._unless_impossible():
+            return files.write(key, pickling.dumps(item, [self, *self._shared, *shared]))
+        return None
 
 
 def _key(*descriptions: str) -> str:
