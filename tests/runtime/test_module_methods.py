@@ -113,6 +113,24 @@ def test_a_call_of_the_module_covers_its_submodules():
     assert cache_info(outer) == (1, 1, 0) and cache_info(f) == (2, 1, 0)
 
 
+@pytest.mark.parametrize(
+    ("make", "call"),
+    [
+        (Adapter, lambda f, x: f.repeat(x)),
+        (Model, lambda f, x: f.through_a_block(x)),
+        (Model, lambda f, x: next(f.stream(x))),
+    ],
+)
+def test_jitted_code_that_calls_a_method_is_one_trace(make, call):
+    model = make().eval()
+    f = jit(model)
+    outer = jit(lambda x: call(f, x).sin(), strict=True)
+    for _ in range(3):
+        x = torch.randn(3, 4)
+        torch.testing.assert_close(outer(x), call(model, x).sin())
+    assert cache_info(outer) == (2, 1, 0) and cache_info(f) == (0, 0, 0) and "boundary" not in jitcore.explain(outer)
+
+
 def test_hooks_and_an_overridden_call_run_once():
     class Counting(Block):
         def __call__(self, x):

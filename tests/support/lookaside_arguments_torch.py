@@ -142,7 +142,7 @@ _OBJECTS = [
 _APPLY = getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"])  # it is in C from torch 2.14
 _AUTOGRAD = [
     Row(
-        [_APPLY, FunctionCtx.set_materialize_grads],
+        [getattr(Function.apply, "__func__", Function.apply), FunctionCtx.set_materialize_grads],
         "y = Scale.apply(x := $tracked, $number, $flag)\ny, gradient(y[0], x)",
         "y = $Function.apply(x := $tensor, $number)\ny, gradient(y[0], x)",
         "$Function.apply($tensor, factor=$number)",
