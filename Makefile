@@ -58,7 +58,7 @@ test-gpu: $(READY)
 	JITCORE_OFFLINE=1 $(RUN) -m pytest -q $$($(RUN) -c 'import xdist; print("-n 4")' 2>/dev/null) \
 		tests/gpu tests/runtime/test_graphs.py tests/executors/test_schedules.py tests/executors/test_kernels.py \
 		tests/executors/test_accuracy.py tests/executors/test_eager_draws.py tests/passes/test_decompose.py \
-		tests/executors/test_attention.py
+		tests/executors/test_attention.py tests/inspection/test_check.py
 
 # The oldest Triton that is supported calls its launcher in another way.
 .venv-triton3.6/ready: $(READY)

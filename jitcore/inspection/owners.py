@@ -13,7 +13,7 @@ from jitcore._torch import modules
 from jitcore.runtime.cache import Cache
 from jitcore.runtime.function import JittedFunction
 from jitcore.runtime.module import JittedModule
-from jitcore.runtime.module_methods import CLOCK
+from jitcore.runtime.routing import CLOCK
 
 _MAX_WRAPPERS = 8  # how many layers of decorators and bound methods are looked through
 # The graphs that Dynamo has handed to the backend, under each of the `_keys` of the callable that it was compiling.

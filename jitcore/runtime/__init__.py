@@ -10,6 +10,7 @@ parts:
 - `segments.py` runs the rest of a call that has reached a boundary.
 - `joining.py` makes boundaries of branches and loops, and `limits.py` brings recording to an end.
 - `function.py` and `module.py` define the objects that `jit` returns.
+- `module_methods.py` and `routing.py` make a module's other methods run its submodules compiled.
 - `compiling.py` calls the compiler, with the runtime's autograd node and CUDA graphs plugged in.
 - `reasons.py` tells the user why a call missed.
 - `contention.py` turns to eager while other threads keep interfering.

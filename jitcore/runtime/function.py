@@ -15,7 +15,7 @@ from jitcore.frontend.lookasides.registry import lookaside
 from jitcore.options import Options
 from jitcore.runtime.cache import Cache
 from jitcore.runtime.module import original_of, wrap_module
-from jitcore.runtime.module_methods import CLOCK, call_compiled, current
+from jitcore.runtime.routing import CLOCK, call_compiled, current
 
 # The version of the arguments that a pickle passes to `restore`, for functions and modules alike.
 FORMAT = 1

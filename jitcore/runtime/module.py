@@ -15,7 +15,7 @@ from torch import nn
 from jitcore._torch import modules, tracers
 from jitcore.runtime import module_methods
 from jitcore.runtime.cache import Cache
-from jitcore.runtime.module_methods import Submodules
+from jitcore.runtime.routing import Submodules
 
 
 class JittedCallable(Protocol):

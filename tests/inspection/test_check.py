@@ -158,10 +158,10 @@ def test_a_wrong_lookaside_is_told_from_a_wrong_kernel():
 class Trainer:
     steps = 0
 
-    def __init__(self):
+    def __init__(self, device=DEVICE):
         # The biases before BatchNorm have gradients that are all rounding error, which Adam scales up.
         layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.GELU(), nn.Linear(8, 1)
-        self.model, self.losses = nn.Sequential(*layers).to(DEVICE), []
+        self.model, self.losses = nn.Sequential(*layers).to(device), []
         self.optimizer = torch.optim.Adam(self.model.parameters(), 0.1)
 
     def step(self, x):
@@ -185,7 +185,8 @@ class Trainer:
 @pytest.mark.parametrize("executor", ["torch", "triton", "cpp"])
 @pytest.mark.parametrize("earlier_steps", [0, 2])
 def test_a_whole_step_matches_and_leaves_no_trace(executor, earlier_steps):
-    trainer, x = Trainer(), torch.randn(24, 4, device=DEVICE)
+    device = "cpu" if executor == "cpp" else DEVICE
+    trainer, x = Trainer(device), torch.randn(24, 4, device=device)
     for _ in range(earlier_steps):
         trainer.step(x)
     trainer.model(x).sum().backward()

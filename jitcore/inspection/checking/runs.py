@@ -17,7 +17,7 @@ from jitcore.inspection.checking import stages
 from jitcore.inspection.checking.differences import Values, differences
 from jitcore.inspection.checking.snapshots import SeenTensor, Snapshot
 from jitcore.ir import traits
-from jitcore.runtime import module_methods
+from jitcore.runtime import routing
 
 _MAX_CALLS = 10  # in which to reach one that records nothing
 _MAX_LISTED = 5
@@ -65,7 +65,7 @@ class _Call:
             return results.values | Snapshot(gradients | self._roots).values
 
     def run_in_eager(self) -> Values:
-        with module_methods.in_eager():
+        with routing.in_eager():
             return self.run()
 
     def _gradients(self, outputs: list[Tensor]) -> dict[str, Any]:
