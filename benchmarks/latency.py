@@ -10,6 +10,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import timeit
 import tracemalloc
@@ -27,6 +28,7 @@ import jitcore
 from jitcore.frontend.guards.prologue import plain_form
 
 Row = tuple[str, str, float, float]  # what, the two sides in words, their ratio, and the most that it may be
+_LIMIT = "JITCORE_TRACE_CACHE_MB"
 
 
 def gpt2(layers: int) -> tuple[Any, Callable[[int, int], dict[str, Tensor]]]:
@@ -55,8 +57,11 @@ def first_steps(compiler: str) -> float:
 
 def first() -> Iterator[Row]:
     command = [sys.executable, "-m", "benchmarks.latency", "--first-steps"]
-    ours, peer = (float(subprocess.check_output([*command, name])) for name in ("jitcore", "aot_eager"))
-    yield "Two training steps of a 12-layer GPT-2, cold", f"{ours:.1f} s, aot_eager {peer:.1f} s", ours / peer, 0.5
+    with tempfile.TemporaryDirectory() as folder:
+        run = partial(subprocess.check_output, env=os.environ | {"JITCORE_CACHE_DIR": folder, _LIMIT: "64"})
+        cold, warm, peer = (float(run([*command, name])) for name in ("jitcore", "jitcore", "aot_eager"))
+    yield "Two training steps of a 12-layer GPT-2, cold", f"{cold:.1f} s, aot_eager {peer:.1f} s", cold / peer, 0.5
+    yield "The same in a second process", f"{warm:.1f} s", warm / peer, 0.25
 
 
 def best_times(calls: list[Callable[[], Any]], number: int) -> list[float]:
@@ -165,6 +170,7 @@ def memory() -> Iterator[Row]:
 
 def main(names: list[str]) -> int:
     measures, missed = {fn.__name__: fn for fn in (first, call, scaling, memory)}, 0
+    os.environ[_LIMIT] = "0"  # a trace that an earlier run had stored would not be compiled
     print("| Measure | Figures | Ratio | Aim |\n| --- | --- | --: | --: |")
     for what, sides, ratio, aim in (row for name in names or measures for row in measures[name]()):
         print(f"| {what} | {sides} | {ratio:.2f} | {aim} |", flush=True)

@@ -162,7 +162,7 @@ def preamble(body: str, has_vector_form: Callable[[str, int], bool]) -> list[str
     for name in LIBRARY:
         arity = 2 if name in ("pow", "atan2", "hypot") else 1
         for function, kind in ((f"{name}f", "float"), (name, "double")):
-            if re.search(rf"\b{function}\(", body):
+            if function in body and re.search(rf"\b{function}\(", body):
                 vector = '__attribute__((simd("notinbranch"))) ' if has_vector_form(function, arity) else ""
                 lines.append(f'extern "C" {vector}{kind} {function}({", ".join([kind] * arity)}) noexcept;')
     return lines + [text for name, text in _HELPERS.items() if re.search(rf"{name}[(<]", body)]
