@@ -16,6 +16,8 @@ from jitcore.ir.values import Proxy, Storage
 
 def overwrites(trace: Trace) -> Trace:
     """Return the trace with a `copy` for each `copy_` into a dense temporary that has no live alias."""
+    if not any(node.op is prims.OPS["copy_"] for node in trace.nodes):
+        return trace.derive("overwrites", [*trace.nodes])
     last_use = {value: index for index, node in enumerate(trace.nodes) for value in node.inputs}
     last_use.update(dict.fromkeys(trace.results, len(trace.nodes)))
     owners: set[Proxy] = set()  # the temporaries that fill a storage of their own

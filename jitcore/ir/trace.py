@@ -235,6 +235,8 @@ class Renaming:
 
     def node(self, node: Node) -> Node:
         """Return `node` with the substitution applied, or `node` itself if nothing in it changes."""
+        if not self.values:
+            return node
         for out in node.outputs:
             if isinstance(out, Proxy) and out.storage in self.storages and out not in self.values:
                 self.values[out] = replace(out, storage=self.storages[out.storage])

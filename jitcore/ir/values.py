@@ -78,7 +78,7 @@ class Proxy(Value):
     @property
     def family(self) -> tuple[Proxy, ...]:
         """Return this proxy, followed by every proxy that it wraps at any depth."""
-        return (self, *(member for part in self.inner for member in part.family))
+        return (self, *(member for part in self.inner for member in part.family)) if self.inner else (self,)
 
     @property
     def plain(self) -> tuple[Proxy, ...]:
@@ -88,7 +88,7 @@ class Proxy(Value):
     @property
     def storages(self) -> set[Storage]:
         """Return the storages of this proxy and of every proxy that it wraps."""
-        return {member.storage for member in self.family}
+        return {member.storage for member in self.family} if self.inner else {self.storage}
 
     @property
     def ndim(self) -> int:

@@ -174,7 +174,7 @@ def _is_known(fn: Any) -> bool:
         is_ours = str(fn.__globals__.get("__name__")).startswith("jitcore.")
         return is_ours and not fn.__closure__ and "<" not in fn.__qualname__
     if kind is type:
-        return fn in (bool, int, float, complex)
+        return kinds.is_builtin_type(fn) and fn.__module__ == "builtins"
     return (kind is BuiltinFunctionType and fn.__module__ in _PURE_MODULES) or _torch.is_operator(fn)
 
 
