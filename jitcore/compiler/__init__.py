@@ -10,6 +10,7 @@ Start reading at `pipeline.py`, which lists the passes in order. The other files
 - `claims.py` marks, for lowering, the calls that users' executors have claimed.
 - `fragment.py` takes one fragment's forward and backwards through the pipeline.
 - `cotangents.py` describes the gradients that reach a fragment, so that a backward can be chosen or compiled for them.
+- `stored/` keeps the results so far on disk, and loads them in a later process.
 - `link.py` binds the kernels and CUDA graphs of a finished trace to executors, and makes its function.
 - `calls.py` writes the source of that function. `views.py` and `recycling.py` spare it views and allocations.
 """

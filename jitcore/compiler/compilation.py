@@ -59,30 +59,26 @@ class Compilation:
         pipeline = Pipeline(executors, passes, self.fusing, storages_of(plain) if may_reserve else None)
         retracer = Retracer(source)
         shelf = Shelf(source, pipeline, (linker, retracer), options=(hold_inputs, may_reserve), is_used=uses_disk)
-        self._workshop, self._attach, self._hold_inputs = (
-            Workshop(pipeline, linker, shelf, retracer),
-            attach,
-            hold_inputs,
-        )
+        self._workshop = Workshop(pipeline, linker, shelf, retracer)
+        self._attach, self._hold_inputs = attach, hold_inputs
         self.source, self._lowered = source, shelf.load_forward() or pipeline.lower(source)
 
     def finish(self) -> Compilation:
         """Run the passes, unless their results have been loaded, and splice the parts. Return this compilation."""
         source, lowered = self.source, self._lowered
         del self._lowered
-        if not isinstance(lowered, Lowered):
-            self.source, self._guards, self.parts = lowered
-            self.source = replace(self.source, prologue=source.prologue, epilogue=source.epilogue)
-        else:
-            self.source = replace(lowered.source, nodes=[*map(unmarked, lowered.source.nodes)])
+        if isinstance(lowered, Lowered):
+            self.source = replace(
+                lowered.source, nodes=[*map(unmarked, lowered.source.nodes)], prologue="", epilogue=""
+            )
             self._guards = [part for part in lowered.parts if isinstance(part, Node) and part.op.kind is Kind.NUMBER]
             parts = _dropping_gradients(lowered.parts[len(self._guards) :], self.source)
             self.parts = self._compile_parts(parts)
-            self._workshop.shelf.store_forward(
-                (replace(self.source, prologue="", epilogue=""), self._guards, self.parts)
-            )
-        if self.guards:
-            self.source = replace(self.source, prologue=f"{source.prologue}\n\n{self.guards}")
+            self._workshop.shelf.store_forward((self.source, self._guards, self.parts))
+        else:
+            self.source, self._guards, self.parts = lowered
+        prologue = f"{source.prologue}\n\n{self.guards}" if self.guards else source.prologue
+        self.source = replace(self.source, prologue=prologue, epilogue=source.epilogue)
         self.fragments = [part for part in self.parts if isinstance(part, CompiledFragment)]
         self.executed = free_dead_values(self._splice(-1, "attach", self._attach))
         return self

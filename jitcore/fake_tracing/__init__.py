@@ -5,5 +5,6 @@ sizes on the way. Lowering uses this package for a whole program, and `replace_p
 
 Start reading at `tracer.py`, the dispatch mode that makes the nodes. `symbols.py` converts between jitcore's symbols
 and torch's. `gradient_layouts.py` and `statistics.py` correct fake kernels whose results no recording has seen.
-`eager_paths.py` lists the places where ATen itself behaves differently on fake tensors.
+`eager_paths.py` lists the places where ATen itself behaves differently on fake tensors. `repeats.py` spares the
+fake kernels of calls that have been traced before.
 """

@@ -12,6 +12,7 @@ parts:
 - `function.py` and `module.py` define the objects that `jit` returns.
 - `module_methods.py` and `routing.py` make a module's other methods run its submodules compiled.
 - `compiling.py` calls the compiler, with the runtime's autograd node and CUDA graphs plugged in.
+- `pending.py` holds the place of an entry that another thread is compiling.
 - `reasons.py` tells the user why a call missed.
 - `contention.py` turns to eager while other threads keep interfering.
 - `rng.py` saves and restores random number generators.

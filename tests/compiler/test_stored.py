@@ -17,6 +17,7 @@ from jitcore.compiler.stored import files, keys
 from jitcore.executors.common import disk
 from jitcore.executors.selection import Selection
 from jitcore.kernel import eager_draws
+from jitcore.runtime.backward.rerun import Rerunner
 
 
 @pytest.fixture(autouse=True)
@@ -101,6 +102,24 @@ def test_a_loaded_forward_compiles_and_stores_a_backward_that_is_new(dynamic):
     with mock.patch("jitcore.runtime.backward.state.Rerunner", side_effect=AssertionError):
         counts = [lowerings(program(which), executors=["triton"], dynamic=dynamic) for which in (0, 0, 1, 1, 0)]
     assert counts == [1, 0, 1, 0, 0]
+
+
+def test_a_new_backward_runs_in_eager_if_the_forward_is_no_longer_lowered_as_it_was():
+    def scaled(x, w):
+        return block(x, w) * torch.arange(4).div(3)
+
+    def program(jit):
+        f = jit(scaled)
+        for _ in range(2):
+            out = f(*(inputs := arguments())).sum()
+            with CHANGES["default dtype"]():
+                grads = torch.autograd.grad(out, inputs)
+            yield grads
+
+    jitcore.jit(scaled)(*arguments())
+    with mock.patch("jitcore.runtime.backward.state.Rerunner", wraps=Rerunner) as rerunner:
+        assert lowerings(program) == 1
+    assert rerunner.called
 
 
 def test_a_loaded_trace_keeps_the_guards_on_its_sizes():

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import jitcore
 from jitcore.fake_tracing import repeats
 from jitcore.fake_tracing.tracer import Tracer
+from jitcore.lowering import GradientTape
 from jitcore.passes.fuse import fitting
 
 
@@ -51,6 +52,27 @@ def test_the_traces_and_kernels_are_those_that_each_layer_would_give_by_itself()
         mock.patch.object(fitting.Fitter, "_kind", lambda self, loop: object()),
     ):
         assert texts() == shared
+
+
+@pytest.mark.parametrize(("used", "traced"), [((0,), False), ((1,), True), ((0, 1), True)])
+def test_the_backward_of_a_loss_is_traced_only_once_and_its_saved_values_serve_the_logits(used, traced):
+    def fn(x):
+        logits = x.exp().sin()
+        return logits.log_softmax(-1).mean(), logits
+
+    def program(jit):
+        f = jit(fn)
+        for _ in range(2):
+            x = torch.randn(3, 4, device=oracle.DEVICE, requires_grad=True)
+            outputs = [out for n, out in enumerate(f(x)) if n in used]
+            yield torch.autograd.grad(outputs, x, [*map(torch.randn_like, outputs)])
+
+    with (
+        mock.patch("jitcore.runtime.backward.state.Rerunner", side_effect=AssertionError),
+        mock.patch.object(GradientTape, "differentiate", autospec=True, side_effect=GradientTape.differentiate) as more,
+    ):
+        oracle.check(program, "triton")
+    assert more.called is traced
 
 
 @pytest.mark.parametrize(

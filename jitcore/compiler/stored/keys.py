@@ -45,10 +45,8 @@ _FIELDS: dict[type, list[str]] = {
 }
 _FIELDS |= {Storage: [], Names: [*vars(Names())], slice: ["start", "stop", "step"], complex: ["real", "imag"]}
 _WITH_IDENTITY = frozenset((Op, Value, Proxy, Checkpoint, Storage, Names))
-_OPS, _NAMED = (
-    (_torch.OpOverload, _torch.OpOverloadPacket),
-    (type, FunctionType, BuiltinFunctionType, *kinds.C_DESCRIPTORS, *kinds.C_SLOTS),
-)
+_OPS = (_torch.OpOverload, _torch.OpOverloadPacket)
+_NAMED = (type, FunctionType, BuiltinFunctionType, *kinds.C_DESCRIPTORS, *kinds.C_SLOTS)
 _TENSOR_CLASSES = (torch.Tensor, torch.nn.Parameter)
 _PURE_MODULES = ("_operator", "math", "builtins")
 _VARIABLE_PREFIXES = ("TORCH_", "PYTORCH_", "ATEN_")
@@ -105,7 +103,7 @@ def compiler_for(pipeline: Pipeline, devices: set[torch.device]) -> str:
     chains = {str(d): [executor.name for executor in executors.chain(d)] for d in devices}
     machines = {str(device): executors.machine(device) for device in devices}
     compiler = toolchain.find().identity if any("cpp" in chain for chain in chains.values()) else None
-    options = executors.fast_random, executors.cuda_graphs, executors.memory_budget
+    options = [(name, value) for name, value in vars(executors).items() if type(value) in (*_LITERALS, float)]
     return repr((sorted(chains.items()), sorted(machines.items()), compiler, options))
 
 
