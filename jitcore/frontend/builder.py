@@ -58,7 +58,7 @@ class Builder:
         # The runtime may set this. It gets each torch call's arguments, and returns a context for the call to run in.
         self.around: Callable[[Any], AbstractContextManager[Any]] = nullcontext
         # Lookasides set the next nine.
-        self.escaped: dict[int, Any] = {}  # by id, the run-time numbers that outlive the latest Function's forward
+        self.escaped: dict[int, Any] = {}  # by id, the numbers and lists that outlive the latest Function's forward
         self.checkpointed: Checkpoint | None = None  # the innermost one whose function the program is in
         self.awaits_policy: Checkpoint | None = None  # the one whose `context_fn` the program is in
         self.cast_lifetime = 0  # how many times the program has cleared autocast's cache of cast weights

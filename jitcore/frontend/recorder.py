@@ -223,6 +223,7 @@ class Recorder(Interpreter):
             for effect in (effects := self.effects.so_far()):
                 rebuilder.replay(effect)
             returned = write_result(rebuilder)
+            self._watch_recomputations(rebuilder)
             for generator in self.generators_with_cleanup():
                 if id(generator) not in rebuilder.named:
                     self.stop("it leaves a generator suspended inside a `try` or `with` block")
@@ -245,6 +246,9 @@ class Recorder(Interpreter):
         if self.dynamic.observer:
             self.dynamic.observer.commit()
         return recording
+
+    def _watch_recomputations(self, rebuilder: Rebuilder) -> None:
+        """Deal with the variables that a backward would read again. A plain recorder's trace never has one run."""
 
     def _is_layout_free(self) -> bool:
         """Return whether the trace is to run as it is, on tensors of any layout. See `segments/layout_free.py`."""

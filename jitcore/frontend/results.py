@@ -41,7 +41,7 @@ class Results:
         """
         if kinds.is_tensor(item):
             return self._capture_tensor(item), item
-        if kinds.is_a(item, (tuple, list)):
+        if kinds.is_a(item, (tuple, list)) and not self._has_escaped(item):
             return self._capture_sequence(item)
         if item is None:
             return None, item
@@ -50,6 +50,10 @@ class Results:
         if self._values.known(item) or self._sources.get(item):
             return None, item
         return self._values.define(item), item
+
+    def _has_escaped(self, item: Any) -> bool:
+        """Return whether an object was a value of a Function's body, and has to keep its identity outside it."""
+        return bool(self._op.bodies) and self._escaped.pop(id(item), None) is item
 
     def _capture_tensor(self, tensor: Any) -> Proxy | None:
         if self._values.known(tensor):
@@ -74,9 +78,8 @@ class Results:
     def _capture_atom(self, atom: Any) -> tuple[Value, Any]:
         """Make an atom a run-time number if it can have an identity of its own, and otherwise a checked constant."""
         if kinds.can_be_run_time(atom):
-            # The program may already hold a number that the body of a Function made, so that one is not copied again.
-            has_escaped = self._op.bodies and self._escaped.pop(id(atom), None) is atom
-            if (number := atom if has_escaped else distinct_copy(atom)) is not None:
+            number = atom if self._has_escaped(atom) else distinct_copy(atom)  # the program may already hold it
+            if number is not None:
                 value = self._values.define(number)
                 self.numbers[value] = number
                 return value, number

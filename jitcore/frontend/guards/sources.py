@@ -10,6 +10,7 @@ from __future__ import annotations
 import operator
 import types
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -91,6 +92,9 @@ def is_assignable(obj: Any, descriptor: Any) -> bool:
 class GuardSources(SourceTracker):
     """The guard sources of one recording, with a guarded read for each kind of place that can hold an object."""
 
+    # If set, this is told of each read of a variable of any object. See `recomputation.py`.
+    on_variable: Callable[[Any, Any], None] | None = None
+
     @cached_property
     def batches(self) -> Batches:
         return Batches(self)
@@ -147,6 +151,8 @@ class GuardSources(SourceTracker):
     def slot(self, obj: Any, descriptor: Any) -> Any:
         """Return and guard the field of `obj` that a C descriptor stands for. An empty field gives `MISSING`."""
         value, source = kinds.slot_value(descriptor, obj), self.get(obj)
+        if self.on_variable and is_assignable(obj, descriptor):
+            self.on_variable(obj, descriptor)
         if source and descriptor in source.seen:
             return self._read_again(source, descriptor, value)
         if source is None or descriptor in source.covered:
@@ -238,6 +244,8 @@ class GuardSources(SourceTracker):
         """Return and guard the value that a dict or a mapping proxy holds under `key`, or `MISSING`."""
         is_view = type(mapping) is types.MappingProxyType
         value = mapping.get(key, MISSING) if is_view else dict.get(mapping, key, MISSING)
+        if self.on_variable and not is_view and type(key) is str:
+            self.on_variable(mapping, key)
         source = self.by_id.get(id(mapping))
         if source and source.run_time_keys:
             keys.relate(self, source, key)
@@ -295,6 +303,8 @@ class GuardSources(SourceTracker):
         """
         source, base = self.by_id.get(id(sequence)), kinds.container_base(sequence)
         size = base.__len__(sequence)
+        if self.on_variable and base is list:
+            self.on_variable(sequence, index)
         if source and not (_is_read_by_position(source) and -size <= index < size):
             self.length(sequence)
         elif source and not source.contents_guarded and (position := self._position(source, index)) is not None:

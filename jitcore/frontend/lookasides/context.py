@@ -21,8 +21,9 @@ from jitcore.frontend.effects import Effects
 from jitcore.frontend.guards.definitions import Definition
 from jitcore.frontend.guards.sources import GuardSources
 from jitcore.frontend.process_state import Sample
+from jitcore.frontend.recomputation import Recomputation
 from jitcore.interpreter import Frame
-from jitcore.ir.trace import Mode
+from jitcore.ir.trace import Location, Mode
 
 
 @dataclass
@@ -53,6 +54,7 @@ class CallFlags:
     definitions: dict[tuple[Any, type], Definition] = field(default_factory=dict)
     # Each profiler's range that it has yet to close: what opened the range, and its object in the trace if it has one.
     open_ranges: list[tuple[Any, Any]] = field(default_factory=list)
+    recomputations: list[Recomputation] = field(default_factory=list)  # one for each checkpoint that has returned
 
 
 class PythonContext(Protocol):
@@ -149,6 +151,9 @@ class PythonContext(Protocol):
 
     def caller(self, depth: int = 0) -> Callable[..., Any]:
         """Return a function like `operator.call` whose calls seem to come from the frame `depth` levels out."""
+
+    def location(self) -> Location | None:
+        """Return the current line of the user's code."""
 
     def may_catch(self) -> bool:
         """Return whether the program's own code might catch an exception that was raised now."""

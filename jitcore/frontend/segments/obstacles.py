@@ -14,11 +14,13 @@ from typing import Any
 
 import torch
 
+from jitcore.frontend import recomputation
 from jitcore.frontend.lookasides.context import PythonContext
 from jitcore.frontend.lookasides.registry import lookaside
 from jitcore.frontend.recorder import Obstacle
-from jitcore.frontend.segments.sites import Cause, Position
+from jitcore.frontend.segments.sites import Cause, Position, position_of
 from jitcore.interpreter import Frame
+from jitcore.ir.trace import Location
 
 # An epilogue repeats all that these context managers do.
 _REPLAYABLE = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled, contextlib.nullcontext)
@@ -51,11 +53,19 @@ def _is_replayable(leave: Any) -> bool:
     return type(leave) is types.MethodType and type(leave.__self__) in _REPLAYABLE
 
 
+def mark_checkpoint(location: Location | None) -> bool:
+    """Make a boundary of a checkpoint that has to recompute in eager, and return whether that is a change."""
+    position = position_of(location)
+    return position is not None and position.mark(Cause.FOREIGN, recomputation.REASON)
+
+
 def clear(obstacles: list[Obstacle], frames: Sequence[Frame], birth_of: Callable[[Any], Position | None]) -> bool:
     """Mark the instructions that caused some obstacles, and return whether another recording may now get further."""
     has_changed = False
     for obstacle in obstacles:
-        if birth := birth_of(obstacle.culprit):
+        if type(obstacle.culprit) is recomputation.Recomputation:
+            has_changed |= mark_checkpoint(obstacle.culprit.location)
+        elif birth := birth_of(obstacle.culprit):
             has_changed |= birth.mark(Cause.FOREIGN, "it makes an object that a trace cannot make again")
     if has_changed:
         return True

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitcore.frontend import origins
+from jitcore.frontend import origins, recomputation
 from jitcore.frontend.dynamic.profile import ShapeProfile
 from jitcore.frontend.effects import Effect
+from jitcore.frontend.epilogue import Rebuilder
 from jitcore.frontend.recorder import FallbackReason, Obstacle, Recorder, Recording
 from jitcore.frontend.segments import handover, layout_free, obstacles
 from jitcore.frontend.segments.following import FrameFollower
@@ -129,6 +130,15 @@ class SegmentRecorder(FrameFollower):
         ends_in_resumed = not self.frames or type(self.frames[-1].slots) is handover.LazySlots
         glue = tuple(self._visited) if ends_in_resumed and not any(map(is_tensor_op, self._nodes)) else ()
         return Segment(recording, None, self._rounds, glue, self._visited.total(), self._calls_python)
+
+    def _watch_recomputations(self, rebuilder: Rebuilder) -> None:
+        pending = [each for each in self.flags.recomputations if each.function()]
+        for each in pending:
+            each.compare()
+        for each in self.flags.recomputations:
+            if each.is_stale:
+                self.cannot_rebuild(each, recomputation.REASON)
+        recomputation.watch(pending, self.builder, rebuilder, obstacles.mark_checkpoint)
 
     def _is_layout_free(self) -> bool:
         is_whole_call = not self._resumed and not self._is_cutting

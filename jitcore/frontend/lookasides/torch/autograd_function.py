@@ -347,7 +347,7 @@ def _leave_scope(builder: Builder, body: list[Node], result: Any) -> dict[Value,
     defined = {value for node in body for value in node.outputs}
     returned = {id(part) for part in leaves(result)}
     alive = {value: obj for ref, value in builder.table.values() if value in defined and (obj := ref()) is not None}
-    builder.escaped = {id(obj): obj for obj in alive.values() if kinds.can_be_run_time(obj)}
+    builder.escaped = {id(obj): obj for obj in alive.values() if kinds.can_be_run_time(obj) or kinds.is_a(obj, list)}
     for obj in alive.values():
         del builder.table[id(obj)]
     return {value: obj for value, obj in alive.items() if id(obj) not in returned}

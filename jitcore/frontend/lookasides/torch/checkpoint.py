@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,11 @@ import torch
 from torch.utils import checkpoint
 
 from jitcore import _torch
+from jitcore.frontend import origins
 from jitcore.frontend.builder import Builder
 from jitcore.frontend.lookasides.context import TensorContext
 from jitcore.frontend.lookasides.registry import lookaside
+from jitcore.frontend.recomputation import Recomputation
 from jitcore.ir import codegen
 from jitcore.ir.trace import Checkpoint, Kind, Node, Observed, Op, Trace, free_values
 from jitcore.ir.values import Proxy, storages_of
@@ -40,17 +43,22 @@ def _checkpoint(rec: TensorContext, fn: Any, /, function: Any, *args: Any, **kwa
     def recorded_once(*inner_args: Any, **inner_kwargs: Any) -> Any:
         nonlocal recompute
         if not pending:  # the backward of the recorded call is recomputing, which it does in eager
+            if variables := still_recorded():
+                variables.compare()
             return recompute(*inner_args, **inner_kwargs)
         inner = (recorder := pending.pop()).builder
         flags, attentions = recorder.flags, recorder.flags.attentions
         outer, inner.checkpointed = inner.checkpointed, region if torch.is_grad_enabled() else None
         try:
-            return recorder.call(function, *inner_args, **inner_kwargs)
+            with _noting_variables(recorder, still_recorded()):
+                return recorder.call(function, *inner_args, **inner_kwargs)
         finally:
             inner.checkpointed = outer
             if flags.attentions > attentions:
                 recompute = partial(_as_when_recorded, partial(recorder.plain_class(), dry=recorder.dry), function)
 
+    recomputation = Recomputation(rec.location(), recorded_once, builder.known)
+    still_recorded = weakref.ref(recomputation)
     preserves = kwargs.get("preserve_rng_state", True)
     if not preserves and _torch.is_capturing():
         reason = "it checkpoints without the RNG state during a CUDA graph capture, where its draws cannot be told"
@@ -62,11 +70,32 @@ def _checkpoint(rec: TensorContext, fn: Any, /, function: Any, *args: Any, **kwa
         if _writes_an_input(builder, builder.nodes[start:]):
             rec.stop("a checkpointed function raises after writing to an older tensor")
         raise
+    recomputation.finish(builder.nodes[start:])
+    rec.flags.recomputations.append(recomputation)
     if not preserves and _random_states() != before:
         rec.stop("it checkpoints random ops without the RNG state, so that eager draws again in the backward")
     if torch.is_grad_enabled() and not rec.fallback and _writes_an_input(builder, builder.nodes[start:]):
         _leave_to_torch(rec, region, start, args, {name: kwargs[name] for name in _OPTIONS if name in kwargs})
     return result
+
+
+@contextmanager
+def _noting_variables(rec: TensorContext, recomputation: Any) -> Iterator[None]:
+    """Tell `recomputation` of the variables that the block reads, as well as any checkpoint around it."""
+    outer = rec.sources.on_variable
+
+    def note(holder: Any, key: Any) -> None:
+        recomputation.note_read(
+            holder, key, bool(rec.frames) and not origins.is_torch(rec.frames[-1].function.__code__)
+        )
+        if outer:
+            outer(holder, key)
+
+    rec.sources.on_variable = note
+    try:
+        yield
+    finally:
+        rec.sources.on_variable = outer
 
 
 def _as_when_recorded(new_recorder: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
