@@ -52,6 +52,8 @@ _SINGLETONS = (
     *C_DESCRIPTORS,
     *C_SLOTS,
 )
+# The types that a recording meets most often. None of their instances is a singleton or a foreign value.
+_COMMON = frozenset((*_PYTHON_ATOMS, *CONTAINERS, *PLAIN_TENSORS, types.FunctionType, types.MethodType, types.CellType))
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
@@ -82,7 +84,7 @@ def can_be_run_time(value: Any) -> bool:
 
 def is_foreign_value(value: Any) -> bool:
     """Return whether `value` is an atom from a module that jitcore does not import: a NumPy scalar or a placement."""
-    return is_numpy_scalar(value) or is_placement(value)
+    return type(value) not in _COMMON and (is_numpy_scalar(value) or is_placement(value))
 
 
 def is_device_properties(value: Any) -> bool:
@@ -92,12 +94,13 @@ def is_device_properties(value: Any) -> bool:
 
 def is_atom(value: Any) -> bool:
     """Return whether `value` is deeply immutable, so that a guard can compare it and a trace can hold it."""
-    kind = type(value)
+    if (kind := type(value)) in ATOMS:
+        return True
     if kind is tuple or kind is frozenset or kind is torch.Size:
         return all(map(is_atom, value))
     if kind is slice:
         return is_atom((value.start, value.stop, value.step))
-    return kind in ATOMS or is_foreign_value(value)
+    return is_foreign_value(value)
 
 
 def is_named_constant(value: Any) -> bool:
@@ -140,6 +143,8 @@ def is_tensor_type(value: Any) -> bool:
 
 def is_singleton(value: Any) -> bool:
     """Return whether `value` lives as long as the program's code, so that a guard may hold it and test its identity."""
+    if type(value) in _COMMON:
+        return False
     if type(value) in C_BOUND:
         return not is_bound_builtin(value)
     return is_a(value, _SINGLETONS) or type(value).__name__ == "ufunc" or is_foreign_enum(value)
@@ -159,9 +164,10 @@ def builtin_base(cls: type) -> Any:
 
 def container_base(value: Any) -> Any:
     """Return the builtin container class that `value` is an instance of, or None."""
-    if not issubclass(cls := type(value), CONTAINERS):
-        return None
-    return cls if cls is dict or cls is tuple else next(base for base in CONTAINERS if issubclass(cls, base))
+    cls = type(value)
+    if cls is dict or cls is list or cls is tuple:
+        return cls
+    return next(base for base in CONTAINERS if issubclass(cls, base)) if issubclass(cls, CONTAINERS) else None
 
 
 def contents(container: Any) -> Any:

@@ -41,13 +41,6 @@ class Epilogue(Protocol):
     def expression(self, obj: Any) -> str: ...
 
 
-class _Operation(NamedTuple):
-    fn: Any
-    left: Any
-    right: Any
-    result: Any
-
-
 class Update(NamedTuple):
     """A write of `op(old, operand)` to a place that held the number `old`."""
 
@@ -81,13 +74,14 @@ class Updates:
 
     def __init__(self, values: ValueTable) -> None:
         self._values = values
-        self._operations: deque[_Operation] = deque(maxlen=_REMEMBERED_OPERATIONS)
+        # The latest operators, each with its two operands and its result.
+        self._operations: deque[tuple[Any, Any, Any, Any]] = deque(maxlen=_REMEMBERED_OPERATIONS)
         self._places: dict[tuple[GuardSource, Any], _Overwritten | None] = {}  # None if it needs no test
 
     def note_arithmetic(self, fn: Any, left: Any, right: Any, result: Any) -> None:
         """Remember that the program has applied a binary operator to two atoms."""
         if type(left) in (int, float) and type(right) in (int, float):
-            self._operations.appendleft(_Operation(fn, left, right, result))
+            self._operations.appendleft((fn, left, right, result))
 
     def note_write(self, source: GuardSource, key: Any, value: Any, read: tuple[Any, ...] | None) -> Update | None:
         """Note that the call is about to write `value` to a place, and return the write as an update if it is one.

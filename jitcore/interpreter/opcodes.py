@@ -104,8 +104,8 @@ pop = consuming(1, lambda vm, instr, value: None)
 COMMON |= dict.fromkeys(("NOP", "RESUME", "EXTENDED_ARG"), nothing)
 COMMON |= {
     "POP_TOP": pop,
-    "PUSH_NULL": pushing(0, lambda vm, instr: MISSING),
-    "LOAD_CONST": pushing(0, lambda vm, instr: instr.value),
+    "PUSH_NULL": lambda vm, frame, instr: frame.stack.append(MISSING),
+    "LOAD_CONST": lambda vm, frame, instr: frame.stack.append(instr.value),
     "LOAD_ASSERTION_ERROR": pushing(0, lambda vm, instr: AssertionError),
     "LOAD_BUILD_CLASS": lambda vm, frame, instr: frame.stack.append(_builtin(vm, frame, "__build_class__")),
     "RETURN_GENERATOR": pushing(0, lambda vm, instr: None),
@@ -115,7 +115,6 @@ COMMON |= {
     "UNARY_NEGATIVE": applying(operator.neg),
     "UNARY_INVERT": applying(operator.invert),
     "UNARY_NOT": pushing(1, lambda vm, instr, value: not vm.truth(value)),
-    "BINARY_OP": pushing(2, lambda vm, instr, a, b: vm.call(_BINARY[instr.text], a, b)),
     "IS_OP": pushing(2, lambda vm, instr, a, b: vm.call(operator.is_, a, b) != instr.arg),
     "CONTAINS_OP": pushing(
         2, lambda vm, instr, item, container: vm.call(operator.contains, container, item) != instr.arg
@@ -160,8 +159,14 @@ def _swap(vm: Hooks, frame: Frame, instr: Instruction) -> None:
 
 
 @opcode("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
-def _jump(vm: Hooks, frame: Frame, instr: Instruction) -> None:
+def jump(vm: Hooks, frame: Frame, instr: Instruction) -> None:
     frame.pc = instr.value
+
+
+@opcode("BINARY_OP")
+def _binary(vm: Hooks, frame: Frame, instr: Instruction) -> None:
+    stack = frame.stack
+    stack.append(vm.call(_BINARY[instr.text], stack.pop(-2), stack.pop()))
 
 
 @opcode("COMPARE_OP")
@@ -184,7 +189,8 @@ def _bound(frame: Frame, slot: int, value: Any) -> Any:
 
 
 def load_fast(frame: Frame, slot: int) -> None:
-    frame.stack.append(_bound(frame, slot, frame.slots[slot]))
+    value = frame.slots[slot]
+    frame.stack.append(_bound(frame, slot, value) if value is MISSING else value)
 
 
 def store_fast(vm: Hooks, frame: Frame, slot: int) -> None:
@@ -323,7 +329,7 @@ def _import_from(vm: Hooks, frame: Frame, instr: Instruction) -> None:
 
 def call(vm: Hooks, frame: Frame, count: int, keywords: tuple[str, ...]) -> None:
     """Replace a callable and its `count` arguments with the result. `keywords` names the last of the arguments."""
-    kwargs = dict(zip(keywords, frame.pop_many(len(keywords))))
+    kwargs = dict(zip(keywords, frame.pop_many(len(keywords)))) if keywords else {}
     first, second, *args = frame.pop_many(count - len(keywords) + 2)
     if first is MISSING:
         result = vm.call(second, *args, **kwargs)

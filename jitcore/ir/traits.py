@@ -180,11 +180,17 @@ def has(subject: Any, wanted: Trait) -> bool:
     return bool(of(subject)._value_ & wanted._value_)  # a flag's own `&` takes ten times as long
 
 
+def _matches(operator_name: str, pattern: str) -> bool:
+    """Return whether a name fits a shell pattern. Compiling a pattern is slow, so a plain test comes first."""
+    may_fit = "[" in pattern or all(part in operator_name for part in pattern.split("*"))
+    return may_fit and fnmatchcase(operator_name, pattern)
+
+
 @cache
 def _listed(operator_name: str) -> Trait:
     found = _NONE
     for trait, patterns in _BY_NAME.items():
-        matches = any(fnmatchcase(operator_name, pattern) for pattern in patterns.split())
+        matches = any(_matches(operator_name, pattern) for pattern in patterns.split())
         if matches and operator_name not in _EXCEPT.get(trait, ()):
             found |= trait
     return found

@@ -41,6 +41,7 @@ OMITTED: Any = object()
 _MAX_COMPARED = 32  # keys, in place of one lookup
 _SLICE_FIELDS = ("start", "stop", "step")
 _MAX_DEPTH = 50
+_PLAIN_SCALARS = frozenset((bool, int, float, str))
 # What a call on texts may give besides a scalar, if the prologue makes the call.
 _TEXT_RESULTS = (list, tuple, re.Match, type(None))
 
@@ -258,6 +259,15 @@ def query(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise
 
 
+def are_constant_scalars(rec: PythonContext, /, *values: Any) -> bool:
+    """Return whether these are all plain numbers and strings that are the same in every call. This is a quick test."""
+    run_time = rec.builder.table
+    for value in values:  # noqa: SIM110  (a generator would double the time)
+        if type(value) not in _PLAIN_SCALARS or id(value) in run_time:
+            return False
+    return True
+
+
 def call_pure(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a C function that only computes with its arguments, or fall back if they are not data.
 
@@ -265,6 +275,8 @@ def call_pure(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     prologue has read, the prologue repeats the call. Otherwise its run-time numbers are specialized, and so its result,
     or its exception, is a constant.
     """
+    if not kwargs and are_constant_scalars(rec, *args):
+        return fn(*args)
     numbers: list[Any] = []
     if not is_data(rec, (args, kwargs), numbers):
         unsupported = next(arg for arg in (*args, *kwargs.values()) if not is_data(rec, arg, []))

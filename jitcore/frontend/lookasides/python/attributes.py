@@ -42,6 +42,8 @@ def _attribute_error(obj: Any, name: str) -> AttributeError:
 
 def _attribute_name(rec: PythonContext, name: Any) -> str:
     """Check that an attribute's name is a string, and specialize it."""
+    if type(name) is str and id(name) not in rec.builder.table:
+        return name
     if not kinds.is_a(name, str):
         raise TypeError(f"attribute name must be string, not {type(name).__name__!r}")
     rec.builder.specialize(name := data.plain_value(rec, name))
@@ -55,13 +57,15 @@ def instance_dict(rec: PythonContext, obj: Any) -> Any:
         return rec.sources.read_call(read, obj, "__dict__") if rec.sources.get(obj) else read(obj, "__dict__")
     if not type(obj).__dictoffset__:
         return None
-    found = (vars(cls).get("__dict__") for cls in type(obj).__mro__)
-    descriptor = next((d for d in found if type(d) in kinds.C_SLOTS), None)
-    return None if descriptor is None else rec.sources.slot(obj, descriptor)
+    for cls in type(obj).__mro__:
+        if type(descriptor := vars(cls).get("__dict__")) in kinds.C_SLOTS:
+            return rec.sources.slot(obj, descriptor)
+    return None
 
 
 def _is_data_descriptor(rec: PythonContext, found: Any) -> bool:
-    return any(rec.class_attribute(type(found), name) is not MISSING for name in ("__set__", "__delete__"))
+    cls = type(found)
+    return rec.class_attribute(cls, "__set__") is not MISSING or rec.class_attribute(cls, "__delete__") is not MISSING
 
 
 # Reading
@@ -92,7 +96,9 @@ def _call_attribute_hooks(rec: PythonContext, obj: Any, name: str, *default: Any
     """Try `__getattribute__`, then `__getattr__`, and then the default if there is one."""
     try:
         try:
-            return data.call_special(rec, rec.class_attribute(type(obj), "__getattribute__"), obj, name)
+            if (method := rec.class_attribute(type(obj), "__getattribute__")) is object.__getattribute__:
+                return _getattribute(rec, method, obj, name)
+            return data.call_special(rec, method, obj, name)
         except AttributeError:
             if (hook := rec.special(obj, "__getattr__")) is MISSING:
                 raise

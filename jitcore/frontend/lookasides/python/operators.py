@@ -128,6 +128,9 @@ def _try_sequences(rec: TensorContext, a: Any, b: Any, name: str, *, in_place: b
 @lookaside(*(getattr(operator, f"__{prefix}{name}__") for name in _BINARY_SYMBOLS for prefix in ("", "i")))
 def _arithmetic(rec: TensorContext, fn: Any, a: Any, b: Any, /) -> Any:
     """Record a binary operator, or its in-place form."""
+    if data.are_constant_scalars(rec, a, b):
+        rec.effects.updates.note_arithmetic(fn, a, b, result := fn(a, b))
+        return result
     name = _operator_name(fn)
     if _is_tensor_op(rec, a, b, name, f"r{name.removeprefix('i')}"):
         return tensors.call(rec, fn, a, b)
@@ -159,6 +162,8 @@ def _concatenate(rec: TensorContext, fn: Any, a: Any, b: Any, /) -> Any:
 
 @lookaside(*(getattr(operator, name) for name in _COMPARISONS))
 def _compare(rec: TensorContext, fn: Any, a: Any, b: Any, /) -> Any:
+    if data.are_constant_scalars(rec, a, b):
+        return fn(a, b)
     reflected, symbol = _COMPARISONS[fn.__name__]
     if _is_tensor_op(rec, a, b, fn.__name__, reflected):
         return tensors.call(rec, fn, a, b)
