@@ -9,7 +9,7 @@ a segment where it can.
 Start reading at `Recorder.call` in `recorder.py`, through which every call of the program passes. `builder.py` makes
 the trace, `guards/` the prologue, and `effects.py` and `epilogue.py` the epilogue. `updates.py` and `places.py` keep
 the epilogue from losing another thread's writes. `dynamic/` decides which sizes and numbers may differ between calls.
-`lookasides/` records the callables that are not interpreted.
+`lookasides/` records the callables that are not interpreted, and `recomputation.py` watches what checkpoints read.
 """
 
 from jitcore.frontend import lookasides

@@ -16,6 +16,7 @@ import contextlib
 import copy
 import sys
 import types
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -31,7 +32,8 @@ from jitcore.frontend.dynamic.profile import ShapeProfile
 from jitcore.frontend.dynamic.values import DynamicValues
 from jitcore.frontend.effects import Effect, Effects
 from jitcore.frontend.epilogue import Rebuilder
-from jitcore.frontend.guards import aliasing, consistency, overrides
+from jitcore.frontend.guards import aliasing, consistency, invariants, overrides
+from jitcore.frontend.guards.facts import PlainTest
 from jitcore.frontend.guards.prologue import compile_prologue
 from jitcore.frontend.guards.sources import GuardSources
 from jitcore.frontend.guards.state_guard import state_guard
@@ -47,7 +49,8 @@ from jitcore.ir.printer import tuple_source
 from jitcore.ir.trace import Kind, Location, Mode, Node, Op, Trace
 from jitcore.ir.values import Proxy
 
-_NEVER_RECORDED = tuple(map(id, (eval, exec, sys._getframe)))  # these are emulated only once the recording has stopped
+# The three that are left out are emulated only once the recording has stopped.
+_EMULATED = frozenset(introspection.EMULATED).difference(map(id, (eval, exec, sys._getframe)))
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 
 
@@ -90,6 +93,8 @@ class Recording:
     find_conflict: Callable[..., str | None] | None = None
     changed: str = ""
     is_layout_free: bool = False  # whether the trace has to run as it is, since its tensors' layouts are not guarded
+    # Set for a later segment that changes nothing but tensors and frames, and so leaves most guards as they were.
+    split_prologue: Callable[[], invariants.SplitPrologue] | None = None
 
 
 class Obstacle(NamedTuple):
@@ -155,6 +160,8 @@ class Recorder(Interpreter):
         self._entry_point: Location | None = None  # the definition of the first of the user's functions that was called
         self._parameters = [self.sources.script.names.fresh(name) for name in ("fn", "args", "kwargs")]
         self._prologue_length_at_stop = 0
+        self._method_memos: dict[Any, dict[Any, Any]] = defaultdict(dict)  # see `_memo_of`
+        self._compares_dicts = False  # whether the program may have asked if two dicts are the same object
         self._obstacles: list[Obstacle] | None = None  # while `_conclude` runs, what `stop` has been told
 
     # Recording one call
@@ -181,7 +188,8 @@ class Recorder(Interpreter):
         # `finish` replaces this test, once it is known whether the attention backends matter.
         self._state_test_name = script.constant(state_guard(self._state, attention=True), "same_state")
         probe = f"{script.constant(modes.describe)}()"
-        self.sources.guard(f"not {self._state_test_name}()", modes.describe(self._state), probe)
+        failure = f"not {self._state_test_name}()"
+        self.sources.guard(failure, modes.describe(self._state), probe, PlainTest(failure))
 
     def _guard_call_signature(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Track the callee, and guard the number of positional arguments and the names of the keywords."""
@@ -212,10 +220,13 @@ class Recorder(Interpreter):
             Recorder.stop(self, outcome[0].reason)
         return self._fallback_recording()
 
-    def _conclude(self, rebuilder: Rebuilder, write_result: Callable[[Any], str]) -> Recording | list[Obstacle]:
+    def _conclude(
+        self, rebuilder: Rebuilder, write_result: Callable[[Any], str], *, is_needed: bool = True
+    ) -> Recording | list[Obstacle]:
         """Return a recording of the call up to here, or what stands in the way. The recorder can go on afterwards.
 
-        `write_result(rebuilder)` returns the expression for what the epilogue returns.
+        `write_result(rebuilder)` returns the expression for what the epilogue returns. If the recording is not
+        needed, return the list of obstacles even if it is empty.
         """
         self._obstacles = obstacles = list[Obstacle]()
         try:
@@ -234,9 +245,9 @@ class Recorder(Interpreter):
                 self._guard_overlaps()
         finally:
             self._obstacles = None
-        if obstacles:
+        if obstacles or not is_needed:
             return obstacles
-        aliasing.guard_distinct(self.sources)
+        aliasing.guard_distinct(self.sources, dicts=not is_layout_free or self._compares_dicts)
         state_test = state_guard(self._state, attention=self.builder.touched_attention)
         self.sources.script.namespace[self._state_test_name] = state_test
         recording = self._assemble(rebuilder, returned, effects, tests, is_layout_free=is_layout_free)
@@ -309,6 +320,10 @@ class Recorder(Interpreter):
         find_conflict = conflict_finder(rebuilder.script, [*from_prologue, *from_trace], conflict_tests)
         recording = Recording(prologue, [*sources.guards], None, trace, epilogue, bool(effects), find_conflict)
         recording.is_layout_free = is_layout_free
+        if is_layout_free and self.follows_boundary:
+            recording.split_prologue = partial(
+                invariants.split, script, self._parameters[0], [*inputs, *from_prologue.values()]
+            )
         return recording
 
     def _fallback_recording(self) -> Recording:
@@ -383,7 +398,11 @@ class Recorder(Interpreter):
         """Return the current line of the innermost frame of the user's code, or of the innermost frame if none is."""
         if not self.frames:
             return self._entry_point
-        frame = next((frame for frame in reversed(self.frames) if not _is_library(frame)), self.frames[-1])
+        for frame in reversed(self.frames):
+            if not origins.is_torch(frame.function.__code__):
+                break
+        else:
+            frame = self.frames[-1]
         return Location(frame.function.__code__.co_filename, frame.line, frame.function.__code__.co_name)
 
     def may_catch(self) -> bool:
@@ -436,9 +455,9 @@ class Recorder(Interpreter):
         sources = self.sources
         if type(fn) is types.MethodType:
             return self.call(sources.attribute(fn, "__func__"), sources.attribute(fn, "__self__"), *args, **kwargs)
-        if self.frames and (emulate := introspection.emulation(fn, args)) and id(fn) not in _NEVER_RECORDED:
+        if id(fn) in _EMULATED and self.frames and (emulate := introspection.emulation(fn, args)):
             return self._call_lookaside(emulate, self.frames[-1], args, kwargs)
-        if handler := registry.find(fn):
+        if handler := registry.find(fn, self._memo_of(fn)):
             if type(fn) is types.FunctionType and sources.get(fn):
                 # A wrapper of Dynamo's may be made anew for each call, and its lookaside guards what it wraps.
                 (sources.guard_function if only_disables_dynamo(fn) else sources.guard_identity)(fn)
@@ -456,6 +475,14 @@ class Recorder(Interpreter):
             reason = f"it calls {kinds.describe(fn)}, which may have effects that a trace cannot replay"
             return self.fall_back(reason, fn, *args, **kwargs)
         return self.call(self.bind_descriptor(method, fn, type(fn)), *args, **kwargs)
+
+    def _memo_of(self, fn: Any) -> dict[Any, Any] | None:
+        """Return a dict for what is found out about an older callable or a container's bound method, or else None."""
+        if source := self.sources.by_id.get(id(fn)):
+            return source.cached_reads
+        if type(fn) is types.BuiltinFunctionType and (base := kinds.container_base(fn.__self__)) is type(fn.__self__):
+            return self._method_memos[base, fn.__name__]
+        return None
 
     def tail_call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(fn, *args, **kwargs)

@@ -52,12 +52,12 @@ class Frame:
         "stack",
     )  # fmt: skip
 
-    def __init__(self, function: FunctionType, code: DecodedCode, arguments: tuple[Any, ...]) -> None:
+    def __init__(self, function: FunctionType, code: DecodedCode, slots: list[Any]) -> None:
         self.function = function
         self.code = code
         self.globals = function.__globals__
         self.builtins: dict[str, Any] = getattr(function, "__builtins__")  # noqa: B009  (mypy does not always know it)
-        self.slots = [*arguments, *[MISSING] * (len(code.variables) - len(arguments))]
+        self.slots = slots
         self.stack: list[Any] = []
         self.pc = 0  # the index of the next instruction
         self.keywords: tuple[str, ...] = ()  # the keyword names for the next CALL, before Python 3.13

@@ -9,6 +9,10 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+_MOVES = (
+    "LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "PUSH_NULL", "PRECALL", "KW_NAMES", "RESUME", "NOP", "NOT_TAKEN",
+    "EXTENDED_ARG", "JUMP_FORWARD", "JUMP_BACKWARD", "SWAP", "COPY", "BUILD_TUPLE", "BUILD_LIST",
+)  # fmt: skip
 
 
 class ExceptionHandler(NamedTuple):
@@ -47,6 +51,8 @@ class DecodedCode:
         }
         self.is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
         self.instructions = _decode_instructions(code, opcodes)
+        # The indices of the instructions that make no call and read no object, but only move values or jump.
+        self.moves = frozenset(pc for pc, instr in enumerate(self.instructions) if instr.name.startswith(_MOVES))
         self.problem = "async code" if code.co_flags & _ASYNC else _unknown_instruction(self.instructions, intrinsics)
 
     def enclosing_blocks(self, pc: int) -> Iterator[tuple[ExceptionHandler, bool]]:

@@ -9,7 +9,7 @@ from types import FunctionType, GeneratorType, MethodType
 from typing import Any
 
 from jitcore.interpreter import code, exceptions, introspection
-from jitcore.interpreter.frame import Exit, Frame, Reraise, Suspended, Thrown
+from jitcore.interpreter.frame import MISSING, Exit, Frame, Reraise, Suspended, Thrown
 from jitcore.interpreter.hooks import Hooks
 
 
@@ -37,7 +37,8 @@ class Interpreter(Hooks):
     def interpret(
         self, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any], names: Any = None
     ) -> Any:
-        frame = Frame(function, code.decode(function.__code__), code.bind(function, args, kwargs))
+        decoded, arguments = code.decode(function.__code__), code.bind(function, args, kwargs)
+        frame = Frame(function, decoded, [*arguments, *[MISSING] * (len(decoded.variables) - len(arguments))])
         frame.names = names
         self.entered(frame)
         if not frame.code.is_generator:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from jitcore.interpreter import introspection
 from jitcore.interpreter.frame import Exit, Frame
 from jitcore.interpreter.machine import Interpreter
+
+
+class Bypass(BaseException):
+    """The exception in which `Stepper.step` lets an error out, without showing it to the handlers of the frames."""
 
 
 class Stepper(Interpreter):
@@ -37,21 +41,20 @@ class Stepper(Interpreter):
     def truth(self, value: Any) -> bool:
         return value if type(value) is bool else self.call(bool, value)
 
-    def step(self, further: Container[int] = ()) -> Exit | None:
-        """Run one instruction, and then more for as long as the same frame is at one of those in `further`.
+    def step(self, run: Callable[[Any, Frame, Any], Any] | None = None, operand: Any = None) -> Exit | None:
+        """Run the next instruction, or else `run(self, frame, operand)`, which stands for one or more of them.
 
         Return the outermost frame's signal if that has returned or yielded, and else None.
         """
         frames = self.frames
         frame = frames[-1]
-        instructions = frame.code.instructions
         try:
-            while True:
-                instr = instructions[frame.pc]
-                frame.pc += 1
-                self.steps += 1
-                if (signal := instr.run(self, frame, instr)) is not None or frame.pc not in further:
-                    break
+            if run is None:
+                operand = frame.code.instructions[frame.pc]
+                run, frame.pc, self.steps = operand.run, frame.pc + 1, self.steps + 1
+            signal = run(self, frame, operand)
+        except Bypass:
+            raise
         except BaseException as raised:
             error, reraised = raised, False
         else:

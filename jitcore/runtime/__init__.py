@@ -7,7 +7,7 @@ Start reading at `start_points.py`, which makes that choice, and go on to `entry
 parts:
 
 - `cache.py` is the start point of the call itself, and counts the calls.
-- `segments.py` runs the rest of a call that has reached a boundary.
+- `segments.py` runs the rest of a call that has reached a boundary, and `linking.py` makes its hot loops cheap.
 - `joining.py` makes boundaries of branches and loops, and `limits.py` brings recording to an end.
 - `function.py` and `module.py` define the objects that `jit` returns.
 - `module_methods.py` and `routing.py` make a module's other methods run its submodules compiled.

@@ -11,6 +11,7 @@ from jitcore.compiler import Linker, RecoverableError
 from jitcore.compiler.compilation import Compilation
 from jitcore.errors import KernelWarning
 from jitcore.frontend import FallbackReason
+from jitcore.frontend.guards.invariants import SplitPrologue
 from jitcore.frontend.segments.recorder import Segment
 from jitcore.frontend.segments.survey import is_tensor_op
 from jitcore.interpreter import MISSING, exceptions
@@ -172,7 +173,8 @@ class Entry:
         self.is_irreversible = False  # whether it falls back because a failed check could not be rolled back
         self.is_whole_call = False  # whether it both begins and ends the call
         self.prologue, self.guards, self.epilogue = recording.prologue, recording.guards, recording.epilogue
-        self.find_conflict = recording.find_conflict
+        self.find_conflict, self._split_prologue = recording.find_conflict, recording.split_prologue
+        self.inert_end: int | None = None  # the segment's `end`, if it changes nothing but tensors and its frame
         self.compilation, self.fallback = compilation, fallback or recording.fallback
         if compilation is None:
             return
@@ -193,6 +195,7 @@ class Entry:
         if self._runs_source:
             compilation.executed, compilation.fragments, self.run = compilation.unlowered, [], self._unlowered
             self.has_fast_path = not self._size_guards
+            self.inert_end = _inert_end(segment) if self.has_fast_path else None
             return
         compilation.executed = self._rollback.executed
         self.run = Executable(compilation.executed, compilation.linker, self._rollback)
@@ -258,6 +261,12 @@ class Entry:
         return self.run
 
     @cached_property
+    def split_prologue(self) -> SplitPrologue:
+        """The prologue of an inert entry, in the form that `linking.py` needs."""
+        assert self._split_prologue
+        return self._split_prologue()
+
+    @cached_property
     def work(self) -> int:
         """A rough count of the microseconds that eager would spend on the trace's ops."""
         nodes = filter(is_tensor_op, self.compilation.source.nodes if self.compilation else ())
@@ -270,6 +279,10 @@ class Entry:
         assert self.compilation
         # An error must not start another attempt, since checkpointing ends a recomputation by raising from its hook.
         return Executable(self.compilation.unlowered, self.compilation.linker, self._rollback, rolls_back=False)
+
+
+def _inert_end(segment: Segment) -> int | None:
+    return segment.end if segment.recording.split_prologue and not segment.recording.find_conflict else None
 
 
 def _reads_a_gpus_generator(node: Node) -> bool:

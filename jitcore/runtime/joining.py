@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 
 from jitcore.frontend import FallbackReason
+from jitcore.frontend.segments.branches import INDEPENDENT_ROUNDS
 from jitcore.frontend.segments.recorder import Segment
 from jitcore.frontend.segments.sites import Cause, Position, position_of
 from jitcore.ir import checks
@@ -16,7 +17,6 @@ from jitcore.ir.trace import Location
 from jitcore.runtime.entry import Entry, Failure, Rejection
 
 _MAX_PATHS = 3  # the recordings that checks of values may cause at one start point
-_INDEPENDENT_ROUNDS = 4  # a branch that goes its own way in each of these already has more paths than that
 # A check that fails this often, and in one run of eight, wastes too much work unless its trace is short.
 _MANY_FAILURES, _FAILURE_RATE, _SHORT_TRACE = 32, 8, 16
 # A loop of this many rounds becomes a boundary the second time that it misses, and a long one the first time.
@@ -39,7 +39,7 @@ class Joiner:
         self._failures[position] += 1
         count, is_long = self._failures[position], len(entry.compilation.source.nodes) > _SHORT_TRACE
         if is_long and count >= _MANY_FAILURES and count * _FAILURE_RATE >= hits:
-            _mark_value(position)
+            position.join()
         mark = position.site.marks.get(position.pc)
         return mark is not None and mark.cause is Cause.VALUE
 
@@ -53,7 +53,7 @@ class Joiner:
         if isinstance(rejection, Failure) and rejection.on_values:
             self._paths += 1
             has_many_paths = self._paths >= self._paths_allowed(entry, cause.location)
-            return (has_many_paths or not entry.is_whole_call) and any([*map(_mark_value, self._to_mark())])
+            return (has_many_paths or not entry.is_whole_call) and any([*map(Position.join, self._to_mark())])
         self._misses[position] += 1
         site, pc = position
         misses, rounds = self._misses[position], entry.rounds[site, site.code.instructions[pc].line]
@@ -64,7 +64,7 @@ class Joiner:
         if rounds >= _LONG_ROUNDS or (rounds >= _ROUNDS and misses > 1) or is_split:
             reason = "it repeats a loop a number of times that changes"
             return any([Position(site, each).mark(Cause.VALUE, reason) for each in _loop_header(position)])
-        return is_number and misses >= _MAX_NUMBER_MISSES and _mark_value(position)
+        return is_number and misses >= _MAX_NUMBER_MISSES and position.join()
 
     def _paths_allowed(self, entry: Entry, location: Location | None) -> int:
         """Return which miss on values makes a boundary. It comes sooner if a branch in a loop has failed its check."""
@@ -72,9 +72,9 @@ class Joiner:
         checked = [node.location for node in nodes if node.op is checks.CHECK]
         rounds = Counter(map(position_of, checked))
         position = position_of(location)
-        if rounds[position] >= _INDEPENDENT_ROUNDS:
+        if rounds[position] >= INDEPENDENT_ROUNDS:
             return 2 if next(each for each in checked if position_of(each) == position) is location else 1
-        return 2 if any(rounds[failed] >= _INDEPENDENT_ROUNDS for failed in self._failures) else _MAX_PATHS
+        return 2 if any(rounds[failed] >= INDEPENDENT_ROUNDS for failed in self._failures) else _MAX_PATHS
 
     def _to_mark(self) -> list[Position]:
         """Return the branches whose checks have failed, or else all such checks.
@@ -89,22 +89,11 @@ class Joiner:
         """Make a boundary of each check in a segment that could not be rolled back. Return whether there was any."""
         nodes = segment.recording.trace.nodes if segment.recording.trace else []
         positions = (position_of(node.location) for node in nodes if node.op is checks.CHECK)
-        return any([_mark_value(position) for position in positions if position])
+        return any([position.join() for position in positions if position])
 
 
 def _is_branch(position: Position) -> bool:
     return any(word in position.site.code.instructions[position.pc].name for word in ("JUMP", "TO_BOOL", "COMPARE"))
-
-
-def _mark_value(position: Position) -> bool:
-    """Mark an instruction, and the head of the innermost `for` loop around it, where the paths through it join."""
-    site, pc = position
-    instructions = site.code.instructions
-    heads = (n for n in reversed(range(pc)) if instructions[n].name == "FOR_ITER" and instructions[n].value > pc)
-    if (head := next(heads, None)) is not None:
-        Position(site, head).mark(Cause.VALUE, "the paths through a loop join there")
-        site.glue.add(head)
-    return position.mark(Cause.VALUE, "it depends on a value that changes")
 
 
 def _loop_header(position: Position) -> list[int]:

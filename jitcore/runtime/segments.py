@@ -16,7 +16,8 @@ from jitcore.frontend.segments.sites import Cause, Site
 from jitcore.frontend.segments.survey import Survey
 from jitcore.interpreter import Frame, exceptions
 from jitcore.interpreter.frame import Exit
-from jitcore.interpreter.stepping import Stepper
+from jitcore.interpreter.stepping import Bypass, Stepper
+from jitcore.runtime import linking
 from jitcore.runtime.entry import Entry
 from jitcore.runtime.start_points import Call, Owner, Recorded, StartPoint, strict_error
 
@@ -26,7 +27,7 @@ _TRIVIAL = (
     "YIELD_VALUE", "UNPACK_SEQUENCE",
 )  # fmt: skip
 _MOVED = object()  # says that the frames have moved on, to where a segment may start
-_COST_OF_SEGMENT = 16  # in plain instructions, each of which takes about a microsecond
+HOT_RUNS = 32  # glue that has run this often is linked with what follows it
 # A segment without tensor ops is left to plain Python if it is this short, or after this many recordings.
 _GLUE_STEPS, _GLUE_RECORDINGS = 64, 2
 _SURVEYED_RUNS = 2
@@ -37,7 +38,7 @@ _NO_KEYWORDS: dict[str, Any] = {}
 class Tally:
     """What has happened in one call of several segments."""
 
-    __slots__ = ("costs", "entries", "fallback", "has_recorded", "work")
+    __slots__ = ("costs", "entries", "fallback", "has_recorded", "linked_work", "work")
 
     def __init__(self) -> None:
         self.has_recorded = False
@@ -45,11 +46,13 @@ class Tally:
         self.entries: dict[Entry, None] = {}  # those that ran, in order
         self.costs: dict[Site, int] = {}  # the overhead of the segments and instructions that started at each site
         self.work: dict[Site, int] = {}  # the `Entry.work` of the segments that started or ended there
+        self.linked_work = 0  # that of the segments which stretches have run since the last `attribute`
 
     def attribute(self, stepper: Stepper, site: Site, outcome: Any) -> None:
         """Charge the steps beyond `_COSTLY` to a site, and credit it with the work of the segment that it has run."""
         self.costs[site] = self.costs.get(site, 0) + stepper.steps - _COSTLY
-        stepper.steps = _COSTLY
+        self.work[site] = self.work.get(site, 0) + self.linked_work
+        stepper.steps, self.linked_work = _COSTLY, 0
         if type(outcome) is Entry:
             for each in {site, stepper.frames[-1].site}:
                 self.work[each] = self.work.get(each, 0) + outcome.work
@@ -76,6 +79,8 @@ def run_frames(
                 return _alternate(owner, stepper, tally, at_boundary)
             except Stopped as stopped:
                 error = strict_error(owner, stopped.args[0])
+            except Bypass as bypass:
+                error = bypass.args[0]
             except BaseException as raised:
                 error = raised
             if not frames or not isinstance(error, KeyboardInterrupt):
@@ -99,13 +104,19 @@ def _alternate(owner: Owner, stepper: Stepper, tally: Tally, at_boundary: bool) 
     while True:
         frame = frames[-1]
         site, pc = frame.site, frame.pc
-        if pc in site.quick:
-            outcome, at_boundary = stepper.step(site.quick), False
+        if stretch := site.stretches.get(pc):
+            outcome, at_boundary = stepper.step(stretch, tally), False
+        elif pc in site.quick:
+            site.quick[pc] = runs = site.quick.get(pc, 0) + 1
+            if runs >= HOT_RUNS:
+                site.stretches[pc] = linking.link(site, pc)
+                continue
+            outcome, at_boundary = stepper.step(), False
         elif at_boundary or pc in site.glue or not (start := site.start_points.get(pc) or _begin(owner, site, pc)):
             outcome, at_boundary = _step_with_care(owner, stepper, tally), False
         elif type(outcome := start.call(frames, context, _NO_KEYWORDS)) is Entry:  # it has ended at a boundary
             tally.entries[outcome] = None
-            stepper.steps, at_boundary = stepper.steps + _COST_OF_SEGMENT, True
+            stepper.steps, at_boundary = stepper.steps + linking.COST_OF_SEGMENT, True
         elif type(outcome) is tuple:  # an entry has ended the call
             tally.entries[outcome[0]] = None
             return Exit(outcome[1], True)
@@ -140,7 +151,7 @@ def _step_with_care(owner: Owner, stepper: Stepper, tally: Tally) -> Exit | None
         if owner.options.strict:
             stepper.abort(Stopped(reason))
     elif not site.code.enters_block(pc) and (pc in site.glue or _is_always_boundary(site, pc)):
-        site.quick.add(pc)
+        site.quick[pc] = 0
     return _step(stepper, frame)
 
 
@@ -153,12 +164,14 @@ def _leave_blocks(frames: list[Frame], error: BaseException) -> None:
 
     The frames are still where the segment began, so their `except` clauses may not be those around the failing op.
     """
+    innermost = frames[-1] if frames else None
     while frames:
         frame = frames.pop()
-        for handler, is_with in frame.code.enclosing_blocks(frame.pc):
+        pc = frame.pc if frame is innermost else frame.pc - 1  # the instruction after a call may lie outside its block
+        for handler, is_with in frame.code.enclosing_blocks(pc):
             if is_with and handler.depth <= len(frame.stack):
                 frame.stack[handler.depth - 1](type(error), error, error.__traceback__)
-        if (depth := frame.code.outermost_clause(frame.pc)) and depth <= len(frame.stack):
+        if (depth := frame.code.outermost_clause(pc)) and depth <= len(frame.stack):
             exceptions.restore_handled(frame.stack[depth - 1])
 
 
@@ -187,6 +200,10 @@ class _AfterBoundary(StartPoint):
     @property
     def _owner(self) -> Owner:
         return self._shared
+
+    def forget_entries(self) -> None:
+        super().forget_entries()
+        self._site.unlink()
 
     def _run_disabled(self, call: Call) -> Any:
         return self._step_through(call)
@@ -229,6 +246,7 @@ class _AfterBoundary(StartPoint):
 
     def _after_recording(self, recorded: Recorded, call: Call) -> Any:
         frames, (_, tally), _ = call
+        self._site.unlink()
         if recorded.plain and not recorded.frames and not recorded.result:  # the recorder has run nothing
             tally.has_recorded = True
             return self._fall_back(recorded.plain, call, None)

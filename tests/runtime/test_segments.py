@@ -337,6 +337,32 @@ def test_a_branch_that_differs_between_rounds_joins_at_its_first_miss():
     assert cache_info(f).misses <= 3
 
 
+def test_a_branch_that_goes_both_ways_in_one_call_joins_before_any_whole_trace(recordings):
+    def program(x, flags):
+        for flag in flags:
+            x = x.sin() if flag else x.cos()
+        return x
+
+    f = jit(program, strict=True)
+    for flags in torch.tensor([[1, 0, 1, 1, 0, 1], [0, 1, 0, 0, 1, 1], [1, 1, 1, 0, 0, 0], [0, 0, 0, 0, 0, 1]]):
+        torch.testing.assert_close(f(x := torch.randn(2), flags), program(x, flags))
+    assert cache_info(f) == (2, 2, 0) and "a value was" not in explain(f)
+
+
+def test_a_branch_on_a_schedule_stays_inside_one_trace():
+    steps = torch.arange(6)
+
+    def program(x):
+        for step in steps:
+            x = x.sin() if step % 2 else x.cos()
+        return x
+
+    f = jit(program, strict=True)
+    for _ in range(3):
+        torch.testing.assert_close(f(x := torch.randn(2)), program(x))
+    assert cache_info(f) == (2, 1, 0) and not last_traces(f)[0].siblings
+
+
 def test_a_call_of_little_but_boundaries_turns_to_eager_for_good(recordings):
     def program(x, count):
         for _ in range(count):

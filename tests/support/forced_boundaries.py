@@ -14,6 +14,7 @@ import environment  # noqa: F401  (sets up Triton's interpreter when run as a sc
 
 from jitcore.frontend.segments.recorder import SegmentRecorder
 from jitcore.frontend.segments.sites import Cause, Position, Site
+from jitcore.runtime import segments
 
 
 @contextlib.contextmanager
@@ -32,7 +33,11 @@ def forced(seed, share, applies=lambda code: True):
         taken.extend([reason] * (reason.reason == "forced"))
         return end(recorder, reason, *args, **kwargs)
 
-    with mock.patch.object(Site, "__init__", marked_site), mock.patch.object(SegmentRecorder, "_end", counted_end):
+    with (
+        mock.patch.object(Site, "__init__", marked_site),
+        mock.patch.object(SegmentRecorder, "_end", counted_end),
+        mock.patch.object(segments, "HOT_RUNS", (1, 1, 1000)[seed % 3]),  # so that most of them are linked at once
+    ):
         yield taken
 
 

@@ -256,8 +256,8 @@ def run(trial):
     """Assert that each call of a trial shows the same when it is jitted as in eager, and fill in its statistics."""
     find, handler = registry.find, registry.find(trial.fn)
 
-    def watching_find(fn):
-        found = find(fn)
+    def watching_find(fn, *memo):
+        found = find(fn, *memo)
         trial.reached |= found is handler and (fn is trial.fn or id(trial.fn) not in registry._BY_IDENTITY)
         return found
 

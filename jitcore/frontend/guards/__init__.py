@@ -11,4 +11,5 @@ Start reading at `tracker.py`, which defines guard sources, and `sources.py`, wh
 The other modules make a long prologue cheap, by skipping the guards on dicts that have not changed since they last
 passed. Start at `prologue.py`. `facts.py` describes the lines, `pruning.py` and `variables.py` rewrite them,
 `baseline.py` remembers the versions of the dicts, and `versions.py` tests whether versions can be trusted.
+`invariants.py` takes out of a short segment's prologue what a loop need not test in each round.
 """

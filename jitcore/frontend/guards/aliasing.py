@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import types
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,11 +34,14 @@ Extent = tuple[int, int, int]
 Overlap = tuple[int, int, int]
 
 
-def guard_distinct(sources: SourceTracker) -> None:
-    """Guard that the objects which were different in the recorded call are different objects again."""
+def guard_distinct(sources: SourceTracker, *, dicts: bool) -> None:
+    """Guard that the objects which were different in the recorded call are different objects again.
+
+    Leave out the `dicts` if the call neither writes to any nor compares their identities, and so could not tell.
+    """
     groups: dict[type, list[GuardSource]] = defaultdict(list)
     for source in sources.by_id.values():
-        if not kinds.is_a(source.value, _VALUE_LIKE):
+        if not kinds.is_a(source.value, _VALUE_LIKE) and (dicts or type(source.value) not in (dict, OrderedDict)):
             groups[type(source.value)].append(source)
     for cls, group in groups.items():
         if len(group) > 1 and not all(source.identity_guarded for source in group):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jitcore.frontend.guards.facts import Fact, TensorTest
+from jitcore.frontend.guards.facts import Fact, PlainTest, TensorTest
 from jitcore.frontend.script import Script
 from jitcore.ir.printer import one_line
 
@@ -22,13 +22,16 @@ class PrologueScript(Script):
         self.lines.append(f"if {failure}: return miss({number})  # {one_line(claim)}")
         self.describe_last_line(fact)
 
+    def failure_of(self, line: int) -> str:
+        """Return the expression under which the guard on a line misses."""
+        return self.lines[line].removeprefix("if ").partition(f": return miss({self.guard_numbers[line]})  # ")[0]
+
     def relax_tensor_guards(self) -> None:
         """Make each guard on a plain tensor test only that it is on the CPU."""
         for line, fact in list(self.facts.items()):
             if isinstance(fact, TensorTest):
-                number = self.guard_numbers[line]
-                self.lines[line] = f"if not {fact.variable}.is_cpu: return miss({number})  # it is on the CPU"
-                del self.facts[line]
+                self.facts[line] = test = PlainTest(f"not {fact.variable}.is_cpu")
+                self.lines[line] = f"if {test.failure}: return miss({self.guard_numbers[line]})  # it is on the CPU"
 
     def describe_last_line(self, fact: Fact | None) -> None:
         if fact is not None:

@@ -11,7 +11,7 @@ import operator
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from jitcore.frontend import kinds, places
@@ -41,11 +41,7 @@ _COPIED_FIELD: dict[type, Any] = {deque: vars(deque)["maxlen"], defaultdict: var
 _CLASSES_WITH_PLAIN_FIELDS = (types.FunctionType, types.MethodType, property)
 # These read a class's namespace and MRO whatever its metaclass overrides.
 _NAMESPACE, _MRO = vars(type)["__dict__"], vars(type)["__mro__"]
-# All the attributes, inherited ones too, of the immutable classes that are asked for most.
-_BUILTIN_ATTRIBUTES = {
-    id(cls): {name: found for base in reversed(cls.__mro__) for name, found in vars(base).items()}
-    for cls in (*kinds.CONTAINERS, *kinds.C_DESCRIPTORS, *kinds.C_SLOTS, *_CLASSES_WITH_PLAIN_FIELDS, types.ModuleType)
-}
+_GUARDED = object()
 _ANY_KEY = "<key>"  # the step of a path for a run-time key
 _MAX_DYNAMIC_ITEMS = 4096  # of a sequence that is read as a whole
 
@@ -53,7 +49,7 @@ _MAX_DYNAMIC_ITEMS = 4096  # of a sequence that is read as a whole
 def _is_versioned(source: GuardSource) -> bool:
     """Return whether a mapping has a dict version: it is a dict, or a view of one that the prologue holds."""
     if type(source.value) is types.MappingProxyType:
-        return not source.expression and dict_behind(source.value) is not None
+        return not source.expression and ("dict" in source.cached_reads or dict_behind(source.value) is not None)
     return kinds.is_a(source.value, dict)
 
 
@@ -61,6 +57,14 @@ def _class_behind(source: GuardSource) -> Any:
     """Return the class whose attributes a mapping shows, or None if it is not the namespace of a class."""
     owner = source.parent
     return owner.value if owner and owner.cached_reads.get("namespace") is source.value else None
+
+
+@lru_cache(maxsize=4096)
+def _builtin_attribute(cls: type, name: str) -> Any:
+    """Return an attribute of an immutable class or `MISSING`, or `_GUARDED` if the class has a base that may change."""
+    if not all(map(kinds.is_builtin_type, order := _MRO.__get__(cls))):
+        return _GUARDED
+    return next((vars(base)[name] for base in order if name in vars(base)), MISSING)
 
 
 def _keeps_positions(source: GuardSource) -> bool:
@@ -223,8 +227,8 @@ class GuardSources(SourceTracker):
 
         With `after`, the search starts behind that class, as it does for `super`.
         """
-        if after is None and (attributes := _BUILTIN_ATTRIBUTES.get(id(cls))):
-            return attributes.get(name, MISSING)
+        if after is None and kinds.is_builtin_type(cls) and (found := _builtin_attribute(cls, name)) is not _GUARDED:
+            return found
         order = _MRO.__get__(cls)
         if not kinds.is_builtin_type(cls) and (source := self.get(cls)) and "__mro__" not in source.covered:
             source.covered.add("__mro__")
@@ -270,21 +274,30 @@ class GuardSources(SourceTracker):
         step = _ANY_KEY if is_run_time else key if type(key) is str else key_text
         # The hash of any other type of key may change, or may run the program's code.
         is_versioned = type(key) in (str, int) and _is_versioned(source) and not is_run_time
+        quick = self._dict_variable(source) if is_versioned else variable
         if value is MISSING and is_exact_type:
-            failure = f"{key_text} in {variable}"
+            failure = f"{key_text} in {quick}"
             fact: Fact | None = PlainTest(failure) if is_run_time else None
             if is_versioned:
                 fact = DictTest(variable, f"{key_text} in {DICT}", holds_if_empty=True)
             self.guard(failure, f"{path_to(source, step)} is absent", f"{variable}[{key_text}]", fact)
             return value
         lookup = "{}.get({}, MISSING)" if is_exact_type else "dict.get({}, {}, MISSING)"
-        expression = lookup.format(variable, key_text)
+        expression = lookup.format(quick, key_text)
         read: Read | None = None
         if is_versioned:
             read = DictRead(variable, lookup.format(DICT, key_text), key=key_text if is_exact_type else "")
         elif (is_run_time or type(key) in kinds.PLAIN_TENSORS) and kinds.is_a(mapping, dict):
             read = PlainRead(expression)
         return self.track(value, expression, source, step, self._store_for_entry(source, key, value), read)
+
+    def _dict_variable(self, source: GuardSource) -> str:
+        """Return the prologue's name for a versioned dict. For a view, that is the dict behind it, which is faster."""
+        if type(view := source.value) is not types.MappingProxyType:
+            return source.variable
+        if "dict" not in source.cached_reads:
+            source.cached_reads["dict"] = self.script.global_name(dict_behind(view), f"{source.variable}_dict")
+        return source.cached_reads["dict"]
 
     def _store_for_entry(self, source: GuardSource, key: Any, value: Any) -> Store | None:
         """Return the function that puts a dynamic copy of `value` in its entry of a mapping, if there can be one."""
@@ -414,6 +427,7 @@ class GuardSources(SourceTracker):
         if cls is dict and size:
             fact = DictTest(source.variable, f"len({DICT}) != {size}")
         elif cls is kinds.container_base(source.value) and cls is not types.MappingProxyType:
+            failure = failure if size else source.variable
             fact = PlainTest(failure) if size else facts.EmptyTest(source.variable, cls is OrderedDict)
         self.guard(failure, f"{source.path or source.step} has {size} items", length, fact)
 

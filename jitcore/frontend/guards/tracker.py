@@ -26,7 +26,7 @@ from jitcore.ir.values import leaves
 
 # The steps that a path leaves out, so that it reads as the user would write it.
 _HIDDEN_STEPS = ("", MODULE_CHILDREN, *MODULE_STATE)
-_MAX_DYNAMIC_TUPLE = 8
+_MAX_DYNAMIC_TUPLE = _MAX_NAMES = 8
 
 # A function that puts its argument in the place from which a value was read.
 Store = Callable[[Any], Any]
@@ -120,6 +120,11 @@ def is_short_number_tuple(value: Any) -> bool:
     return all(type(item) in (int, float) or kinds.is_numpy_number(item) for item in value)
 
 
+def _is_few_names(value: Any) -> bool:
+    """Return whether `value` is a short tuple of strings, such as the names of a module's children."""
+    return type(value) is tuple and len(value) <= _MAX_NAMES and all(type(item) is str for item in value)
+
+
 class SourceTracker:
     """The guard sources of one recording, and the prologue that finds and guards them."""
 
@@ -191,6 +196,9 @@ class SourceTracker:
             prefix, suffix = "", f" is not {text}"
         elif type(value) in (int, str):
             prefix, suffix = "type(_ := ", f") is not {type(value).__name__} or _ != {text}"
+        elif not isinstance(read, PlainRead) and _is_few_names(value):  # a call of `same` would cost several times more
+            tests = "".join(f" or type(_[{n}]) is not str or _[{n}] != {name!r}" for n, name in enumerate(value))
+            prefix, suffix = "type(_ := ", f") is not tuple or len(_) != {len(value)}{tests}"
         else:
             prefix, suffix = f"not {self.script.constant(same)}(", f", {text})"
         fact: Fact | None = None

@@ -7,6 +7,7 @@ reads whose results are unused are dropped, and variables whose lifetimes do not
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 # Splits a line so that the odd-numbered parts are its string literals, attributes and names. A literal keeps its quotes
@@ -22,19 +23,33 @@ class Line(NamedTuple):
     verbatim: bool = False  # its words must not be renamed, since one may be a keyword that looks like a variable
 
 
+def words_in(source: str) -> list[str]:
+    """Return the names, attributes and string literals in some source."""
+    return _split(source)[1::2]
+
+
+def renamed(source: str, new_names: Mapping[str, str]) -> str:
+    """Return generated source with other names for some variables. A name just before `=` is a keyword, and stays."""
+    parts = _split(source)
+    for n in range(1, len(parts), 2):
+        if parts[n] in new_names and not parts[n + 1].startswith("="):
+            parts[n] = new_names[parts[n]]
+    return "".join(parts)
+
+
 def compact_locals(lines: list[Line]) -> list[str]:
     """Return the lines that are needed, with each variable renamed to a name that is free while it lives."""
     live_lines, last_use = _drop_unused_reads(lines)
     fixed = {word for index, parts in live_lines if lines[index].verbatim for word in parts[1::2]}
     new_names: dict[str, str] = {}  # of the variables that are live
     free_names: list[str] = []
-    renamed = []
+    result = []
     for index, parts in live_lines:
         if (variable := lines[index].binds) and variable not in fixed:
             new_names[variable] = free_names.pop() if free_names else f"_{len(new_names)}"
-        renamed.append("".join([new_names.get(part, part) for part in parts]))
+        result.append("".join([new_names.get(part, part) for part in parts]))
         free_names += [new_names.pop(word) for word in parts[1::2] if word in new_names and last_use[word] == index]
-    return renamed
+    return result
 
 
 def _drop_unused_reads(lines: list[Line]) -> tuple[list[tuple[int, list[str]]], dict[str, int]]:

@@ -7,6 +7,6 @@ either returns the call's result or hands over the frames. A boundary is one ins
 Start reading at `sites.py`, which defines positions. `following.py` tracks the frames that can be suspended, and
 `recorder.py` decides where a segment ends. `handover.py` reads and rebuilds frames, and `obstacles.py` moves a boundary
 if they cannot be rebuilt. `expansions.py` lets more frames be suspended, and `instructions.py` lists the instructions
-that are boundaries in themselves. `survey.py` finds out whether a boundary runs tensor ops, and `layout_free.py`
-recognises the segments that need no lowering.
+that are boundaries in themselves. `branches.py` finds the branches that should be. `survey.py` finds out whether a
+boundary runs tensor ops, and `layout_free.py` recognises the segments that need no lowering.
 """

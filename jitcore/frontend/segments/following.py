@@ -20,6 +20,7 @@ from jitcore.frontend import kinds, origins
 from jitcore.frontend.dynamic.profile import ShapeProfile
 from jitcore.frontend.recorder import Recorder
 from jitcore.frontend.segments import expansions, handover, layout_free
+from jitcore.frontend.segments.branches import Branches
 from jitcore.frontend.segments.sites import Position, PositionedLocation, Site
 from jitcore.interpreter import Frame
 from jitcore.interpreter.frame import Exit, Suspended
@@ -27,6 +28,7 @@ from jitcore.interpreter.instructions import Instruction
 from jitcore.ir.trace import Location
 
 _CALLS = frozenset(("CALL", "CALL_KW", "CALL_FUNCTION_EX"))
+_CALL_CLASS = vars(type)["__call__"]
 _OF_EVERY_NODE = ("next_functions", "register_hook", "register_prehook", "name")
 # An epilogue can make any object of these types, so it does not matter where one was made.
 _COMMON_TYPES = frozenset((*kinds.ATOMS, *kinds.PLAIN_TENSORS, tuple, list, dict, types.MethodType, types.FunctionType))
@@ -46,8 +48,7 @@ class Start:
 
     def drop_operands(self) -> None:
         """Let the operands be freed when they would be in eager."""
-        self.stack.clear()
-        self.call = None
+        self.stack, self.call = [], None
 
 
 class FrameFollower(Recorder):
@@ -65,11 +66,12 @@ class FrameFollower(Recorder):
         self._rounds: Counter[tuple[Site, int]] = Counter()
         self._visited: Counter[Position] = Counter()  # the instructions that have run in the resumed frames
         self._calls_python = False
+        self.branches = Branches(self.builder)
         self._may_be_layout_free = leaves_cpu_to_torch
         self._suspends_at = 0  # once set, no frame at this depth or further out starts another instruction
 
     def _before_instruction(self, frame: Frame, instr: Instruction, depth: int) -> None:
-        """Observe an instruction of a frame with a site. `frame.pc` already points past it."""
+        """Observe an instruction that may have to become a boundary. `frame.pc` already points past it."""
 
     def _note_graph_use(self) -> None:
         """Observe that the program is about to look into the autograd graph, or at a view's base."""
@@ -168,21 +170,33 @@ class FrameFollower(Recorder):
             finally:
                 self._is_clean = False
         instructions, depth, signal = frame.code.instructions, len(self.frames), None
-        is_resumed = type(frame.slots) is handover.LazySlots
+        is_resumed, nodes, effects = type(frame.slots) is handover.LazySlots, self._nodes, self.effects
+        # In a first segment, an instruction that only moves values cannot stop the recording unless it is marked.
+        is_later, moves = self.follows_boundary, frame.code.moves
+        marks, erratic = site.marks, self.branches.erratic
+        self._starts[depth] = start = Start([], (), None, len(nodes), effects.writes)
         while signal is None:
             if depth <= self._suspends_at:
                 raise self._suspension()
             instr = instructions[pc := frame.pc]
             frame.pc += 1
-            start = Start(frame.stack[:], frame.keywords, sys.exception(), len(self._nodes), self.effects.writes)
-            self._starts[depth], self._is_clean = start, True
-            if is_resumed:
-                self._visited[Position(site, pc)] += 1
-            self._before_instruction(frame, instr, depth)
-            signal = instr.run(self, frame, instr)
-            start.drop_operands()
+            if pc in moves and not is_later and pc not in marks:
+                signal = instr.run(self, frame, instr)
+            else:
+                start.stack, start.keywords, start.handled = frame.stack[:], frame.keywords, sys.exception()
+                start.nodes, start.writes, start.checkpoint, self._is_clean = len(nodes), effects.writes, None, True
+                if is_resumed:
+                    self._visited[Position(site, pc)] += 1
+                if is_later or erratic or pc in marks:
+                    self._before_instruction(frame, instr, depth)
+                signal = instr.run(self, frame, instr)
+                start.drop_operands()
+                if len(nodes) > start.nodes:
+                    self.branches.observe(Position(site, pc))
             if frame.pc <= pc:
-                self._rounds.update({(site, instr.line), (site, instructions[frame.pc].line)})
+                self._rounds[site, instr.line] += 1
+                if (line := instructions[frame.pc].line) != instr.line:
+                    self._rounds[site, line] += 1
         self._is_clean = False
         return signal
 
@@ -248,7 +262,8 @@ class FrameFollower(Recorder):
             start.writes, self._is_clean = self.effects.writes, True
         if self._may_be_layout_free:
             is_short = len(self._nodes) <= layout_free.MAX_OPS
-            self._may_be_layout_free = is_short and not layout_free.reveals_metadata(fn, (args, kwargs), result)
+            self._may_be_layout_free = is_short and not layout_free.reveals_metadata(fn, args, kwargs, result)
+            self._compares_dicts |= layout_free.compares_dicts(fn, args)
         if type(result) not in _COMMON_TYPES:
             # Only the lookaside that made an object returns one that nothing else refers to.
             unshared = object()
@@ -278,6 +293,6 @@ def _only_reads(fn: Any) -> bool:
 
 def _copies_arguments(fn: Any, args: tuple[Any, ...]) -> bool:
     """Return whether a call only copies a plain container, as an instruction does before a call with `*` or `**`."""
-    if fn is vars(type)["__call__"]:
+    if fn is _CALL_CLASS:
         fn, args = args[0], args[1:]
     return (fn is tuple or fn is dict) and len(args) == 1 and type(args[0]) in (tuple, list, dict)

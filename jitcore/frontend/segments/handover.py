@@ -72,8 +72,8 @@ def give_back(frame: Frame) -> None:
 
 def new_frame(function: FunctionType, site: Site | None, pc: int, slots: list[Any], stack: list[Any]) -> Frame:
     """Return a frame that is about to run the instruction `pc`. Epilogues call this."""
-    frame = Frame(function, site.code if site else code.decode(function.__code__), ())
-    frame.site, frame.pc, frame.slots, frame.stack = site, pc, slots, stack
+    frame = Frame(function, site.code if site else code.decode(function.__code__), slots)
+    frame.site, frame.pc, frame.stack = site, pc, stack
     return frame
 
 

@@ -10,7 +10,7 @@ import operator
 from types import MethodType
 from typing import Any
 
-from jitcore.frontend import kinds
+from jitcore.frontend import iterators, kinds
 from jitcore.ir import traits
 from jitcore.ir.trace import Kind, Mode, Node
 from jitcore.ir.traits import Trait
@@ -18,21 +18,28 @@ from jitcore.ir.values import Proxy, leaves
 
 # Up to this many ops, torch's own autograd nodes cost less than one node in Python.
 MAX_OPS = 64
-_ASK_ONLY_THE_TYPE = (isinstance, type, hasattr, callable)
+_ASK_ONLY_THE_TYPE = frozenset(map(id, (isinstance, type, hasattr, callable)))
+_HOLD_NO_TENSORS = kinds.ATOMS | iterators.LEAVES
 
 
-def reveals_metadata(fn: Any, arguments: Any, result: Any) -> bool:
+def reveals_metadata(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
     """Return whether the result of a lookaside may have told the program something about a tensor argument."""
-    if kinds.is_tensor(result) or type(result) in kinds.C_BOUND or any(fn is each for each in _ASK_ONLY_THE_TYPE):
+    if not kwargs and _HOLD_NO_TENSORS.issuperset(map(type, args)):
+        return False
+    if kinds.is_tensor(result) or type(result) in kinds.C_BOUND or id(fn) in _ASK_ONLY_THE_TYPE:
         return False
     if type(result) is MethodType or (result is None and (fn is operator.setitem or fn is list.append)):
         return False
-    args, kwargs = arguments
     if fn is operator.is_:
         return all(map(kinds.is_tensor, args))
     # Only torch's functions look into containers without further calls.
     is_torchs = str(getattr(fn, "__module__", None)).startswith("torch")
-    return any(map(kinds.is_tensor, leaves(arguments) if is_torchs else (*args, *kwargs.values())))
+    return any(map(kinds.is_tensor, leaves((args, kwargs)) if is_torchs else (*args, *kwargs.values())))
+
+
+def compares_dicts(fn: Any, args: tuple[Any, ...]) -> bool:
+    """Return whether the result of a lookaside may tell the program that two dicts are the same object."""
+    return (fn is id or fn is operator.is_ or fn is operator.is_not) and all(kinds.is_a(arg, dict) for arg in args)
 
 
 def is_plain_call(node: Node, ambient: Mode) -> bool:

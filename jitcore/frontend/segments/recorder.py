@@ -48,6 +48,7 @@ class Segment(NamedTuple):
     glue: tuple[Position, ...] = ()
     steps: int = 0  # how many instructions it ran in them
     calls_python: bool = False
+    end: int | None = None  # the index of its boundary, if that lies in the frame in which it began
 
 
 class SegmentRecorder(FrameFollower):
@@ -179,8 +180,11 @@ class SegmentRecorder(FrameFollower):
     def _before_instruction(self, frame: Frame, instr: Instruction, depth: int) -> None:
         if self.fallback:
             return
-        if self._heeds_marks and (mark := frame.site.marks.get(frame.pc - 1)):
-            self._heed(mark, depth)
+        position = Position(frame.site, frame.pc - 1)
+        may_join = self._heeds_marks and not self._resumed and not self._uses_graph
+        joins = may_join and position in self.branches.erratic and position.join()
+        if self._heeds_marks and (mark := frame.site.marks.get(position.pc)):
+            self._heed(mark, depth, is_needed=not joins)
         if self._resumed and not self.fallback and (reason := unrecordable(frame, instr, is_outermost=depth == 1)):
             self._end(FallbackReason(reason, self.location()), depth, is_clean=True)
 
@@ -280,14 +284,17 @@ class SegmentRecorder(FrameFollower):
         nodes += () if self.builder.nodes is self._nodes else self.builder.nodes  # those of a Function's body
         return any(is_tensor_op(node) and not is_conversion(node.op.fn) for node in nodes)
 
-    def _heed(self, mark: Mark, depth: int) -> None:
-        """Take a checkpoint before a marked instruction, and end the segment there unless it is only suspect."""
-        position, outcome = self._position(depth), self._cut(depth)
+    def _heed(self, mark: Mark, depth: int, *, is_needed: bool) -> None:
+        """Take a checkpoint before a marked instruction, and end the segment there unless it is only suspect.
+
+        The segment is not needed if the mark is new, since the next recording will end at the instruction's first run.
+        """
+        position, outcome = self._position(depth), self._cut(depth, is_needed=is_needed)
         self._starts[depth].checkpoint = outcome
         self._checkpoints_taken += 1
         if mark.cause is Cause.SUSPECT and self._checkpoints_taken < _MAX_CHECKPOINTS:
             return
-        if mark.cause is Cause.VALUE and not isinstance(outcome, Segment):
+        if mark.cause is Cause.VALUE and outcome and not isinstance(outcome, Segment):
             if not obstacles.clear(outcome, self.frames, self._birth_of):
                 position.site.marks.pop(position.pc, None)
                 position.site.refused.add(position.pc)
@@ -295,7 +302,7 @@ class SegmentRecorder(FrameFollower):
             self._starts[depth].checkpoint = []
         self._end(mark.reason, depth, is_clean=True, is_excused=mark.cause is Cause.VALUE)
 
-    def _cut(self, depth: int) -> Segment | list[Obstacle]:
+    def _cut(self, depth: int, *, is_needed: bool = True) -> Segment | list[Obstacle]:
         """Return the segment that ends before the instruction of the frame at `depth`, or its obstacles."""
         frame, start = self.frames[depth - 1], self._starts[depth]
         if self.flags.switched_streams:
@@ -310,7 +317,7 @@ class SegmentRecorder(FrameFollower):
         self._is_cutting, callees = True, self.frames[depth:]
         del self.frames[depth:]
         try:
-            outcome = self._conclude(rebuilder, partial(self._write_frames, start.handled))
+            outcome = self._conclude(rebuilder, partial(self._write_frames, start.handled), is_needed=is_needed)
             return self._segment(outcome) if isinstance(outcome, Recording) else outcome
         finally:
             self._is_cutting = False
@@ -353,7 +360,8 @@ class SegmentRecorder(FrameFollower):
         self.fallback, self._boundary, self._suspends_at = reason, position, depth
         self.is_dropped = not isinstance(outcome, Segment)
         if isinstance(outcome, Segment):
-            self._keep(outcome._replace(boundary=reason))
+            stays = self._resumed and self.frames[depth - 1] is self._resumed[-1]
+            self._keep(outcome._replace(boundary=reason, end=position.pc if stays else None))
             self._hand_over_generators()
         self._forget_finalizable()
         if not is_excused:
@@ -408,10 +416,10 @@ class SegmentRecorder(FrameFollower):
             hoisted.has_ops = self.is_dropped = True
             site.marks.pop(pc, None)
             site.glue.discard(pc)
-            site.quick.discard(pc)
+            site.needs_attention(pc)
             return
         self.uncompiled = site.uncompiled[pc] = self.fallback
-        site.quick.discard(pc)
+        site.needs_attention(pc)
         if self.strict:
             self._suspends_at = 0
             self._refuse_if_strict()

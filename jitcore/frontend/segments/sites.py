@@ -40,7 +40,9 @@ class Site:
         self.expanded: set[int] = set()  # these call the program's method through a polyfill from `expansions`
         self.refused: set[int] = set()  # no segment could end there, so they are not marked for a value again
         self.glue: set[int] = set()  # between segments these run as plain Python, since a segment would gain nothing
-        self.quick: set[int] = set()  # the glue that the runtime has found to need no attention
+        # The glue that the runtime has found to need no attention, with how often each has been run on its own.
+        self.quick: dict[int, int] = {}
+        self.stretches: dict[int, Any] = {}  # what the runtime has linked, by the glue that it begins with
         self.callers: dict[int, Any] = {}  # see `Stepper`
         self.uncompiled: dict[int, FallbackReason] = {}  # the boundaries that run tensor ops
         self.start_points: dict[int, Any] = {}  # the runtime's entries for the segments that start there
@@ -58,6 +60,16 @@ class Site:
         """Return why a call of `function` by the instruction `pc` has to be a boundary, or None if it need not be."""
         child = self.children.get((pc, decode(function.__code__), id(function.__globals__)))
         return child.plain if child else None
+
+    def needs_attention(self, pc: int) -> None:
+        """Have the runtime look at an instruction again before it runs it as glue."""
+        self.quick.pop(pc, None)
+        self.unlink()
+
+    def unlink(self) -> None:
+        """Drop the stretches, because what they stand for has changed. They are linked again if they stay hot."""
+        self.stretches.clear()
+        self.quick.update(dict.fromkeys([*self.quick], 0))
 
     def location(self, pc: int) -> Location:
         return Location(self._code.co_filename, self.code.instructions[pc].line, self._code.co_name)
@@ -85,6 +97,16 @@ class Position(NamedTuple):
             reason = FallbackReason(reason, self.site.location(self.pc))
         self.site.marks[self.pc] = Mark(cause, reason)
         return True
+
+    def join(self) -> bool:
+        """Mark a use of a changing value, and the head of the innermost `for` loop around it, where its paths join."""
+        site, pc = self
+        instructions = site.code.instructions
+        heads = (n for n in reversed(range(pc)) if instructions[n].name == "FOR_ITER" and instructions[n].value > pc)
+        if (head := next(heads, None)) is not None:
+            Position(site, head).mark(Cause.VALUE, "the paths through a loop join there")
+            site.glue.add(head)
+        return self.mark(Cause.VALUE, "it depends on a value that changes")
 
 
 class PositionedLocation(Location):
