@@ -10,7 +10,8 @@ from dataclasses import replace
 
 import torch
 
-from jitcore.ir.trace import Kind, Node, Op, Trace
+from jitcore.fake_tracing.tracer import library_op
+from jitcore.ir.trace import Kind, Node, Trace
 
 # By the rank of the matrices, and by whether there is a bias.
 _NAMES = {(2, False): "mm", (2, True): "addmm", (3, False): "bmm", (3, True): "baddbmm"}
@@ -19,7 +20,7 @@ _NAMES = {(2, False): "mm", (2, True): "addmm", (3, False): "bmm", (3, True): "b
 def _library_call(node: Node) -> Node:
     left, right, bias = node.args
     name = _NAMES[left.ndim, bias is not None]
-    op = Op(f"aten.{name}.default", getattr(torch.ops.aten, name).default, Kind.LIBRARY)
+    op = library_op(getattr(torch.ops.aten, name).default)
     return replace(node, op=op, args=(left, right) if bias is None else (bias, left, right))
 
 

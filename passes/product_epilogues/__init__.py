@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from jitcore.fake_tracing.tracer import library_op
 from jitcore.ir import layout, prims, traits
 from jitcore.ir.layout import Shape
 from jitcore.ir.trace import Kind, Node, Op, Renaming, Trace
@@ -54,7 +55,7 @@ def product_epilogues(trace: Trace, machines: Callable[[torch.device], Machine |
 
 @cache
 def _aten(name: str) -> Op:
-    return Op(f"aten.{name}.default", getattr(torch.ops.aten, name).default, Kind.LIBRARY)
+    return library_op(getattr(torch.ops.aten, name).default)
 
 
 def _are_alike(a: Proxy, b: Proxy) -> bool:
