@@ -7,7 +7,9 @@ import linecache
 import math
 import operator
 import weakref
-from types import SimpleNamespace
+from collections.abc import Callable
+from functools import partial
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -52,6 +54,10 @@ NAMESPACE = {
 }
 
 
+# Takes the source of a module and the name of its file. `compiler/stored` puts a cache in its place.
+to_code: Callable[[str, str], CodeType] = partial(compile, mode="exec", dont_inherit=True)
+
+
 def define(name: str, source: str, namespace: dict[str, Any]) -> Any:
     """Run `source` with `namespace` added to its globals, and return the function that it binds to `name`.
 
@@ -60,7 +66,7 @@ def define(name: str, source: str, namespace: dict[str, Any]) -> Any:
     file = f"<jitcore {name} {next(_serial)}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     scope = {"__name__": "jitcore.generated", **NAMESPACE, **namespace}
-    exec(compile(source, file, "exec", dont_inherit=True), scope)
+    exec(to_code(source, file), scope)
     result = scope.pop(name)
     weakref.finalize(result, linecache.cache.pop, file, None).atexit = False
     return result

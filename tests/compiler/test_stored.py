@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import traceback
 from unittest import mock
 
 import oracle
@@ -13,9 +14,10 @@ import torch.nn.functional as F
 
 import jitcore
 from jitcore import lowering
-from jitcore.compiler.stored import files, keys
+from jitcore.compiler.stored import bytecode, files, keys
 from jitcore.executors.common import disk
 from jitcore.executors.selection import Selection
+from jitcore.ir import codegen
 from jitcore.kernel import eager_draws
 from jitcore.runtime.backward.rerun import Rerunner
 
@@ -145,6 +147,18 @@ def test_a_loaded_forward_copies_the_state_that_a_double_backward_needs():
     from programs.autograd import a_double_backward_sees_state_as_its_forward_did as program
 
     assert lowerings(program) > lowerings(program) == 0
+
+
+def test_long_generated_code_is_compiled_once_and_keeps_its_own_lines(monkeypatch):
+    monkeypatch.setattr(bytecode, "_LONG", 20)
+    first, second = (f"def f(x):\n    return (lambda: {n} // x)()" for n in (6, 8))
+    assert codegen.define("f", first, {})(2) == 3
+    with mock.patch.object(bytecode, "compile", create=True, side_effect=AssertionError):
+        loaded = codegen.define("f", first, {})
+    assert codegen.define("f", second, {})(2) == 4
+    with pytest.raises(ZeroDivisionError) as raised:
+        loaded(0)
+    assert traceback.extract_tb(raised.tb)[-1].line == "return (lambda: 6 // x)()"
 
 
 def test_a_trace_that_has_moved_is_loaded_with_its_new_lines():

@@ -5,6 +5,7 @@ The builder notices all other writes by comparing the versions of an op's argume
 
 from __future__ import annotations
 
+import functools
 import types
 from typing import Any
 
@@ -56,7 +57,8 @@ def _declared_writes(operator: str, args: Any, kwargs: dict[str, Any]) -> list[A
     For fused optimizers, quantization observers and other libraries' kernels, the schema is the only sign of a write.
     """
     found: list[Any] = []
-    for position, name, is_list in _mutable_arguments(operator):
+    parameters = _mutable_in_aten if operator.startswith("aten::") else _mutable_arguments
+    for position, name, is_list in parameters(operator):
         keyword = "input" if name == "self" and "input" in kwargs else name  # as the Python bindings call it
         given = kwargs.get(keyword) if position is None or position >= len(args) else args[position]
         if is_list == isinstance(given, (list, tuple)):
@@ -75,6 +77,9 @@ def _mutable_arguments(operator: str) -> list[tuple[int | None, str, bool]]:
         for position, argument in enumerate(schema.arguments)
         if argument.alias_info and argument.alias_info.is_write
     ]
+
+
+_mutable_in_aten = functools.cache(_mutable_arguments)  # another library may define its ops anew
 
 
 def _conventional_writes(fn: Any, args: Any, kwargs: dict[str, Any], tensors: list[Any]) -> list[Any]:
