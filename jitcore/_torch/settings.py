@@ -22,6 +22,7 @@ from torch.nn.attention import current_flash_attention_impl
 
 C: Any = torch._C
 call: Any = operator.call
+_TRACING_STATE = C._get_tracing_state
 
 
 def _existing(*names: str) -> tuple[Callable[..., Any], ...]:
@@ -158,6 +159,11 @@ def kernel_settings() -> tuple[Any, ...]:
 _GETTER = re.compile(r"_?(cuda_|xpu_|mps_|accelerator_|autograd_)?(is|get|has|are|len)[_A-Z].*|_dispatch_tls_is.*")
 _STREAM_GETTER = re.compile(r"Stream|getDevice(Index)?$")
 _TENSOR_KIND_TEST = re.compile(r"_?is_.*(tensor|batched|wrapped).*")
+
+
+def reads_tracing_state(fn: Any) -> bool:
+    """Return whether `fn` is the function by which each call of a module asks whether `torch.jit.trace` is running."""
+    return fn is _TRACING_STATE
 
 
 def is_getter(fn: Any) -> bool:

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from jitcore.frontend import iterators
+from jitcore.frontend.guards.invariants import FIRST_ROUND
 from jitcore.frontend.guards.variables import renamed, words_in
 from jitcore.frontend.segments.sites import Site
 from jitcore.interpreter import MISSING, opcodes
@@ -68,7 +69,7 @@ if stack[-1] is MISSING:
 _SEGMENT = """\
 frame.pc = {pc}
 try:
-    if not passed & {bit}:
+    if {first_round} := not passed & {bit}:
 {invariant}
         if "__bool__" not in tensor_attributes: passed |= {bit}
 {variant}
@@ -142,6 +143,7 @@ def _inlined(entry: Any, pc: int, bit: int, namespace: dict[str, Any]) -> str:
     return _SEGMENT.format(
         pc=pc,
         bit=bit,
+        first_round=FIRST_ROUND,
         invariant=block(prologue.invariant, in_prologue, 2),
         variant=block(prologue.variant, in_prologue, 1),
         inputs=", ".join(results[: len(trace.inputs)]),

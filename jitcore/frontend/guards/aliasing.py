@@ -44,9 +44,14 @@ def guard_distinct(sources: SourceTracker, *, dicts: bool) -> None:
         if not kinds.is_a(source.value, _VALUE_LIKE) and (dicts or type(source.value) not in (dict, OrderedDict)):
             groups[type(source.value)].append(source)
     for cls, group in groups.items():
-        if len(group) > 1 and not all(source.identity_guarded for source in group):
+        if len(group) > 1 and not all(source.identity_guarded for source in group) and not _differ_in_code(group):
             fact = DistinctTest(tuple(source.variable for source in group))
             sources.guard(_any_two_same(group), f"the {cls.__name__} objects that it reads are distinct", fact=fact)
+
+
+def _differ_in_code(group: list[GuardSource]) -> bool:
+    """Return whether some objects are functions that the guards on their code already tell apart."""
+    return len({id(source.value.__code__) for source in group if source.function_guarded}) == len(group)
 
 
 def _any_two_same(group: list[GuardSource]) -> str:

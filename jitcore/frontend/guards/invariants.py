@@ -15,6 +15,8 @@ from jitcore.frontend.guards import facts
 from jitcore.frontend.guards.script import PrologueScript
 from jitcore.frontend.guards.variables import Line, compact_locals, words_in
 
+FIRST_ROUND = "_first_round"  # the variable that tells the variant part whether the invariant one has just run
+
 
 class SplitPrologue(NamedTuple):
     """The two parts of a prologue, each with all the reads that it needs. The invariant one has to pass first."""
@@ -39,6 +41,8 @@ def split(script: PrologueScript, frames: str, results: list[str]) -> SplitProlo
         is_variant = fact is None or not varying.isdisjoint(words_in(expression))
         if isinstance(fact, facts.DictRead) and fact.key:  # this is faster, and raises where a guard would miss
             expression = f"{expression.partition('.get(')[0]}[{fact.key}]"
+        if is_variant and index in script.relaxed:
+            expression = f"{FIRST_ROUND} and {expression}"
         text = f"if {expression}: return None" if is_guard else f"{variable} = {expression}" if fact else text
         line = Line(text, variable if fact else "", verbatim=not fact)
         if is_variant:

@@ -15,6 +15,7 @@ class PrologueScript(Script):
         super().__init__("prologue", miss=int)
         self.facts: dict[int, Fact] = {}  # by line index, for the lines that run none of the program's code
         self.guard_numbers: dict[int, int] = {}  # by line index, for the lines that are guards
+        self.relaxed: set[int] = set()  # the lines of the relaxed guards, on which no result depends
 
     def add_guard(self, failure: str, number: int, claim: str, fact: Fact | None) -> None:
         """Append the line of guard `number`, which misses if the expression `failure` is true."""
@@ -28,10 +29,11 @@ class PrologueScript(Script):
 
     def relax_tensor_guards(self) -> None:
         """Make each guard on a plain tensor test only that it is on the CPU."""
-        for line, fact in list(self.facts.items()):
-            if isinstance(fact, TensorTest):
-                self.facts[line] = test = PlainTest(f"not {fact.variable}.is_cpu")
-                self.lines[line] = f"if {test.failure}: return miss({self.guard_numbers[line]})  # it is on the CPU"
+        tensors = {line: fact.variable for line, fact in self.facts.items() if isinstance(fact, TensorTest)}
+        self.relaxed = {*tensors}
+        for line, variable in tensors.items():
+            self.facts[line] = test = PlainTest(f"not {variable}.is_cpu")
+            self.lines[line] = f"if {test.failure}: return miss({self.guard_numbers[line]})  # it is on the CPU"
 
     def describe_last_line(self, fact: Fact | None) -> None:
         if fact is not None:

@@ -82,6 +82,8 @@ def _clear_casts(rec: TensorContext, fn: Any, /) -> None:
 @lookaside(torch.accelerator.current_accelerator, torch.accelerator.is_available)
 def _read_setting(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Return a global setting or a fact about the machine, and guard it."""
+    if settings.reads_tracing_state(fn):  # the guard on torch's global state covers it
+        return fn(*args, **kwargs)
     if args and all(map(kinds.is_tensor, args)) and settings.tests_tensor_kind(fn):
         for tensor in args:  # the guard on a tensor's type fixes the answer
             rec.builder.value_of(tensor)
