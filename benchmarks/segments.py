@@ -1,4 +1,4 @@
-"""Times calls that have boundaries, beside eager. On the CPU, with one thread and the default executors."""
+"""Times calls that have boundaries, and a recording. On the CPU, with one thread and the default executors."""
 
 from __future__ import annotations
 
@@ -64,11 +64,22 @@ def experts(width: int, tokens: int) -> float:
     return side_by_side(lambda f: lambda: f(torch.randn(tokens, width)).sum().backward(), route)[0]
 
 
+def recording() -> float:
+    def program(x: torch.Tensor) -> torch.Tensor:
+        total = 0
+        for step in range(100_000):
+            total += step % 7
+        return x * total
+
+    return cpu_seconds(partial(jitcore.jit(program, strict=True), torch.ones(4)))
+
+
 def main() -> None:
     print(f"a boundary in a loop adds {one_boundary():.0f} microseconds")
     print(f"a narrow GPT-2 with a hook that calls zlib: {foreign_hook():.2f} of eager's time")
     for width in (32, 512):
         print(f"a step through eight experts of width {width}: {experts(width, 8):.2f} of eager's time")
+    print(f"recording 100,000 rounds of arithmetic on ints takes {recording():.1f} seconds")
 
 
 if __name__ == "__main__":
