@@ -51,7 +51,8 @@ class Stepper(Interpreter):
         try:
             if run is None:
                 operand = frame.code.instructions[frame.pc]
-                run, frame.pc, self.steps = operand.run, frame.pc + 1, self.steps + 1
+                run, self.steps = operand.run, self.steps + 1
+            frame.pc += 1
             signal = run(self, frame, operand)
         except Bypass:
             raise

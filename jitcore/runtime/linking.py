@@ -74,6 +74,7 @@ try:
         if "__bool__" not in tensor_attributes: passed |= {bit}
 {variant}
 except Exception: return None
+except BaseException as error: raise Bypass(error) from None
 try:
     try: {outputs} = run_{pc}({inputs})
     except Exception as error: entry_{pc}.run.recover(error)
@@ -196,7 +197,9 @@ class _Writer:
                 write(f"{_FORGET}\nif (signal := {run}) is not None or frame.pc != {pc + 1}:")
                 write(f"{account()}\nreturn signal", 1)
             pc += 1
-        write(f"frame.pc = {pc}\n{account()}\n{'continue' if pc == self._head else 'return None'}")
+        # An interrupt may arrive as the loop goes round, and then counts as one in the first instruction.
+        ending = f"frame.pc = {pc + 1}\ncontinue" if pc == self._head else f"frame.pc = {pc}\nreturn None"
+        write(f"{account()}\n{ending}")
 
     def _linked_entry(self, pc: int) -> Any:
         """Return the entry to link at `pc`, if its latest is inert and ends at an instruction that needs no care."""
