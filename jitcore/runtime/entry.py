@@ -191,6 +191,7 @@ class Entry:
         # An error of the source trace is eager's own, at the point where eager would have raised it.
         nodes = compilation.source.nodes
         needs_rollback = self._rollback.has_checks or recording.has_effects or any(map(analysis.is_caught, nodes))
+        needs_rollback |= _may_raise_early(segment, compilation.source)
         self._runs_source = runs_source and not needs_rollback and not any(map(traits.communicates, nodes))
         if self._runs_source:
             compilation.executed, compilation.fragments, self.run = compilation.unlowered, [], self._unlowered
@@ -279,6 +280,13 @@ class Entry:
         assert self.compilation
         # An error must not start another attempt, since checkpointing ends a recomputation by raising from its hook.
         return Executable(self.compilation.unlowered, self.compilation.linker, self._rollback, rolls_back=False)
+
+
+def _may_raise_early(segment: Segment, source: Trace) -> bool:
+    """Return whether lowering may have moved an error on a number ahead of a write or a draw that eager makes first."""
+    if segment.recording.is_layout_free or all(isinstance(value, Proxy) for value in source.inputs):
+        return False
+    return any(node.writes or traits.has(node, Trait.DRAWS) for node in source.nodes)
 
 
 def _inert_end(segment: Segment) -> int | None:

@@ -393,3 +393,14 @@ def test_one_of_torchs_tracers_is_one_boundary(recordings):
         for _ in range(6):
             torch.testing.assert_close(f(q := torch.randn(1, 1, 8, 16)), program(q))
     assert len(recordings) < 6
+
+
+@pytest.mark.parametrize("compute, error", [("1 / (n - 7)", ZeroDivisionError), ("1e4 * n", RuntimeError)])
+def test_a_number_that_raises_in_a_short_segment_does_so_after_the_writes_before_it(compute, error):
+    source = f"os.getpid(), x.add_(x.shape[0]), x.half().masked_fill(x > 0, {compute})"
+    f = jit(eval(f"lambda x, n: ({source})"), executors=["torch"])
+    for n in (2.0, 3.0, 4.0, 5.0):
+        f(torch.zeros(2), n)
+    with pytest.raises(error):
+        f(x := torch.zeros(2), 7.0)
+    assert x.tolist() == [2, 2]
