@@ -9,7 +9,7 @@ from dataclasses import replace
 from jitcore.ir import layout, traits
 from jitcore.ir.trace import Kind, Node, Trace, is_view
 from jitcore.ir.traits import Trait
-from jitcore.ir.values import Proxy, Storage, storages_of
+from jitcore.ir.values import Proxy, Storage, storages_of, values_in
 from jitcore.kernel.description import Kernel
 
 _LEAST_SPARE, _SPARE_SHARE = 1 << 20, 16
@@ -50,9 +50,11 @@ def worth_overwriting(forward: Trace) -> set[Proxy]:
     Memory peaks when the backward starts, so overwriting such a value, like a loss's logits, lowers the peak. Other
     values are left alone, since a backward that keeps its graph has to copy each one that is overwritten.
     """
-    holders = Counter(value.storage for value in (*forward.inputs, *forward.results))
+    visible = storages_of(values_in((forward.inputs, forward.outputs)))
+    holders = Counter(value.storage for value in forward.saved)
     least = max(_LEAST_SPARE, sum(value.nbytes for value in forward.saved) // _SPARE_SHARE)
-    return {v for v in _allocated(forward) if v in forward.saved and holders[v.storage] == 1 and v.nbytes >= least}
+    private = (v for v in _allocated(forward) if v in forward.saved and v.storage not in visible)
+    return {v for v in private if holders[v.storage] == 1 and v.nbytes >= least}
 
 
 def _dying_inputs(node: Node, temporaries: set[Proxy], last_use: dict[Storage, Node]) -> list[Proxy]:

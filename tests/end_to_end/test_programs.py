@@ -10,6 +10,8 @@ import oracle
 import programs
 import pytest
 
+from jitcore.passes import reuse_buffers
+
 for module in pkgutil.iter_modules(programs.__path__):
     importlib.import_module(f"programs.{module.name}")
 
@@ -35,7 +37,8 @@ def test_a_program_under_torch(program):
 if oracle.DEVICE == "cpu":
 
     @pytest.mark.parametrize("program", [*map(marked_if_slow, oracle.CASES)], ids=name_of)
-    def test_a_program_under_triton(program):
+    def test_a_program_under_triton(program, monkeypatch):
+        monkeypatch.setattr(reuse_buffers, "_LEAST_SPARE", 0)  # so that these small tensors are overwritten too
         oracle.check(program, "triton", may_fall_back=program.may_fall_back)
 
 else:

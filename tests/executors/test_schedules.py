@@ -455,3 +455,16 @@ def test_a_loss_writes_its_gradient_over_logits_that_nobody_else_sees(monkeypatc
     backward = last_backward_traces(f)[-1]
     donors = [t for node in backward.nodes if node.op.description for t in node.op.description.reuse.values()]
     assert [t.numel for t in donors if t in backward.inputs] == [2 * 9 * 300]
+
+
+@pytest.mark.parametrize("executor", ["triton", "cpp"][: 1 + (DEVICE == "cpu")])
+def test_a_backward_leaves_a_saved_result_alone(monkeypatch, executor):
+    monkeypatch.setattr(reuse_buffers, "_LEAST_SPARE", 0)
+
+    def program(jit):
+        f = jit(lambda x: (x * 2).tanh())
+        for _ in range(3):
+            y = f(x := randn(8, 16).requires_grad_())
+            yield torch.autograd.grad(y, x, randn(8, 16)), y
+
+    oracle.check(program, executor)

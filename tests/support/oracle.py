@@ -153,6 +153,7 @@ def calling(fn, make_args, calls=3, gradients_apart=False):
                 cotangents = [torch.randn(t.shape, dtype=t.dtype, device=t.device) for t in results]
                 grads = torch.autograd.grad(results, inputs, cotangents, allow_unused=True)
                 yield from grads if gradients_apart else [grads]
+                yield args, out  # the backward must not have written over them
 
     return program
 
