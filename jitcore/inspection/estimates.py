@@ -6,7 +6,8 @@ of a matmul, convolution or attention. The launch adds to that. Caches, latency 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -117,6 +118,12 @@ def of_kernel(kernel: Kernel) -> Estimate:
     return _estimate(machine, kernel.bytes_read + kernel.bytes_written, instructions=cycles)
 
 
+def _with_repeated_heads(args: Sequence[Any]) -> list[Any]:
+    """Return attention's arguments with the first one's count of heads in all, as the formulas of torch 2.11 demand."""
+    heads = args[0].shape[1]
+    return [x.new_empty(len(x), heads, *x.shape[2:]) if getattr(x, "ndim", 0) == 4 else x for x in args]
+
+
 def _operations(node: Node) -> int:
     """Return the floating-point operations of a matmul, convolution or attention, and 0 for any other op."""
     from torch.utils.flop_counter import flop_registry  # it imports Triton
@@ -134,6 +141,8 @@ def _operations(node: Node) -> int:
         return torch.empty(hints(leaf.shape), device="meta") if isinstance(leaf, Proxy) else hint(leaf)
 
     args, kwargs, result = map_leaves(on_meta, (node.args, node.kwargs, node.result))
+    if traits.name(node).strip("_").startswith("scaled_dot_product"):
+        args = _with_repeated_heads(args)
     return formula(*args, **kwargs, out_val=result)
 
 

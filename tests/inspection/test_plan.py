@@ -98,6 +98,19 @@ def test_each_step_has_a_modelled_time_and_a_bound():
     assert only(lambda x: x.sin().exp().erf().log1p(), x)[0] == "instructions" and only(torch.neg, small)[0] == "launch"
 
 
+def test_attention_with_grouped_heads_has_the_products_of_every_query_head():
+    def both_passes(q, k, v):
+        out, sums, *rest, seed, offset, _ = torch.ops.aten._scaled_dot_product_flash_attention.default(q, k, v)
+        backward = torch.ops.aten._scaled_dot_product_flash_attention_backward.default
+        return backward(out, q, k, v, out, sums, *rest, 0.0, False, seed, offset)
+
+    def times(groups):
+        operands = (torch.empty(2, n, 4096, 64, dtype=torch.bfloat16, device="meta") for n in (8, groups, groups))
+        return [step.microseconds for step in plan(both_passes, *operands).forward if step.bound == "products"]
+
+    assert len(grouped := times(2)) == 2 and grouped == times(8)
+
+
 @pytest.mark.parametrize("executor", ["torch", "cpp"])
 def test_a_plan_for_a_cpu_has_no_times(executor):
     result = plan(jit(lambda x: (x @ x).sin(), executors=[executor]), torch.ones(4, 4))
