@@ -62,6 +62,11 @@ def is_dense(shape: Shape, strides: Shape) -> bool:
     return 0 in shape or (not may_overlap(shape, strides) and span(shape, strides) == product(shape))
 
 
+def is_channels_last(shape: Shape, strides: Shape) -> bool:
+    """Return whether a layout is dense, with dimension 1 innermost and the others in their usual order."""
+    return equivalent(shape, strides, strides_in_order(shape, [1, *range(len(shape) - 1, 1, -1), 0]))
+
+
 def distinct_elements(shape: Shape, strides: Shape) -> int:
     """Return an upper bound on how many distinct addresses the tensor has in the recorded call."""
     sizes, steps = hints(shape), hints(strides)

@@ -174,6 +174,8 @@ class _Rewriter:
     def _rewritten(self, node: Node) -> list[Node]:
         if any(isinstance(value, Proxy) and value.dtype.is_complex for value in (*node.inputs, *node.outputs)):
             return self._complex.rewritten(node)
+        if norms.sums_in_half_precision(node):
+            return [node]
         if traits.name(node) == "cudnn_batch_norm_backward" and self._machines(node.args[0].device):
             node = norms.without_workspace(node)
         nodes: list[Node] = []

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from jitcore.ir import layout, prims
 from jitcore.ir.trace import Node
 from jitcore.ir.values import Proxy
 from jitcore.passes.decompose.builder import PrimBuilder, TensorExpr
@@ -202,6 +203,20 @@ def _cudnn_batch_norm(
     *rest: float,
 ) -> Any:
     return *_batch_norm(builder, x, weight, bias, running_mean, running_var, training, *rest), None
+
+
+def sums_in_half_precision(node: Node) -> bool:
+    """Return whether a node is a batch norm's backward whose float32 gradients eager sums with a half type's error.
+
+    Unless it is channels-last, CUDA's own kernel rounds each term and some partial sums to the input's dtype. Which
+    sums those are depends on its blocks of threads, so only that kernel gives eager's result.
+    """
+    if node.op.fn is not _NATIVE_BACKWARD:
+        return False
+    grad, x = node.args[:2]
+    is_visible = any(out is not None and out.dtype is not x.dtype for out in node.result)
+    is_channels_last = layout.is_channels_last(*grad.layout) and layout.is_channels_last(*x.layout)
+    return x.device.type == "cuda" and x.dtype in prims.HALVES and is_visible and not is_channels_last
 
 
 def without_workspace(node: Node) -> Node:

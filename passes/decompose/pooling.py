@@ -210,11 +210,18 @@ def _average_pool(
     return _divided(sums, _divisors(sums, windows, x.shape, ceil_mode, pads_count, divisor))
 
 
+def _may_be_channels_last(x: TensorExpr) -> bool:
+    """Return whether eager may take a tensor, which need not be dense, for channels-last in some call."""
+    return x.ndim == 4 and not below(x.proxy.strides[3], x.proxy.strides[1])
+
+
 @rule("avg_pool2d_backward")
 def _average_pool_backward(
     builder: PrimBuilder, grad: TensorExpr, x: TensorExpr, sizes: Any, steps: Any, padding: Any, *options: Any
 ) -> TensorExpr:
     windows, grad = _Windows.of(sizes, steps, padding), grad.upcast()
+    # CUDA's channels-last kernel has overlooked the padding (PyTorch issue 188344). Only it can give eager's result.
+    require(not (any(windows.padding) and x.proxy.device.type == "cuda" and _may_be_channels_last(x)))
     around = windows.around([_divided(grad, _divisors(grad, windows, x.shape, *options))], x.shape)
     return reduce(operator.add, (window.contains.where(window.values[0], 0) for window in around)) + 0.0
 

@@ -8,6 +8,7 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from processes import in_a_process
 
 from jitcore import KernelWarning, jit, plan
 from jitcore.ir import prims
@@ -111,7 +112,16 @@ def planned(fn, executor, device, layout):
 @pytest.mark.parametrize("name", FUSED)
 def test_an_op_and_its_backward_are_fused(name, executor, device, layout):
     steps = planned(FUSED[name], executor, device, layout)
-    assert [step.name for step in (*steps.forward, *steps.backward) if step.executor != executor] == []
+    left = {step.name for step in (*steps.forward, *steps.backward) if step.executor != executor}
+    # Eager's own kernel gives another gradient for these, and so has to run.
+    is_eagers = name in ("padded windows", "partial windows") and (device, layout) == ("cuda", torch.channels_last)
+    assert left == ({"aten.avg_pool2d_backward.default"} if is_eagers else set())
+
+
+@pytest.mark.long
+@pytest.mark.skipif(torch.version.cuda is not None, reason="the fake H100 needs the CPU build of torch")
+def test_torch_runs_the_backwards_whose_cuda_kernels_give_results_of_their_own():
+    in_a_process("cuda_rule_plans", "check()")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
