@@ -24,6 +24,15 @@ def batch(make_kwargs, padded):
     return {name: (torch.randn_like(t) if t.is_floating_point() else t).to(DEVICE) for name, t in kwargs.items()}
 
 
+@pytest.fixture
+def exact_convolutions():
+    """Keep cuDNN from rounding its inputs to TF32, which would amplify a difference in their last bit."""
+    convolutions = torch.backends.cudnn.conv
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    yield
+    convolutions.fp32_precision = before
+
+
 CASES = [*((name, "torch") for name in MODELS), *((name, "triton") for name in ("gpt2", "llama", "resnet"))]
 QUICK = {("gpt2", "triton"), ("llama", "torch"), ("resnet", "torch"), ("vit", "torch")}
 
@@ -31,6 +40,7 @@ QUICK = {("gpt2", "triton"), ("llama", "torch"), ("resnet", "torch"), ("vit", "t
 @pytest.mark.parametrize(
     ("name", "executor"), [pytest.param(*case, marks=() if case in QUICK else pytest.mark.long) for case in CASES]
 )
+@pytest.mark.usefixtures("exact_convolutions")
 def test_inference_then_training(name, executor):
     def program(jit):
         model, make_kwargs = MODELS[name]()

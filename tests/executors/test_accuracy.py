@@ -113,12 +113,15 @@ def test_the_backward_of_batch_norm(dtype):
     torch.manual_seed(0)
     grad, x = (torch.randn(3001, 8, device=DEVICE).add(shift).to(dtype) for shift in (0.5, 3))
     mean, rstd = x.float().mean(0), x.float().var(0, correction=0).rsqrt()
+    weight = torch.ones_like(mean)
 
-    def fn(grad, x, mean=mean, rstd=rstd):
-        return aten.native_batch_norm_backward(grad, x, None, None, None, mean, rstd, True, 0, [True, False, False])[0]
+    def fn(grad, x, mean=mean, rstd=rstd, weight=weight):
+        # CUDA returns tensors even for gradients that are not asked for, which would keep a direct call opaque.
+        return aten.native_batch_norm_backward(grad, x, weight, None, None, mean, rstd, True, 0, [True] * 3)[0]
 
-    exact = fn(*(t.double() for t in (grad, x, mean, rstd)))
-    ours, eager = ((y - exact).abs().max() for y in (compiled(fn, grad, x, mean, rstd), eager_in_float32(fn, grad, x)))
+    args = grad, x, mean, rstd, weight
+    exact = fn(*(t.double() for t in args))
+    ours, eager = ((y - exact).abs().max() for y in (compiled(fn, *args), eager_in_float32(fn, grad, x)))
     assert ours <= 2 * eager
 
 

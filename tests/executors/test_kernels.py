@@ -2,6 +2,7 @@
 
 import runpy
 import tempfile
+from functools import partial
 
 import oracle
 import pytest
@@ -13,7 +14,7 @@ from reproducers import reproduce, script_of
 
 from benchmarks.workloads import WORKLOADS
 from jitcore import KernelWarning, cache_info, jit, last_traces, plan
-from jitcore.executors.triton import operations, variant
+from jitcore.executors.triton import launching, operations, variant
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -167,16 +168,19 @@ def break_the_generator(monkeypatch):
 
 
 def break_a_later_launch(monkeypatch):
-    launch, count = variant.Binary.launch, iter(range(100))
+    launch, bind, count = variant.Binary.launch, launching.Loaded.bind, iter(range(100))
 
-    def flaky(self, *arguments):
+    def flaky(run, *arguments):
         # A GPU refuses a launch before it starts, but the interpreter can fail when it has written.
         if (number := next(count)) < 3 or DEVICE == "cpu":
-            launch(self, *arguments)
+            run(*arguments)
         if number >= 3:
             raise RuntimeError("launch failed")
 
-    monkeypatch.setattr(variant.Binary, "launch", flaky)
+    if DEVICE == "cuda":  # linked code launches directly there
+        monkeypatch.setattr(launching.Loaded, "bind", lambda *arguments: partial(flaky, bind(*arguments)))
+    else:
+        monkeypatch.setattr(variant.Binary, "launch", lambda *arguments: flaky(launch, *arguments))
 
 
 def falls_to_torch():

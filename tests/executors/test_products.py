@@ -28,6 +28,11 @@ def launches(fn, make_args, executor="triton"):
         return plan(f, *make_args()).forward
 
 
+def long_cache(tensors):
+    """Return a cache that is stored to at its indices. A short one is rewritten whole, in a launch of its own."""
+    return tensors["cache"].repeat(1, 1, 1024, 1)
+
+
 def device_of(executor):
     return "cpu" if executor == "cpp" else DEVICE
 
@@ -47,7 +52,8 @@ def device_of(executor):
 )
 def test_a_product_is_one_launch_with_what_is_around_it(prologue, weights, epilogue, rows, executor):
     def arguments():
-        return operands(rows, 64, 24, torch.bfloat16 if rows % 4 else torch.float32, device_of(executor))
+        x, tensors, sets = operands(rows, 64, 24, torch.bfloat16 if rows % 4 else torch.float32, device_of(executor))
+        return x, tensors | {"cache": long_cache(tensors)}, sets
 
     fn = program(prologue, weights, epilogue, has_bias=True)
     if (weights, epilogue) == ("looked up", "in place") and DEVICE == "cpu":  # there torch looks up before a write
@@ -57,6 +63,12 @@ def test_a_product_is_one_launch_with_what_is_around_it(prologue, weights, epilo
     expected = ["aten.index_copy_.default"] if epilogue == "cached" and DEVICE == "cpu" else []
     assert [step.name for step in steps if step.executor != executor] == expected
     assert len(steps) == 1 + len(expected)
+
+
+def test_on_a_gpu_a_product_writes_to_its_cache():
+    x, tensors, sets = operands(1, 64, 24, torch.bfloat16, "meta")
+    f = jit(program("rms norm", "plain", "cached", has_bias=True), executors=["triton"])
+    assert [step.executor for step in plan(f, x, tensors | {"cache": long_cache(tensors)}, sets).forward] == ["triton"]
 
 
 @pytest.mark.parametrize("epilogue", ["rotated halves", "rotated pairs", "both", "broadcast", "softmax", "rolled"])

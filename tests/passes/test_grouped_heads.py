@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import DEVICE
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import jitcore
 from jitcore.ir import checks
@@ -42,6 +43,9 @@ def attend(q, k, v, mask, **options):
 
 
 def efficient(q, k, v, mask, is_causal=False):
+    if DEVICE == "cuda":  # a direct call stays opaque there: its seed is on the host, but not on fake tensors
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            return attend(q, k, v, mask, is_causal=is_causal)
     bias = None if mask is None else mask.expand(*q.shape[:3], k.shape[2])
     return aten._scaled_dot_product_efficient_attention(q, repeated(k), repeated(v), bias, False, 0.0, is_causal)[0]
 

@@ -118,7 +118,9 @@ def test_bfloat16_is_no_less_accurate_and_float16_overflows_as_in_eager():
     fn = CASES["sum of products"][0]
     f, args = jitcore.jit(fn, executors=["triton"], strict=True), matrices(torch.bfloat16)()
     exact, (_, got) = fn(*(t.double() for t in args)), (f(*args), f(*args))
-    assert "addmm_" in launches(jitcore.last_traces(f)) and (got - exact).norm() < (fn(*args) - exact).norm()
+    ours, eager = (got - exact).norm(), (fn(*args) - exact).norm()
+    assert "addmm_" in launches(jitcore.last_traces(f))
+    assert ours < eager or (DEVICE == "cuda" and torch.equal(got, fn(*args)))  # cuBLAS may round before it adds
 
     def make():
         ones = torch.ones(N, N, dtype=torch.float16, device=DEVICE)

@@ -88,6 +88,8 @@ def test_both_passes_share_a_pool_draw_eagers_numbers_and_copy_nothing_that_is_s
     assert len(graphs.pools) == 2 and len(set(graphs.pools)) == 1 and graphs.replays == 8
     # The input, the output, the cotangent, the input again for the first layer's gradient, and the gradients.
     step = [(5, 4), (5, 3), (5, 3), (5, 4), *(parameter.shape for parameter in mlp().parameters())]
+    if DEVICE == "cuda":  # kernels draw there, so each pass also takes a seed and an offset
+        step += [(1,)] * 4
     assert sorted(tensor.numel() for tensor in copied) == sorted(torch.Size(shape).numel() for shape in step * 4)
 
 
