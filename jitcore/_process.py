@@ -160,6 +160,17 @@ def without_warnings(*loggers: str) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def warnings_collected(category: type[Warning]) -> Iterator[list[warnings.WarningMessage]]:
+    """Collect the warnings of all threads in a list, with each one of `category`. Only `check` may use this.
+
+    Unlike the other blocks, it must not overlap with a like one in another thread.
+    """
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", category)
+        yield caught
+
+
 def _is_outside_quiet_block(record: logging.LogRecord) -> bool:
     return not _quiet.match("")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from jitcore import _torch
+from jitcore._process import warnings_collected
 from jitcore._torch import modules
 from jitcore.errors import KernelWarning, TraceError, summary
 from jitcore.inspection import owners
@@ -107,8 +108,7 @@ def _counts(f: Any) -> tuple[int, int]:
 
 def _run_compiled(f: Any, call: _Call) -> tuple[Values, list[str]]:
     """Make the call until it records nothing. Return its values, and what kept it from running as it was compiled."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", KernelWarning)
+    with warnings_collected(KernelWarning) as caught:
         for attempt in range(_MAX_CALLS):
             before, values = _counts(f), call.run()
             hits, misses = (now - then for now, then in zip(_counts(f), before))
@@ -129,6 +129,8 @@ def _listed(found: dict[str, str]) -> list[str]:
 
 
 def _locate(f: Any, call: _Call) -> str:
+    if sys.getprofile():
+        return "The first difference cannot be located while a profiler is running."
     caches = owners.caches(f)
     with stages.watching([entry for cache in caches for entry in (*cache.entries, *cache.last_segments)]) as calls:
         call.run()

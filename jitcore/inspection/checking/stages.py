@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import linecache
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +19,7 @@ import torch
 from torch import Tensor
 
 from jitcore import _torch
+from jitcore._process import watching_calls
 from jitcore.compiler import Linker
 from jitcore.compiler.compilation import Compilation
 from jitcore.compiler.fragment import Backward
@@ -60,8 +60,8 @@ def watching(entries: Sequence[Entry]) -> Iterator[list[TraceCall]]:
             watched |= {id(backward.run.__code__): (compilation, backward) for backward in backwards}
     calls, counts = list[TraceCall](), Counter[int]()
 
-    def on_event(frame: FrameType, event: str, _: Any) -> None:
-        if event == "call" and (key := id(code := frame.f_code)) in watched and counts[key] < _MAX_RUNS:
+    def on_call(frame: FrameType) -> None:
+        if (key := id(code := frame.f_code)) in watched and counts[key] < _MAX_RUNS:
             compilation, backward = watched[key]
             arguments: list[Any] = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
             if backward:
@@ -71,13 +71,8 @@ def watching(entries: Sequence[Entry]) -> Iterator[list[TraceCall]]:
             counts[key] += 1
             calls.append(TraceCall(compilation, backward, arguments, Snapshot({"arguments": tuple(arguments)})))
 
-    outer = sys.getprofile()
-    sys.setprofile(on_event)
-    try:
-        with torch.autograd.set_multithreading_enabled(False):
-            yield calls
-    finally:
-        sys.setprofile(outer)
+    with watching_calls(on_call), torch.autograd.set_multithreading_enabled(False):
+        yield calls
 
 
 class _Key(NamedTuple):
