@@ -244,3 +244,16 @@ def test_each_replay_of_a_graph_draws_eagers_next_numbers(monkeypatch, between):
     names = [node.op.name for node in jitcore.last_traces(f)[-1].nodes]
     assert names.count("prims.device_reserve") == 1 and sum("cuda_graph" in name for name in names) == 1
     assert graphs.replays >= 6
+
+
+def test_layers_that_draw_in_a_graph_share_one_kernel(monkeypatch):
+    graphs, weight = Graphs(monkeypatch, DEVICE), torch.eye(32, device=DEVICE)
+
+    def fn(x):
+        for _ in range(4):
+            x = drop((x @ weight) * 2)
+        return x
+
+    f = same_bits(fn, *[lambda: values(24, 32)] * 5, cuda_graphs=True)
+    sources = [*jitcore.last_traces(f)[-1].kernels.values()]
+    assert len(sources) == 4 and len(set(sources)) == 1 and graphs.replays
