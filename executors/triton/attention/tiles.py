@@ -17,7 +17,7 @@ SMALLEST = 16  # `tl.dot` takes no dimension below this
 _PIPELINE_BYTES = 96 << 10  # the shared memory for the tiles that are being loaded ahead
 
 # Each row is the owned positions, the swept positions and the warps. They need fewer registers from row to row.
-_LADDER = ((128, 64, 4), (128, 64, 8), (128, 32, 8), (64, 32, 8), (32, 32, 8), (32, 16, 8), (16, 16, 8))
+_LADDER = ((128, 64, 4), (128, 64, 8), (128, 32, 8), (64, 32, 4), (32, 32, 8), (32, 16, 8), (16, 16, 8))
 
 
 def padded(size: int) -> int:
