@@ -44,7 +44,8 @@ def choose_blocks(subkernel: ProductSubKernel, warps: int, machine: Machine) -> 
     spread = power_of_two(results // machine.processors + 1) // 2  # the widest block that fills the chip
     if subkernel.row.size != 1:
         width = 2 * _DOT_SIDE if spread > 2 * _DOT_SIDE and len(subkernel.dots) == 1 else _DOT_SIDE
-        return Blocks(width, max(_DOT_SIDE, min(depth, warps * run)))
+        # On a GPU, Triton 3.6 gave wrong sums for a `tl.dot` of 16 terms whose weights were unpacked from bytes.
+        return Blocks(width, max(run, min(depth, warps * run)))
     elements = threads * _ACCUMULATORS // power_of_two(len(subkernel.dots))
     if subkernel.by_columns:
         width = min(columns, 128, max(32, spread // 2))
