@@ -17,10 +17,11 @@ class Blocks(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """The number of warps in each program of a kernel, and the block sizes of each subkernel."""
+    """The warps in each program of a kernel, the block sizes of each subkernel, and the steps of a loop in flight."""
 
     warps: int
     blocks: tuple[Blocks, ...]
+    stages: int = 1
 
 
 Extents = tuple[tuple[int, int], ...]  # for each subkernel, the sizes of `x` and `r` that a schedule is made for

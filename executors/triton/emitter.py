@@ -46,6 +46,7 @@ class KernelEmitter:
 
     def __init__(self, kernel: Kernel, schedule: Schedule, extents: Extents, wide: bool) -> None:
         self._kernel, self._wide, self._printer = kernel, wide, Parameters(kernel, "//")
+        self._stages = schedule.stages
         self.parameters, self.seeds, self.inputs = self._printer.tensors, self._printer.seeds, self._printer.inputs
         self.programs: Size = 0
         self.bytes_reread = 0
@@ -65,7 +66,9 @@ class KernelEmitter:
         self.programs += programs(subkernel, blocks)
         program = (f"(tl.program_id(0) - {first})" if number else "tl.program_id(0)") + writer.widen
         emitter = (
-            ProductEmitter(writer, runs, reuse, program) if runs else SubKernelEmitter(writer, extents, reuse, program)
+            ProductEmitter(writer, runs, reuse, program)
+            if runs
+            else SubKernelEmitter(writer, extents, reuse, program, self._stages)
         )
         if alone:
             emitter.emit()

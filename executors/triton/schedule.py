@@ -13,6 +13,9 @@ from jitcore.kernel.machines import Machine
 
 _MAX_PER_WARP = 512  # elements of a block; more would spill out of registers
 _MAX_CANDIDATES = 6
+# Each is a factor on the elements of a block, a factor on the warps, and the stages. The likeliest to win come first.
+_WITHOUT_LOOPS = ((2, 1, 1), (0.5, 0.5, 1), (1, 0.5, 1), (0.5, 1, 1), (2, 2, 1), (1, 2, 1))
+_WITH_LOOPS = ((1, 1, 3), (1, 0.5, 3), (1, 0.5, 1), (0.5, 0.5, 3), (0.5, 1, 1), (2, 2, 1), (1, 2, 1))
 _MIN_BLOCK, _MIN_ROWS, _MIN_ROW = 256, 16, 64  # below these, symbolic sizes get no schedule of their own
 
 
@@ -113,12 +116,18 @@ def _scaled(subkernel: SubKernel, blocks: Blocks, extent: int, factor: float, al
     return Blocks(max(1, int(blocks.x * factor)), blocks.r)
 
 
+def _has_loop(subkernel: SubKernel, blocks: Blocks, sizes: tuple[int, int]) -> bool:
+    """Return whether a program takes several blocks, of one row or of a group of rows."""
+    return bool(subkernel.parts) or subkernel.group > blocks.x or (subkernel.reduces and blocks.r < sizes[1])
+
+
 def alternatives(kernel: Kernel, schedule: Schedule, sizes: Extents) -> list[Schedule]:
-    """Return other schedules that are worth timing. They have larger or smaller blocks, or more or fewer warps."""
+    """Return other schedules that are worth timing. They differ in their blocks, their warps or their stages."""
     if kernel.has_products:
         return product_schedule.alternatives(kernel, schedule)
     found = {schedule: None}
-    for factor, share in ((2, 1), (2, 2), (0.5, 1), (0.5, 0.5), (1, 0.5), (1, 2)):
+    has_loops = any(map(_has_loop, kernel.subkernels, schedule.blocks, sizes))
+    for factor, share, stages in _WITH_LOOPS if has_loops else _WITHOUT_LOOPS:
         # A block of columns grows across the rows, since it is contiguous that way.
         blocks = tuple(
             _scaled(subkernel, own, extent, factor, not subkernel.by_columns)
@@ -126,5 +135,5 @@ def alternatives(kernel: Kernel, schedule: Schedule, sizes: Extents) -> list[Sch
         )
         warps = int(schedule.warps * share)
         if 1 <= warps <= 2 * MAX_WARPS and max(x * r for x, r in blocks) <= 2 * _MAX_PER_WARP * warps:
-            found[Schedule(warps, blocks)] = None
+            found[Schedule(warps, blocks, stages)] = None
     return [*found][1:_MAX_CANDIDATES]

@@ -23,16 +23,19 @@ _ELEMENTS_WORTH_PEELING = 1 << 20  # an elementwise kernel of this size is worth
 class SubKernelEmitter:
     """Writes the code of one subkernel, for these `extents`.
 
-    `program` is the text of the program's number in the subkernel's part of the grid.
+    `program` is the text of the program's number in the subkernel's part of the grid. With several `stages`, a loop
+    loads the blocks of its next steps ahead, into shared memory.
     """
 
-    def __init__(self, writer: Writer, extents: tuple[int, int], reuse: dict[Proxy, Proxy], program: str) -> None:
+    def __init__(
+        self, writer: Writer, extents: tuple[int, int], reuse: dict[Proxy, Proxy], program: str, stages: int
+    ) -> None:
         self.reuse, self._program, (self._row_count, self._row_length) = reuse, program, extents
         self.writer, self.subkernel, self.blocks = writer, writer.subkernel, writer.blocks
         self.looped = self.subkernel.reduces and self.blocks.r < self._row_length  # a row takes several blocks
         self.bytes_loaded = 0  # by the loops over `r`, with each loop counted separately
         self.stores, self.group_sums = classify_stores(self.subkernel), group_sums(self.subkernel)
-        self._loops = 0
+        self._loops, self._stages = 0, stages
 
     @property
     def bytes_reread(self) -> int:
@@ -59,7 +62,9 @@ class SubKernelEmitter:
         """Open a loop up to `end`, and yield the name of its counter."""
         self._loops += 1
         start = f"start{self._loops}{self.writer.suffix}"
-        with self.writer.block(f"for {start} in range(0, {end}, {step}):"):
+        bounds = f"0, {end}, {step}"
+        steps = f"range({bounds})" if self._stages == 1 else f"tl.range({bounds}, num_stages={self._stages})"
+        with self.writer.block(f"for {start} in {steps}:"):
             yield start
 
     def _peels_rows(self) -> bool:

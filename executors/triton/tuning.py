@@ -16,14 +16,17 @@ import torch
 
 from jitcore import _torch
 from jitcore._torch import cuda
-from jitcore.executors.common import disk, first_launch
+from jitcore.executors.common import device_timer, disk, first_launch
 from jitcore.executors.protocol import Function
 from jitcore.executors.triton import binaries
 from jitcore.executors.triton.schedule import recorded_extents
 from jitcore.executors.triton.variant import Binary, Variant
 from jitcore.ir.checks import memory_of
+from jitcore.logs import log
 
 _TUNE_ABOVE = 16 << 20  # bytes that a kernel moves
+_MOST_SUBKERNELS = 8  # a kernel with more takes long to compile, and no one schedule suits them all
+_RUNS = 15
 _HEURISTIC_DISCOUNT = 0.97  # another schedule must beat this share of the heuristic's time; a smaller gain is noise
 
 
@@ -35,7 +38,8 @@ def is_worthwhile(variant: Variant) -> bool:
     """Return whether a kernel runs on a GPU and moves enough bytes, at the sizes of this variant, to repay tuning."""
     kernel = variant.kernel
     points, recorded = (sum(x * r for x, r in sizes) for sizes in (variant.extents, recorded_extents(kernel)))
-    return has_timer(variant) and (kernel.bytes_read + kernel.bytes_written) * points >= _TUNE_ABOVE * recorded
+    is_large = (kernel.bytes_read + kernel.bytes_written) * points >= _TUNE_ABOVE * recorded
+    return has_timer(variant) and is_large and len(kernel.subkernels) <= _MOST_SUBKERNELS
 
 
 def is_allowed(variant: Variant) -> bool:
@@ -79,16 +83,20 @@ def _race(
     kernel, written = variant.kernel, first_launch.written_positions(variant.kernel.region)
     scratch = cache(lambda: first_launch.scratch(kernel.region, inputs))
 
-    def run(function: Function) -> None:
+    def restore() -> None:
         # Each run starts from the caller's values: repeated updates could push an index out of range.
         for position in written:
             memory_of(scratch()[position]).copy_(memory_of(inputs[position]))
-        function(*scratch())
 
     def measure(position: int) -> float:
         try:
-            return _time(lambda: run(candidates[position][1]))
-        except triton.OutOfResources:  # it needs more shared memory or registers than this GPU has
+            return _time(lambda: candidates[position][1](*scratch()), restore)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # it may need more shared memory than this GPU has; only the first has run before
+            if not position:
+                raise
+            log.debug("a candidate for %s failed", kernel.name, exc_info=True)
             return math.inf
 
     dtypes = [proxy.dtype for proxy in variant.emitter.parameters]
@@ -97,11 +105,15 @@ def _race(
         return fastest(key, len(candidates), measure, prepare, _reduces(variant))
 
 
-def _time(run: Callable[[], Any]) -> float:
-    """Return the median time of `run` on the device, in milliseconds."""
-    from triton.testing import do_bench
+def _time(run: Callable[[], Any], restore: Callable[[], None]) -> float:
+    """Return the median time of `run` on the device, in seconds. Before each run, call `restore` and evict L2."""
+    filler = torch.empty(2 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.uint8, device="cuda")
 
-    return do_bench(run, warmup=2, rep=10, return_mode="median")
+    def reset() -> None:
+        restore()
+        filler.zero_()
+
+    return device_timer.seconds(run, _RUNS, reset)
 
 
 def fastest(

@@ -23,6 +23,11 @@ def current_stream(index: int | None) -> int:
     return C._cuda_getCurrentRawStream(index)
 
 
+def spin(cycles: int) -> None:
+    """Keep the current stream busy for this many cycles of the GPU's clock."""
+    C._cuda_sleep(cycles)
+
+
 def abandon_pool(index: int | None, pool: tuple[int, int]) -> None:
     """Stop routing allocations to a graph's memory pool and release it, which `capture_end` omits if it raises."""
     for step in (C._cuda_endAllocateToPool, C._cuda_releasePool):

@@ -211,7 +211,7 @@ def test_each_timed_run_starts_from_the_callers_values(monkeypatch, tmp_path):
         launch(self, programs, pointers, numbers)
 
     monkeypatch.setattr(variant.Binary, "launch", watched)
-    tuned(monkeypatch, tmp_path, lambda run: len([run(), run(), run()]))
+    tuned(monkeypatch, tmp_path, lambda run, restore: len([(restore(), run()) for _ in range(3)]))
     assert seen[:20] == [1] * 20
 
 

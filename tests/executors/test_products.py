@@ -207,7 +207,8 @@ def test_the_first_launch_notices_a_lost_term(monkeypatch):
 def test_the_library_is_timed_once_against_the_kernel(monkeypatch, tmp_path, library_is_faster):
     timed = []
 
-    def time(run):
+    def time(run, restore):
+        restore()
         timed.append(run())
         return 2.0 if len(timed) == 1 else 1.0 if library_is_faster else 3.0
 

@@ -149,7 +149,7 @@ def the_tuned_schedule_is_checked_and_linked(driver):
     times = iter([2.0, 2.0, 2.0, 2.0, 2.0, 1.0])
     with (
         mock.patch.object(tuning, "_TUNE_ABOVE", 0),
-        mock.patch.object(tuning, "_time", lambda run: (run(), next(times))[1]),
+        mock.patch.object(tuning, "_time", lambda run, restore: (restore(), run(), next(times))[2]),
         counting(first_launch, "check") as check,
     ):
         f = warm(lambda x: x.exp() - 1, x := torch.randn(512))
@@ -186,5 +186,6 @@ def test_a_model_trains_on_the_arguments_that_the_driver_receives(name):
     in_a_process(__name__, f"train({name!r})")
 
 
+@pytest.mark.long
 def test_direct_launches():
     in_a_process(__name__, "launch_in_every_way()")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import oracle
 import pytest
@@ -256,6 +257,7 @@ def dropped(x):
     return F.dropout(x * 2, 0.25).sin()
 
 
+@pytest.mark.long
 def test_fast_random_redraws_the_mask_in_the_backward():
     f, masks = jit(dropped, executors=["triton"], strict=True, fast_random=True), []
     for seed in (0, 1, 2, 1):
@@ -290,7 +292,8 @@ def test_fast_random_refuses_a_backward_that_would_draw_other_numbers():
 def test_tuning_picks_the_fastest_and_remembers_it(monkeypatch, tmp_path):
     timed = []
 
-    def time(run):
+    def time(run, restore):
+        restore()
         timed.append(run())
         return 1.0 if len(timed) == 3 else 2.0
 
@@ -309,7 +312,7 @@ def test_tuning_passes_over_a_schedule_that_the_gpu_has_no_room_for(monkeypatch,
 
     times = itertools.count()
 
-    def time(run):
+    def time(run, restore):
         if (position := next(times)) == 1:
             raise OutOfResources(160 << 10, 99 << 10, "shared memory")
         return 1.0 if position == 2 else 2.0
@@ -357,7 +360,7 @@ def test_a_reduction_is_tuned_and_repeats_its_bits_whatever_the_timer_says_next(
     (fn, shape), times = REDUCING[name], itertools.count()
     monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tuning, "is_worthwhile", lambda _: True)
-    monkeypatch.setattr(tuning, "_time", lambda run: 10.0 - min(next(times), winner))
+    monkeypatch.setattr(tuning, "_time", lambda run, restore: 10.0 - min(next(times), winner))
     (f,) = oracle.check(oracle.calling(fn, lambda: (randn(*shape),), calls=2), "triton")
     x, timed = randn(*shape), next(times)
     again = jit(fn, executors=["triton"], strict=True)
@@ -366,11 +369,20 @@ def test_a_reduction_is_tuned_and_repeats_its_bits_whatever_the_timer_says_next(
     assert timed > 1 and next(times) == timed + 1 and oracle.kernels(again) == oracle.kernels(f)
 
 
+def test_a_schedule_that_does_not_compile_is_passed_over(monkeypatch, tmp_path):
+    times = iter([2.0, RuntimeError("PassManager::run failed"), 1.0, 3.0, 3.0, 3.0])
+    monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "is_worthwhile", lambda _: True)
+    monkeypatch.setattr(tuning, "_time", mock.Mock(side_effect=times))
+    oracle.check(oracle.calling(lambda x: x.cos() * 5, lambda: (randn(1500),)), "triton")
+    assert [note.read_text() for note in (tmp_path / "tuning").iterdir()] == ["2"]
+
+
 def test_no_timer_decides_a_reduction_under_deterministic_algorithms(monkeypatch, tmp_path):
     times, x = itertools.count(), randn(40, 300)
     monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tuning, "is_worthwhile", lambda _: True)
-    monkeypatch.setattr(tuning, "_time", lambda run: 1.0 if next(times) == 1 else 2.0)
+    monkeypatch.setattr(tuning, "_time", lambda run, restore: 1.0 if next(times) == 1 else 2.0)
     f = jit(lambda x: x.softmax(-1), executors=["triton"], strict=True)
     f(x), f(x)
     untuned = [plan(f, x).forward[0].source]
