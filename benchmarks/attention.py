@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import torch
@@ -141,7 +140,7 @@ def _steppers(variant: Variant, shape: Shape, compilers: dict[str, Any], device:
 def time(names: list[str], compilers: dict[str, Any] = COMPILERS, device: str = "cuda", shapes: Any = SHAPES) -> None:
     """Print the times of each variant under both compilers, after checking one against the other."""
     timing.print_header("attention", device, ["Variant", "Queries x keys", "Head size", *compilers])
-    speedups = []
+    rows = []
     for name, shape in ((name, shape) for name in names for shape in shapes):
         torch.compiler.reset()
         steps = _steppers(VARIANTS[name], shape, compilers, device)
@@ -149,8 +148,8 @@ def time(names: list[str], compilers: dict[str, Any] = COMPILERS, device: str = 
         timing.check(f"{name} under jitcore", results["jitcore"], results["inductor"], random=False)
         times = timing.race(steps, device)
         timing.print_row([name, f"{shape.queries} x {shape.keys}", str(shape.head_size)], steps, times, device)
-        speedups.append(times["inductor"] / times["jitcore"])
-    print(f"timed, attention beside inductor: {geometric_mean(speedups):.2f}x, worst {min(speedups):.2f}x")
+        rows.append(times)
+    print(f"timed, attention beside inductor: {timing.speed_ups(rows, 'jitcore')}")
 
 
 if __name__ == "__main__":

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
 from statistics import geometric_mean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import jitcore
 from benchmarks.llama import STEPS
 from benchmarks.workloads import WORKLOADS, Scale, Workload
+from jitcore.executors.common import device_timer
 
 Compiler = Callable[[Any], Any]
 COMPILERS: dict[str, Compiler] = {
@@ -71,20 +73,43 @@ def peak_mib(step: Callable[[], Any], device: str) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def race(steps: dict[str, Callable[[], Any]], device: str) -> dict[str, float]:
-    """Return the median seconds of each step, from rounds in which they take turns."""
-    rounds = [{label: seconds(step, device) for label, step in steps.items()} for _ in range(ROUNDS)]
-    return {label: median(timings[label] for timings in rounds) for label in steps}
+class Times(NamedTuple):
+    """The seconds of a step by the clock, and those that it takes on the device when the host does not hold it up."""
+
+    wall: float
+    device: float
+
+
+def race(steps: dict[str, Callable[[], Any]], device: str) -> dict[str, Times]:
+    """Return the median times of each step, from rounds in which they take turns."""
+
+    def once(step: Callable[[], Any]) -> Times:
+        wall = seconds(step, device)
+        return Times(wall, device_timer.seconds(step, 3) if device == "cuda" else wall)
+
+    rounds = [{label: once(step) for label, step in steps.items()} for _ in range(ROUNDS)]
+    return {label: Times(*map(median, zip(*(timings[label] for timings in rounds)))) for label in steps}
 
 
 def print_header(what: str, device: str, columns: list[str]) -> None:
-    print(f"Microseconds for {what} (peak MiB) on {torch.cuda.get_device_name() if device == 'cuda' else device}")
+    where = torch.cuda.get_device_name() if device == "cuda" else device
+    print(f"Microseconds for {what} on {where}: by the clock / on the device alone (peak MiB)")
     print(f"| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
 
 
-def print_row(first: list[str], steps: dict[str, Callable[[], Any]], times: dict[str, float], device: str) -> None:
-    cells = [f"{times[label] * 1e6:.0f} ({peak_mib(step, device):.0f})" for label, step in steps.items()]
+def print_row(first: list[str], steps: dict[str, Callable[[], Any]], times: dict[str, Times], device: str) -> None:
+    cells = [
+        f"{times[label].wall * 1e6:.0f} / {times[label].device * 1e6:.0f} ({peak_mib(step, device):.0f})"
+        for label, step in steps.items()
+    ]
     print(f"| {' | '.join(first + cells)} |", flush=True)
+
+
+def speed_ups(rows: list[dict[str, Times]], label: str) -> str:
+    """Describe the mean and the worst speed-up of a compiler over Inductor, by each of the two times."""
+    wall, device = zip(*([*map(operator.truediv, row["inductor"], row[label])] for row in rows))
+    ratios = {"by the clock": wall, "on the device": device}
+    return "; ".join(f"{how} {geometric_mean(each):.2f}x, worst {min(each):.2f}x" for how, each in ratios.items())
 
 
 def check(name: str, got: list[Tensor], expected: list[Tensor], random: bool) -> None:
@@ -98,7 +123,7 @@ def check(name: str, got: list[Tensor], expected: list[Tensor], random: bool) ->
 
 def measure(
     name: str, workload: Workload, compilers: dict[str, Compiler], device: str, scale: Scale
-) -> dict[str, float]:
+) -> dict[str, Times]:
     torch.compiler.reset()
     args, cotangents = workload.make_inputs(device, scale), []
     steps = {label: stepper(wrap(workload.fn), args, cotangents) for label, wrap in compilers.items()}
@@ -108,26 +133,27 @@ def measure(
             step(), step()
             check(f"{name} under {label}", step(), expected, "dropout" in name)
     plan = jitcore.plan(COMPILERS["triton"](workload.fn), *args)
-    moved = sum(step.bytes_read + step.bytes_written for step in (*plan.forward, *plan.backward))
+    planned = (*plan.forward, *plan.backward)
+    moved = sum(step.bytes_read + step.bytes_written for step in planned)
     source = torch.empty(moved // 2, dtype=torch.uint8, device=device)
     steps["copy"] = partial(torch.empty_like(source).copy_, source)
-    print_row([name], steps, times := race(steps, device), device)
+    print_row(
+        [name, f"{sum(step.microseconds or 0 for step in planned):.0f}"], steps, times := race(steps, device), device
+    )
     return times
 
 
 def main(
     names: list[str], compilers: dict[str, Compiler] = COMPILERS, device: str = "cuda", scale: Scale = "full"
 ) -> None:
-    print_header("a step", device, ["Workload", *compilers, "copy of as many bytes"])
+    print_header("a step", device, ["Workload", "by `plan`", *compilers, "copy of as many bytes"])
     workloads = WORKLOADS | STEPS
     times = {name: measure(name, workloads[name], compilers, device, scale) for name in names or workloads}
-    speedups = [row["inductor"] / row["triton"] for row in times.values()]
-    bound = [
-        row["copy"] / row["triton"] for name, row in times.items() if not any(word in name for word in NOT_MEMORY_BOUND)
-    ]
+    by_memory = (row for name, row in times.items() if not any(word in name for word in NOT_MEMORY_BOUND))
+    bound = [row["copy"].device / row["triton"].device for row in by_memory]
     print(
-        f"timed, triton beside inductor: {geometric_mean(speedups):.2f}x (aim 1.15), worst {min(speedups):.2f}x "
-        f"(aim 0.95); {geometric_mean(bound or [1]):.0%} of copy bandwidth (aim 85%)"
+        f"timed, triton beside inductor (aim 1.15x, worst 0.95x): {speed_ups([*times.values()], 'triton')}; "
+        f"{geometric_mean(bound or [1]):.0%} of copy bandwidth (aim 85%)"
     )
 
 
