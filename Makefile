@@ -58,7 +58,10 @@ test-gpu: $(READY)
 	JITCORE_OFFLINE=1 $(RUN) -m pytest -q $$($(RUN) -c 'import xdist; print("-n 4")' 2>/dev/null) \
 		tests/gpu tests/runtime/test_graphs.py tests/executors/test_schedules.py tests/executors/test_kernels.py \
 		tests/executors/test_accuracy.py tests/executors/test_eager_draws.py tests/passes/test_decompose.py \
-		tests/executors/test_attention.py tests/inspection/test_check.py
+		tests/executors/test_attention.py tests/executors/test_products.py tests/executors/test_float8.py \
+		tests/executors/test_first_launch.py tests/passes/test_product_epilogues.py tests/passes/test_grouped_heads.py \
+		tests/passes/test_cuda_numerics.py tests/passes/test_memory.py tests/frontend/test_user_kernels.py \
+		tests/end_to_end/test_generation.py tests/end_to_end/test_models.py tests/inspection/test_check.py
 
 # The oldest Triton that is supported calls its launcher in another way.
 .venv-triton3.6/ready: $(READY)

@@ -34,7 +34,7 @@ def exact_convolutions():
 
 
 CASES = [*((name, "torch") for name in MODELS), *((name, "triton") for name in ("gpt2", "llama", "resnet"))]
-QUICK = {("gpt2", "triton"), ("llama", "torch"), ("resnet", "torch"), ("vit", "torch")}
+QUICK = {("llama", "torch"), ("resnet", "torch"), ("vit", "torch")}
 
 
 @pytest.mark.parametrize(
