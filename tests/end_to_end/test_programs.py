@@ -21,8 +21,8 @@ def name_of(program):
 
 
 def marked_if_slow(program):
-    """Programs that train launch many kernels, each of which takes Triton's interpreter a while."""
-    slow = ("autograd", "dynamic", "training", "transforms", "whole_step")
+    """Programs that train or loop launch many kernels, each of which takes Triton's interpreter a while."""
+    slow = ("autograd", "dynamic", "graph", "segments", "training", "transforms", "unasked", "whole_step")
     is_slow = program.__module__.removeprefix("programs.") in slow
     return pytest.param(program, marks=pytest.mark.long if is_slow else ())
 
