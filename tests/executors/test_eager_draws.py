@@ -254,6 +254,7 @@ def test_layers_that_draw_in_a_graph_share_one_kernel(monkeypatch):
             x = drop((x @ weight) * 2)
         return x
 
-    f = same_bits(fn, *[lambda: values(24, 32)] * 5, cuda_graphs=True)
+    makers = [lambda rows=rows: values(rows, 32) for rows in (24, 40, 40, 40, 40, 56, 56, 56, 56)]
+    f = same_bits(fn, *makers, cuda_graphs=True)
     sources = [*jitcore.last_traces(f)[-1].kernels.values()]
     assert len(sources) == 4 and len(set(sources)) == 1 and graphs.replays
