@@ -10,15 +10,31 @@ from jitcore.ir.trace import Node, Renaming, Trace, is_view
 from jitcore.ir.values import Proxy, Storage, map_leaves
 
 
-def _key(node: Node, writes: Counter[Storage]) -> Any:
-    """Return a key that is equal for nodes that compute the same. `writes` counts the writes to each storage so far."""
+def _arguments(node: Node) -> str:
+    """Return a text that is equal for equal arguments. Constants go by their source, since 1 == 1.0 and 0.0 == -0.0."""
 
     def identify(leaf: Any) -> Any:
-        if isinstance(leaf, Proxy):
-            return id(leaf), writes[leaf.storage]
-        return literal(leaf) or id(leaf)  # by source text, since 1 == 1.0 and 0.0 == -0.0
+        return id(leaf) if isinstance(leaf, Proxy) else literal(leaf) or id(leaf)
 
-    return node.op, repr(map_leaves(identify, (node.args, node.kwargs))), tuple(out.layout for out in node.outputs)
+    return repr(map_leaves(identify, (node.args, node.kwargs)))
+
+
+class _FirstCalls:
+    """The first node for each computation. Constants are compared only among the few nodes with the same operands."""
+
+    def __init__(self) -> None:
+        self._by_operands: dict[Any, Node] = {}
+        self._by_arguments: dict[Node, dict[str, Node]] = {}  # for a node in `_by_operands`, all with its operands
+
+    def find(self, node: Node, writes: Counter[Storage]) -> Node:
+        """Return the first node that computes what `node` does. `writes` counts the writes to each storage so far."""
+        versions = [writes.get(value.storage) for value in node.inputs if isinstance(value, Proxy)]
+        operands = node.op, node.inputs, *versions, *[out.layout for out in node.outputs]
+        if (first := self._by_operands.setdefault(operands, node)) is node:
+            return node
+        if first not in self._by_arguments:
+            self._by_arguments[first] = {_arguments(first): first}
+        return self._by_arguments[first].setdefault(_arguments(node), node)
 
 
 def common_subexpressions(trace: Trace) -> Trace:
@@ -27,7 +43,7 @@ def common_subexpressions(trace: Trace) -> Trace:
     returned = {value.storage for value in trace.outputs if value is not None}
     saved = {value.storage for value in trace.saved}
     renaming, nodes = Renaming(), []
-    first: dict[Any, Node] = {}
+    first = _FirstCalls()
     writes: Counter[Storage] = Counter()
 
     def can_replace(node: Node, earlier: Node) -> bool:
@@ -39,8 +55,9 @@ def common_subexpressions(trace: Trace) -> Trace:
 
     for original in trace.nodes:
         node = renaming.node(original)
-        writes.update(proxy.storage for proxy in node.writes)
-        earlier = node if node.op.ordered or node.writes else first.setdefault(_key(node, writes), node)
+        for proxy in node.writes:
+            writes[proxy.storage] += 1
+        earlier = node if node.op.ordered or node.writes else first.find(node, writes)
         if earlier is not node and can_replace(node, earlier):
             for old, new in zip(original.outputs, earlier.outputs):
                 renaming.add(old, new)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from jitcore.ir.trace import Trace
 from jitcore.ir.values import Proxy
 
@@ -16,5 +14,5 @@ def free_dead_values(trace: Trace) -> Trace:
     for node in reversed(trace.nodes):
         dying = tuple(v for v in (*node.inputs, *node.outputs) if v not in needed and isinstance(v, Proxy))
         needed.update(dying)
-        nodes.append(replace(node, frees=dying))
+        nodes.append(node.replace(frees=dying))
     return trace.derive("free dead values", nodes[::-1])

@@ -55,6 +55,8 @@ def _movable(run: list[Node]) -> list[Node]:
 
 def _hoisted(run: list[Node], inputs: set[Storage]) -> list[Node]:
     """Return a run of nodes with the updates of counters first, along with all that has to precede them."""
+    if not any(node.writes for node in run):
+        return run
     early: set[Node] = set()
     touched: set[Storage] = set()
     for node in reversed(_movable(run)):

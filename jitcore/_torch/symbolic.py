@@ -48,13 +48,25 @@ def fake_like(mode: FakeTensorMode, proxy: Any, shape: Any, strides: Any, offset
     return FakeTensor(mode, meta, proxy.device)
 
 
-def fake_result(mode: FakeTensorMode, proxy: Any, base: torch.Tensor | None) -> torch.Tensor:
-    """Return a fake tensor like a proxy of fixed sizes, as a view of `base` if there is one."""
-    with _without_dispatch():
-        meta = torch.empty_strided(proxy.shape, proxy.strides, dtype=proxy.dtype, device=_META)
-        if base is not None:
-            meta.set_(base.untyped_storage(), proxy.offset, proxy.shape, proxy.strides)
-        return FakeTensor(mode, meta, proxy.device)
+class FakeResults:
+    """Makes the fake tensors of one mode. Most of `FakeTensor`'s constructor runs only for the first on a device."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self._mode = mode
+        self._attributes: dict[torch.device, dict[str, Any]] = {}
+
+    def like(self, proxy: Any, base: torch.Tensor | None) -> torch.Tensor:
+        """Return a fake tensor like a proxy of fixed sizes, as a view of `base` if there is one."""
+        with _without_dispatch():
+            meta = torch.empty_strided(proxy.shape, proxy.strides, dtype=proxy.dtype, device=_META)
+            if base is not None:
+                meta.set_(base.untyped_storage(), proxy.offset, proxy.shape, proxy.strides)
+            if (device := proxy.device) not in self._attributes:
+                self._attributes[device] = vars(FakeTensor(self._mode, meta, device))
+            fake = torch.Tensor._make_subclass(FakeTensor, meta, dispatch_device=True, device_for_backend_keys=device)
+        torch._C._set_throw_on_mutable_data_ptr(fake)
+        vars(fake).update(self._attributes[device])
+        return fake
 
 
 def has_known_value(tensor: torch.Tensor) -> bool:

@@ -18,7 +18,7 @@ from jitcore._torch.memory import empty_strided_cpu
 from jitcore.executors.protocol import Convention
 from jitcore.ir import layout
 from jitcore.ir.sizes import hint
-from jitcore.ir.trace import Kind, Node, Trace, symbols_in
+from jitcore.ir.trace import Kind, Node, Trace
 from jitcore.ir.values import Proxy, storages_of
 
 # The arena lives for the whole call. Above these sizes, memory matters more than the host's time.
@@ -62,7 +62,7 @@ def _candidates(
         if convention and convention.takes_tensors:
             # A Launcher is given copies of what is in the arena, so a write to one would be lost.
             needed |= storages_of(node.inputs if convention.by_value else node.writes)
-            fixed = (out for out in node.outputs if not symbols_in((), [out]))
+            fixed = (out for out in node.outputs if out.is_fixed)
             found |= {out: size for out in fixed if (size := _slot_size(out)) <= _MAX_SLOT}
         elif not (is_item(node) or (node.op.kind is Kind.VIEW and node.result in unmade)):
             needed |= storages_of((*node.inputs, *node.outputs))

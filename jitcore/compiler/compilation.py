@@ -127,7 +127,7 @@ class Compilation:
             mode = fragment.mode
         else:
             mode = Mode(False, fragment.mode.inference, below_autograd=True)
-        nodes = [replace(node, mode=mode) for node in trace.nodes]
+        nodes = [node.replace(mode=mode) for node in trace.nodes]
         renaming = Renaming(zip(fragment.forward.outputs, trace.outputs))
         return nodes + [node for output in fragment.outputs for node in rewrapping(output, renaming, self.source.names)]
 

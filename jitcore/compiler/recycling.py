@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from jitcore.compiler.views import Unmade
 from jitcore.ir import layout, traits
-from jitcore.ir.trace import Kind, Node, Trace, symbols_in
+from jitcore.ir.trace import Kind, Node, Trace
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Storage, storages_of
 
@@ -32,7 +32,7 @@ def _temporaries(trace: Trace) -> dict[Storage, int]:
         if not _is_plain(node):
             escaping |= storages_of(node.inputs)
         elif node.op.kind is Kind.KERNEL or traits.has(node, Trait.MATMUL):
-            fixed = (out for out in node.outputs if not symbols_in((), [out]))
+            fixed = (out for out in node.outputs if out.is_fixed)
             found |= {out.storage: out.nbytes for out in fixed if 0 < out.nbytes <= _MAX_BYTES}
         if node.op.kind is Kind.KERNEL:  # an input that the kernel overwrites lives on as one of its results
             escaping |= storages_of(node.op.description.reuse.values())
@@ -46,7 +46,7 @@ def _reuse_key(proxy: Proxy, node: Node) -> Hashable:
 
 def _fills_storage(value: Proxy, nbytes: int) -> bool:
     """Return whether a value has fixed sizes and covers all `nbytes` of its storage exactly once."""
-    is_fixed = not symbols_in((), [value]) and value.offset == 0 and not value.lazy
+    is_fixed = value.is_fixed and value.offset == 0 and not value.lazy
     return is_fixed and value.nbytes == nbytes and layout.is_dense(*value.layout)
 
 
@@ -93,6 +93,6 @@ def recycle(
 
     def with_later_frees(node: Node) -> Node:
         frees = (*(v for v in node.frees if v not in held), *(donors[out] for out in node.outputs if out in donors))
-        return node if frees == node.frees else replace(node, frees=frees)
+        return node if frees == node.frees else node.replace(frees=frees)
 
     return replace(trace, nodes=[*map(with_later_frees, trace.nodes)]), donors

@@ -12,10 +12,7 @@ import torch
 
 from jitcore._torch import symbolic
 from jitcore.ir.trace import Node, Op
-from jitcore.ir.values import Proxy
-
-# The types of constant that are equal only if an op cannot tell them apart.
-_CONSTANTS = frozenset((int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format))
+from jitcore.ir.values import CONSTANTS, Proxy
 
 
 class Unusual(Exception):
@@ -39,7 +36,7 @@ class Call:
         key.append(len(items))
         for item in items:
             kind = type(item)
-            if kind in _CONSTANTS:
+            if kind in CONSTANTS:
                 key.append((item,))
             elif kind is list or kind is tuple:
                 item = self._convert(item)

@@ -77,6 +77,7 @@ class Tracer(symbolic.TracingMode):
         super().__init__()
         self.names, self.symbols = names, symbols
         self.fake_mode = _torch.FakeTensorMode(allow_fallback_kernels=False, shape_env=symbols.env if symbols else None)
+        self._results = symbolic.FakeResults(self.fake_mode)
         self.nodes: list[Node] = []
         self.fakes: list[torch.Tensor] = []  # kept alive, since their ids are keys
         self.proxies: dict[int, Proxy] = {}  # by the id of a fake tensor
@@ -182,7 +183,7 @@ class Tracer(symbolic.TracingMode):
         kwargs = kwargs or {}
         if func is _DEVICE and id(args[0]) in self.proxies:  # C++ asks for this twice as often as it calls an op
             return self.proxies[id(args[0])].device
-        if any(hasattr(cls, "__tensor_flatten__") for cls in types):
+        if any(cls is not _torch.FakeTensor and hasattr(cls, "__tensor_flatten__") for cls in types):
             self.has_dtensors |= any(cls.__name__ == "DTensor" for cls in types)
             return NotImplemented  # the subclass goes first, and its ops on the tensors that it wraps come here
         if func.namespace == "prim" or (self.has_dtensors and _torch.is_dtensor_internal_op()):
@@ -214,7 +215,7 @@ class Tracer(symbolic.TracingMode):
             return self._trace(func, args, kwargs)
         key = *call.key, self.in_backward, self.in_transform, torch.is_grad_enabled(), torch.get_default_dtype()
         if func is aten.detach.default:
-            self.bind(fake := symbolic.fake_result(self.fake_mode, call.tensors[0], args[0]), call.tensors[0])
+            self.bind(fake := self._results.like(call.tensors[0], args[0]), call.tensors[0])
             return fake
         if outcome := self._outcomes.get(key):
             return self._repeat(call, outcome)
@@ -238,7 +239,7 @@ class Tracer(symbolic.TracingMode):
                 proxy = Proxy(
                     self.names.fresh(), like.dtype, like.device, like.shape, like.strides, like.offset, storage
                 )
-                self.bind(fake := symbolic.fake_result(self.fake_mode, proxy, base), proxy)
+                self.bind(fake := self._results.like(proxy, base), proxy)
             fakes.append(fake)
             proxies.append(proxy)
         pack = outcome.container or itemgetter(0)

@@ -6,13 +6,26 @@ Torch's Python copies of these rules take tensors rather than our sizes, and dif
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import overload
+from functools import lru_cache, wraps
+from typing import TypeVar, overload
 
-from jitcore.ir.sizes import Size, below, hint, hints, product
+from jitcore.ir.sizes import Size, are_fixed, below, hint, hints, product
 
+T = TypeVar("T")
 # A symbolic size of a tensor is never 0 or 1, so comparing a size with either is right for every call.
 Shape = tuple[Size, ...]
 Layout = tuple[Shape, Shape]  # sizes and strides
+
+
+def _cached_if_fixed(fn: Callable[[Shape, Shape], T]) -> Callable[[Shape, Shape], T]:
+    """Remember the answers for layouts without symbols, of which a model has few and about which passes ask often."""
+    cached = lru_cache(maxsize=1024)(fn)
+
+    @wraps(fn)
+    def answer(shape: Shape, strides: Shape) -> T:
+        return (cached if are_fixed((*shape, *strides)) else fn)(tuple(shape), tuple(strides))
+
+    return answer
 
 
 def strides_in_order(shape: Shape, inner_first: Sequence[int]) -> Shape:
@@ -47,6 +60,7 @@ def span(shape: Shape, strides: Shape) -> Size:
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
 
 
+@_cached_if_fixed
 def may_overlap(shape: Shape, strides: Shape) -> bool:
     """Return whether two elements may share an address. False is certain, while True may be a false alarm."""
     reach: Size = 0  # the largest offset that the dimensions seen so far can address
@@ -57,6 +71,7 @@ def may_overlap(shape: Shape, strides: Shape) -> bool:
     return False
 
 
+@_cached_if_fixed
 def is_dense(shape: Shape, strides: Shape) -> bool:
     """Return whether the elements fill a block of memory with no gaps and no overlap."""
     return 0 in shape or (not may_overlap(shape, strides) and span(shape, strides) == product(shape))
@@ -67,6 +82,7 @@ def is_channels_last(shape: Shape, strides: Shape) -> bool:
     return equivalent(shape, strides, strides_in_order(shape, [1, *range(len(shape) - 1, 1, -1), 0]))
 
 
+@_cached_if_fixed
 def distinct_elements(shape: Shape, strides: Shape) -> int:
     """Return an upper bound on how many distinct addresses the tensor has in the recorded call."""
     sizes, steps = hints(shape), hints(strides)

@@ -6,6 +6,7 @@ import keyword
 import linecache
 import math
 import os
+from functools import cache
 from typing import Any
 
 import torch
@@ -65,6 +66,7 @@ class Printer:
         self.nodes_by_line: dict[int, Node] = {}
         # Set for code that will run. It then holds each recorded function itself, whatever later patches its path.
         self.binds_paths = False
+        self._quote = cache(_quote)
 
     def module(self, trace: Trace) -> str:
         """Return the source of a trace, followed by that of its siblings and of every nested trace."""
@@ -103,7 +105,7 @@ class Printer:
             indent = margin + "    " if block else margin
             if node.location and node.location != location:
                 location = node.location
-                lines.append(f"{indent}# {_quote(location)}")
+                lines.append(f"{indent}# {self._quote(location)}")
             for statement in self.statements(node):
                 lines.append(indent + statement)
                 self.nodes_by_line[len(lines)] = node

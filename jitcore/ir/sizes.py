@@ -26,6 +26,9 @@ _serial = itertools.count()
 _SCOPE = {"math": math, "torch": torch}  # the globals that the source of a formula may name
 
 
+_PLAIN = frozenset((int,))
+
+
 class Undecided(Exception):
     """Raised when the answer to a question depends on numbers that change between calls."""
 
@@ -297,10 +300,7 @@ class Sym(Expression):
 
 def product(factors: Iterable[Size]) -> Size:
     """Return the product of sizes. This is `math.prod`, with a type that admits symbolic sizes."""
-    result: Size = 1
-    for factor in factors:
-        result = result * factor
-    return result
+    return math.prod(factors)
 
 
 def lowest(size: Size) -> int | None:
@@ -401,7 +401,7 @@ def hints(numbers: Iterable[Size]) -> tuple[int, ...]: ...
 def hints(numbers: Iterable[object]) -> tuple[Any, ...]: ...
 def hints(numbers: Iterable[object]) -> tuple[Any, ...]:
     """Return the `hint` of each of `numbers`."""
-    return tuple(map(hint, numbers))
+    return tuple([number.hint if isinstance(number, Expression) else number for number in numbers])
 
 
 @overload
@@ -411,6 +411,11 @@ def evaluate(number: object, values: Mapping[Symbol, Any]) -> Any: ...
 def evaluate(number: object, values: Mapping[Symbol, Any]) -> Any:
     """Return the value of a symbolic number, given those of its symbols. Any other object is returned unchanged."""
     return number.at(values) if isinstance(number, Expression) else number
+
+
+def are_fixed(sizes: Iterable[Size]) -> bool:
+    """Return whether some sizes are all plain ints."""
+    return _PLAIN.issuperset(map(type, sizes))
 
 
 def symbols_of(numbers: Iterable[object]) -> tuple[Symbol, ...]:

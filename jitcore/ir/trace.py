@@ -143,6 +143,16 @@ class Node:
         """Return the distinct values that this node defines."""
         return values_in(self.result)
 
+    def replace(self, **changes: Any) -> Node:
+        """Return a copy with some fields changed, as `dataclasses.replace` does but several times faster."""
+        copy = object.__new__(Node)
+        copy.__dict__ = state = {**self.__dict__, **changes}
+        if "args" in changes or "kwargs" in changes:
+            state.pop("inputs", None)
+        if "result" in changes:
+            state.pop("outputs", None)
+        return copy
+
     def __repr__(self) -> str:
         return f"<{', '.join(map(repr, self.outputs)) or '_'} = {self.op}{self.inputs}>"
 
@@ -243,7 +253,7 @@ class Renaming:
         if self.values.keys().isdisjoint((*node.inputs, *node.outputs)):
             return node
         args, kwargs, result, writes = self((node.args, node.kwargs, node.result, node.writes))
-        return replace(node, args=args, kwargs=kwargs, result=result, writes=writes)
+        return node.replace(args=args, kwargs=kwargs, result=result, writes=writes)
 
 
 def free_values(nodes: Iterable[Node], results: Iterable[Any] = ()) -> tuple[Any, ...]:
@@ -259,16 +269,20 @@ def free_values(nodes: Iterable[Node], results: Iterable[Any] = ()) -> tuple[Any
 
 def is_view(node: Node) -> bool:
     """Return whether a node has results and all of them alias its arguments."""
-    storages = {value.storage for value in node.inputs if isinstance(value, Proxy)}
-    return bool(node.outputs) and all(isinstance(out, Proxy) and out.storage in storages for out in node.outputs)
+    storages = [value.storage for value in node.inputs if isinstance(value, Proxy)]
+    for out in node.outputs:
+        if not (isinstance(out, Proxy) and out.storage in storages):
+            return False
+    return bool(node.outputs)
 
 
 def symbols_in(nodes: Iterable[Node], values: Iterable[Any] = ()) -> tuple[Symbol, ...]:
     """Return the symbols in `values` and in the arguments and layouts of `nodes`, in order of creation."""
-    found = [*leaves(tuple(values))]
-    for node in nodes:
-        found += (*leaves((node.args, node.kwargs)), *node.outputs)
-    layouts = (size for p in found if isinstance(p, Proxy) for size in (*p.shape, *p.strides, p.offset))
+    parts = [*values, *((node.args, node.kwargs, node.outputs) for node in nodes)]
+    found = [leaf for leaf in leaves(parts) if type(leaf) is not int]
+    layouts = (
+        size for p in found if isinstance(p, Proxy) and not p.is_fixed for size in (*p.shape, *p.strides, p.offset)
+    )
     return tuple(sorted(sizes.symbols_of((*found, *layouts)), key=lambda symbol: symbol.serial))
 
 

@@ -145,7 +145,7 @@ _NONE = Trait(0)
 
 def _facts(op: Op) -> tuple[str, Trait]:
     """Return the `name` and the traits of an op's function. Passes ask often, so they are kept on the op."""
-    if (found := vars(op).get("facts")) is None:
+    if (found := op.__dict__.get("facts")) is None:
         fn = op.fn if op.stands_for is None else op.stands_for
         found = vars(op)["facts"] = name(fn), of(fn)
     return found
@@ -177,7 +177,8 @@ def of(subject: Any) -> Trait:
 
 def has(subject: Any, wanted: Trait) -> bool:
     """Return whether a node or a callable has any of these traits."""
-    return bool(of(subject)._value_ & wanted._value_)  # a flag's own `&` takes ten times as long
+    found = _facts(subject.op)[1] if type(subject) is Node else of(subject)
+    return found._value_ & wanted._value_ != 0  # a flag's own `&` takes ten times as long
 
 
 def _matches(operator_name: str, pattern: str) -> bool:

@@ -12,10 +12,13 @@ from typing import Any
 import torch
 
 from jitcore.ir.layout import Layout, Shape, distinct_elements
-from jitcore.ir.sizes import Size, product
+from jitcore.ir.sizes import Size, are_fixed, product
 
 # The names that generated code uses for its own purposes, and that no value may take.
 RESERVED = ("torch", "F", "aten", "prims", "operator", "math", "mode", "below_autograd", "boxed", "_")
+# The types of constant that are equal only if an op cannot tell them apart.
+CONSTANTS = frozenset((int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format))
+_NOT_A_WORD = re.compile(r"[^0-9A-Za-z]+")
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # from shape, strides and dtype
 
 
@@ -28,7 +31,7 @@ class Names:
 
     def fresh(self, hint: str = "", series: str = "t") -> str:
         """Return an unused identifier that resembles `hint`. With no hint, number it in `series`: t0, t1 and so on."""
-        stem = re.sub(r"[^0-9A-Za-z]+", "_", hint).strip("_")[-60:].lstrip("_") if hint else ""
+        stem = _NOT_A_WORD.sub("_", hint).strip("_")[-60:].lstrip("_") if hint else ""
         name = stem = f"v{stem}" if stem[:1].isdigit() else stem
         while not name or name in self._taken:
             count = self._counts[stem, series] = self._counts.get((stem, series), 0) + 1
@@ -107,6 +110,11 @@ class Proxy(Value):
         """Return how many distinct bytes the elements occupy in the recorded call."""
         return distinct_elements(self.shape, self.strides) * self.dtype.itemsize
 
+    @property
+    def is_fixed(self) -> bool:
+        """Return whether the sizes, the strides and the offset are free of symbols."""
+        return are_fixed((*self.shape, *self.strides, self.offset))
+
     def describe(self) -> str:
         """Return the name, device, dtype and layout as one line, for a comment in a printed trace."""
         dtype = str(self.dtype).removeprefix("torch.")
@@ -160,7 +168,21 @@ def values_in(tree: Any) -> tuple[Any, ...]:
     """Return the distinct Values among the leaves of `tree`, in order."""
     if isinstance(tree, Value):
         return (tree,)
-    return tuple({leaf: None for leaf in _gather((tree,), []) if isinstance(leaf, Value)})
+    return tuple(_gather_values((tree,), {}))
+
+
+def _gather_values(items: Any, found: dict[Value, None]) -> dict[Value, None]:
+    """Add the Values among the leaves of some items to `found`, and return it."""
+    for item in items:
+        if (kind := type(item)) is int:
+            continue
+        if kind is tuple or kind is list:
+            _gather_values(item, found)
+        elif kind in _CONTAINERS:
+            _gather_values(item and _gather((item,), []), found)
+        elif isinstance(item, Value):
+            found[item] = None
+    return found
 
 
 def plain_of(proxies: Iterable[Any]) -> tuple[Any, ...]:
@@ -170,4 +192,10 @@ def plain_of(proxies: Iterable[Any]) -> tuple[Any, ...]:
 
 def storages_of(values: Iterable[Any]) -> set[Storage]:
     """Return the storages of the proxies among `values`, including those of wrapped tensors."""
-    return {storage for value in values if isinstance(value, Proxy) for storage in value.storages}
+    found: set[Storage] = set()
+    for value in values:
+        if isinstance(value, Proxy):
+            found.add(value.storage)
+            if value.inner:
+                found |= value.storages
+    return found

@@ -55,7 +55,8 @@ def _without_shape(tree: Any, tensor: Tensor) -> Any:
 
 def is_wrapper(tensor: Any) -> bool:
     """Return whether the class of `tensor` implements the protocol of wrapper subclasses."""
-    cls = type(tensor)
+    if (cls := type(tensor)) is torch.Tensor:  # `hasattr` is slow for what a class lacks
+        return False
     return issubclass(cls, torch.Tensor) and hasattr(cls, "__tensor_flatten__") and hasattr(cls, "__tensor_unflatten__")
 
 

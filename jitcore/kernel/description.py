@@ -193,6 +193,7 @@ class Kernel:
     def signature(self) -> str:
         """Return a digest of what the kernel computes, which does not depend on the names of its values."""
         numbers: dict[Any, int] = {}
+        kinds: dict[Any, int] = {}  # printing a layout is slow, and few differ
 
         def anonymous(leaf: Any) -> Any:
             if not isinstance(leaf, Proxy):
@@ -200,12 +201,13 @@ class Kernel:
             if leaf in numbers:
                 return f"value {numbers[leaf]}"
             numbers[leaf] = len(numbers)
-            return numbers.setdefault(leaf.storage, len(numbers)), leaf.dtype, leaf.device, leaf.layout, leaf.offset
+            storage = numbers.setdefault(leaf.storage, len(numbers))
+            return storage, kinds.setdefault((leaf.dtype, leaf.device, leaf.layout, leaf.offset), len(kinds))
 
         region = self.region
         steps = [(node.op.name, node.args, node.result) for node in region.nodes]
         parts = self.name, region.symbols, region.inputs, steps, region.outputs, [*self.reuse.items()]
-        return hashlib.sha256(repr(map_leaves(anonymous, parts)).encode()).hexdigest()
+        return hashlib.sha256(repr((map_leaves(anonymous, parts), kinds)).encode()).hexdigest()
 
     @property
     def bytes_read(self) -> int:

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -129,6 +130,8 @@ class _LoopBuilder:
 
     def __init__(self, analysis: TraceLoops, scalars: ScalarTable) -> None:
         self._analysis, self._scalars = analysis, scalars
+        # The layers of a model repeat the same index arithmetic.
+        self._index_of, self._combine, self._unravel = cache(indices.of), cache(indices.combine), cache(indices.unravel)
         self._elements: dict[tuple[Proxy, Coordinates], Scalar] = {}
         self._products: dict[Scalar, list[Element]] = {}  # what each `dot` of the current loop stands for
         self._depth: Variable | None = None  # the variable that the product which is being built sums over
@@ -138,7 +141,7 @@ class _LoopBuilder:
         """Return the loop that stores the result of a primitive, or makes its write."""
         name, shape, self._products = prims.short_name(node.op), _loop_shape(node), {}
         variables = tuple(Variable(f"d{dim}", size) for dim, size in enumerate(shape))
-        stored_at = at = tuple(map(indices.of, variables))
+        stored_at = at = tuple(map(self._index_of, variables))
         reduced_dims = () if node.op.kind is not Kind.REDUCTION else (0,) if name == "partial_sums" else node.args[1]
         if node.op.kind in (Kind.POINTWISE, Kind.PRODUCT):
             body = self._compute(node, at)
@@ -176,7 +179,7 @@ class _LoopBuilder:
     def _access(self, proxy: Proxy, at: Coordinates) -> Access:
         """Return the place of one element of `proxy`, as an offset into the tensor that `proxy` is a view of."""
         base = self._analysis.base(proxy)
-        return Access(base, indices.combine(at, proxy.strides, proxy.offset - base.offset))
+        return Access(base, self._combine(at, proxy.strides, proxy.offset - base.offset))
 
     def _element(self, proxy: Proxy, at: Coordinates) -> Scalar:
         """Return the expression for one element of a tensor: its computation if it is inlined, and otherwise a load."""
@@ -185,7 +188,7 @@ class _LoopBuilder:
             if proxy in inlined:
                 value = self._compute(self._analysis.producer[proxy], at)
             elif (access := self._access(proxy, at)).tensor in inlined:
-                value = self._element(access.tensor, indices.unravel(access.index, *access.tensor.layout))
+                value = self._element(access.tensor, self._unravel(access.index, *access.tensor.layout))
             else:
                 value = self._scalars.make("load", proxy.dtype, (), access.tensor, access.index)
             self._elements[proxy, at] = value

@@ -26,14 +26,19 @@ class Substitution:
         # It also gets the indirect variables, since the expressions behind them are rewritten too.
         self._assignment = dict(assignment)
         self._scalars, self._stored = scalars, {} if stored is None else stored
+        self._indices: dict[Index, Index] = {}
         self.rewritten: dict[Scalar, Scalar] = {}
 
     def index(self, index: Index) -> Index:
         """Return an index after the substitution. The sources of its indirect variables must have been rewritten."""
-        for variable in index.variables():
-            if variable.source:
-                self._assignment[variable] = indices.of(variable._replace(source=self.rewritten[variable.source]))
-        return index.substitute(self._assignment)
+        if not index.terms:
+            return index
+        if index not in self._indices:
+            for variable in index.variables():
+                if variable.source:
+                    self._assignment[variable] = indices.of(variable._replace(source=self.rewritten[variable.source]))
+            self._indices[index] = index.substitute(self._assignment)
+        return self._indices[index]
 
     def scalar(self, root: Scalar) -> Scalar:
         """Return an expression after the substitution."""

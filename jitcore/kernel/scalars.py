@@ -59,7 +59,7 @@ class ScalarTable:
         value: Any = None,
     ) -> Scalar:
         """Return the expression with these fields, and make it if it is new."""
-        operands = operands or index.sources()
+        operands = index.sources() if index.terms and not operands else operands
         key = op, dtype, operands, tensor, index, repr(value)  # by repr, since 1 == 1.0 and 0.0 == -0.0
         if key not in self._made:
             self._made[key] = Scalar(op, dtype, operands, tensor, index, value)

@@ -73,7 +73,7 @@ class _Copier:
         args, kwargs, result, writes = self.tree((node.args, node.kwargs, node.result, node.writes))
         op = _calling(node.op, self.function_call(node.op.fn)) if isinstance(node.op.fn, FunctionCall) else node.op
         observed = self.observed(node.observed) if node.observed else None
-        return replace(node, op=op, args=args, kwargs=kwargs, result=result, writes=writes, observed=observed)
+        return node.replace(op=op, args=args, kwargs=kwargs, result=result, writes=writes, observed=observed)
 
     def observed(self, observed: Observed) -> Observed:
         return observed._replace(

@@ -111,9 +111,9 @@ class FusionGraph:
 
         return tuple(filter(read_outside, group.results))
 
-    def are_independent(self, a: Group, b: Group) -> bool:
-        """Return whether neither group has to wait for the other."""
-        return not nx.has_path(self._graph, a, b) and not nx.has_path(self._graph, b, a)
+    def waits_for(self, later: Group, earlier: Group) -> bool:
+        """Return whether one group has to run after another."""
+        return nx.has_path(self._graph, earlier, later)
 
     def contract(self, a: Group, b: Group, loops: list[Loop], spaces: list[IterationSpace]) -> None:
         """Merge `b` into `a`, which gets these loops and spaces and takes over the edges of `b`."""
@@ -195,6 +195,8 @@ class FusionGraph:
     def _has_indirect_path(self, start: Group, end: Group) -> bool:
         """Return whether `end` waits for a third group that waits for `start`, so that a merge would make a cycle."""
         direct = self._graph.has_edge(start, end)
+        if direct in (len(self._graph.succ[start]), len(self._graph.pred[end])):  # one of them has no other edge
+            return False
         if direct:
             self._graph.remove_edge(start, end)
         found = nx.has_path(self._graph, start, end)

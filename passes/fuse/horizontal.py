@@ -50,6 +50,7 @@ def _large_spaces(group: Group) -> list[IterationSpace]:
 
 
 def _can_share_a_launch(graph: FusionGraph, a: Group, b: Group) -> bool:
+    """Return whether `b` can join `a`, whose members all come before it in the graph's order."""
     if a.device != b.device or len(a.spaces) >= _MAX_SUBKERNELS:
         return False
     # A launch has one number of warps, and the best number for a large kernel depends on the length of its rows.
@@ -58,4 +59,4 @@ def _can_share_a_launch(graph: FusionGraph, a: Group, b: Group) -> bool:
     accessed = {access.tensor for loop in (*a.loops, *b.loops) for access in loop.accesses}
     inputs = accessed.difference(a.results, b.results)
     arguments = len(inputs) + len(graph.outputs_of(a)) + len(graph.outputs_of(b))
-    return arguments <= _MAX_ARGUMENTS and graph.are_independent(a, b)
+    return arguments <= _MAX_ARGUMENTS and not graph.waits_for(b, a)

@@ -49,12 +49,15 @@ def _draws(node: Node) -> bool:
     return traits.has(node, Trait.ATEN) and traits.draws(node.op.fn, node.args, node.kwargs)
 
 
+def _has_generator(node: Node) -> bool:
+    return any(isinstance(leaf, torch.Generator) for leaf in leaves((node.args, node.kwargs)))
+
+
 def generator_states(trace: Trace, is_wanted: Filter, devices: Collection[str]) -> Trace:
     """Return the trace with a read of the generator's state before each wanted draw on these types of device."""
     nodes = []
     for node in trace.nodes:
-        has_generator = any(isinstance(leaf, torch.Generator) for leaf in leaves((node.args, node.kwargs)))
-        if node.op.random and is_wanted(node) and _draws(node) and not has_generator:
+        if node.op.random and is_wanted(node) and _draws(node) and not _has_generator(node):
             device = (*node.writes, *node.outputs)[0].device
             if device.type in devices:
                 size = len(torch.get_rng_state()) if device.type == "cpu" else 16

@@ -127,6 +127,8 @@ class Describer:
         if kind in _LITERALS:
             return repr(item)
         if kind in _SEQUENCES:
+            if kind is tuple and _LITERALS.issuperset(map(type, item)):  # most are sizes or strides
+                return repr(item)
             return f"{kind.__name__}({','.join(map(self, item))})"
         if kind in _WITH_IDENTITY:
             if item in self._numbers:
