@@ -39,6 +39,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -71,6 +72,7 @@ from jitcore.passes.decompose.complex_numbers import ComplexAsPairs
 from jitcore.passes.decompose.foreach import per_tensor
 from jitcore.passes.decompose.products import PRODUCT_RULES
 from jitcore.passes.decompose.ranges import Ranges
+from jitcore.passes.decompose.repeats import Repeats
 from jitcore.passes.decompose.rules import RULES, Decline, Rule
 from jitcore.passes.overwrites import overwrites
 
@@ -166,6 +168,7 @@ class _Rewriter:
             n.result: n for n in trace.nodes if _is_host_constant(n) and n.result.storage not in written
         }
         self._bases: dict[Proxy, Proxy] = {}
+        self._repeats = Repeats(trace.names)
         self._complex = ComplexAsPairs(trace, self.primitives)
 
     def run(self) -> Trace:
@@ -203,6 +206,14 @@ class _Rewriter:
             return None
         if is_view(node) and not node.writes:
             return _as_strided_views(node, self._bases)
+        apply_rule = partial(self._apply_rule, node, rule, machine)
+        nodes = apply_rule() if rule else self._repeats.primitives(node, apply_rule)
+        if nodes is None or (_count_index_checks(nodes) and self._used.isdisjoint((*node.outputs, *node.writes)[:1])):
+            return None
+        self._ranges.note(nodes)
+        return nodes
+
+    def _apply_rule(self, node: Node, rule: Rule | None, machine: Machine) -> list[Node] | None:
         name, rules = traits.name(node), self._rules
         # An op such as `add_` uses the rule of `add`, and the builder writes that rule's result to the first argument.
         in_place = name not in rules and traits.has(node, Trait.IN_PLACE) and node.writes == node.args[:1]
@@ -213,15 +224,11 @@ class _Rewriter:
         if float8.is_left_to_torch(node, in_triton):
             return None
         try:
-            nodes = PrimBuilder(
+            return PrimBuilder(
                 node, self._trace.names, machine, self._ranges, in_place=in_place, in_triton=in_triton
             ).apply(rule)
         except (Decline, Undecided):
             return None
-        if _count_index_checks(nodes) and self._used.isdisjoint((*node.outputs, *node.writes)[:1]):
-            return None
-        self._ranges.note(nodes)
-        return nodes
 
 
 def _machine_for(node: Node, machines: Machines) -> Machine | None:
@@ -229,9 +236,9 @@ def _machine_for(node: Node, machines: Machines) -> Machine | None:
     tensors = (*node.inputs, *node.outputs)
     if node.op.kind is not Kind.LIBRARY or not traits.has(node, Trait.ATEN) or len({t.device for t in tensors}) != 1:
         return None
-    if any(isinstance(leaf, (torch.Tensor, complex)) for leaf in leaves((node.args, node.kwargs))):
+    if any(issubclass(kind, (torch.Tensor, complex)) for kind in {*map(type, leaves((node.args, node.kwargs)))}):
         return None
-    if any(t.numel == 0 for t in (*node.inputs, *node.outputs[:1])) or not all(map(_is_supported, tensors)):
+    if any(0 in t.shape for t in (*node.inputs, *node.outputs[:1])) or not all(map(_is_supported, tensors)):
         return None
     return machines(tensors[0].device)
 
@@ -243,6 +250,8 @@ def _is_supported(tensor: Proxy) -> bool:
     """
     if tensor.dtype not in (*prims.DTYPES, *prims.FLOAT8) or tensor.lazy:
         return False
+    if tensor.is_fixed:  # torch has no negative strides
+        return True
     sizes_bounded = all(type(size) is int or below(1, size) for size in tensor.shape)
     return sizes_bounded and all(below(-1, stride) for stride in tensor.strides)
 
@@ -258,7 +267,7 @@ def _as_strided_views(node: Node, bases: dict[Proxy, Proxy]) -> list[Node] | Non
     bases.update(dict.fromkeys(node.outputs, base))
     view = prims.OPS["strided"]
     return [
-        replace(node, op=view, args=(base, *out.layout, out.offset - base.offset), kwargs={}, result=out)
+        node.replace(op=view, args=(base, *out.layout, out.offset - base.offset), kwargs={}, result=out)
         for out in node.outputs
     ]
 

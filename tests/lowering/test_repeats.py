@@ -1,5 +1,6 @@
-"""A repeated layer is traced and fitted once, and gives the same traces as if each had been done for itself."""
+"""A repeated layer is traced, decomposed and fitted once, and gives the traces that each would by itself."""
 
+import re
 from unittest import mock
 
 import oracle
@@ -11,6 +12,8 @@ import jitcore
 from jitcore.fake_tracing import repeats
 from jitcore.fake_tracing.tracer import Tracer
 from jitcore.lowering import GradientTape
+from jitcore.passes.decompose import repeats as decomposed
+from jitcore.passes.decompose.builder import PrimBuilder
 from jitcore.passes.fuse import fitting
 
 
@@ -29,14 +32,15 @@ def compiled(count):
     return [*jitcore.last_traces(f), *jitcore.last_backward_traces(f)]
 
 
-def test_further_layers_run_no_fake_kernel_and_fit_few_loops():
+def test_further_layers_run_no_fake_kernel_or_rule_and_fit_few_loops():
     def work(count):
         with (
             mock.patch.object(Tracer, "_trace", autospec=True, side_effect=Tracer._trace) as trace,
             mock.patch.object(fitting, "fit_loops", wraps=fitting.fit_loops) as fit,
+            mock.patch.object(PrimBuilder, "apply", autospec=True, side_effect=PrimBuilder.apply) as apply,
         ):
             compiled(count)
-        return trace.call_count, fit.call_count
+        return (trace.call_count, apply.call_count), fit.call_count
 
     (traced, fitted), (traced_in_all, fitted_in_all) = work(4), work(8)
     assert traced_in_all == traced and fitted_in_all < 1.25 * fitted  # some kernels grow with the number of layers
@@ -44,14 +48,30 @@ def test_further_layers_run_no_fake_kernel_and_fit_few_loops():
 
 def test_the_traces_and_kernels_are_those_that_each_layer_would_give_by_itself():
     def texts():
-        return [(str(trace), trace.kernels) for trace in compiled(3)]
+        numbers = {}  # a rule uses up names for temporaries that it drops again
+        found = repr([(str(trace), trace.kernels) for trace in compiled(3)])
+        return re.sub(r"\bt\d+", lambda name: f"t{numbers.setdefault(name[0], len(numbers))}", found).split("\\n")
 
     shared = texts()
     with (
         mock.patch.object(repeats, "Call", side_effect=repeats.Unusual),
+        mock.patch.object(decomposed, "_form", return_value=None),
         mock.patch.object(fitting.Fitter, "_kind", lambda self, loop: object()),
     ):
         assert texts() == shared
+
+
+def test_calls_that_differ_only_in_a_sign_a_type_or_what_they_alias_are_decomposed_apart():
+    def fn(x, y):
+        x, y = x.clone(), y.clone()
+        products = x * 0.0, x * -0.0, x * y, x * x, (x > 0) * 1, (x > 0) * 1.0, (x > 0) * True
+        x[:2].add_(y[2:])
+        x[:2].add_(x[2:])
+        x[:2].add_(x[1:3].clone())
+        return x, *products, *(1 / product for product in products[:2])
+
+    program = oracle.calling(fn, lambda: (torch.randn(4, device=oracle.DEVICE), torch.randn(4, device=oracle.DEVICE)))
+    oracle.check(program, "triton")
 
 
 @pytest.mark.parametrize(("used", "traced"), [((0,), False), ((1,), True), ((0, 1), True)])
