@@ -192,6 +192,9 @@ class Executor:
         """Return whether this executor takes the primitive `matmul` for an ATen product, provided it has few rows."""
         return False
 
+    def _expect_product(self, product: Product) -> None:
+        """Start any slow work that `_multiplies` would need for this product, which may be offered later."""
+
     def _multiplies(self, product: Product) -> bool:
         """Return whether this executor computes a matrix product sooner than torch's library does."""
         return False

@@ -82,6 +82,10 @@ class Selection:
         """Return whether a matrix product should be part of a kernel, provided that it has few rows."""
         return self.chain(node.inputs[0].device)[0]._fuses_product(node, has_computed_weights)
 
+    def expect_product(self, product: Product, device: torch.device) -> None:
+        if not self.planning:
+            self.chain(device)[0]._expect_product(product)
+
     def multiplies(self, product: Product, device: torch.device) -> bool:
         """Return whether the first executor on a device computes this matrix product, in place of torch's library."""
         return not self.planning and self.chain(device)[0]._multiplies(product)

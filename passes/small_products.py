@@ -47,12 +47,20 @@ def _describe(node: Node) -> Product | None:
     return Product(batches, rows, columns, left.shape[-1], _strides(left), _strides(right), bias_row)
 
 
+def announce_products(trace: Trace, expect: Callable[[Product, torch.device], None]) -> None:
+    """Pass `expect` each distinct product of a trace, so that an executor can get ready while other passes run."""
+    found = {(_describe(node), node.result.device) for node in trace.nodes if node.op.name in _PRODUCTS}
+    for product, device in found:
+        if product:
+            expect(product, device)
+
+
 def small_products(trace: Trace, *, multiplies: Callable[[Product, torch.device], bool]) -> Trace:
     """Return the trace with a description on each product for which `multiplies` is true."""
 
     def mark(node: Node) -> Node:
         if (product := _describe(node)) and multiplies(product, node.result.device):
-            return replace(node, op=replace(node.op, description=product))
+            return node.replace(op=replace(node.op, description=product))
         return node
 
     return trace.derive("small products", [*map(mark, trace.nodes)])

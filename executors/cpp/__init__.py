@@ -9,6 +9,7 @@ nests in `columns.py`, `rows.py`, `tiles.py` and `dots.py`. `strips.py` and `sim
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 
 import torch
 
@@ -47,6 +48,10 @@ class CppExecutor(Executor):
     def _fuses_product(self, node: Node, has_computed_weights: bool) -> bool:
         # The library is as fast on weights that it can read as they are, unless it has no kernel for their type.
         return has_computed_weights or _torch.multiplies_slowly_on_cpu(node.inputs[0].dtype)
+
+    def _expect_product(self, product: Product) -> None:
+        with suppress(toolchain.Unavailable):
+            products.prepare(product, toolchain.find())
 
     def _multiplies(self, product: Product) -> bool:
         try:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+from jitcore.executors.common import background
 from jitcore.executors.cpp import calling, toolchain
 from jitcore.kernel.product import Product
 from jitcore.logs import log
@@ -19,12 +20,17 @@ _MAX_RIGHT = 1 << 15  # elements; a larger right matrix leaves the cache, where 
 
 
 @cache
+def _build(tools: toolchain.Toolchain) -> background.Build[ctypes.CDLL]:
+    calling.prepare(tools)
+    return background.Build(tools.library, Path(__file__).with_suffix(".cpp").read_text(), ("-ffp-contract=fast",))
+
+
+@cache
 def _library(tools: toolchain.Toolchain) -> ctypes.CDLL | None:
     """Return the library, or None if it cannot be built or called."""
-    caller = calling.prepare(tools)
     try:
-        library = tools.library(Path(__file__).with_suffix(".cpp").read_text(), ("-ffp-contract=fast",))
-        caller.result()
+        library = _build(tools).result()
+        calling.prepare(tools).result()
     except (toolchain.CompileError, OSError) as error:
         log.debug("small matrix products are left to torch: %s", error)
         return None
@@ -42,13 +48,22 @@ def _instructions(product: Product, lanes: int) -> int:
     return product.rows * (2 * panels * (product.depth + 4) + ragged) + packing
 
 
+def _terms(product: Product) -> int:
+    return product.batches * product.rows * product.columns * product.depth
+
+
+def prepare(product: Product, tools: toolchain.Toolchain) -> bool:
+    """Start building the library if a product is small enough for the widest vectors, of 16 lanes. Return if it is."""
+    if is_small := _terms(product) <= 16 * _MAX_WORK and product.depth * product.columns <= _MAX_RIGHT:
+        _build(tools)
+    return is_small
+
+
 def is_faster(product: Product, tools: toolchain.Toolchain) -> bool:
     """Return whether a launch is expected to take less time than a call of torch's library."""
-    terms = product.batches * product.rows * product.columns * product.depth
-    # The library is built only once a product passes for the widest vectors, of 16 lanes.
-    if terms > 16 * _MAX_WORK or product.depth * product.columns > _MAX_RIGHT or not (library := _library(tools)):
+    if not prepare(product, tools) or not (library := _library(tools)):
         return False
-    work, spent = terms // library.lanes(), product.batches * _instructions(product, library.lanes())
+    work, spent = _terms(product) // library.lanes(), product.batches * _instructions(product, library.lanes())
     # The library too pads and packs, for which it is allowed half as much again as the work.
     return product.depth <= library.max_depth() and work <= _MAX_WORK and spent <= _CALL + work * 3 // 2
 

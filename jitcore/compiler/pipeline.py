@@ -55,7 +55,7 @@ from jitcore.passes.place_products import place_products
 from jitcore.passes.private_copies import private_copies
 from jitcore.passes.product_epilogues import product_epilogues
 from jitcore.passes.reuse_buffers import reuse_buffers
-from jitcore.passes.small_products import small_products
+from jitcore.passes.small_products import announce_products, small_products
 from jitcore.passes.stream_gradients import stream_gradients
 from jitcore.passes.user import supervised
 
@@ -156,6 +156,8 @@ class Pipeline:
 
     def simplify(self, stages: list[Trace]) -> list[Trace]:
         """Hand ops to the executors that claim them, run the user's passes, and rewrite ATen ops as primitives."""
+        if self.fusing and not stages[-1].boxed:
+            announce_products(stages[-1], self.executors.expect_product)
         return _run(stages, self._op_passes())
 
     def differentiate(self, derivative: Derivative, residuals: Renaming) -> list[Trace]:
