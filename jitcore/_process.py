@@ -29,6 +29,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _MAX_IMPORT_SECONDS = 30
+_YOUNG_COLLECTIONS = 200  # twenty times Python's default
 _LOCKS: weakref.WeakSet[Any] = weakref.WeakSet()
 # Returns the number of threads that Python has started and that are still running. The main thread is not among them.
 extra_threads = _thread._count
@@ -58,6 +59,7 @@ class _Block:
 
     is_quiet: bool = False
     pauses_collector: bool = False
+    is_interpreting: bool = False
     extra_frames: int = 0
     thread: int = field(default_factory=threading.get_ident)
 
@@ -74,11 +76,12 @@ _QUIET_FILTER = ("ignore", _quiet, Warning, None, 0)
 _open_blocks: set[_Block] = set()
 _has_paused_collector = False
 _recursion_limits = (0, 0)  # the limit that the program set, and the limit that `_update` last set in its place
+_young_collections = (0, 0)  # the same for how many collections of the youngest objects come before one of older ones
 
 
 def _update() -> None:
     """Make the process agree with the open blocks. If this is interrupted, another call finishes the job."""
-    global _has_paused_collector, _recursion_limits
+    global _has_paused_collector, _recursion_limits, _young_collections
     with _STATE_LOCK:
         blocks = list(_open_blocks)
         if any(block.pauses_collector for block in blocks):
@@ -87,6 +90,11 @@ def _update() -> None:
         elif _has_paused_collector:
             gc.enable()
             _has_paused_collector = False
+
+        (programs, spaced), (first, now, last) = _young_collections, gc.get_threshold()
+        programs = programs if now == spaced else now
+        spaced = max(programs, _YOUNG_COLLECTIONS) if any(block.is_interpreting for block in blocks) else programs
+        gc.set_threshold(first, (_young_collections := (programs, spaced))[1], last)
 
         limit = recursion_limit()
         raised = limit + sum(block.extra_frames for block in blocks)
@@ -107,9 +115,13 @@ def _silence(threads: set[int]) -> None:
         _quiet.match = id
         return
     vars(_quiet).clear()
+    _release_fully(_QUIET_LOCK)
+
+
+def _release_fully(lock: threading.RLock) -> None:
     with suppress(RuntimeError):  # raised once this thread no longer holds the lock
         while True:
-            _QUIET_LOCK.release()
+            lock.release()
 
 
 @contextmanager
@@ -140,6 +152,7 @@ def closes_its_blocks(fn: Callable[P, R]) -> Callable[P, R]:
         try:
             return fn(*args, **kwargs)
         except BaseException:
+            _release_fully(_STATE_LOCK)  # in Python 3.14, an interrupt can come between taking a lock and its block
             _close_where(lambda block: block.thread == thread and block not in outer)
             raise
 
@@ -192,18 +205,21 @@ def leave_collector_running() -> None:
 
 
 @contextmanager
-def recursion_limit_raised(frames: int) -> Iterator[None]:
-    """Raise the recursion limit by `frames` in the block.
+def interpreting(frames: int) -> Iterator[None]:
+    """Raise the recursion limit by `frames` in the block, and have the collector look at older objects less often.
 
     The interpreter uses several real frames for each frame of the program. Without the extra room, a program that runs
     in eager could raise `RecursionError` while it is recorded. Python has no limit for a single thread.
+
+    A recording makes many long-lived objects, which would set off several collections of the whole heap. The collector
+    is not paused, since the program runs meanwhile and may leave tensors in cycles.
     """
-    with _opened(_Block(extra_frames=frames)):
+    with _opened(_Block(is_interpreting=True, extra_frames=frames)):
         yield
 
 
 def recursion_limit() -> int:
-    """Return the recursion limit that the program set, without what `recursion_limit_raised` has added."""
+    """Return the recursion limit that the program set, without what `interpreting` has added."""
     with _STATE_LOCK:
         (programs, raised), now = _recursion_limits, sys.getrecursionlimit()
         return programs if now == raised else now

@@ -221,6 +221,7 @@ class Effects:
             self.perform(set_class_attribute, cls, name, value)
         self.undo.append(partial(set_class_attribute, cls, name, before))
         source.seen[name] = value
+        self._sources.class_searches.clear()
 
     def so_far(self) -> list[Effect]:
         """Return the log, followed by the present values of the gradients and the thread's state that have changed."""

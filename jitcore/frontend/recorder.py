@@ -51,6 +51,7 @@ from jitcore.ir.values import Proxy
 
 # The three that are left out are emulated only once the recording has stopped.
 _EMULATED = frozenset(introspection.EMULATED).difference(map(id, (eval, exec, sys._getframe)))
+_COMMON_OWNERS = frozenset((*kinds.CONTAINERS, *kinds.PLAIN_TENSORS))
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 
 
@@ -341,7 +342,8 @@ class Recorder(Interpreter):
         """Drop all references to the program's objects. Generators and callbacks that outlive the call run in eager."""
         self.finished, self.strict = True, False
         self.sources.restore_originals()
-        for table in (self.sources.by_id, self._values.by_id, self._values.inputs, self.sampled_state):
+        sources, values = self.sources, self._values
+        for table in (sources.by_id, sources.class_searches, values.by_id, values.inputs, self.sampled_state):
             table.clear()
         self.effects, self.flags = Effects(self, self.sources, self.builder), CallFlags()
 
@@ -457,7 +459,7 @@ class Recorder(Interpreter):
             return self.call(sources.attribute(fn, "__func__"), sources.attribute(fn, "__self__"), *args, **kwargs)
         if id(fn) in _EMULATED and self.frames and (emulate := introspection.emulation(fn, args)):
             return self._call_lookaside(emulate, self.frames[-1], args, kwargs)
-        if handler := registry.find(fn, self._memo_of(fn)):
+        if handler := registry.find(fn, self._memo_of):
             if type(fn) is types.FunctionType and sources.get(fn):
                 # A wrapper of Dynamo's may be made anew for each call, and its lookaside guards what it wraps.
                 (sources.guard_function if only_disables_dynamo(fn) else sources.guard_identity)(fn)
@@ -477,11 +479,11 @@ class Recorder(Interpreter):
         return self.call(self.bind_descriptor(method, fn, type(fn)), *args, **kwargs)
 
     def _memo_of(self, fn: Any) -> dict[Any, Any] | None:
-        """Return a dict for what is found out about an older callable or a container's bound method, or else None."""
+        """Return a dict for what is found out about an older callable or a common bound method, or else None."""
         if source := self.sources.by_id.get(id(fn)):
             return source.cached_reads
-        if type(fn) is types.BuiltinFunctionType and (base := kinds.container_base(fn.__self__)) is type(fn.__self__):
-            return self._method_memos[base, fn.__name__]
+        if type(fn) is types.BuiltinFunctionType and (cls := type(fn.__self__)) in _COMMON_OWNERS:
+            return self._method_memos[cls, fn.__name__]
         return None
 
     def tail_call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -529,7 +531,7 @@ class Recorder(Interpreter):
         return self.sources.read_call(patterns.has_flag, cls, flag)
 
     def truth(self, value: Any) -> bool:
-        return value if type(value) is bool else super().truth(value)
+        return value if type(value) is bool else value is not None and super().truth(value)
 
     def read_variable(self, namespace: dict[str, Any], name: str) -> Any:
         if id(namespace) not in self.sources.by_id and not self.finished:

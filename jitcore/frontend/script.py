@@ -58,6 +58,9 @@ class Script:
 
     def finish(self, parameters: list[str], result: str) -> tuple[Any, str]:
         """Compile the lines as a function that returns the expression `result`. Return the function and its source."""
-        body = "".join(f"    {line}\n" for line in (*self.lines, f"return {result}"))
-        source = f"def {self.name}({', '.join(parameters)}):\n{body}"
+        source = self.source(parameters, result)
         return codegen.define(self.name, source, self.namespace), source
+
+    def source(self, parameters: list[str], result: str) -> str:
+        body = "".join(f"    {line}\n" for line in (*self.lines, f"return {result}"))
+        return f"def {self.name}({', '.join(parameters)}):\n{body}"

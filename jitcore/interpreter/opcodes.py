@@ -132,7 +132,7 @@ COMMON |= {
     "BUILD_TUPLE": building(lambda vm, items: tuple(items)),
     "BUILD_LIST": building(lambda vm, items: items),
     "BUILD_SET": building(lambda vm, items: vm.call(set, items)),
-    "BUILD_MAP": building(lambda vm, flat: vm.call(dict, list(zip(flat[::2], flat[1::2]))), 2),
+    "BUILD_MAP": building(lambda vm, flat: vm.call(dict, list(zip(flat[::2], flat[1::2]))) if flat else {}, 2),
     "BUILD_SLICE": building(lambda vm, items: slice(*items)),
     "BUILD_STRING": building(lambda vm, items: vm.call(str.join, "", items)),
     "BUILD_CONST_KEY_MAP": lambda vm, frame, instr: frame.stack.append(
@@ -350,7 +350,8 @@ def call_unpacked(vm: Hooks, frame: Frame, kwargs: Any) -> None:
     """Replace a callable and its iterable of arguments with the result. `kwargs` is a mapping or MISSING."""
     first, second, args = frame.pop_many(3)
     keywords = {} if kwargs is MISSING else vm.call(dict, kwargs)
-    args = vm.call(tuple, args)  # this drops the iterable before the call, which may close a generator
+    # This drops the iterable before the call, which may close a generator.
+    args = vm.read_items(args) if type(args) is tuple else vm.call(tuple, args)
     frame.stack.append(vm.call(second if first is MISSING else first, *args, **keywords))
 
 

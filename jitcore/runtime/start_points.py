@@ -21,6 +21,7 @@ from jitcore.frontend.segments.recorder import Segment, SegmentRecorder
 from jitcore.frontend.segments.sites import Site
 from jitcore.interpreter import MISSING, Frame, exceptions
 from jitcore.interpreter.frame import Exit, Suspended
+from jitcore.interpreter.stack import call_with_room
 from jitcore.ir.trace import Trace, specialize_trace
 from jitcore.logs import compiling
 from jitcore.options import Options
@@ -295,7 +296,7 @@ class StartPoint:
             recorder.builder.around = collectives.rewind().replaying
         try:
             with self._drawing():
-                recorded.result = closes_its_blocks(self._run_recorder)(recorder, call)
+                recorded.result = call_with_room(closes_its_blocks(self._run_recorder), recorder, call)
             if segment := recorder.last_segment(recorded.result):
                 keep(segment)
         except Suspended as suspended:

@@ -217,3 +217,60 @@ def numpy_zeros_differ_by_sign(jit):
     f = jit(lambda x, zero: x / zero)
     for zero in (0.0, -0.0) * 2:
         yield f(torch.ones(2), np.float32(zero))
+
+
+@case
+def a_member_moves_between_the_tables_of_a_module(jit):
+    module = nn.Module()
+    f = jit(lambda x: x * module.scale if hasattr(module, "scale") else -x)
+    for table in ("_buffers", "_parameters", "__dict__", None) * 3:
+        for each in (module._buffers, module._parameters, vars(module)):
+            each.pop("scale", None)
+        if table:
+            module._modules["scale"] = nn.Identity()  # which each of the others hides
+            getattr(module, table)["scale"] = torch.randn(3)
+        else:
+            del module._modules["scale"]
+        yield f(torch.randn(3))
+
+
+@case
+def a_module_watches_the_reads_of_its_tables(jit):
+    reads = []
+
+    class Table(dict):
+        def __contains__(self, name):
+            reads.append(name)
+            return super().__contains__(name)
+
+    class Watching(nn.Linear):
+        def __getattribute__(self, name):
+            reads.extend([name] * (name == "__dict__"))
+            return super().__getattribute__(name)
+
+    first, second = nn.Linear(3, 3), Watching(3, 3)
+    vars(first)["_parameters"] = Table(first._parameters)
+    f = jit(lambda x: x @ first.weight + second.bias)
+    for _ in range(4):
+        reads.clear()
+        yield f(torch.randn(3)), list(reads)
+
+
+@case
+def a_subclass_hides_an_attribute_between_two_reads(jit):
+    class Base:
+        gain = 2.0
+
+    class Derived(Base):
+        pass
+
+    def fn(x):
+        before = Derived.gain
+        Derived.gain = 3.0
+        during = Derived.gain
+        del Derived.gain
+        return x * before + x * during - Derived.gain
+
+    f = jit(fn)
+    for Base.gain in (2.0, 2.0, 3.0, 3.0, 5.0, 5.0):
+        yield f(torch.randn(3))

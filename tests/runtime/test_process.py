@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning
 
 
 def process_state():
-    return gc.isenabled(), sys.getrecursionlimit(), list(warnings.filters)
+    return gc.isenabled(), gc.get_threshold(), sys.getrecursionlimit(), list(warnings.filters)
 
 
 def holds_in_a_child(test):
@@ -155,7 +155,7 @@ def interrupt_at(step):
 def test_an_interrupt_at_any_step_leaves_the_process_as_it_was():
     @_process.closes_its_blocks
     def work():
-        with _process.recursion_limit_raised(100), _process.collector_paused(), _process.without_warnings():
+        with _process.interpreting(100), _process.collector_paused(), _process.without_warnings():
             pass
 
     before, kept = process_state(), []

@@ -136,6 +136,15 @@ _OBJECTS = [
         "x = $tracked\nfn(x, memo={id(x): $plain})",
     ),
     Row(torch.return_types.max, "fn($tensors)", "fn([$plain, $operand]).values"),
+    Row(
+        torch.nn.Module.__getattr__,
+        "fn(norm, 'weight')",
+        "fn(norm, 'running_mean')",
+        "fn(norm, name='bias')",
+        "fn(nn.Sequential(norm), '0').eps",
+        "fn(norm, 'absent')",
+        setup="norm = nn.BatchNorm1d(2)",
+    ),
     Row(torch.nn.RNNBase.flatten_parameters, "fn(rnn)", "fn(self=rnn)", setup="rnn = nn.RNN(2, 2)"),
 ]
 

@@ -10,10 +10,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from jitcore._process import cached_property
 from jitcore.frontend.guards import versions
 from jitcore.frontend.guards.baseline import Baseline, Changes
 from jitcore.frontend.guards.pruning import GuardFailed, PrunedPrologue, prune
 from jitcore.frontend.guards.script import PrologueScript
+from jitcore.ir import codegen
 
 # A prologue with fewer lines than this costs less to run than the bookkeeping of a `QuickPrologue`.
 MIN_LINES = 100
@@ -26,10 +28,11 @@ RENEWAL_HITS = 32
 
 def compile_prologue(script: PrologueScript, parameters: list[str], result: str) -> tuple[Callable[..., Any], str]:
     """Return the callable that runs the guards and then evaluates `result`, and the source of the plain prologue."""
-    plain, source = script.finish(parameters, result)
     if len(script.lines) < MIN_LINES:
-        return plain, source
-    return QuickPrologue(plain, partial(prune, script, parameters, result)), source
+        return script.finish(parameters, result)
+    source = script.source(parameters, result)
+    define = partial(codegen.define, script.name, source, script.namespace)
+    return QuickPrologue(define, partial(prune, script, parameters, result)), source
 
 
 def plain_form(prologue: Callable[..., Any]) -> Any:
@@ -47,13 +50,16 @@ class QuickPrologue:
     But an item that another thread replaces just after its dict's version was compared escapes that call's guards.
     """
 
-    __slots__ = ("_hits", "_next_renewal", "_prune", "_state", "plain")
-
-    def __init__(self, plain: Callable[..., Any], prune: Callable[[], PrunedPrologue]) -> None:
-        self.plain = plain
+    def __init__(self, define: Callable[[], Callable[..., Any]], prune: Callable[[], PrunedPrologue]) -> None:
+        self._define = define
         self._prune: Callable[[], PrunedPrologue] | None = prune
         self._state: tuple[PrunedPrologue, Baseline] | None = None
         self._hits = self._next_renewal = 0
+
+    @cached_property
+    def plain(self) -> Callable[..., Any]:
+        """The plain prologue. It is compiled by the second call, while the entry's kernels are being built."""
+        return self._define()
 
     def __call__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (state := self._state) is None:

@@ -12,7 +12,7 @@ import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from jitcore.frontend import kinds, places
 from jitcore.frontend.guards import facts, keys
@@ -67,6 +67,21 @@ def _builtin_attribute(cls: type, name: str) -> Any:
     return next((vars(base)[name] for base in order if name in vars(base)), MISSING)
 
 
+class _Search(NamedTuple):
+    """What a search of a class's bases for an attribute has seen."""
+
+    order: tuple[type, ...]
+    passed: list[Any]  # the namespaces that lacked the attribute
+    last: Any  # the namespace in which the search ended
+    found: Any
+
+    def is_current(self, order: tuple[type, ...], name: str) -> bool:
+        for namespace in self.passed:
+            if name in namespace:
+                return False
+        return order is self.order and self.last.get(name, MISSING) is self.found
+
+
 def _keeps_positions(source: GuardSource) -> bool:
     """Return whether each item of a sequence that the call has not overwritten is still where it was."""
     return all(
@@ -102,6 +117,11 @@ class GuardSources(SourceTracker):
     @cached_property
     def batches(self) -> Batches:
         return Batches(self)
+
+    @cached_property
+    def class_searches(self) -> dict[tuple[int, str, int], _Search]:
+        """The results of `class_attribute` since the call last wrote to a class, by the ids of its arguments."""
+        return {}
 
     @cached_property
     def _replaced(self) -> list[tuple[places.Place, Any, Any]]:
@@ -230,17 +250,25 @@ class GuardSources(SourceTracker):
         if after is None and kinds.is_builtin_type(cls) and (found := _builtin_attribute(cls, name)) is not _GUARDED:
             return found
         order = _MRO.__get__(cls)
+        # A search that gives the same again would add no guard. Another thread may have changed a class, though.
+        earlier = self.class_searches.get(key := (id(cls), name, id(after)))
+        if earlier and earlier.is_current(order, name):
+            return earlier.found
         if not kinds.is_builtin_type(cls) and (source := self.get(cls)) and "__mro__" not in source.covered:
             source.covered.add("__mro__")
             failure = f"{source.variable}.__mro__ is not {self.script.global_name(order, 'bases')}"
             self.guard(failure, f"{source.path} has its bases", fact=PlainTest(failure))
         start = 0 if after is None else [*map(id, order)].index(id(after)) + 1  # a metaclass may define `==`
+        found, namespaces = MISSING, []
         for base in order[start:]:
-            is_builtin = kinds.is_builtin_type(base)
-            found = vars(base).get(name, MISSING) if is_builtin else self.entry(self.namespace_of(base), name)
-            if found is not MISSING:
-                return found
-        return MISSING
+            namespaces.append(
+                view := vars(base) if (is_builtin := kinds.is_builtin_type(base)) else self.namespace_of(base)
+            )
+            if (found := view.get(name, MISSING) if is_builtin else self.entry(view, name)) is not MISSING:
+                break
+        if namespaces and id(cls) in self.by_id:
+            self.class_searches[key] = _Search(order, namespaces[:-1], namespaces[-1], found)
+        return found
 
     # Containers
 

@@ -56,7 +56,7 @@ class Dynamics(NamedTuple):
 _NOTHING_DYNAMIC = Dynamics(lambda path, value: False, lambda path, value: None, lambda number: None, set())
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class GuardSource:
     """An object that is older than the call, with the way in which the prologue finds it and what is guarded of it."""
 
@@ -81,11 +81,21 @@ class GuardSource:
     seen: dict[Any, Any] = field(default_factory=dict)  # what the call last read or wrote, by key, index or slot
     contents: Any = None  # if `contents_guarded`, the container's contents at the start of the call
     writes: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)  # calls of its methods
+    _path: str | None = None  # set once no step of the path can be renamed any more
 
     @property
     def path(self) -> str:
         """The dotted path by which messages name the object, such as `self.layers.0.weight`."""
-        return path_to(self.parent, self.step)
+        if self._path is not None:
+            return self._path
+        unknown = [self]
+        while (parent := unknown[-1].parent) and parent._path is None:  # a linked list may be too long for recursion
+            unknown.append(parent)
+        path, is_final = parent.path if parent else "", True
+        for each in reversed(unknown):
+            path, is_final = _joined(path, each.step), is_final and not each.awaits_name
+            each._path = path if is_final else None
+        return path
 
     @property
     def is_module_state(self) -> bool:
@@ -95,11 +105,11 @@ class GuardSource:
 
 def path_to(parent: GuardSource | None, step: str) -> str:
     """Return the dotted path, for messages, of the object that `step` leads to from `parent`."""
-    steps = [step]
-    while parent:
-        steps.append(parent.step)
-        parent = parent.parent
-    return ".".join([step for step in reversed(steps) if step not in _HIDDEN_STEPS])
+    return _joined(parent.path if parent else "", step)
+
+
+def _joined(path: str, step: str) -> str:
+    return path if step in _HIDDEN_STEPS else f"{path}.{step}" if path else step
 
 
 def step_for(key: Any) -> str:

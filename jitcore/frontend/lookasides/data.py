@@ -328,4 +328,4 @@ def unpack(rec: PythonContext, tree: Any, enclosing: tuple[int, ...] = (), *, ex
     held, enclosing = kinds.contents(tree), (*enclosing, id(tree))
     if base is dict:
         return {key: unpack(rec, value, enclosing, exact=exact) for key, value in held.items()}
-    return base(unpack(rec, item, enclosing, exact=exact) for item in held)
+    return base([item if type(item) in kinds.ATOMS else unpack(rec, item, enclosing, exact=exact) for item in held])

@@ -143,18 +143,20 @@ def _call_substitute(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) 
         _active.ids = outer
 
 
-def find(fn: Any, memo: dict[Any, Any] | None = None) -> Handler | None:
+def find(fn: Any, memo_of: Callable[[Any], dict[Any, Any] | None] | None = None) -> Handler | None:
     """Return the handler for calls of `fn`, or None if it has no lookaside.
 
-    Asking each family takes a while, so the answer is kept in `memo`, a dict that belongs to `fn`.
+    Asking each family takes a while, so the answer is kept in `memo_of(fn)`, a dict that belongs to `fn`.
     """
     if id(fn) in _SUBSTITUTES and id(fn) not in _active.ids:
         return _call_substitute
     if entry := _BY_IDENTITY.get(id(fn)):
         return entry[1]
-    if memo is not None:
-        return memo["family"] if "family" in memo else memo.setdefault("family", _family_of(fn))
-    return (_family_of_method if type(fn) in kinds.C_INSTANCE_METHODS else _family_of)(fn)
+    if type(fn) in kinds.C_INSTANCE_METHODS:
+        return _family_of_method(fn)
+    if memo_of is None or (memo := memo_of(fn)) is None:
+        return _family_of(fn)
+    return memo["family"] if "family" in memo else memo.setdefault("family", _family_of(fn))
 
 
 def _family_of(fn: Any) -> Handler | None:

@@ -118,8 +118,8 @@ class FrameFollower(Recorder):
     def _birth_of(self, obj: Any) -> Position | None:
         """Return the instruction that made or raised an object, if making that a boundary would help."""
         cls, position = self._births.get(id(obj), (None, None))
-        is_hopeless = id(cls) in self.sources.fresh_classes or _looks_into_graph(obj)
-        return position if cls is type(obj) and not is_hopeless else None
+        is_hopeless = cls is not type(obj) or id(cls) in self.sources.fresh_classes or _looks_into_graph(obj)
+        return None if is_hopeless else position
 
     def _note_birth(self, obj: Any, *, is_new: bool) -> None:
         if (is_new or not self._birth_of(obj)) and (depth := self._depth()):

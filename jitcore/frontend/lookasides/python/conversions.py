@@ -6,6 +6,7 @@ import math
 import operator
 import sys
 import warnings
+from collections import OrderedDict
 from typing import Any
 
 from jitcore.frontend import kinds
@@ -18,6 +19,9 @@ from jitcore.interpreter import MISSING
 
 # These modules call `id` only to tell objects apart, and other guards already cover which objects are distinct.
 _MEMO_KEEPERS = ("copy", "dataclasses", "reprlib", "pprint")
+
+# Each call of a module tests its tables of hooks. The length of these containers is never a run-time number.
+_OFTEN_TESTED = (OrderedDict, dict, tuple)
 
 # For each function of one operand, the special methods that it tries in turn.
 _UNARY: dict[Any, tuple[str, ...]] = {
@@ -74,7 +78,9 @@ def _converted(rec: PythonContext, result: Any, name: str) -> Any:
 
 @lookaside(bool, operator.truth, operator.not_)
 def _truth(rec: TensorContext, fn: Any, value: Any = False, /) -> bool:
-    if kinds.is_tensor(value) and not is_replaced(rec, value, "bool"):
+    if type(value) in _OFTEN_TESTED:
+        result = rec.sources.length(value) > 0
+    elif kinds.is_tensor(value) and not is_replaced(rec, value, "bool"):
         result = tensors.call(rec, operator.truth, value)
     elif type(value) in kinds.ATOMS or kinds.is_foreign_value(value):
         result = data.call_pure(rec, operator.truth, value)
