@@ -4,13 +4,16 @@ Eager's backward calls the function again, which then reads the new value. A tra
 a checkpoint whose variable the recorded call itself rebinds becomes a boundary. For a later change, the epilogue hooks
 a test onto the graph, which raises once and makes the checkpoint a boundary for the calls that follow.
 
-A *variable* here is a cell, a slot, an item of a list, or an entry of a dict under a name, such as an attribute.
+A *variable* here is a cell, a slot, an item of a list, an entry of a dict or a class under a name, or the length or the
+contents of a container.
 """
 
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from collections.abc import Callable
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -30,15 +33,42 @@ REASON = "a checkpointed function reads a variable that is rebound before the ba
 Marker = Callable[[Location | None], object]  # makes a boundary of the checkpoint at a location
 
 
+class _Contents(list[Any]):
+    """The items that a container held when it was read."""
+
+
 def _read(holder: Any, key: Any) -> Any:
-    """Return a variable's value. `key` is its name in a dict, its index in a list, or the descriptor of a slot."""
+    """Return a variable's value. `key` is its name, its index, the descriptor of a slot, or else `len` or `iter`."""
+    if type(key) is str:
+        return holder.get(key, MISSING) if type(holder) is MappingProxyType else dict.get(holder, key, MISSING)
+    if key is len:
+        return kinds.container_base(holder).__len__(holder)
+    if key is iter:
+        held = kinds.contents(holder)
+        return _Contents((*held, *held.values()) if type(held) is dict else held)
     if isinstance(key, int):
         return list.__getitem__(holder, key) if -(size := list.__len__(holder)) <= key < size else MISSING
-    return dict.get(holder, key, MISSING) if type(key) is str else kinds.slot_value(key, holder)
+    return kinds.slot_value(key, holder)
+
+
+def _is_variable(holder: Any, key: Any) -> bool:
+    """Return whether a read is of something that may change. Of a class's attributes, only the plain data count."""
+    if key is len or key is iter:
+        return kinds.is_a(holder, (list, dict, set, deque))
+    return type(holder) is not MappingProxyType or _is_setting(holder, key) or kinds.is_tensor(_read(holder, key))
+
+
+def _is_setting(holder: Any, key: Any) -> bool:
+    """Return whether a variable is a public attribute that holds an atom, as a module's `training` does."""
+    if type(key) is not str or key.startswith("_"):
+        return False
+    return (value := _read(holder, key)) is not MISSING and kinds.is_atom(value)
 
 
 def _is_equal_data(old: Any, new: Any) -> bool:
-    """Return whether two values are equal atoms, or equal lists of atoms."""
+    """Return whether two values are equal atoms, equal lists of atoms, or the same contents of a container."""
+    if type(old) is _Contents:
+        return len(old) == len(new) and all(a is b or _is_equal_data(a, b) for a, b in zip(old, new))
     return all(kinds.is_atom(tuple(each) if type(each) is list else each) for each in (old, new)) and same(old, new)
 
 
@@ -49,14 +79,15 @@ class Recomputation:
         """The autograd graph keeps `function` while a backward may still recompute. `known` is the builder's."""
         self.location, self.function, self._known = location, weakref.ref(function), known
         self.is_stale = False  # whether `compare` has found a variable rebound
-        # The holder and the key of each variable, and whether other code than torch's has read it.
+        # The holder and the key of each variable, and whether it is the user's. Torch and FSDP rebind their own.
         self.variables: dict[tuple[int, Any], tuple[Any, Any, bool]] = {}
         self.storages: set[Storage] = set()  # those of the function's results and intermediates
         self._values: list[Any] = []
 
     def note_read(self, holder: Any, key: Any, is_users: bool) -> None:
-        if is_users or (id(holder), key) not in self.variables:
-            self.variables[id(holder), key] = holder, key, is_users
+        """Note a variable. `is_users` says that other code than torch's has read it."""
+        if (is_users or (id(holder), key) not in self.variables) and _is_variable(holder, key):
+            self.variables[id(holder), key] = holder, key, is_users or _is_setting(holder, key)
 
     def finish(self, nodes: list[Node]) -> None:
         """Note what the variables hold now that the function has returned. It has recorded `nodes`."""
@@ -67,7 +98,9 @@ class Recomputation:
         """Set `is_stale` if a variable has been rebound. Two run-time numbers may be equal in this call alone."""
         for (holder, key, _), old in zip(self.variables.values(), self._values):
             if (new := _read(holder, key)) is not old:
-                self.is_stale |= not _is_equal_data(old, new) or any(map(self._known, leaves((old, new))))
+                pairs = zip(old, new) if type(old) is _Contents else [(old, new)]
+                rebound = [pair for pair in pairs if pair[0] is not pair[1]]
+                self.is_stale |= not _is_equal_data(old, new) or any(map(self._known, leaves(rebound)))
 
 
 def watch(pending: list[Recomputation], builder: Builder, rebuilder: Rebuilder, mark: Marker) -> None:

@@ -44,6 +44,20 @@ def the_end_of_a_list(x, reentrant):
     return y
 
 
+def a_whole_list(x, reentrant):
+    scales = [2.0]
+    y = checkpoint(lambda x: (x * sum(scales)).sin(), x, use_reentrant=reentrant)
+    scales[0] = 3.0
+    return y
+
+
+def a_length(x, reentrant):
+    seen = {0: 0}
+    y = checkpoint(lambda x: (x * len(seen)).sin(), x, use_reentrant=reentrant)
+    seen[1] = 0
+    return y
+
+
 def numbers_that_are_equal_at_first(x, reentrant):
     scale = x.new_ones(()).item()
     y = checkpoint(lambda x: (x * scale).sin(), x, use_reentrant=reentrant)
@@ -72,6 +86,8 @@ def nested(x, reentrant):
         a_tensor,
         an_attribute,
         the_end_of_a_list,
+        a_whole_list,
+        a_length,
         numbers_that_are_equal_at_first,
         restored_after_a_backward,
         nested,
@@ -133,7 +149,32 @@ def with_a_module():
     return (lambda x: checkpoint(block, x, use_reentrant=False)), (lambda value: setattr(block, "scale", value))
 
 
-@pytest.mark.parametrize("make", [with_a_cell, with_a_global, with_a_module])
+def with_a_class():
+    class Settings:
+        scale = 2.0
+
+    return (lambda x: checkpoint(lambda x: (x * Settings.scale).sin(), x, use_reentrant=False)), (
+        lambda value: setattr(Settings, "scale", value)
+    )
+
+
+def with_a_whole_dict():
+    scales = {}
+    return (lambda x: checkpoint(lambda x: (x * sum(scales.values())).sin(), x, use_reentrant=False)), (
+        lambda value: scales.update(first=value)
+    )
+
+
+def with_a_module_of_torch():
+    block = nn.Sequential(nn.Threshold(5.0, 1.0), nn.Softplus())
+    return (lambda x: checkpoint(lambda x: block(x) * x, x, use_reentrant=False)), (
+        lambda value: setattr(block[0], "value", value)
+    )
+
+
+@pytest.mark.parametrize(
+    "make", [with_a_cell, with_a_global, with_a_module, with_a_class, with_a_whole_dict, with_a_module_of_torch]
+)
 def test_a_variable_that_the_caller_rebinds_raises_once(make):
     fn, rebind = make()
 
@@ -153,6 +194,16 @@ def test_a_variable_that_the_caller_rebinds_raises_once(make):
     with pytest.warns(FallbackWarning, match="rebound before the backward"):
         for _ in range(3):
             torch.testing.assert_close(gradient(f, 3.0), gradient(fn, 3.0))
+
+
+def test_leaving_training_mode_before_the_backward_raises():
+    block = nn.Dropout()
+    f = jit(lambda x: checkpoint(lambda x: block(x).sin(), x, use_reentrant=False), strict=True)
+    for _ in range(2):
+        y = f(torch.ones(2, requires_grad=True))
+    block.eval()
+    with pytest.raises(RuntimeError, match="has been rebound"):
+        y.sum().backward()
 
 
 def test_a_reentrant_checkpoint_sees_what_the_caller_rebinds():

@@ -252,7 +252,7 @@ class GuardSources(SourceTracker):
         order = _MRO.__get__(cls)
         # A search that gives the same again would add no guard. Another thread may have changed a class, though.
         earlier = self.class_searches.get(key := (id(cls), name, id(after)))
-        if earlier and earlier.is_current(order, name):
+        if earlier and not self.on_variable and earlier.is_current(order, name):
             return earlier.found
         if not kinds.is_builtin_type(cls) and (source := self.get(cls)) and "__mro__" not in source.covered:
             source.covered.add("__mro__")
@@ -276,7 +276,7 @@ class GuardSources(SourceTracker):
         """Return and guard the value that a dict or a mapping proxy holds under `key`, or `MISSING`."""
         is_view = type(mapping) is types.MappingProxyType
         value = mapping.get(key, MISSING) if is_view else dict.get(mapping, key, MISSING)
-        if self.on_variable and not is_view and type(key) is str:
+        if self.on_variable and type(key) is str:
             self.on_variable(mapping, key)
         source = self.by_id.get(id(mapping))
         if source and source.run_time_keys:
@@ -442,6 +442,8 @@ class GuardSources(SourceTracker):
     def length(self, container: Any) -> int:
         """Return and guard the length of a container."""
         size, source = kinds.container_base(container).__len__(container), self.by_id.get(id(container))
+        if self.on_variable:
+            self.on_variable(container, len)
         if source and not _is_read_by_position(source):  # after a write, the length may depend on what it held
             self.guard_contents(container, iterating=True)
         elif source and not source.contents_guarded:
@@ -464,6 +466,8 @@ class GuardSources(SourceTracker):
 
         Pass `iterating` if it will only be iterated over or counted, so that a dict can keep its run-time keys.
         """
+        if self.on_variable:
+            self.on_variable(container, iter)
         source = self.by_id.get(id(container))
         if source is None:
             return

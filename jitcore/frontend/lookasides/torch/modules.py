@@ -31,7 +31,9 @@ def _plain_namespace(rec: PythonContext, module: Any) -> Any:
 def _get_member(rec: PythonContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Look a name up in a module's tables. Leave a name that none has, and any unusual call, to the interpreter."""
     module, name = args if len(args) == 2 and not kwargs else (None, None)
-    if type(name) is str and not rec.builder.known(name) and type(namespace := _plain_namespace(rec, module)) is dict:
+    # A checkpoint goes by the frame that reads a variable to tell torch's from the user's.
+    is_plain = type(name) is str and not rec.builder.known(name) and not rec.sources.on_variable
+    if is_plain and type(namespace := _plain_namespace(rec, module)) is dict:
         for key in (*MODULE_STATE, MODULE_CHILDREN):
             if type(table := rec.sources.entry(namespace, key)) is not dict:
                 break
