@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from jitcore._torch.tracers import is_tracing
+from jitcore._torch.tracers import is_read_by_tracer, is_tracing
 from jitcore.frontend.lookasides.context import PythonContext
 from jitcore.frontend.lookasides.registry import lookaside
 from jitcore.options import Options
@@ -39,7 +39,7 @@ class JittedFunction:
         return self._cache.call(self._fn, args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if is_tracing() and isinstance(self._fn, types.FunctionType):
+        if (is_tracing() or is_read_by_tracer()) and isinstance(self._fn, types.FunctionType):
             return self._fn.__get__(instance, owner)
         binds = instance is not None and isinstance(self._fn, types.FunctionType)
         return types.MethodType(self, instance) if binds else self
@@ -101,7 +101,7 @@ def _inline(rec: PythonContext, fn: Any, jitted: JittedFunction, /, *args: Any, 
     return rec.tail_call(rec.sources.attribute(jitted, "_fn"), *args, **kwargs)
 
 
-@lookaside(is_tracing)
+@lookaside(is_tracing, is_read_by_tracer)
 def _is_not_tracing(rec: PythonContext, fn: Any, /) -> bool:
     """Say no without a guard, since a tracer never reaches the cache."""
     return False

@@ -245,6 +245,23 @@ TRACERS = [
 ]
 
 
+class Decorated(nn.Module):
+    @jit
+    def scaled(self, x):
+        return x * 2
+
+    @jit
+    def forward(self, x):
+        return self.scaled(x).sin()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_torchs_tracers_see_the_original_of_a_decorated_method(tracer):
+    x, y = torch.randn(3), torch.randn(3)
+    torch.testing.assert_close(tracer(Decorated(), x)(y), (y * 2).sin())
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.parametrize("is_nested", [False, True])
