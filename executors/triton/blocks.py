@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from jitcore.ir.sizes import Size
+from jitcore.kernel.description import SubKernel
 
 MAX_WARPS = 16  # that a heuristic chooses
 
@@ -35,3 +36,13 @@ def power_of_two(n: int) -> int:
 def blocks_in(size: Size, block: int) -> Size:
     """Return how many blocks it takes to cover `size` elements."""
     return (size + block - 1) // block
+
+
+def loops_over_row(subkernel: SubKernel, blocks: Blocks, length: int) -> bool:
+    """Return whether a program takes a row of this length in several blocks."""
+    return subkernel.reduces and blocks.r < length
+
+
+def loops_over_group(subkernel: SubKernel, blocks: Blocks) -> bool:
+    """Return whether a program takes its group of rows in several blocks."""
+    return bool(subkernel.parts) or subkernel.group > blocks.x

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from jitcore.executors.triton import product_schedule
-from jitcore.executors.triton.blocks import MAX_WARPS, Blocks, Extents, Schedule, blocks_in, power_of_two
+from jitcore.executors.triton.blocks import (
+    MAX_WARPS,
+    Blocks,
+    Extents,
+    Schedule,
+    blocks_in,
+    loops_over_group,
+    loops_over_row,
+    power_of_two,
+)
 from jitcore.ir.sizes import Size, hint
 from jitcore.kernel.description import Kernel, ProductSubKernel, SubKernel
 from jitcore.kernel.iteration_space import GROUP_IN_ONE_BLOCK, ROW_IN_REGISTERS
@@ -15,7 +24,7 @@ _MAX_PER_WARP = 512  # elements of a block; more would spill out of registers
 _MAX_CANDIDATES = 6
 # Each is a factor on the elements of a block, a factor on the warps, and the stages. The likeliest to win come first.
 _WITHOUT_LOOPS = ((2, 1, 1), (0.5, 0.5, 1), (1, 0.5, 1), (0.5, 1, 1), (2, 2, 1), (1, 2, 1))
-_WITH_LOOPS = ((1, 1, 3), (1, 0.5, 3), (1, 0.5, 1), (0.5, 0.5, 3), (0.5, 1, 1), (2, 2, 1), (1, 2, 1))
+_WITH_LOOPS = ((1, 1, 3), (2, 2, 1), (1, 0.5, 3), (1, 0.5, 1), (0.5, 0.5, 3), (0.5, 1, 1), (1, 2, 1))
 _MIN_BLOCK, _MIN_ROWS, _MIN_ROW = 256, 16, 64  # below these, symbolic sizes get no schedule of their own
 
 
@@ -111,14 +120,13 @@ def _scaled(subkernel: SubKernel, blocks: Blocks, extent: int, factor: float, al
     """Return blocks with `factor` times the elements, if the subkernel allows that."""
     if subkernel.group:
         return blocks
-    if along_row and subkernel.reduces and blocks.r < extent:
+    if along_row and loops_over_row(subkernel, blocks, extent):
         return Blocks(blocks.x, max(1, int(blocks.r * factor)))
     return Blocks(max(1, int(blocks.x * factor)), blocks.r)
 
 
 def _has_loop(subkernel: SubKernel, blocks: Blocks, sizes: tuple[int, int]) -> bool:
-    """Return whether a program takes several blocks, of one row or of a group of rows."""
-    return bool(subkernel.parts) or subkernel.group > blocks.x or (subkernel.reduces and blocks.r < sizes[1])
+    return loops_over_group(subkernel, blocks) or loops_over_row(subkernel, blocks, sizes[1])
 
 
 def alternatives(kernel: Kernel, schedule: Schedule, sizes: Extents) -> list[Schedule]:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 
 from jitcore.executors.common.subkernels import classify_stores, group_sums, reduction_rounds
 from jitcore.executors.triton import operations
-from jitcore.executors.triton.blocks import blocks_in
+from jitcore.executors.triton.blocks import blocks_in, loops_over_group, loops_over_row
 from jitcore.executors.triton.reductions import Reduction, Welford, one_hot_sum, one_hot_test, one_pass
 from jitcore.executors.triton.writer import VECTOR, Writer, overwrites
 from jitcore.ir.sizes import Size, divides
@@ -32,7 +32,7 @@ class SubKernelEmitter:
     ) -> None:
         self.reuse, self._program, (self._row_count, self._row_length) = reuse, program, extents
         self.writer, self.subkernel, self.blocks = writer, writer.subkernel, writer.blocks
-        self.looped = self.subkernel.reduces and self.blocks.r < self._row_length  # a row takes several blocks
+        self.looped = loops_over_row(self.subkernel, self.blocks, self._row_length)
         self.bytes_loaded = 0  # by the loops over `r`, with each loop counted separately
         self.stores, self.group_sums = classify_stores(self.subkernel), group_sums(self.subkernel)
         self._loops, self._stages = 0, stages
@@ -204,7 +204,7 @@ class SubKernelEmitter:
             longest, length = writer.size(blocks_in(subkernel.x.size, subkernel.parts)), 1
             first_row = writer.assign(f"p{writer.suffix} * {longest}", "first")
             end = writer.assign(f"tl.minimum({longest}, {writer.size(subkernel.x.size)} - {first_row})", "rows")
-        several = bool(subkernel.parts) or subkernel.group > blocks.x
+        several = loops_over_group(subkernel, blocks)
         totals = {}
         if several:
             for across in self.group_sums:
