@@ -199,21 +199,23 @@ def _search(
 ) -> str | None:
     """Describe the first fault in the stages of one trace. Add the tensors that they compute to `tensors`."""
     earlier = None
+    passes: list[str] = []  # those since the last stage that could run
     for trace in _to_run(stages):
+        passes.append(trace.stage)
         try:
             run = _run_stage(trace, linker, inputs, snapshot)
         except Exception:  # a stage need not be able to run, as when it holds the markers of claimed calls
             continue
         rerun = earlier and functools.partial(_run_stage, earlier.trace, linker, inputs, snapshot)
         if earlier and rerun and (fault := _first_fault(run, earlier, rerun)):
-            return _describe(*fault, trace, linker)
-        earlier = run
+            return _describe(*fault, trace, passes, linker)
+        earlier, passes = run, []
         tensors |= run.tensors
     return None
 
 
-def _describe(node: Node, difference: str, trace: Trace, linker: Linker) -> str:
-    what = describe_fusion(node, linker) or f"{node.op}, after the pass {trace.stage!r}"
+def _describe(node: Node, difference: str, trace: Trace, passes: list[str], linker: Linker) -> str:
+    what = describe_fusion(node, linker) or f"{node.op}, after the pass {' or '.join(map(repr, passes))}"
     inner = node.op.description.region.nodes if node.op.kind is Kind.KERNEL else []
     locations = [*dict.fromkeys(filter(None, (each.location for each in (*inner, node))))][:_MAX_LINES]
     lines = [f"at {each}: {linecache.getline(each.file, each.line).strip()}".removesuffix(": ") for each in locations]
