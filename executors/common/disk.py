@@ -70,6 +70,12 @@ def _files(folder: Path) -> list[tuple[Path, os.stat_result]]:
     return found
 
 
+def touch(file: Path) -> None:
+    """Mark a file as just used, so that `trim` removes it last."""
+    with contextlib.suppress(OSError):
+        os.utime(file)
+
+
 def trim(topic: str, limit: int) -> int:
     """Remove the oldest files of a topic until the rest hold at most `limit` bytes, and return how many those hold."""
     files = sorted(_files(directory(topic)), key=lambda found: -found[1].st_mtime_ns)

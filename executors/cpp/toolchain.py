@@ -28,6 +28,7 @@ _CHOICES = (
     ("-ftree-vectorize -fvect-cost-model=dynamic", ""),
 )
 _PROBE = "void probe(int* out, int n) {\n#pragma omp parallel for\nfor (int i = 0; i < n; ++i) out[i] = i; }"
+_CACHE_BYTES = 256 << 20  # about 16,000 kernels
 _DIGEST_LENGTH = 64  # the characters of the checksum at the end of a cached library
 
 
@@ -45,6 +46,12 @@ def _run(command: list[str], source: str) -> str:
     if done.returncode:
         raise CompileError(done.stderr[-2000:])
     return done.stdout
+
+
+@cache
+def _make_room(folder: Path) -> None:
+    """Remove the least recently used libraries beyond the limit, once in each process that builds any."""
+    disk.trim(folder.name, _CACHE_BYTES)
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,9 @@ class Toolchain:
         cached = disk.directory("cpp") / f"{disk.digest(repr((self.identity, flags, source)).encode())}.so"
         with suppress(OSError):
             if (data := disk.load(cached))[-_DIGEST_LENGTH:] == disk.digest(data[:-_DIGEST_LENGTH]).encode():
+                disk.touch(cached)
                 return ctypes.CDLL(str(cached))
+        _make_room(cached.parent)
         with tempfile.TemporaryDirectory(prefix="jitcore-") as folder:
             self._compile(source, flags, built := Path(folder) / cached.name)
             disk.store(cached, built.read_bytes())

@@ -173,6 +173,22 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(monkeypatch, tmp_path):
     assert answer(tmp_path) == 42
 
 
+def test_the_least_recently_used_libraries_make_room(monkeypatch, tmp_path):
+    def use(number):
+        return toolchain.find().library(f'extern "C" int answer() {{ return {number}; }}').answer()
+
+    monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
+    assert (use(1), use(2)) == (1, 2)
+    for file in (files := [*(tmp_path / "cpp").iterdir()]):
+        os.utime(file, (0, 0))
+    use(1)
+    monkeypatch.setattr(toolchain, "_CACHE_BYTES", max(file.stat().st_size for file in files))
+    toolchain._make_room.cache_clear()  # as in a new process
+    assert use(3) == 3 and sum(file.exists() for file in files) == 1
+    monkeypatch.setattr(toolchain, "_run", None)
+    assert use(1) == 1
+
+
 def large_results():
     f = jit(lambda x, w: (x * 2, x @ w), executors=["cpp"], strict=True)
     x, w = torch.randn(1100, 1024), torch.randn(1024, 1024)

@@ -31,8 +31,7 @@ def read(key: str) -> tuple[bytes, str] | None:
     header, _, contents = disk.load(file).partition(b"\n")
     if header != (checksum := _checksum(key, contents)).encode():
         return None
-    with contextlib.suppress(OSError):
-        os.utime(file)  # `disk.trim` removes the least recently used files
+    disk.touch(file)
     return contents, checksum
 
 
