@@ -75,9 +75,11 @@ def _is_equal_data(old: Any, new: Any) -> bool:
 class Recomputation:
     """The variables that one call of `checkpoint` has read while it was recorded."""
 
-    def __init__(self, location: Location | None, function: Callable[..., Any], known: Callable[[Any], Any]) -> None:
-        """The autograd graph keeps `function` while a backward may still recompute. `known` is the builder's."""
-        self.location, self.function, self._known = location, weakref.ref(function), known
+    def __init__(self, location: Location | None, function: Callable[..., Any], args: Any, builder: Builder) -> None:
+        """The autograd graph keeps `function` while a backward may still recompute. `args` are its arguments."""
+        self.location, self.function, self._known = location, weakref.ref(function), builder.known
+        self._older = builder.sources.by_id
+        self._reached = {*map(id, args)}  # the ids of the arguments and of the variables' values
         self.is_stale = False  # whether `compare` has found a variable rebound
         # The holder and the key of each variable, and whether it is the user's. Torch and FSDP rebind their own.
         self.variables: dict[tuple[int, Any], tuple[Any, Any, bool]] = {}
@@ -86,6 +88,10 @@ class Recomputation:
 
     def note_read(self, holder: Any, key: Any, is_users: bool) -> None:
         """Note a variable. `is_users` says that other code than torch's has read it."""
+        if key is not len and key is not iter:
+            self._reached.add(id(_read(holder, key)))
+        elif id(holder) not in self._reached and id(holder) not in self._older:
+            return  # the function has made this container, and holding it would keep its tensors alive
         if (is_users or (id(holder), key) not in self.variables) and _is_variable(holder, key):
             self.variables[id(holder), key] = holder, key, is_users or _is_setting(holder, key)
 

@@ -248,3 +248,20 @@ def test_the_graph_lets_go_of_the_variables_after_its_backward():
         del held
         gc.collect(0)
     assert reference() is None
+
+
+def test_a_recording_does_not_keep_the_temporaries_of_a_checkpoint():
+    references = []
+
+    @torch.library.custom_op("recomputation_tests::live", mutates_args=())
+    def live(x: torch.Tensor) -> torch.Tensor:
+        """Count the earlier arguments that are still alive."""
+        references.append(weakref.ref(x))
+        return torch.tensor(sum(reference() is not None for reference in references[:-1]))
+
+    def block(x):
+        live(first := x.detach().sin())
+        return torch.cat([first, x])
+
+    f = jit(lambda x: live(checkpoint(block, x, use_reentrant=False).detach()), strict=True)
+    assert f(torch.ones(2, requires_grad=True)) == 0

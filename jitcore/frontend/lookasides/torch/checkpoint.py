@@ -57,7 +57,7 @@ def _checkpoint(rec: TensorContext, fn: Any, /, function: Any, *args: Any, **kwa
             if flags.attentions > attentions:
                 recompute = partial(_as_when_recorded, partial(recorder.plain_class(), dry=recorder.dry), function)
 
-    recomputation = Recomputation(rec.location(), recorded_once, builder.known)
+    recomputation = Recomputation(rec.location(), recorded_once, (*args, *kwargs.values()), builder)
     still_recorded = weakref.ref(recomputation)
     preserves = kwargs.get("preserve_rng_state", True)
     if not preserves and _torch.is_capturing():
