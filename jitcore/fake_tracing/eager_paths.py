@@ -10,6 +10,8 @@ an in-place op and its functional form, which give the same values. These are th
 - The derivatives of `prod` and `cumprod` assume zeros, which changes infinities and NaNs. They stay opaque.
 - The derivative of a whole tensor's `max`, `min` or `median` multiplies by a mask, where the CPU selects with it.
   `masks_a_gradient` finds that product.
+- From torch 2.14 on, the derivatives of `maximum`, `clamp` and their like fill a contiguous copy, where eager fills in
+  place. `fills_a_gradient` finds that op.
 - A few derivatives give other strides, and stay opaque if their arguments are not contiguous.
 """
 
@@ -35,6 +37,11 @@ _OTHER_GRADIENT_STRIDES = {
 }  # fmt: skip
 # The nodes of autograd's graph that share a gradient among the elements that equal the result.
 _SHARING_STEPS = ("MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0")
+# Those that share a gradient between two operands that are equal.
+_TYING_STEPS = (
+    "MaximumBackward0", "MinimumBackward0", "FmaxBackward0", "FminBackward0", "ClampBackward0", "ClampMinBackward1",
+    "ClampMaxBackward1",
+) if torch.__version__ >= "2.14" else ()  # fmt: skip
 
 
 def reason_to_stay_opaque(op: Any, fakes: Any, arguments: Any) -> str | None:
@@ -65,6 +72,11 @@ def masks_a_gradient(op: Any, args: Any) -> bool:
     if op is not aten.mul.Tensor or args[0].dtype is not torch.bool or args[0].device.type != "cpu":
         return False
     return type(_torch.current_autograd_node()).__name__ in _SHARING_STEPS
+
+
+def fills_a_gradient(op: Any) -> bool:
+    """Return whether an op of a backward fills a copy of a gradient, where eager fills it in place."""
+    return op is aten.masked_fill.Scalar and type(_torch.current_autograd_node()).__name__ in _TYING_STEPS
 
 
 def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:

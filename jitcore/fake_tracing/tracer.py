@@ -87,6 +87,7 @@ class Tracer(symbolic.TracingMode):
         self.has_derivatives = False  # the forward takes derivatives, which may make tensors that are marked as zero
         self.zero_tangents = ZeroTangents()
         self.has_dtensors = False
+        self._step_on_subclass: Any = None  # the latest autograd node that ran on a subclass, as it does in eager too
         self.locate: Callable[[], Location | None] = lambda: None  # gives the location of each new node
         self.corrections: StrideCorrections = {}
         self._outcomes: dict[
@@ -185,6 +186,7 @@ class Tracer(symbolic.TracingMode):
             return self.proxies[id(args[0])].device
         if any(cls is not _torch.FakeTensor and hasattr(cls, "__tensor_flatten__") for cls in types):
             self.has_dtensors |= any(cls.__name__ == "DTensor" for cls in types)
+            self._step_on_subclass = _torch.current_autograd_node()
             return NotImplemented  # the subclass goes first, and its ops on the tensors that it wraps come here
         if func.namespace == "prim" or (self.has_dtensors and _torch.is_dtensor_internal_op()):
             return func(*args, **kwargs)
@@ -192,9 +194,8 @@ class Tracer(symbolic.TracingMode):
         if composite := _torch.composite_kernel(func):
             with self:
                 return composite(*args, **kwargs)
-        if self.in_backward and eager_paths.masks_a_gradient(func, args):
-            with self:
-                return aten.where.self(*args, args[1].new_zeros(()))
+        if self.in_backward and (result := self._on_eagers_path(func, args)) is not None:
+            return result
         if self.has_derivatives and self.zero_tangents.concern(func, args, kwargs):
             with self:
                 return self.zero_tangents.run(func, args, kwargs)
@@ -203,6 +204,16 @@ class Tracer(symbolic.TracingMode):
                 exact = torch.int64 if isinstance(args[0], torch.SymInt) else torch.float64
                 return func(aten.scalar_tensor.default(args[0], dtype=exact, device=torch.device("cpu")), **kwargs)
         return self._trace_or_repeat(func, args, kwargs)
+
+    def _on_eagers_path(self, func: Any, args: Any) -> Any:
+        """Trace what eager's backward would run in place of an op, and return its result. Else return None."""
+        if eager_paths.masks_a_gradient(func, args):
+            with self:
+                return aten.where.self(*args, args[1].new_zeros(()))
+        if eager_paths.fills_a_gradient(func) and _torch.current_autograd_node() is not self._step_on_subclass:
+            with self:
+                return aten.masked_fill_.Scalar(aten.clone.default(args[0]), *args[1:])
+        return None
 
     def _trace_or_repeat(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Do what `_trace` does, by copying the outcome of an earlier call like this one if there is one."""

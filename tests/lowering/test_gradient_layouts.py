@@ -16,6 +16,8 @@ PROGRAMS = {
     "logsigmoid": F.logsigmoid,
     "mse_loss": lambda x: F.mse_loss(x, x.detach().cos()),
     "max": lambda x: x.sin().max(),
+    "fmin": lambda x: torch.fmin(x, x.cos()),
+    "clamp": lambda x: x.clamp(x.cos() - 1, x.cos()),
     "irfft": lambda x: torch.fft.irfft(x, dim=1),
     "reshape": lambda x: x.relu().reshape(6, -1).cos(),
 }
