@@ -88,14 +88,15 @@ def _empty_block_mask(rec: TensorContext, fn: Any, query: Any, key: Any, /) -> A
 
 
 @family(flex.transposes_blocks)
-def _transpose_blocks(rec: TensorContext, fn: Any, counts: Any, indices: Any, /) -> Any:
+def _transpose_blocks(rec: TensorContext, fn: Any, counts: Any, indices: Any, /, *columns: Any) -> Any:
     """Transpose the blocks that `create_block_mask` has listed, without torch's stores at indices.
 
     Those could raise, so they would keep all the work alive in a call that never reads the blocks. Here each row of
-    `indices` is known to be a permutation, whose inverse gives each block's place in the list.
+    `indices` is known to be a permutation, whose inverse gives each block's place in the list. From torch 2.14
+    on, it is also given the number of `columns`, which is then the length of such a row.
     """
     if not any(flex.is_code_of(frame.function.__code__, "create_block_mask") for frame in rec.frames):
-        return rec.enter(fn, counts, indices)
+        return rec.enter(fn, counts, indices, *columns)
     dense = rec.call(torch.lt, rec.call(torch.argsort, indices, -1), rec.call(torch.unsqueeze, counts, -1))
     return rec.call(flex.block_lister(), rec.call(torch.transpose, dense, -2, -1))
 
