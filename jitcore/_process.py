@@ -149,10 +149,12 @@ def closes_its_blocks(fn: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         outer, thread = set(_open_blocks), threading.get_ident()
+        held_lock = _STATE_LOCK._is_owned()  # type: ignore[attr-defined]  # a finalizer may run inside `_update`
         try:
             return fn(*args, **kwargs)
         except BaseException:
-            _release_fully(_STATE_LOCK)  # in Python 3.14, an interrupt can come between taking a lock and its block
+            if not held_lock:  # in Python 3.14, an interrupt can come between taking a lock and its block
+                _release_fully(_STATE_LOCK)
             _close_where(lambda block: block.thread == thread and block not in outer)
             raise
 

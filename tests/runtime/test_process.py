@@ -173,6 +173,19 @@ def test_an_interrupt_at_any_step_leaves_the_process_as_it_was():
         pass  # another thread gets the lock
 
 
+def test_a_block_may_fail_inside_an_update_as_in_a_finalizer(monkeypatch):
+    def silence(threads):
+        monkeypatch.undo()
+        with pytest.raises(ZeroDivisionError):
+            _process.closes_its_blocks(lambda: 1 / 0)()
+
+    before = process_state()
+    monkeypatch.setattr(_process, "_silence", silence)
+    with _process.collector_paused():
+        assert process_state() != before
+    assert process_state() == before
+
+
 @pytest.mark.long
 def test_an_interrupt_of_a_first_call_leaves_the_process_as_it_was():
     assert compiles_and_hits()
