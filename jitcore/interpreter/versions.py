@@ -188,6 +188,14 @@ PY313: dict[str, Opcode] = {
 }
 
 
+@opcode("LOAD_GLOBAL", table=PY313)
+def _load_global_before_null(vm: Hooks, frame: Frame, instr: Instruction) -> None:
+    """Push a global, and then NULL if asked. In Python 3.14, that NULL may be the absent keywords of `f(*GLOBAL)`."""
+    ops.load_global(vm, frame, instr)
+    if instr.arg & 1:
+        frame.stack.append(MISSING)
+
+
 @opcode("MAKE_FUNCTION", table=PY313)
 def _make_function_from_parts(vm: Hooks, frame: Frame, instr: Instruction) -> None:
     # A closure cannot be set afterwards, so this also consumes the instructions that set the function's attributes.

@@ -274,3 +274,13 @@ def a_subclass_hides_an_attribute_between_two_reads(jit):
     f = jit(fn)
     for Base.gain in (2.0, 2.0, 3.0, 3.0, 5.0, 5.0):
         yield f(torch.randn(3))
+
+
+BOUNDS = [-0.5, 0.5]
+
+
+@case
+def a_global_is_unpacked_into_a_call(jit):
+    f = jit(lambda x: x.clamp(*BOUNDS))
+    for BOUNDS[1] in (0.5, 0.25) * 3:
+        yield f(torch.randn(3))

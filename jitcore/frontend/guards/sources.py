@@ -261,10 +261,10 @@ class GuardSources(SourceTracker):
         start = 0 if after is None else [*map(id, order)].index(id(after)) + 1  # a metaclass may define `==`
         found, namespaces = MISSING, []
         for base in order[start:]:
-            namespaces.append(
-                view := vars(base) if (is_builtin := kinds.is_builtin_type(base)) else self.namespace_of(base)
-            )
-            if (found := view.get(name, MISSING) if is_builtin else self.entry(view, name)) is not MISSING:
+            is_builtin = kinds.is_builtin_type(base)
+            namespaces.append(view := vars(base) if is_builtin else self.namespace_of(base))
+            found = view.get(name, MISSING) if is_builtin else self.entry(view, name)
+            if found is not MISSING:
                 break
         if namespaces and id(cls) in self.by_id:
             self.class_searches[key] = _Search(order, namespaces[:-1], namespaces[-1], found)
