@@ -13,16 +13,19 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
 
+from jitcore import _torch
 from jitcore.frontend import iterators
 from jitcore.frontend.guards.invariants import FIRST_ROUND
 from jitcore.frontend.guards.variables import renamed, words_in
 from jitcore.frontend.segments.sites import Site
 from jitcore.interpreter import MISSING, opcodes
 from jitcore.interpreter.frame import Exit
+from jitcore.interpreter.instructions import Instruction
 from jitcore.interpreter.stepping import Bypass
 from jitcore.ir import codegen
 from jitcore.ir.printer import tuple_source
@@ -40,21 +43,28 @@ def stretch(vm, frame, tally):
     {_FORGET}
     while True:"""
 # The source for the instructions that do not jump. `run` is a call of the instruction's implementation.
+_TO_BOOL = f"if type(stack[-1]) not in inert_types: {_FORGET}; stack[-1] = vm.truth(stack[-1])"
 _STATEMENTS = {
+    "COMPARE_OP": (
+        "if type(stack[-1]) not in inert_types or type(stack[-2]) not in inert_types: {forget}; {run}\n"
+        "else: stack.append({convert}(stack.pop(-2) {value} stack.pop()))"
+    ),
     "LOAD_CONST": "stack.append(instr_{pc}.value)",
-    "LOAD_FAST": "{run} if slots[{arg}] is MISSING else stack.append(slots[{arg}])",
+    "LOAD_SMALL_INT": "stack.append({arg})",
+    "LOAD_FAST": "load_fast(frame, {arg}) if slots[{arg}] is MISSING else stack.append(slots[{arg}])",
     "POP_TOP": "if type(stack[-1]) not in inert_types: {forget}\nstack.pop()",
+    "RETURN_CONST": "return new_tuple(Exit, (instr_{pc}.value, True))",
     "RETURN_VALUE": "return new_tuple(Exit, (stack.pop(), True))",
     "STORE_FAST": (
         "if type(slots[{arg}]) not in inert_types and getrefcount(slots[{arg}]) <= 2: {forget}\n"
         "slots[{arg}] = stack.pop()"
     ),
+    "TO_BOOL": f"{_TO_BOOL}\nelse: stack[-1] = bool(stack[-1])",
     "UNPACK_SEQUENCE": (
         "if type(stack[-1]) is tuple and len(stack[-1]) == {arg}: stack += stack.pop()[::-1]\nelse: {forget}; {run}"
     ),
 }
 # The source for those that may jump. It ends in a block that is entered if they do.
-_TO_BOOL = f"if type(stack[-1]) not in inert_types: {_FORGET}; stack[-1] = vm.truth(stack[-1])"
 _BRANCHES = {
     opcodes.BRANCHES["TRUE"]: f"{_TO_BOOL}\nif stack.pop():",
     opcodes.BRANCHES["FALSE"]: f"{_TO_BOOL}\nif not stack.pop():",
@@ -71,7 +81,7 @@ frame.pc = {pc}
 try:
     if {first_round} := not passed & {bit}:
 {invariant}
-        if "__bool__" not in tensor_attributes: passed |= {bit}
+        if has_plain_tests(): passed |= {bit}
 {variant}
 except Exception: return None
 except BaseException as error: raise Bypass(error) from None
@@ -82,6 +92,7 @@ try:
 except BaseException as error: raise Bypass(error) from None
 stack, entries[entry_{pc}] = frame.stack, None
 {variables} = None"""
+_tests_of = attrgetter("__bool__", "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _find_assigned = re.compile(r"^(\w+) = ", re.MULTILINE).findall
 
 
@@ -92,6 +103,24 @@ def _only_reads(iterator: Any) -> bool:
     return kind in iterators.LEAVES or (kind is zip and all(map(_only_reads, iterator.__reduce__()[1])))
 
 
+def _has_plain_tests() -> bool:
+    """Return whether comparing tensors and testing their truth run none of the program's code."""
+    return _tests_of(torch.Tensor) == _tests_of(_torch.TensorBase)
+
+
+def _statement(instr: Instruction, pc: int, run: str) -> str | None:
+    """Return the source for an instruction that does not jump, or None if `_STATEMENTS` has none."""
+    name = "POP_TOP" if instr.run is opcodes.pop else instr.name.replace("_BORROW", "")
+    # From Python 3.13 on, two loads or stores may be one instruction, with their slots in the halves of its argument.
+    fused = re.fullmatch(r"([A-Z]+_FAST)_([A-Z]+_FAST)", name)
+    parts = [*zip(fused.groups(), divmod(instr.arg, 16))] if fused else [(name, instr.arg)]
+    if parts[0][0] not in _STATEMENTS:
+        return None
+    convert = "bool" if instr.text.startswith("bool") else ""
+    fields = {"pc": pc, "run": run, "forget": _FORGET, "value": instr.value, "convert": convert}
+    return "\n".join(_STATEMENTS[part].format(arg=arg, **fields) for part, arg in parts)
+
+
 _NAMESPACE = {
     "MISSING": MISSING,
     "Bypass": Bypass,
@@ -99,9 +128,10 @@ _NAMESPACE = {
     "new_tuple": tuple.__new__,
     "getrefcount": sys.getrefcount,
     "only_reads": _only_reads,
-    # Testing or dropping one of these runs none of the program's code, unless that has patched `Tensor.__bool__`.
+    "load_fast": opcodes.load_fast,
+    "has_plain_tests": _has_plain_tests,
+    # Testing, comparing or dropping one of these runs none of the program's code, unless that has patched `Tensor`.
     "inert_types": frozenset((type(None), type(MISSING), bool, int, float, str, torch.Tensor)),
-    "tensor_attributes": vars(torch.Tensor),
 }
 
 
@@ -188,8 +218,8 @@ class _Writer:
                 pc = instr.value if instr.run is opcodes.jump else pc + 1
                 continue
             write(f"frame.pc = {pc + 1}")  # this decides which handler gets an error
-            if instr.name in _STATEMENTS:
-                write(_STATEMENTS[instr.name].format(arg=instr.arg, pc=pc, run=run, forget=_FORGET))
+            if statement := _statement(instr, pc, run):
+                write(statement)
             elif test := _FOR_ITER if instr.name == "FOR_ITER" else _BRANCHES.get(instr.run):
                 write(test)
                 self.write_paths(instr.value, depth=depth + 1, path=path, steps=steps, work=work)

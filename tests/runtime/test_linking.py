@@ -144,6 +144,19 @@ def test_a_patched_truth_test_may_change_a_global_between_rounds():
         assert_like_eager(f, FLAGS, layers)
 
 
+def test_a_patched_comparison_may_change_a_global_between_rounds():
+    layers = make_layers()
+    f, greater = linked(routed, FLAGS, layers), torch.Tensor.__gt__
+
+    @torch.compiler.disable
+    def switching(tensor, other):
+        set_scale(1 + (tensor.storage_offset() >= 3))
+        return greater(tensor, other)
+
+    with mock.patch.object(torch.Tensor, "__gt__", switching):
+        assert_like_eager(f, FLAGS, layers)
+
+
 def test_an_error_of_a_linked_segment_names_the_line_and_leaves_the_blocks():
     def outer(x, flags, layers):
         with torch.no_grad():
