@@ -1,5 +1,6 @@
 """Whatever a recording relied on may change before the next call."""
 
+import copyreg
 import types
 
 import numpy as np
@@ -284,3 +285,16 @@ def a_global_is_unpacked_into_a_call(jit):
     f = jit(lambda x: x.clamp(*BOUNDS))
     for BOUNDS[1] in (0.5, 0.25) * 3:
         yield f(torch.randn(3))
+
+
+class Pair:
+    def __init__(self, first):
+        self.first = first
+
+
+@case
+def the_recipe_of_a_copy_outlives_the_call(jit):
+    f = jit(lambda x: Pair(x.sin()).__reduce_ex__(2))
+    for _ in range(3):
+        make, _, state, *_ = f(torch.randn(3))
+        yield make is copyreg.__newobj__, state

@@ -280,4 +280,4 @@ def _reduce(rec: PythonContext, fn: Any, obj: Any, protocol: int, /) -> Any:
     state = rec.call(rec.call(getattr, obj, "__getstate__"))
     items = rec.call(iter, obj) if base is list else None
     pairs = rec.call(iter, rec.call(rec.call(getattr, obj, "items"))) if base is dict else None
-    return vars(copyreg)["__newobj__"], (cls, *rec.call(tuple, arguments)), state, items, pairs
+    return rec.call(getattr, copyreg, "__newobj__"), (cls, *rec.call(tuple, arguments)), state, items, pairs
