@@ -40,6 +40,7 @@ makes_empty_block_mask = _is_function(_PUBLIC, "_create_empty_block_mask")
 transposes_blocks = _is_function(_PUBLIC, "_transpose_ordered")
 makes_mask = _is_function(_PUBLIC, "create_mask")
 reduces_mask = _is_function(_PUBLIC, "_convert_mask_to_block_mask")
+looks_for_symbols = _is_function("torch.fx.experimental.symbolic_shapes", "has_free_unbacked_symbols")
 
 
 def is_operator(fn: Any) -> bool:

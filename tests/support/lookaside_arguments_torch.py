@@ -14,6 +14,7 @@ from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 from torch.cuda import nvtx
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.nn.attention import SDPBackend
 from torch.nn.attention import flex_attention as flex
 from torch.profiler import itt, record_function
@@ -246,6 +247,7 @@ _ATTENTION = [
     Row(flex._convert_mask_to_block_mask, "fn($plain > 0, 2, 2, $flag)"),
     Row(torch.compile, "fn(torch.sin, mode='default', options={})"),
     Row(torch._dynamo.mark_static, "fn(None, 0)"),
+    Row(has_free_unbacked_symbols, "fn(())"),
     Row(torch.fx.traceback.annotate, "with fn({}):\n    y = $plain * 2\ny"),
     Row(
         flex.flex_attention_hop,

@@ -67,6 +67,12 @@ def _mark_static(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> A
     return None if _is_called_by(rec, "flex_attention") else rec.enter(fn, *args, **kwargs)
 
 
+@family(flex.looks_for_symbols)
+def _has_unbacked_symbols(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Say no when torch 2.14 checks a block mask. Reading the offsets of the queries would fix their sizes."""
+    return not _is_called_by(rec, "_validate_block_mask_shape") and rec.enter(fn, *args, **kwargs)
+
+
 @lookaside(torch.compile)
 def _compile(rec: TensorContext, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Keep recording a `create_block_mask` that hands itself to Dynamo, as it does for `_compile=True`."""
