@@ -61,6 +61,7 @@ def compiles_and_hits():
 
 
 def while_recording(stop):
+    stop = torch.compiler.disable(stop)  # otherwise its lines are boundaries of their own, between recordings
     jitcore.jit(lambda x: (stop(), x)[1].cos())(torch.ones(2))
 
 
