@@ -25,6 +25,7 @@ from jitcore.ir.trace import Kind
 
 pytestmark = [pytest.mark.filterwarnings("ignore:flex_attention called without"), pytest.mark.usefixtures("on_cpu")]
 long = pytest.mark.long
+BEFORE_2_11 = torch.__version__ < "2.11"
 
 
 @pytest.fixture
@@ -89,9 +90,11 @@ def test_unusual_sizes_and_layouts_with_rows_that_keep_nothing():
 
 @long
 def test_gradients_of_captured_tensors():
+    first = torch.tensor(0, device=DEVICE) if BEFORE_2_11 else 0  # there eager has no gradient for a lookup by an int
+
     def f(q, matrix, relative, of_keys, of_queries):
         def score_mod(score, b, h, i, j):
-            return score * of_queries.exp()[h, i] + matrix.t()[i, j] + relative[j - i] + of_keys[j] * of_keys[0]
+            return score * of_queries.exp()[h, i] + matrix.t()[i, j] + relative[j - i] + of_keys[j] * of_keys[first]
 
         return flex_attention(q, q, q, score_mod)
 
@@ -117,6 +120,7 @@ def test_lengths_and_numbers_that_change_share_their_kernels():
 @long
 def test_under_autocast_a_checkpoint_and_a_backward_in_the_call():
     def layer(x):
+        x = x.bfloat16() if BEFORE_2_11 else x  # there eager's backward fails on operands that autocast has not cast
         return flex_attention(x, x.cos(), x, lambda score, *point: score.tanh()).sin()
 
     def program(jit):

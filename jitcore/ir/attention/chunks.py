@@ -144,9 +144,11 @@ class Attention:
         score_tensors = tuple(t.detach().requires_grad_(total is not None) for t, total in zip(score_tensors, totals))
         mask, mask_tensors = self.mask.bound(inputs.mask_operands)
         derivative = flex.score_derivative(score, inputs.query, score_tensors)
+        if outcome[-1] is None:  # which torch 2.10 does not accept
+            outcome = *outcome[:-1], torch.zeros_like(outcome[1])
 
         def of_chunk(chunk: _Chunk) -> list[Tensor]:
-            rows = (None if tensor is None else tensor[chunk.queries] for tensor in outcome)
+            rows = (tensor[chunk.queries] for tensor in outcome)
             functions = chunk.shifted(score, 1), chunk.shifted(derivative, 1), (*self.blocks, chunk.shifted(mask, 0))
             *gradients, of_operands = flex.backward(
                 *_parts(inputs, chunk), *rows, *functions, inputs.scale, {}, score_tensors, mask_tensors

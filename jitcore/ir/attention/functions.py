@@ -86,7 +86,8 @@ class PointFunction:
 
         def function(*args: Any) -> Any:
             given = dict(zip(places, args[count:]))
-            given.update({n: given[n][0] for n in widened})
+            # Torch 2.10 takes only a tensor for the index of a lookup.
+            given.update({n: given[n][torch.zeros((), dtype=torch.int64, device=given[n].device)] for n in widened})
             return self.at_point(*args[:count], *(given.get(n, number) for n, number in enumerate(numbers)))[0]
 
         return function, tuple(operands[n].unsqueeze(0) if n in widened else operands[n] for n in places)
