@@ -4,7 +4,8 @@ ATen asks `isTensorSubclassLike` before it reads a value or writes in place. Mos
 an in-place op and its functional form, which give the same values. These are the others:
 
 - `one_hot` compares with a range and no longer checks its labels. `one_hot` below takes its place.
-- `quantile` and `nanquantile` no longer check that a tensor `q` lies between 0 and 1. They stay opaque.
+- `quantile` and `nanquantile` no longer check that a tensor `q` lies between 0 and 1. They stay opaque. From torch
+  2.14 on, so do those with a number for `q`. They sort where eager selects, and pick others among equal elements.
 - `svdvals`, `eigvals` and `eigvalsh` also compute the vectors, by a slower algorithm. They stay opaque.
 - The derivative of `eig` no longer checks that the loss is independent of the vectors' phases. It stays opaque.
 - The derivatives of `prod` and `cumprod` assume zeros, which changes infinities and NaNs. They stay opaque.
@@ -28,6 +29,7 @@ from jitcore.ir import traits, wrapping
 from jitcore.ir.values import leaves, values_in
 
 aten = torch.ops.aten
+_FROM_2_14 = torch.__version__ >= "2.14"
 
 _COMPUTES_VECTORS = ("_linalg_svd", "_linalg_eigh", "linalg_eig")
 _OTHER_DERIVATIVE = ("prod", "cumprod", "cumprod_", "linalg_eig")
@@ -41,7 +43,7 @@ _SHARING_STEPS = ("MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianB
 _TYING_STEPS = (
     "MaximumBackward0", "MinimumBackward0", "FmaxBackward0", "FminBackward0", "ClampBackward0", "ClampMinBackward1",
     "ClampMaxBackward1",
-) if torch.__version__ >= "2.14" else ()  # fmt: skip
+) if _FROM_2_14 else ()  # fmt: skip
 
 
 def reason_to_stay_opaque(op: Any, fakes: Any, arguments: Any) -> str | None:
@@ -59,9 +61,11 @@ def reason_to_stay_opaque(op: Any, fakes: Any, arguments: Any) -> str | None:
     return None
 
 
-def skips_a_check(fn: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Return whether a torch function would leave out a check on fake tensors, with no sign in the ops it calls."""
-    return traits.name(fn) in ("quantile", "nanquantile") and isinstance(args[1] if args[1:] else kwargs["q"], Tensor)
+def looks_at_values(fn: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether a torch function reads values in eager and not on fake tensors, with no sign in its ops."""
+    if traits.name(fn) not in ("quantile", "nanquantile"):
+        return False
+    return _FROM_2_14 or isinstance(args[1] if args[1:] else kwargs["q"], Tensor)
 
 
 def masks_a_gradient(op: Any, args: Any) -> bool:

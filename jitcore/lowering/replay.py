@@ -209,8 +209,8 @@ class Replay:
                 return self._autograd_grad(*args, **kwargs)
             if traits.name(fn) == "one_hot" and not self.tracer.in_transform:
                 return eager_paths.one_hot(*args, **kwargs)
-            if eager_paths.skips_a_check(fn, args, kwargs):
-                raise Unlowerable("it checks the values of an argument")
+            if eager_paths.looks_at_values(fn, args, kwargs):
+                raise Unlowerable("it looks at the values of an argument")
             if self.tracer.symbols:
                 fn = KEEPING_SYMBOLS.get(fn, fn)
             return fn(*args, **kwargs)

@@ -71,3 +71,10 @@ def test_gradient_strides_of_elementwise_ops_that_cast(name, other):
                 yield torch.autograd.grad(out, (x, y), random_layout(rng, out.dtype))
 
     oracle.check(program, "triton")
+
+
+def test_a_quantile_among_equal_elements_gives_its_gradient_to_the_same_ones():
+    def arguments():
+        return (torch.randint(3, (20,), device=DEVICE).float().requires_grad_(),)
+
+    oracle.check(oracle.calling(lambda x: x.quantile(0.4), arguments))
