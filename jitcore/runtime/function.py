@@ -39,10 +39,14 @@ class JittedFunction:
         return self._cache.call(self._fn, args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if (is_tracing() or is_read_by_tracer()) and isinstance(self._fn, types.FunctionType):
-            return self._fn.__get__(instance, owner)
-        binds = instance is not None and isinstance(self._fn, types.FunctionType)
-        return types.MethodType(self, instance) if binds else self
+        if not isinstance(self._fn, types.FunctionType):
+            return self
+        function = self._fn if is_tracing() or is_read_by_tracer() else self
+        if instance is None:
+            return function
+        # In torch 2.10, Dynamo cannot trace the binding of a method.
+        is_in_dynamo = function is not self and torch.compiler.is_dynamo_compiling()
+        return functools.partial(function, instance) if is_in_dynamo else types.MethodType(function, instance)
 
     def __eq__(self, other: object) -> bool:
         """Compare as bound methods do, since each read of a jitted module's `forward` gives a new object."""
