@@ -203,6 +203,8 @@ def _getattribute(rec: PythonContext, fn: Any, obj: Any, name: str, /) -> Any:
     if fn.__objclass__ in weakref.ProxyTypes:
         return rec.fall_back("it reads through a weak proxy", fn, obj, name)
     name = _attribute_name(rec, name)
+    if type(obj) is type and fn.__objclass__ is object and kinds.is_builtin_type(obj):
+        fn(obj, name)  # from Python 3.12 on, this may raise, since such a class keeps its attributes elsewhere
     if (value := _READERS.get(fn.__objclass__, _read_from_instance)(rec, obj, name)) is MISSING:
         raise _attribute_error(obj, name)
     return value
