@@ -82,7 +82,8 @@ def test_a_function_that_no_kernel_expresses_is_one_node(executor):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda q: flex_attention(q.requires_grad_(), q, q),
+        # Torch 2.10 does not refuse gradients on a CPU.
+        *[lambda q: flex_attention(q.requires_grad_(), q, q)] * (torch.__version__ >= "2.11"),
         lambda q: flex_attention(q, q[:, :1], q[:, :1]),
         lambda q: flex_attention(q, q, q, return_aux=AuxRequest(max_scores=True)),
         lambda q: flex_attention(q, q, q, block_mask=create_block_mask(causal, None, None, 4, 4, "cpu")),
