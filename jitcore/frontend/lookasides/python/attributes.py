@@ -231,7 +231,7 @@ def _bind_wrapped(rec: PythonContext, fn: Any, wrapper: Any, obj: Any, owner: An
     # Before Python 3.13, a class method passes the class on to a descriptor inside it, such as a property.
     if sys.version_info < (3, 13) and rec.class_attribute(type(function), "__get__") is not MISSING:
         return rec.bind_descriptor(function, owner, owner)
-    return types.MethodType(function, owner)
+    return fn(wrapper, None, owner)
 
 
 @lookaside(functools.cached_property.__get__)

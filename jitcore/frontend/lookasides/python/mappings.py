@@ -22,6 +22,8 @@ from jitcore.frontend.lookasides.registry import family, lookaside, methods, ref
 from jitcore.interpreter import MISSING
 
 _FACTORY = vars(defaultdict)["default_factory"]
+# This changed in a patch release of Python 3.14.
+_MISSING_KEEPS_ENTRY = defaultdict(bool, {0: True}).__missing__(0)
 _Store = Callable[[Any, Any], Any]
 
 
@@ -59,7 +61,10 @@ def _subscript(rec: PythonContext, fn: Any, mapping: Any, key: Any, /) -> Any:
 def _make_default(rec: PythonContext, fn: Any, mapping: Any, key: Any, /) -> Any:
     if (factory := rec.sources.slot(mapping, _FACTORY)) is None:
         raise KeyError(key)
-    rec.call(operator.setitem, mapping, key, value := rec.call(factory))
+    value = rec.call(factory)
+    if _MISSING_KEEPS_ENTRY:
+        return rec.call(dict.setdefault, mapping, key, value)
+    rec.call(operator.setitem, mapping, key, value)
     return value
 
 
