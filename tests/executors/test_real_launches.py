@@ -103,7 +103,8 @@ def a_refused_launch_goes_to_the_next_executor(driver):
             x = torch.randn(4, 4)
             torch.testing.assert_close((f(x, total), total), (f.__wrapped__(x, expected), expected))
     driver.refuses = lambda launch: False
-    assert len(caught) == 1 and next(refusals, None) is None and jitcore.cache_info(f) == (6, 1, 0)
+    assert sum(each.category is jitcore.KernelWarning for each in caught) == 1  # Triton warns of its own in Python 3.14
+    assert next(refusals, None) is None and jitcore.cache_info(f) == (6, 1, 0)
 
 
 def launches_follow_the_stream_and_the_device(driver):
