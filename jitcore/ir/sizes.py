@@ -24,8 +24,6 @@ Size: TypeAlias = "int | Sym"
 Number: TypeAlias = "int | float | Expression"
 _serial = itertools.count()
 _SCOPE = {"math": math, "torch": torch}  # the globals that the source of a formula may name
-
-
 _PLAIN = frozenset((int,))
 
 

@@ -145,7 +145,7 @@ _NONE = Trait(0)
 
 def _facts(op: Op) -> tuple[str, Trait]:
     """Return the `name` and the traits of an op's function. Passes ask often, so they are kept on the op."""
-    if (found := op.__dict__.get("facts")) is None:
+    if (found := vars(op).get("facts")) is None:
         fn = op.fn if op.stands_for is None else op.stands_for
         found = vars(op)["facts"] = name(fn), of(fn)
     return found

@@ -42,8 +42,8 @@ def stretch(vm, frame, tally):
     frames, stack, slots, entries = vm.frames, frame.stack, frame.slots, tally.entries
     {_FORGET}
     while True:"""
-# The source for the instructions that do not jump. `run` is a call of the instruction's implementation.
 _TO_BOOL = f"if type(stack[-1]) not in inert_types: {_FORGET}; stack[-1] = vm.truth(stack[-1])"
+# The source for the instructions that do not jump. `run` is a call of the instruction's implementation.
 _STATEMENTS = {
     "COMPARE_OP": (
         "if type(stack[-1]) not in inert_types or type(stack[-2]) not in inert_types: {forget}; {run}\n"

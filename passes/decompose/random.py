@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from jitcore.ir import layout, philox, prims, traits
-from jitcore.ir.sizes import Size, below, divides, hint, hints
+from jitcore.ir.sizes import Size, are_fixed, below, divides, hint, hints
 from jitcore.ir.trace import Node, Op, Trace, is_view
 from jitcore.ir.traits import Trait
 from jitcore.ir.values import Proxy, Storage
@@ -86,7 +86,7 @@ class EagerNumbers:
             require(like.dtype is not torch.float64)  # eager makes one from two words
             return Draw(False, like.dtype)
         if not is_dense:  # with symbolic strides, it might be dense in another call
-            require(all(type(number) is int for number in (*like.shape, *like.strides)))
+            require(are_fixed((*like.shape, *like.strides)))
             return Draw(True, like.dtype, is_dense=False)
         require(like.storage in self._aligned)
         limit = eager_draws.VECTOR_BYTES // like.dtype.itemsize
