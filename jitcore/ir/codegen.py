@@ -58,6 +58,11 @@ NAMESPACE = {
 to_code: Callable[[str, str], CodeType] = partial(compile, mode="exec", dont_inherit=True)
 
 
+def globals_for(namespace: dict[str, Any]) -> dict[str, Any]:
+    """Return new globals for generated code that also uses the names in `namespace`."""
+    return {"__name__": "jitcore.generated", **NAMESPACE, **namespace}
+
+
 def define(name: str, source: str, namespace: dict[str, Any]) -> Any:
     """Run `source` with `namespace` added to its globals, and return the function that it binds to `name`.
 
@@ -65,8 +70,7 @@ def define(name: str, source: str, namespace: dict[str, Any]) -> Any:
     """
     file = f"<jitcore {name} {next(_serial)}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    scope = {"__name__": "jitcore.generated", **NAMESPACE, **namespace}
-    exec(to_code(source, file), scope)
+    exec(to_code(source, file), scope := globals_for(namespace))
     result = scope.pop(name)
     weakref.finalize(result, linecache.cache.pop, file, None).atexit = False
     return result

@@ -136,6 +136,37 @@ def test_the_pruned_prologue_agrees_with_the_plain_one_under_random_changes(seed
     assert not PRUNES or seed % 3 == 2 or min(seen["hits with changes"], seen["hits by versions alone"]) > 50, seen
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_stepping_through_a_prologue_gives_what_the_plain_one_gives(seed):
+    rng, world, undo, seen = random.Random(seed), World(), [], Counter()
+    f = jitcore.jit(world.step, executors=["torch"], strict=True)
+    f(*world.args)
+    quick = f._cache.entries[0].prologue
+    for step in range(400):
+        undo.append(world.mutate(rng))
+        call = world.step, tuple(world.args), {}
+        world.trapped.clear()
+        expected, trapped = outcome(quick.plain, *call), set(world.trapped)
+        world.trapped.clear()
+        assert outcome(quick._stepped, *call) == expected and world.trapped == trapped, f"step {step}"
+        seen[type(expected) is list] += 1
+        if type(expected) is not list:
+            undo.pop()()
+    while undo:
+        undo.pop()()
+    assert min(seen[True], seen[False]) > 50, seen
+
+
+def test_the_plain_prologue_is_compiled_only_for_an_entry_that_is_not_pruned_in_time():
+    model, x = layers(), torch.randn(4)
+    assert "plain" not in vars(warmed_up(model, x)._jitcore_cache.entries[0].prologue)
+    f = jitcore.jit(model, executors=["torch"], strict=True)
+    f(x)
+    quick = f._jitcore_cache.entries[0].prologue
+    misses = {quick(model, (x.double(),), {}) for _ in range(prologue.STEPPED_CALLS + 1)}
+    assert "plain" in vars(quick) and misses == {quick.plain(model, (x.double(),), {})}
+
+
 def test_an_attribute_write_that_cpython_has_specialized_is_noticed():
     class Config:
         def __init__(self):
