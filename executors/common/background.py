@@ -12,13 +12,14 @@ from typing import Any, Generic, TypeVar
 from jitcore.logs import Progress, compiling
 
 T = TypeVar("T")
+THREADS = min(os.cpu_count() or 1, 16)
 _POLL = 0.25  # seconds
 
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """Return the pool of the process with this id. Each process needs its own, since threads do not survive a fork."""
-    return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "jitcore-build")
+    return ThreadPoolExecutor(THREADS, "jitcore-build")
 
 
 @cache

@@ -2,8 +2,8 @@
 
 A Kernel enters and a `CppProgram` leaves. Start reading at `program.py`, which picks for each subkernel one of the loop
 nests in `columns.py`, `rows.py`, `tiles.py` and `dots.py`. `strips.py` and `simd.py` write the innermost loop, and
-`writer.py` and `operations.py` its statements. `toolchain.py` compiles the source, `calling.py` launches it, and
-`memory.py` allocates large results. `products.py` runs small matrix products, which are not kernels.
+`writer.py` and `operations.py` its statements. `batches.py` has `toolchain.py` compile the source, `calling.py`
+launches it, and `memory.py` allocates large results. `products.py` runs small matrix products, which are not kernels.
 """
 
 from __future__ import annotations

@@ -5,15 +5,13 @@ from __future__ import annotations
 import ctypes
 import re
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 
 from jitcore._torch.memory import empty_strided_cpu
-from jitcore.executors.common import background
 from jitcore.executors.common.index_printer import Parameters, size_evaluator
-from jitcore.executors.cpp import calling, dots, loops, memory, operations, strips, toolchain
+from jitcore.executors.cpp import batches, calling, dots, loops, memory, operations, strips, toolchain
 from jitcore.executors.cpp.columns import Columns
 from jitcore.executors.cpp.rows import Rows
 from jitcore.executors.cpp.tiles import Tiles
@@ -35,7 +33,7 @@ template <class T> struct Row {
 };"""
 # A second entry point for `calling.function`, which passes all the arguments in one buffer.
 _PACKED = """\
-extern "C" int packed(int threads, const void* arguments) {{
+extern "C" int {name}_packed(int threads, const void* arguments) {{
     struct {{ {fields} }} a;
     __builtin_memcpy(&a, arguments, sizeof a);
     return {name}(threads, {members});
@@ -62,12 +60,6 @@ def run(*inputs):
         raise IndexError("an index is out of range")
     return outputs
 """
-
-
-@lru_cache(maxsize=4096)
-def _start(tools: toolchain.Toolchain, source: str) -> background.Build[ctypes.CDLL]:
-    """Start building a library in the background. Repeated layers have equal sources, and so share a library."""
-    return background.Build(tools.library, source)
 
 
 def read_context() -> tuple[int, Allocator]:
@@ -107,8 +99,8 @@ def _statements(kernel: Kernel, parameters: Parameters) -> list[str]:
     return [*lines, "    }", "    return bad;"]
 
 
-def _source(kernel: Kernel, parameters: Parameters, tools: toolchain.Toolchain) -> str:
-    """Return the whole C++ file for a kernel. Writing it adds the numbers that the kernel takes to `parameters`."""
+def _source(kernel: Kernel, parameters: Parameters, tools: toolchain.Toolchain) -> batches.Source:
+    """Return the C++ for a kernel. Writing it adds the numbers that the kernel takes to `parameters`."""
     statements = _statements(kernel, parameters)
     types = {
         name: "i64" if proxy in parameters.seeds else f"{operations.STORED[proxy.dtype]}*"
@@ -122,7 +114,9 @@ def _source(kernel: Kernel, parameters: Parameters, tools: toolchain.Toolchain) 
     support += [text for name, text in (strips.HELPERS | dots.HELPERS).items() if re.search(rf"\b{name}[(<]", body)]
     fields, members = "; ".join(declarations) + ";", ", ".join(f"a.{name}" for name in types)
     packed = _PACKED.format(name=kernel.name, fields=fields, members=members)
-    return "\n".join([*operations.preamble(body, tools.has_vector_form), *support, "", body, packed])
+    return batches.Source(
+        (*operations.preamble(body, tools.has_vector_form), *support), f"{body}\n{packed}", kernel.name
+    )
 
 
 def _argument_types(parameters: Parameters) -> list[str]:
@@ -140,7 +134,8 @@ class CppProgram(Program):
         self.kernel, self.tools, self.parameters = kernel, toolchain.find(), Parameters(kernel, "/")
         # A launch fails only on a bad index, and reports that after it has made its writes.
         self.atomic = not (kernel.validates and kernel.region.written())
-        self.source = _source(kernel, self.parameters, self.tools)
+        self._source = _source(kernel, self.parameters, self.tools)
+        self.source = batches.file_of([self._source])
         self.programs = sum(hint(subkernel.x.size) for subkernel in kernel.subkernels)
         self.identity = self.tools.identity, self.source
         region, tensors = kernel.region, self.parameters.tensors
@@ -167,16 +162,17 @@ class CppProgram(Program):
 
     def prepare(self) -> None:
         calling.prepare(self.tools)
-        _start(self.tools, self.source)
+        batches.start(self.tools, self._source)
 
     def build(self, capability: int = 0) -> ctypes.CDLL:
-        return _start(self.tools, self.source).result()
+        return self.tools.library(self.source)
 
     def _function(self, threads: Any) -> Callable[..., int]:
         """Return the function that launches the kernel on this many threads."""
         if threads not in self._functions:
             letters = "".join(_LETTERS[name] for name in self._types)
-            self._functions[threads] = calling.function(self.tools, self.build()["packed"], letters, threads)
+            entry = batches.start(self.tools, self._source)()
+            self._functions[threads] = calling.function(self.tools, entry, letters, threads)
         return self._functions[threads]
 
     def bind(self, context: Hashable, numbers: Sequence[Any]) -> tuple[Function, tuple[Any, ...]] | None:

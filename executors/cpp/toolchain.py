@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -28,7 +29,7 @@ _CHOICES = (
     ("-ftree-vectorize -fvect-cost-model=dynamic", ""),
 )
 _PROBE = "void probe(int* out, int n) {\n#pragma omp parallel for\nfor (int i = 0; i < n; ++i) out[i] = i; }"
-_CACHE_BYTES = 256 << 20  # about 16,000 kernels
+_CACHE_BYTES = 256 << 20  # several thousand kernels
 _DIGEST_LENGTH = 64  # the characters of the checksum at the end of a cached library
 
 
@@ -71,24 +72,33 @@ class Toolchain:
         """Return the command line that builds a library from standard input, without the name of its output."""
         return [*self.command, "-", "-lm", *(["-lmvec"] if self.vector_math else [])]
 
-    def _compile(self, source: str, flags: tuple[str, ...], file: Path) -> None:
-        _run([*self.arguments(), *flags, "-o", str(file)], source)
-        # A truncated library would crash the loader, so we append a checksum. The loader ignores the extra bytes.
-        with file.open("ab") as out:
-            out.write(disk.digest(file.read_bytes()).encode())
+    def _file(self, source: str, flags: tuple[str, ...]) -> Path:
+        return disk.directory("cpp") / f"{disk.digest(repr((self.identity, flags, source)).encode())}.so"
+
+    def cached(self, source: str, flags: tuple[str, ...] = ()) -> ctypes.CDLL | None:
+        """Return the cache's library for a source, or None if it has no sound one."""
+        with suppress(OSError):
+            data = disk.load(file := self._file(source, flags))
+            if data[-_DIGEST_LENGTH:] == disk.digest(data[:-_DIGEST_LENGTH]).encode():
+                disk.touch(file)
+                return ctypes.CDLL(str(file))
+        return None
+
+    def build(self, source: str, flags: tuple[str, ...] = (), *, parts: Sequence[str]) -> ctypes.CDLL:
+        """Build a library, and cache it for each of the sources in `parts`, whose functions it must all have."""
+        _make_room(disk.directory("cpp"))
+        with tempfile.TemporaryDirectory(prefix="jitcore-") as folder:
+            built = Path(folder) / self._file(source, flags).name
+            _run([*self.arguments(), *flags, "-o", str(built)], source)
+            data = built.read_bytes()
+            # A truncated library would crash the loader, so we append a checksum. The loader ignores the extra bytes.
+            for part in parts:
+                disk.store(self._file(part, flags), data + disk.digest(data).encode())
+            return ctypes.CDLL(str(built))
 
     def library(self, source: str, flags: tuple[str, ...] = ()) -> ctypes.CDLL:
         """Return a source's library, from the cache or newly built. A damaged or read-only cache only costs time."""
-        cached = disk.directory("cpp") / f"{disk.digest(repr((self.identity, flags, source)).encode())}.so"
-        with suppress(OSError):
-            if (data := disk.load(cached))[-_DIGEST_LENGTH:] == disk.digest(data[:-_DIGEST_LENGTH]).encode():
-                disk.touch(cached)
-                return ctypes.CDLL(str(cached))
-        _make_room(cached.parent)
-        with tempfile.TemporaryDirectory(prefix="jitcore-") as folder:
-            self._compile(source, flags, built := Path(folder) / cached.name)
-            disk.store(cached, built.read_bytes())
-            return ctypes.CDLL(str(built))
+        return self.cached(source, flags) or self.build(source, flags, parts=[source])
 
 
 def find() -> Toolchain:
@@ -106,28 +116,33 @@ def _find(wanted: str, path: str) -> Toolchain | str:
     if not compiler or not shutil.which(compiler[0]):
         return f"there is no C++ compiler{f' {wanted!r}' if wanted else ''}; install g++, or name one in CXX"
     try:
-        command = _best_command([*compiler, *_FLAGS.split()])
-        macros = _run([*command, "-E", "-dM", "-"], "")
+        tools = _with_best_flags([*compiler, *_FLAGS.split()])
     except (CompileError, OSError) as error:
         return f"{compiler[0]} cannot build a library: {error}"
-    log.debug("C++ is built with %s", shlex.join(command))
-    return Toolchain(tuple(command), repr((command, sorted(macros.splitlines()), bool(_libmvec()))), _libmvec())
+    log.debug("C++ is built with %s", shlex.join(tools.command))
+    return tools
 
 
-def _best_command(base: list[str]) -> list[str]:
-    """Return `base` with the best of `_CHOICES` that the compiler accepts. Raise if `base` itself fails."""
-    with tempfile.TemporaryDirectory(prefix="jitcore-") as folder:
+def _probed(command: list[str]) -> Toolchain:
+    """Return the toolchain for a command, or raise if it cannot build a library. The cache may know that it can."""
+    macros = _run([*command, "-E", "-dM", "-"], "")
+    tools = Toolchain(tuple(command), repr((command, sorted(macros.splitlines()), bool(_libmvec()))), _libmvec())
+    tools.library(_PROBE)
+    return tools
 
-        def works(flags: list[str]) -> bool:
-            with suppress(CompileError):
-                return not _run([*base, *flags, "-", "-o", f"{folder}/probe.so"], _PROBE)
-            return False
 
-        flags = [flag for choices in _CHOICES for flag in choices[0].split()]
-        if not works(flags):
-            _run([*base, "-", "-o", f"{folder}/probe.so"], _PROBE)
-            flags = [f for choices in _CHOICES for f in next(c for c in choices if works(c.split())).split()]
-    return [*base, *flags]
+def _with_best_flags(base: list[str]) -> Toolchain:
+    """Return the toolchain for `base` with the best of `_CHOICES` that it accepts. Raise if `base` itself fails."""
+
+    def works(flags: str) -> Toolchain | None:
+        with suppress(CompileError, OSError):
+            return _probed([*base, *flags.split()])
+        return None
+
+    if tools := works(" ".join(choices[0] for choices in _CHOICES)):
+        return tools
+    _probed(base)
+    return _probed([*base, *" ".join(next(filter(works, choices)) for choices in _CHOICES).split()])
 
 
 @cache

@@ -63,8 +63,11 @@ class Compilation:
         self._attach, self._hold_inputs = attach, hold_inputs
         self.source, self._lowered = source, shelf.load_forward() or pipeline.lower(source)
 
-    def finish(self) -> Compilation:
-        """Run the passes, unless their results have been loaded, and splice the parts. Return this compilation."""
+    def finish(self, *, will_run: bool = False) -> Compilation:
+        """Run the passes, unless their results have been loaded, and splice the parts. Return this compilation.
+
+        With `will_run`, new kernels are built while the parts are stored and spliced.
+        """
         source, lowered = self.source, self._lowered
         del self._lowered
         if isinstance(lowered, Lowered):
@@ -74,6 +77,9 @@ class Compilation:
             self._guards = [part for part in lowered.parts if isinstance(part, Node) and part.op.kind is Kind.NUMBER]
             parts = _dropping_gradients(lowered.parts[len(self._guards) :], self.source)
             self.parts = self._compile_parts(parts)
+            for part in self.parts:
+                if will_run and isinstance(part, CompiledFragment):
+                    self.linker.start_building(part.stages[-1])
             self._workshop.shelf.store_forward((self.source, self._guards, self.parts))
         else:
             self.source, self._guards, self.parts = lowered

@@ -77,6 +77,12 @@ class Linker:
         # Linking a launcher translates its kernel, and a user's `translate` must not run before the first launch.
         return Target(launcher, launcher.link() if launcher.executors[0] in EXECUTORS.values() else None)
 
+    def start_building(self, trace: Trace) -> None:
+        """Start building the kernels of a trace that is going to be linked."""
+        for node in trace.nodes:
+            if node.op.kind is Kind.KERNEL:
+                self._target(node)
+
     def link(self, trace: Trace, *, recoverable: int = 0) -> Linked:
         """Return the function for a trace. It wraps errors of the first `recoverable` nodes in a RecoverableError."""
         targets, progress = {}, Progress("generating code", len(trace.nodes))

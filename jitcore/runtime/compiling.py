@@ -76,7 +76,7 @@ def _start(
 
 def _finish(segment: Segment, compilation: Compilation, is_whole_call: bool, *, runs_source: bool) -> Entry:
     with compiling(compilation.source.name), _torch.without_modes():
-        compilation.finish()
+        compilation.finish(will_run=True)
     entry = Entry(segment, compilation, runs_source=runs_source)
     entry.is_whole_call = is_whole_call
     return entry
