@@ -1,8 +1,8 @@
 """Replaces the primitives of a trace with kernels.
 
 `jitcore.kernel.loops` first turns the primitives into loops. grouping.py merges loops that touch the same memory into
-one iteration space, which fitting.py finds, and horizontal.py then gives independent kernels one launch. This file
-makes a node of each launch.
+one iteration space, which fitting.py finds, and horizontal.py then gives independent kernels one launch. Both keep
+to the order in dependencies.py. This file makes a node of each launch.
 """
 
 from __future__ import annotations

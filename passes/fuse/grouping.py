@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import networkx as nx
 import torch
 
 from jitcore.ir import prims, traits
@@ -23,6 +22,7 @@ from jitcore.kernel.iteration_space import IterationSpace
 from jitcore.kernel.loops import Loop, TraceLoops
 from jitcore.kernel.machines import Machine
 from jitcore.logs import Progress
+from jitcore.passes.fuse.dependencies import Dependencies
 from jitcore.passes.fuse.fitting import Fit, Fitter
 
 Machines = Callable[[torch.device], Machine]
@@ -33,7 +33,7 @@ _MAX_LOOPS, _MAX_TENSORS = 64, 40
 _RECENT_USERS, _WINDOW = 8, 2048
 
 
-@dataclass(eq=False, repr=False)  # NetworkX prints two groups whenever it finds no path between them
+@dataclass(eq=False, repr=False)
 class Group:
     """One node of the fused trace: either some loops that will be one launch, or a `node` that is not a loop."""
 
@@ -75,7 +75,7 @@ class FusionGraph:
         self.machines = machines
         self.trace_loops = TraceLoops(trace)
         self.rejected: list[RejectedMerge] = []
-        self._graph = nx.DiGraph()
+        self._graph = Dependencies[Group]()
         self._fitter = Fitter()
         self._fits: dict[Group, Fit] = {}
         self._producer: dict[Proxy, Group] = {}
@@ -96,11 +96,11 @@ class FusionGraph:
 
     @property
     def groups(self) -> Iterable[Group]:
-        return self._graph.nodes
+        return self._graph.before
 
     def order(self) -> list[Group]:
         """Return the groups in an order that they can run in, as near to the trace's order as possible."""
-        return list(nx.lexicographical_topological_sort(self._graph, key=lambda group: group.position))
+        return list(self._graph.in_order(lambda group: group.position))
 
     def outputs_of(self, group: Group) -> tuple[Proxy, ...]:
         """Return the results of a group that have to be stored, because something outside the group reads them."""
@@ -113,14 +113,12 @@ class FusionGraph:
 
     def waits_for(self, later: Group, earlier: Group) -> bool:
         """Return whether one group has to run after another."""
-        return nx.has_path(self._graph, earlier, later)
+        return later in self._graph.after[earlier] or self._graph.has_indirect_path(earlier, later)
 
     def contract(self, a: Group, b: Group, loops: list[Loop], spaces: list[IterationSpace]) -> None:
         """Merge `b` into `a`, which gets these loops and spaces and takes over the edges of `b`."""
         a.loops, a.spaces, a.position, b.merged_into = loops, spaces, max(a.position, b.position), a
-        self._graph.add_edges_from([(other, a) for other in self._graph.predecessors(b) if other is not a])
-        self._graph.add_edges_from([(a, other) for other in self._graph.successors(b) if other is not a])
-        self._graph.remove_node(b)
+        self._graph.contract(a, b)
 
     def _add(self, group: Group, node: Node, reads: tuple[Proxy, ...]) -> None:
         """Add a new group, with an edge from each group that its reads, writes and effects have to follow."""
@@ -145,8 +143,7 @@ class FusionGraph:
         if traits.has(node, Trait.COLLECTIVE):
             self._last_collective = group
         self._producer.update(dict.fromkeys(node.outputs, group))
-        self._graph.add_node(group)
-        self._graph.add_edges_from((other.current(), group) for other in before if other and other is not group)
+        self._graph.add(group, {other.current() for other in before if other and other is not group})
 
     def _add_loop(self, loop: Loop) -> None:
         """Add a loop as a group of its own, and then merge that group with each candidate that accepts it."""
@@ -178,7 +175,7 @@ class FusionGraph:
         tensors = {access.tensor for loop in loops for access in loop.accesses}
         if len(loops) > _MAX_LOOPS or len(tensors) > _MAX_TENSORS:
             reason = "together they would run out of registers"
-        elif self._has_indirect_path(a, b) or self._has_indirect_path(b, a):
+        elif self._graph.has_indirect_path(a, b) or self._graph.has_indirect_path(b, a):
             reason = "another step has to run between them"
         elif (fit := self._fitter.fit(loops, self.machines(loops[0].store.tensor.device), fit_a)) is None:
             reason = "one program cannot compute all that it reads of that result"
@@ -188,18 +185,6 @@ class FusionGraph:
             self.contract(a, b, loops, [fit.space])
             self._fits[a] = fit
             return True
-        if self._graph.has_edge(a, b):
+        if b in self._graph.after[a]:
             self.rejected.append(RejectedMerge(a, b, reason))
         return False
-
-    def _has_indirect_path(self, start: Group, end: Group) -> bool:
-        """Return whether `end` waits for a third group that waits for `start`, so that a merge would make a cycle."""
-        direct = self._graph.has_edge(start, end)
-        if direct in (len(self._graph.succ[start]), len(self._graph.pred[end])):  # one of them has no other edge
-            return False
-        if direct:
-            self._graph.remove_edge(start, end)
-        found = nx.has_path(self._graph, start, end)
-        if direct:
-            self._graph.add_edge(start, end)
-        return found
