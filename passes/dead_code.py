@@ -11,10 +11,11 @@ def dead_code(trace: Trace) -> Trace:
     live = set(trace.results)
     # A write is needed if the caller can see its storage, or if a later node reads that storage.
     read = {value.storage for value in (*trace.inputs, *live) if isinstance(value, Proxy)}
-    kept = []
+    kept, has_writes = [], any(node.writes for node in trace.nodes)
     for node in reversed(trace.nodes):
         if node.op.ordered or not live.isdisjoint(node.outputs) or any(p.storage in read for p in node.writes):
             kept.append(node)
             live.update(node.inputs)
-            read.update(value.storage for value in node.inputs if isinstance(value, Proxy))
+            if has_writes:
+                read.update(value.storage for value in node.inputs if isinstance(value, Proxy))
     return trace.derive("dead code", kept[::-1])

@@ -484,6 +484,8 @@ class Recorder(Interpreter):
             return source.cached_reads
         if type(fn) is types.BuiltinFunctionType and (cls := type(fn.__self__)) in _COMMON_OWNERS:
             return self._method_memos[cls, fn.__name__]
+        if type(fn) is types.MethodWrapperType:
+            return self._method_memos[type(fn), fn.__name__]
         return None
 
     def tail_call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -86,6 +86,8 @@ class Kind(enum.Enum):
     KERNEL = enum.auto()  # a generated kernel, whose body is its region of primitives
     GRAPH = enum.auto()  # a CUDA graph, whose body is the trace that it captures
 
+    __hash__ = object.__hash__  # that of `Enum` is written in Python, and every pass hashes each node's kind
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
@@ -261,7 +263,9 @@ def free_values(nodes: Iterable[Node], results: Iterable[Any] = ()) -> tuple[Any
     defined: set[Value] = set()
     free: dict[Value, None] = {}
     for node in nodes:
-        free.update((value, None) for value in node.inputs if value not in defined)
+        for value in node.inputs:
+            if value not in defined:
+                free[value] = None
         defined.update(node.outputs)
     free.update((value, None) for value in values_in(tuple(results)) if value not in defined)
     return tuple(free)
@@ -269,9 +273,13 @@ def free_values(nodes: Iterable[Node], results: Iterable[Any] = ()) -> tuple[Any
 
 def is_view(node: Node) -> bool:
     """Return whether a node has results and all of them alias its arguments."""
-    storages = [value.storage for value in node.inputs if isinstance(value, Proxy)]
     for out in node.outputs:
-        if not (isinstance(out, Proxy) and out.storage in storages):
+        if not isinstance(out, Proxy):
+            return False
+        for value in node.inputs:
+            if isinstance(value, Proxy) and value.storage is out.storage:
+                break
+        else:
             return False
     return bool(node.outputs)
 

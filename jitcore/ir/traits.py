@@ -14,7 +14,7 @@ import operator
 import types
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -141,6 +141,7 @@ _READ_ON_HOST = {"normal": 1, "masked_fill": 2, "masked_fill_": 2, "index_fill":
 _DISTRIBUTED = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
 _NOT_COLLECTIVES = ("wait_tensor", "_wrap_tensor_autograd", "mesh_get_process_group", "check_for_nan")
 _NONE = Trait(0)
+_BUILTINS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
 def _facts(op: Op) -> tuple[str, Trait]:
@@ -169,15 +170,21 @@ def of(subject: Any) -> Trait:
     """Return the traits of a node or a callable. Anything but an operator has none."""
     if type(subject) is Node:
         return _facts(subject.op)[1]
-    fn = subject
+    return _of_builtin(subject) if type(subject) in _BUILTINS else _of_callable(subject)
+
+
+def _of_callable(fn: Any) -> Trait:
     if type(fn) is not types.FunctionType and _torch.operator_name(fn):
         return _of_dispatcher_op(fn)
     return _of_function(found) if (found := name(fn)) else _NONE
 
 
+_of_builtin = lru_cache(maxsize=4096)(_of_callable)  # the recorder asks several times about each call
+
+
 def has(subject: Any, wanted: Trait) -> bool:
     """Return whether a node or a callable has any of these traits."""
-    found = _facts(subject.op)[1] if type(subject) is Node else of(subject)
+    found = (subject.op.__dict__.get("facts") or _facts(subject.op))[1] if type(subject) is Node else of(subject)
     return found._value_ & wanted._value_ != 0  # a flag's own `&` takes ten times as long
 
 

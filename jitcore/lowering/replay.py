@@ -145,7 +145,7 @@ class Replay:
         self._define_source_proxies(node, plain, start, first_fake)
         # A copy or a view may have given its layout to a gradient, or to the result of a transform.
         if not (corrections or gradients.is_backward(node) or isinstance(node.op.fn, TransformCall)):
-            _confirm_layouts(tracer.nodes[start:], {recorded.storage for recorded, _ in plain})
+            _confirm_layouts(tracer.nodes[start:], {recorded.storage for recorded, _ in plain}, bool(tracer.symbols))
 
     def can_run_twice(self, node: Node, start: int) -> bool:
         """Return whether a source node can be replayed again. The ATen nodes of its first replay begin at `start`.
@@ -436,11 +436,12 @@ def _check_all_but_strides(recorded: Proxy, traced: Any, argument_storages: set[
         raise Unlowerable("its fake kernel aliases differently")
 
 
-def _confirm_layouts(lowered: list[Node], observed: set[Storage]) -> None:
+def _confirm_layouts(lowered: list[Node], observed: set[Storage], has_symbols: bool) -> None:
     """Mark the results of ATen nodes whose layouts need no check at run time, since eager and the fake kernel agreed.
 
     With symbolic sizes that holds only for pointwise ops, because a library may choose another layout for other sizes.
     """
     for node in lowered:
-        if traits.has(node, Trait.ATEN) and (traits.has(node, Trait.POINTWISE) or not symbols_in([node])):
+        is_symbolic = has_symbols and not traits.has(node, Trait.POINTWISE) and symbols_in([node])
+        if traits.has(node, Trait.ATEN) and not is_symbolic:
             node.confirmed = frozenset(out.name for out in node.outputs if out.storage in observed)

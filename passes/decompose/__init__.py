@@ -177,6 +177,8 @@ class _Rewriter:
     def _rewritten(self, node: Node) -> list[Node]:
         if any(isinstance(value, Proxy) and value.dtype.is_complex for value in (*node.inputs, *node.outputs)):
             return self._complex.rewritten(node)
+        if not node.writes and is_view(node):  # half of a model's nodes are views, and nothing below concerns them
+            return [node] if (views := self.primitives(node)) is None else views
         if norms.sums_in_half_precision(node):
             return [node]
         if traits.name(node) == "cudnn_batch_norm_backward" and self._machines(node.args[0].device):
@@ -202,18 +204,20 @@ class _Rewriter:
 
     def primitives(self, node: Node, rule: Rule | None = None) -> list[Node] | None:
         """Return the primitives that `rule` or else the node's own rule gives, or None if torch has to run the node."""
-        if (machine := _machine_for(node, self._machines)) is None:
+        if node.op.kind is not Kind.LIBRARY or not traits.has(node, Trait.ATEN):
             return None
         if is_view(node) and not node.writes:
-            return _as_strided_views(node, self._bases)
-        apply_rule = partial(self._apply_rule, node, rule, machine)
+            return _machine_for(node, self._machines) and _as_strided_views(node, self._bases)
+        apply_rule = partial(self._apply_rule, node, rule)
         nodes = apply_rule() if rule else self._repeats.primitives(node, apply_rule)
         if nodes is None or (_count_index_checks(nodes) and self._used.isdisjoint((*node.outputs, *node.writes)[:1])):
             return None
         self._ranges.note(nodes)
         return nodes
 
-    def _apply_rule(self, node: Node, rule: Rule | None, machine: Machine) -> list[Node] | None:
+    def _apply_rule(self, node: Node, rule: Rule | None) -> list[Node] | None:
+        if (machine := _machine_for(node, self._machines)) is None:
+            return None
         name, rules = traits.name(node), self._rules
         # An op such as `add_` uses the rule of `add`, and the builder writes that rule's result to the first argument.
         in_place = name not in rules and traits.has(node, Trait.IN_PLACE) and node.writes == node.args[:1]
@@ -232,9 +236,9 @@ class _Rewriter:
 
 
 def _machine_for(node: Node, machines: Machines) -> Machine | None:
-    """Return the machine that a node can be fused for, or None if kernels cannot handle its op or its arguments."""
+    """Return the machine that a call of an ATen op can be fused for, or None if kernels cannot take its arguments."""
     tensors = (*node.inputs, *node.outputs)
-    if node.op.kind is not Kind.LIBRARY or not traits.has(node, Trait.ATEN) or len({t.device for t in tensors}) != 1:
+    if len({t.device for t in tensors}) != 1:
         return None
     if any(issubclass(kind, (torch.Tensor, complex)) for kind in {*map(type, leaves((node.args, node.kwargs)))}):
         return None

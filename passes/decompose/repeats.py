@@ -60,7 +60,7 @@ def _form(node: Node) -> Any:
     A random op depends on the draws before it, and a tensor of indices on what is known of its range.
     """
     tensors, call = (*node.inputs, *node.outputs), (node.args, node.kwargs, node.result, node.writes)
-    if node.op.random or any(t.dtype is torch.int64 or not t.is_fixed or 0 in t.shape for t in tensors):
+    if node.op.random or any(t.dtype is torch.int64 or t.lazy or not t.is_fixed or 0 in t.shape for t in tensors):
         return None
     if not all(type(leaf) is Proxy or _is_told_by_repr(leaf) for leaf in leaves(call)):
         return None

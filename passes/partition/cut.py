@@ -27,19 +27,23 @@ def minimum_cut(residuals: list[Proxy], recipes: Recipes, cost: SavingCost) -> l
     if len(roots) in (0, len(values)):  # nothing has to be saved, or nothing can be recomputed
         return roots
     graph = nx.DiGraph()
-    entries = {value: 2 * number for number, value in enumerate(values)}  # the exit vertex is one more
+    prices = {value: cost(value) for value in values}
+    entries = {value: 2 * number for number, value in enumerate(values)}
+    # A value that cannot be saved, such as a view, needs only one vertex.
+    exits = {value: entry + (prices[value] is not None) for value, entry in entries.items()}
     for value, entry in entries.items():
-        graph.add_edge(entry, entry + 1, **({} if (price := cost(value)) is None else {"capacity": price}))
+        if prices[value] is not None:
+            graph.add_edge(entry, exits[value], capacity=prices[value])
         if recipe := recipes.get(value):
-            graph.add_edges_from((entries[operand] + 1, entry) for operand in recipe.inputs)
+            graph.add_edges_from((exits[operand], entry) for operand in recipe.inputs)
             # The user has asked for what is checkpointed to be recomputed, whatever that costs.
             if work := sum(recomputing_cost(node) for node in recipe.nodes if not node.checkpointed):
                 graph.add_edge(_SOURCE, entry, capacity=work)
         else:
             graph.add_edge(_SOURCE, entry)
-    graph.add_edges_from((entries[value] + 1, _SINK) for value in residuals)
+    graph.add_edges_from((exits[value], _SINK) for value in residuals)
     _, (before, _) = nx.minimum_cut(graph, _SOURCE, _SINK, flow_func=nx.flow.boykov_kolmogorov)
-    return [value for value, entry in entries.items() if entry in before and entry + 1 not in before]
+    return [value for value, entry in entries.items() if entry in before and exits[value] not in before]
 
 
 def _ancestors(values: Iterable[Proxy], recipes: Recipes) -> list[Proxy]:

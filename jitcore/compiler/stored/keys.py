@@ -13,6 +13,7 @@ import os
 import re
 import struct
 import sys
+from collections.abc import Iterable
 from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
@@ -122,14 +123,21 @@ class Describer:
         """Describe a source trace, without the text of its guards and effects, which compiling only passes on."""
         return self(replace(trace, prologue="", epilogue=""))
 
+    def _each(self, items: Iterable[Any]) -> list[str]:
+        """Describe some items. Most are literals, sizes or strides, and these take no call of their own."""
+        return [
+            repr(item)
+            if type(item) in _LITERALS or (type(item) is tuple and _LITERALS.issuperset(map(type, item)))
+            else self(item)
+            for item in items
+        ]
+
     def __call__(self, item: Any) -> str:
         kind = type(item)
         if kind in _LITERALS:
             return repr(item)
         if kind in _SEQUENCES:
-            if kind is tuple and _LITERALS.issuperset(map(type, item)):  # most are sizes or strides
-                return repr(item)
-            return f"{kind.__name__}({','.join(map(self, item))})"
+            return f"{kind.__name__}({','.join(self._each(item))})"
         if kind in _WITH_IDENTITY:
             if item in self._numbers:
                 return f"#{self._numbers[item]}"
@@ -139,7 +147,7 @@ class Describer:
         elif kind is Storage or kind is Value:
             self.borrowed.append(item)
         if kind in _FIELDS:
-            return f"{kind.__name__}({','.join([self(getattr(item, name)) for name in _FIELDS[kind]])})"
+            return f"{kind.__name__}({','.join(self._each(map(item.__getattribute__, _FIELDS[kind])))})"
         if kind is dict:
             return f"dict({','.join(map(self, item.items()))})"
         if kind is set or kind is frozenset:  # its values have been numbered already, since their order here is chance

@@ -29,6 +29,7 @@ from jitcore.ir.trace import Location
 
 _CALLS = frozenset(("CALL", "CALL_KW", "CALL_FUNCTION_EX"))
 _CALL_CLASS = vars(type)["__call__"]
+_METHODS = (types.FunctionType, *kinds.C_INSTANCE_METHODS)
 _OF_EVERY_NODE = ("next_functions", "register_hook", "register_prehook", "name")
 # An epilogue can make any object of these types, so it does not matter where one was made.
 _COMMON_TYPES = frozenset((*kinds.ATOMS, *kinds.PLAIN_TENSORS, tuple, list, dict, types.MethodType, types.FunctionType))
@@ -62,6 +63,7 @@ class FrameFollower(Recorder):
         self._starts: dict[int, Start] = {}  # by the depth of each frame that has a site
         self._is_clean = False  # whether the innermost frame's instruction has finished no call but reads
         self._births: dict[int, tuple[type, Position]] = {}  # by id, where uncommon objects were made or raised
+        self._locations: dict[tuple[Site, int], Location | None] = {}
         self._last_raise: Position | None = None
         self._rounds: Counter[tuple[Site, int]] = Counter()
         self._visited: Counter[Position] = Counter()  # the instructions that have run in the resumed frames
@@ -108,6 +110,13 @@ class FrameFollower(Recorder):
 
     def location(self) -> Location | None:
         """Return the program's line, and with it the instruction to mark if what happens now keeps changing."""
+        if not (self.frames and (frame := self.frames[-1]).site):
+            return self._find_location()
+        if (key := (frame.site, frame.pc)) not in self._locations:  # a site stands for all the outer frames too
+            self._locations[key] = self._find_location()
+        return self._locations[key]
+
+    def _find_location(self) -> Location | None:
         location, depth = super().location(), self._depth()
         if not depth or not location or (depth < len(self.frames) and not _is_worth_marking(self.frames[depth])):
             return location
@@ -229,7 +238,7 @@ class FrameFollower(Recorder):
             self._detours += 1
 
     def bind_descriptor(self, found: Any, obj: Any, owner: type) -> Any:
-        if type(found) is types.FunctionType:  # binding it reads nothing
+        if type(found) in _METHODS:  # binding it reads nothing
             return found.__get__(obj, owner)
         self._detours += 1
         try:
@@ -264,7 +273,7 @@ class FrameFollower(Recorder):
             is_short = len(self._nodes) <= layout_free.MAX_OPS
             self._may_be_layout_free = is_short and not layout_free.reveals_metadata(fn, args, kwargs, result)
             self._compares_dicts |= layout_free.compares_dicts(fn, args)
-        if type(result) not in _COMMON_TYPES:
+        if type(result) not in _COMMON_TYPES and id(result) not in self.sources.by_id:
             # Only the lookaside that made an object returns one that nothing else refers to.
             unshared = object()
             self._note_birth(result, is_new=sys.getrefcount(result) <= sys.getrefcount(unshared))

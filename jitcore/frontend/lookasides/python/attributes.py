@@ -96,7 +96,8 @@ def _call_attribute_hooks(rec: PythonContext, obj: Any, name: str, *default: Any
     """Try `__getattribute__`, then `__getattr__`, and then the default if there is one."""
     try:
         try:
-            if (method := rec.class_attribute(type(obj), "__getattribute__")) is object.__getattribute__:
+            method = rec.class_attribute(type(obj), "__getattribute__")
+            if method is object.__getattribute__ or type(obj) is types.ModuleType:
                 return _getattribute(rec, method, obj, name)
             return data.call_special(rec, method, obj, name)
         except AttributeError:

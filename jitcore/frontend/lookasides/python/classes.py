@@ -90,6 +90,13 @@ def _copy_property(rec: PythonContext, fn: Any, original: Any, accessor: Any, /)
     return fn(original, accessor)
 
 
+@lookaside(super)
+def _make_super(rec: PythonContext, fn: Any, /, *args: Any) -> Any:
+    """Do what calling the class does, in fewer steps. A class that overrides `__getattribute__` calls it constantly."""
+    _initialise_super(rec, super.__init__, proxy := super.__new__(super), *args)
+    return proxy
+
+
 @lookaside(super.__init__)
 def _initialise_super(rec: PythonContext, fn: Any, proxy: Any, /, *args: Any) -> None:
     """Fill in a `super` object. If the real class of the instance does not fit, CPython asks for its `__class__`."""
