@@ -66,7 +66,6 @@ class QuickPrologue:
 
     @cached_property
     def plain(self) -> Callable[..., Any]:
-        """The plain prologue."""
         return self._define()
 
     def __call__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
