@@ -35,9 +35,9 @@ def release(monkeypatch):
     """Hold up compilations in the background. The result lets them go, and waits for them."""
     gate, finish = threading.Event(), Compilation.finish
 
-    def held(self):
+    def held(self, **options):
         assert threading.current_thread() is threading.main_thread() or gate.wait(60)
-        return finish(self)
+        return finish(self, **options)
 
     monkeypatch.setattr(Compilation, "finish", held)
     yield lambda: (gate.set(), join())
