@@ -159,7 +159,8 @@ def test_stepping_through_a_prologue_gives_what_the_plain_one_gives(seed):
 
 def test_the_plain_prologue_is_compiled_only_for_an_entry_that_is_not_pruned_in_time():
     model, x = layers(), torch.randn(4)
-    assert "plain" not in vars(warmed_up(model, x)._jitcore_cache.entries[0].prologue)
+    compiled = "plain" in vars(warmed_up(model, x)._jitcore_cache.entries[0].prologue)
+    assert compiled == (not PRUNES)
     f = jitcore.jit(model, executors=["torch"], strict=True)
     f(x)
     quick = f._jitcore_cache.entries[0].prologue
